@@ -1,0 +1,81 @@
+"""Settings of the command-line process: messages, memory, and joining a cluster."""
+
+import contextlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+
+from caem_jax.commands.arguments import Arguments, Parser
+from caem_jax.errors import Diverged, Stopped
+
+_HUGE_PAGES = "glibc.malloc.hugetlb"
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        text = {logging.WARNING: "Warning: ", logging.ERROR: "caem: "}.get(
+            record.levelno, ""
+        ) + record.getMessage()
+        # Through tqdm once it is loaded, so that a message does not tear a progress bar.
+        write = sys.modules["tqdm"].tqdm.write if "tqdm" in sys.modules and sys.stderr.isatty() else print
+        write(text, file=sys.stderr)
+
+
+@contextlib.contextmanager
+def messages_to_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("caem_jax"), _Handler()
+    level, logger.propagate = logger.level, False
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax and TFDS narrate every file they write.
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: logger.warning("%s", message)
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = True
+
+
+def restart_with_huge_pages() -> None:
+    """XLA maps fresh memory for each step on a CPU, and faulting in small pages takes a third of the time.
+
+    glibc reads the setting only at start-up. A user's own value, such as 0, is respected.
+    """
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    if (
+        sys.platform == "linux"
+        and _HUGE_PAGES not in tunables
+        and "jax" not in sys.modules
+        and not sys.gettrace()
+    ):
+        environment = os.environ | {"GLIBC_TUNABLES": f"{tunables}:{_HUGE_PAGES}=1".lstrip(":")}
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+
+
+def define_cluster(parser: Parser) -> None:
+    parser.switch("distributed", "Join the other processes of this Slurm job or TPU pod.")
+    parser.text("coordinator", "HOST:PORT of process 0, to join a cluster by hand.")
+    parser.integer("num_processes", "With --coordinator: how many processes there are.")
+    parser.integer("process_id", "With --coordinator: which of them this is, from 0.", least=0)
+
+
+def start_jax(args: Arguments | None = None) -> bool:
+    """Configures JAX and joins the cluster that `args` name. Returns whether this process prints."""
+    from caem_jax.training import devices
+
+    devices.configure_jax()
+    if args and (args.flags.distributed or args.flags.coordinator):
+        devices.join_cluster(args.flags.coordinator, args.flags.num_processes, args.flags.process_id)
+    if not devices.is_first_process():
+        logging.getLogger("caem_jax").setLevel(logging.ERROR)
+    return devices.is_first_process()
+
+
+def must_leave_at_once(status: int) -> bool:
+    """A process that fails alone must not wait at JAX's exit barrier for others that wait for it."""
+    together = status in (0, Stopped.exit_status, Diverged.exit_status)
+    return not together and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()

@@ -1,0 +1,1 @@
+"""Readers, prepared data, TCA and batches."""

@@ -1,0 +1,148 @@
+"""The public benchmarks: their splits, and where their files come from."""
+
+import dataclasses
+from typing import NamedTuple
+
+from caem_jax.data.download import Remote
+
+GLOVE = Remote("https://nlp.stanford.edu/data/glove.840B.300d.zip")
+
+_RAW = "https://raw.githubusercontent.com"
+_CD = f"{_RAW}/yytzsy/grounding_changing_distribution/83b07d484104e2b5a33da9e17352aeabcc10fe5a"
+_CG = f"{_RAW}/YYJMJC/Compositional-Temporal-Grounding/2372337e9166b8e26b83ce936a8474c6ae127290"
+_CD_TESTS = ("test_iid", "test_ood")
+_CG_TESTS = ("test_trivial", "novel_composition", "novel_word")
+
+
+class FeatureFile(NamedTuple):
+    """Features that only a person can download."""
+
+    names: tuple[str, ...]
+    what: str
+    width: int
+    page: str = "https://github.com/microsoft/VideoX/tree/master/MS-2D-TAN"
+
+
+I3D = FeatureFile(
+    ("charades_i3d_rgb_25fps.hdf5", "i3d_adam_epoch16_25fps.hdf5"), "Charades' I3D features", 1024
+)
+C3D = FeatureFile(("sub_activitynet_v1-3.c3d.hdf5",), "ActivityNet's C3D features", 500)
+
+
+@dataclasses.dataclass(frozen=True)
+class Benchmark:
+    title: str
+    tests: tuple[str, ...] = ()  # the test splits that it must have
+    features: FeatureFile | None = None
+    annotations: tuple[Remote, ...] = ()
+    manual_annotations: str = "a CSV of video, start, end, query and duration, or a folder of split files"
+
+
+BENCHMARKS = {
+    "charades_cd": Benchmark(
+        "Charades-CD",
+        _CD_TESTS,
+        I3D,
+        (
+            Remote(
+                f"{_CD}/Charades-CD/charades_train.json",
+                "e8bd49b87d6e166ba349035136396fa4bb3fbc8f85f9612544215624c7042651",
+            ),
+            Remote(
+                f"{_CD}/Charades-CD/charades_val.json",
+                "05d451cbf0cc6441405d071440915974c52ea820a2627c8be4a6bbfff88cce3e",
+            ),
+            Remote(
+                f"{_CD}/Charades-CD/charades_test_iid.json",
+                "c75e4393425a21842abc6d5f75deb5ee64c54d38148bcd4adac7417099b82566",
+            ),
+            Remote(
+                f"{_CD}/Charades-CD/charades_test_ood.json",
+                "a73847ada163bfcbbad2f616311098e6139b63ca6f93f537ca41b01b81961166",
+            ),
+        ),
+    ),
+    "anet_cd": Benchmark(
+        "ActivityNet-CD",
+        _CD_TESTS,
+        C3D,
+        (
+            Remote(
+                f"{_CD}/ActivityNet-CD/anet_train.json", git_blob="f4fc9e88daeee3d71f03f03c083c77d6f19bf7cb"
+            ),
+            Remote(
+                f"{_CD}/ActivityNet-CD/anet_val.json",
+                "4f772595ac7717f7b269f7b71dac5cbe7308159fbea5f8946e4aadae27fadbef",
+            ),
+            Remote(
+                f"{_CD}/ActivityNet-CD/anet_test_iid.json",
+                "8b281eee04bc61f9282445d4ec343f647c54024e66e50d657a7d440584004c5b",
+            ),
+            Remote(
+                f"{_CD}/ActivityNet-CD/anet_test_ood.json",
+                "a374c9992b1c8940070e00aec0e5d9e12fe3888e03ccc60d2db41c4baec8b5da",
+            ),
+        ),
+    ),
+    "charades_cg": Benchmark(
+        "Charades-CG",
+        _CG_TESTS,
+        I3D,
+        (
+            Remote(
+                f"{_CG}/Charades-CG/train.json",
+                "c66556077d8b6a1fd7ee91641f994cd1341c11adfa4fc078434c9fe7a4b93d8d",
+            ),
+            Remote(
+                f"{_CG}/Charades-CG/test_trivial.json",
+                "45eec9d3c46187235309344ab937a065b409cbdc3f3f9d926da6fd05302d822d",
+            ),
+            Remote(
+                f"{_CG}/Charades-CG/novel_composition.json",
+                "c92beda2c861bb0da356d94bba131d49e20a59d893d6e182bda1ee68a852514d",
+            ),
+            Remote(
+                f"{_CG}/Charades-CG/novel_word.json",
+                "f3ccd59c9f18e221028138faaf9bdddb5215e2550215ca62c8f24659168eb7f3",
+            ),
+        ),
+    ),
+    "anet_cg": Benchmark(
+        "ActivityNet-CG",
+        _CG_TESTS,
+        C3D,
+        (
+            Remote(
+                f"{_CG}/ActivityNet_CG/train.json",
+                "31a6e0aa938f1f0d469bcb8d5492de7f9e9f77f74ba5676772db052057e26102",
+            ),
+            Remote(
+                f"{_CG}/ActivityNet_CG/test_trivial.json",
+                "32c4d12ff1cdf35f4b48cf4d93bbb2c71beb802d693f57e0afc90347aaa937a4",
+            ),
+            Remote(
+                f"{_CG}/ActivityNet_CG/novel_composition.json",
+                "d44d2c456974a4661bf14008d6316926e3b04d7ab9d48ed694861dc28602fe1b",
+            ),
+            Remote(
+                f"{_CG}/ActivityNet_CG/novel_word.json",
+                "74e071738ece6d75ab1237c04a9a8cdebc939d3d65b015181596a84ae14f782c",
+            ),
+        ),
+    ),
+    "charades_sta": Benchmark(
+        "Charades-STA",
+        ("test",),
+        I3D,
+        manual_annotations="a folder with charades_sta_train.txt, charades_sta_test.txt and, for the durations, "
+        "Charades_v1_train.csv and Charades_v1_test.csv (see third_party/README.md)",
+    ),
+    "anet_captions": Benchmark(
+        "ActivityNet Captions",
+        ("test",),
+        C3D,
+        manual_annotations="a folder with train.json, val_1.json and val_2.json (see third_party/README.md)",
+    ),
+    "demo": Benchmark("the made-up demo data", _CD_TESTS),
+    "custom": Benchmark("your own data"),
+}

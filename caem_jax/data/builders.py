@@ -1,0 +1,165 @@
+"""TFDS builders: one ArrayRecord record a video, with its queries. The only module that imports TFDS."""
+
+import collections
+import contextlib
+import functools
+import io
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow_datasets as tfds
+
+from caem_jax import files
+from caem_jax.data import pooling, sources
+from caem_jax.data.annotations import Query
+from caem_jax.data.corpus import Corpus
+from caem_jax.errors import CaemError
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = "1.0.0"
+SHARD_BYTES = 128 << 20  # TFDS holds one shard in memory while it writes it.
+
+# Every new builder would otherwise ask Google Storage for its metadata.
+tfds.core.utils.gcs_utils._is_gcs_disabled = True
+
+
+def _by_video(queries: list[Query]) -> dict[str, list[Query]]:
+    grouped = collections.defaultdict(list)
+    for query in queries:
+        grouped[query.video].append(query)
+    return grouped
+
+
+class CaemCustom(tfds.core.dataset_builder.ShardBasedBuilder):
+    """Queries and running sums of video features. The config's name is a fingerprint of the sources."""
+
+    VERSION = tfds.core.Version(FORMAT_VERSION)
+
+    def __init__(self, corpus: Corpus) -> None:
+        self._corpus = corpus
+        videos = {split: list(_by_video(queries)) for split, queries in corpus.splits.items()}
+        config = tfds.core.BuilderConfig(
+            name="sources_" + files.digest([corpus.fingerprints(), corpus.config.data.center, videos])
+        )
+        super().__init__(data_dir=files.data_dir(), config=config, file_format="array_record")
+
+    def _info(self) -> tfds.core.DatasetInfo:
+        def matrix(width: int) -> tfds.features.Tensor:
+            return tfds.features.Tensor(shape=(None, width), dtype=np.float32, encoding="bytes")
+
+        features = {
+            "video": tfds.features.Text(),
+            "duration": np.float32,
+            "running_sums": matrix(self._corpus.scan.width),
+            "sentences": tfds.features.Sequence(tfds.features.Text()),
+            "moments": matrix(2),
+        }
+        title = sources.benchmark_of(self._corpus.config).title
+        return tfds.core.DatasetInfo(
+            builder=self,
+            description=f"Temporal sentence grounding on {title}, with {self._corpus.features.name}.",
+            features=tfds.features.FeaturesDict(features),
+            disable_shuffling=True,
+        )
+
+    def _shard_iterators_per_split(self, dl_manager: Any) -> dict[str, list[Callable[[], Iterator[Any]]]]:
+        scan, by_split = self._corpus.scan, {}
+        for split, queries in self._corpus.splits.items():
+            shards, written = collections.defaultdict(list), 0
+            for video, own in _by_video(queries).items():
+                shards[written // SHARD_BYTES].append(own)
+                written += 4 * scan.width * (scan.rows[video] + 1)
+            by_split[split] = [functools.partial(self._records, shard) for shard in shards.values()]
+        return by_split  # type: ignore[return-value]
+
+    def _records(self, videos: list[list[Query]]) -> Iterator[tuple[int, dict[str, Any]]]:
+        for index, queries in enumerate(videos):
+            rows = self._corpus.features.read(queries[0].video)
+            record = {
+                "video": queries[0].video,
+                "duration": queries[0].duration,
+                "running_sums": pooling.running_sums(rows, self._corpus.config.data.center),
+                "sentences": [query.sentence for query in queries],
+                "moments": np.array(
+                    [q.windows[0] if q.windows else (np.nan, np.nan) for q in queries], np.float32
+                ),
+            }
+            yield index, record
+
+
+class CaemCharadesCd(CaemCustom):
+    """Charades-CD (Yuan et al.)."""
+
+
+class CaemAnetCd(CaemCustom):
+    """ActivityNet-CD (Yuan et al.)."""
+
+
+class CaemCharadesCg(CaemCustom):
+    """Charades-CG (Li et al.)."""
+
+
+class CaemAnetCg(CaemCustom):
+    """ActivityNet-CG (Li et al.)."""
+
+
+_BUILDERS = {
+    "charades_cd": CaemCharadesCd,
+    "anet_cd": CaemAnetCd,
+    "charades_cg": CaemCharadesCg,
+    "anet_cg": CaemAnetCg,
+}
+
+
+def prepare(corpus: Corpus) -> files.Path:
+    """Builds the data set unless these very sources have been built, and returns its folder."""
+    kind = _BUILDERS.get(corpus.config.data.benchmark, CaemCustom)
+    folder = files.Path(kind(corpus).data_dir)
+    with files.locked(folder.parent.with_name(f".{folder.parent.name}.lock")):
+        if not (folder / "dataset_info.json").exists():
+            logger.info("Preparing %s videos in %s", f"{len(corpus.scan.rows):,}", folder)
+            for leftover in folder.parent.glob("incomplete.*"):
+                leftover.rmtree()
+            try:
+                with contextlib.redirect_stdout(io.StringIO()):  # TFDS prints its progress there.
+                    kind(corpus).download_and_prepare(
+                        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+                    )
+            except RuntimeError as error:
+                raise CaemError(
+                    f"Could not write {folder} ({error}). Free some space, or set TFDS_DATA_DIR."
+                ) from error
+    return folder
+
+
+def open_prepared(corpus: Corpus) -> Callable[[str], pooling.Sums]:
+    """A function from a video's id to its running sums."""
+    folder = prepare(corpus)
+    places = {
+        video: (split, index)
+        for split, queries in corpus.splits.items()
+        for index, video in enumerate(_by_video(queries))
+    }
+
+    def damaged(error: Exception) -> CaemError:
+        return CaemError(
+            f"The prepared data in {folder} is damaged ({str(error)[:200]}). Delete that folder, and run again."
+        )
+
+    try:
+        # From the folder's own metadata: a builder with other feature types would decode garbage silently.
+        records = tfds.builder_from_directory(folder).as_data_source()
+    except Exception as error:
+        raise damaged(error) from error
+
+    def read(video: str) -> pooling.Sums:
+        split, index = places[video]
+        try:
+            return records[split][index]["running_sums"]
+        except Exception as error:
+            raise damaged(error) from error
+
+    return read

@@ -1,0 +1,164 @@
+"""A config's annotations and features, read, matched and checked, with no model in sight."""
+
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from caem_jax import configuration, files
+from caem_jax.data import sources, splits
+from caem_jax.data.annotations import Annotations, Query, read_annotations
+from caem_jax.data.features import Features
+from caem_jax.data.scan import Scan, scan_features
+from caem_jax.errors import CaemError, some_of
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    config: ConfigDict
+    files: dict[str, Annotations]  # as read: by split, or under "all" for a single file
+    splits: dict[str, list[Query]]  # the queries that have features
+    missing: dict[str, list[Query]]  # the others, by the keys of `files`
+    carved: list[str]  # the splits that were carved from train
+    features: Features
+    scan: Scan
+
+    @property
+    def tests(self) -> list[str]:
+        return [split for split in self.splits if split not in ("train", "val")]
+
+    def queries(self) -> list[Query]:
+        return [query for queries in self.splits.values() for query in queries]
+
+    def fingerprints(self) -> dict[str, str]:
+        read = {name: [query[:3] + query[4:5] for query in file.queries] for name, file in self.files.items()}
+        durations = [query.duration for query in self.queries()]
+        return {
+            "annotations": files.digest(read),
+            "features": files.digest([self.scan.fingerprint, durations]),
+        }
+
+    def describe_features(self) -> dict[str, Any]:
+        trained_on = self.splits.get("train") or self.queries()
+        return {
+            "name": self.features.name,
+            "width": self.scan.width,
+            "fingerprint": self.scan.fingerprint,
+            "extractor": self.features.extractor,
+            "longest_video": max(query.duration for query in trained_on),
+        }
+
+    def caveats(self) -> list[str]:
+        """What must be said wherever a score on this data is printed."""
+        notes = ["The data is made up: these scores show the method, not accuracy."] * (
+            self.config.data.benchmark == "demo"
+        )
+        if missing := sum(map(len, self.missing.values())):
+            total = sum(len(file.queries) for file in self.files.values())
+            notes.append(
+                f"Only {total - missing:,} of {total:,} queries have features, "
+                "so these scores are not comparable with the paper's tables."
+            )
+        return notes + [
+            f"There is no {split} file, so {split} was carved from train by video." for split in self.carved
+        ]
+
+
+def load_corpus(config: ConfigDict, *, tolerate_missing: bool = False, whole_file: bool = False) -> Corpus:
+    """Reads and checks everything but the word vectors. `whole_file` leaves a single file unsplit, as "all"."""
+    features = Features(sources.feature_paths(config))
+    path = sources.annotations_path(config)
+    if not path.exists():
+        raise CaemError(f"There are no annotations at {path}. Check data.annotations.")
+    paths = splits.split_files(path) if path.is_dir() else {"all": path}
+    duration_files, stored = (
+        configuration.path_list(config.data.durations),
+        functools.cache(features.durations),
+    )
+    read = {
+        name: read_annotations(file, duration_files=duration_files, more_durations=stored)
+        for name, file in paths.items()
+    }
+
+    videos = {query.video for file in read.values() for query in file.queries}
+    present = {video for video in videos if video in features}
+    if len(present) < len(videos) and not (present and (config.data.skip_missing or tolerate_missing)):
+        raise missing_videos_error(features, len(videos), videos - present)
+    usable = {
+        name: [query for query in file.queries if query.video in present] for name, file in read.items()
+    }
+    missing = {
+        name: [query for query in file.queries if query.video not in present] for name, file in read.items()
+    }
+    for name, queries in usable.items():
+        _require_durations(queries, paths[name])
+        if not queries:
+            logger.warning("%s: no video has features, so %s is left out.", paths[name], name)
+    by_split, carved = _arrange(
+        config, {name: queries for name, queries in usable.items() if queries}, path, whole_file
+    )
+    return Corpus(config, read, by_split, missing, carved, features, scan_features(features, present))
+
+
+def missing_videos_error(features: Features, total: int, absent: Collection[str]) -> CaemError:
+    found = total - len(absent)
+    remedy = (
+        "Add them, or go on without them with --config.data.skip_missing=true."
+        if found
+        else f"It holds {some_of(features.videos, 3) or 'no features'}. Check data.features and the video ids."
+    )
+    return CaemError(
+        f"{features.location}: {found:,} of {total:,} videos found; missing {some_of(sorted(absent), 3)}. {remedy}"
+    )
+
+
+def _require_durations(queries: Sequence[Query], path: files.Path) -> None:
+    if unknown := sorted({query.video for query in queries if math.isnan(query.duration)}):
+        raise CaemError(
+            f"{path} gives no duration for {some_of(unknown, 3)}, and feature rows alone cannot tell time. "
+            "Add a duration column, or set --config.data.durations to a table of videos and durations."
+        )
+
+
+def _arrange(
+    config: ConfigDict, by_split: dict[str, list[Query]], path: files.Path, whole_file: bool
+) -> tuple[dict[str, list[Query]], list[str]]:
+    carved = []
+    if "all" in by_split:
+        if any(query.split for query in by_split["all"]):
+            by_split = splits.by_split_column(by_split["all"], path)
+        elif whole_file:
+            return by_split, []
+        else:
+            by_split = {"train": by_split["all"]}
+            if config.data.test_fraction:
+                by_split["train"], by_split["test"] = splits.carve(
+                    by_split["train"], config.data.test_fraction, "test"
+                )
+                carved.append("test")
+    if "train" in by_split and "val" not in by_split:
+        by_split["train"], by_split["val"] = splits.carve(by_split["train"], config.data.val_fraction, "val")
+        carved.append("val")
+    return {split: by_split[split] for split in splits.ORDER if split in by_split}, carved
+
+
+def require_trainable(corpus: Corpus) -> None:
+    where, benchmark = sources.annotations_path(corpus.config), sources.benchmark_of(corpus.config)
+    for split in ("train", "val"):
+        if split not in corpus.splits or not corpus.splits[split][0].windows:
+            raise CaemError(
+                f"{where} has no {split} queries with times and features. Give each a start and an end."
+            )
+    if lacking := [
+        split for split in benchmark.tests if split not in corpus.files and split not in corpus.splits
+    ]:
+        raise CaemError(
+            f"{where} has no file for {', '.join(lacking)}, which {benchmark.title} needs. "
+            "Add it, or use --config=custom."
+        )

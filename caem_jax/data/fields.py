@@ -1,0 +1,190 @@
+"""Field names, times and video ids, however they are spelt."""
+
+import functools
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from caem_jax.errors import CaemError, quoted, some_of
+
+# Within a role, an earlier spelling wins when a record has several.
+_SPELLINGS = {
+    "video": "vid video videoid videoname videofile videofilename videopath filename file clip clipid movie",
+    "qid": "qid queryid sentenceid descid annotationid",
+    "id": "id",
+    "query": "query sentence caption description text desc querytext",
+    "queries": "sentences queries captions",
+    "start": "start starttime begin begintime tstart from timestart onset in",
+    "end": "end endtime stop stoptime tend to timeend finish offset out",
+    "duration": "duration videoduration videolength length dur",
+    "windows": "relevantwindows timestamps timestamp windows window spans span ts",
+    "predicted": "predrelevantwindows predictions prediction predwindows",
+    "score": "score confidence",
+    "split": "split subset",
+    "fps": "fps",
+    "frames": "numframes",
+}
+_ROLES = {name: (role, rank) for role, names in _SPELLINGS.items() for rank, name in enumerate(names.split())}
+_UNITS = dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0)
+_UNITS |= dict.fromkeys(("ms", "msec", "millis", "milliseconds"), 0.001)
+_UNITS |= dict.fromkeys(("min", "mins", "minute", "minutes"), 60.0)
+_CLOCK_HINTS = ("hhmmss", "hmmss", "mmss", "mss")
+_TIME_ROLES = ("start", "end", "duration")
+_BLANKS = ("", "na", "n/a", "nan", "null", "none", "-", "#n/a")
+_CLOCK = re.compile(r"(?:(\d{1,4}):)?(\d{1,6}):([0-5]?\d(?:[.,]\d{1,20})?)")
+_NUMBER = re.compile(r"([+-]?(?:\d[\d.,' ]{0,40}|[.,]\d{1,40})(?:e[+-]?\d{1,3})?) ?([a-z]{0,12})")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_MAX_SECONDS = 1e9
+VIDEO_SUFFIXES = (
+    ".mp4",
+    ".avi",
+    ".mkv",
+    ".mov",
+    ".webm",
+    ".m4v",
+    ".mpg",
+    ".mpeg",
+    ".wmv",
+    ".flv",
+    ".ts",
+    ".ogv",
+)
+
+
+class BadValue(ValueError):
+    """A value that cannot be read. The reader adds the file and the place."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _role(name: str) -> tuple[str, int, float] | None:
+    plain = re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).lower())
+    if plain in _ROLES:
+        return (*_ROLES[plain], 1.0)
+    for unit, scale in (_UNITS | dict.fromkeys(_CLOCK_HINTS, 1.0)).items():
+        for stem in (plain.removesuffix(unit), plain.removesuffix("in" + unit)):
+            if stem in _ROLES and _ROLES[stem][0] in _TIME_ROLES:
+                return (*_ROLES[stem], scale)
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def find_roles(names: tuple[str, ...]) -> dict[str, tuple[int, float]]:
+    """For each role among `names`: its index, and the seconds in the unit that its name gives."""
+    known = sorted((found, index) for index, name in enumerate(names) if (found := _role(name)))
+    roles: dict[str, tuple[int, float]] = {}
+    for (role, _, scale), index in known:
+        roles.setdefault(role, (index, scale))
+    if "id" in roles:
+        roles.setdefault("qid" if "video" in roles else "video", roles.pop("id"))
+    return roles
+
+
+def rivals(names: tuple[str, ...], role: str) -> list[int]:
+    """The indices of every name that could play `role`."""
+    return [index for index, name in enumerate(names) if (found := _role(name)) and found[0] == role]
+
+
+def by_role(record: Any) -> dict[str, Any]:
+    """A JSON object's values under their roles' names."""
+    if not isinstance(record, Mapping):
+        raise BadValue(f"expected an object, not {quoted(record)}")
+    values = list(record.values())
+    return {
+        role: values[index] if scale == 1 or is_blank(values[index]) else seconds(values[index], scale=scale)
+        for role, (index, scale) in find_roles(tuple(record)).items()
+    }
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() in _BLANKS)
+
+
+def decimal_mark(values: Iterable[str]) -> str | None:
+    """The decimal mark that a file's numbers show beyond doubt, if they show exactly one."""
+    marks = set()
+    for value in values:
+        number = _NUMBER.fullmatch(value.strip().lower())
+        if number and not _THOUSANDS.fullmatch(number[1].strip()) and (used := re.findall("[.,]", number[1])):
+            marks.add(used[-1] if used.count(used[-1]) == 1 else {".": ",", ",": "."}[used[-1]])
+    return marks.pop() if len(marks) == 1 else None
+
+
+def seconds(value: Any, mark: str | None = None, scale: float = 1.0) -> float:
+    """Reads 12.5, "12,5", "12.5 s" or "1:05.5". `mark` settles "1,234", and `scale` is the column's unit."""
+    if isinstance(value, str):
+        result = _text_seconds(value, mark, scale)
+    elif isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < _MAX_SECONDS:
+        result = value * scale
+    else:
+        result = math.nan
+    if not abs(result) < _MAX_SECONDS:
+        raise BadValue(
+            f"{quoted(value)} is not a time. Write seconds, as in 65.5, or a clock time, as in 1:05.5"
+        )
+    return result
+
+
+def _text_seconds(value: str, mark: str | None, scale: float) -> float:
+    text = (
+        unicodedata.normalize("NFKC", value).strip().lower().replace("−", "-").replace("’", "'").lstrip("'")
+    )
+    if clock := _CLOCK.fullmatch(text):
+        return round(3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3].replace(",", ".")), 9)
+    number = _NUMBER.fullmatch(text)
+    if not number or (number[2] and number[2] not in _UNITS):
+        return math.nan
+    digits = re.sub(r"(?<=\d)[' ](?=\d{3}(\D|$))", "", number[1].strip())
+    if not _THOUSANDS.fullmatch(digits):
+        mark = decimal_mark([digits])
+    elif mark is None and "," in digits:
+        raise BadValue(
+            f"{quoted(value)} could be {digits.replace(',', '.')} or {digits.replace(',', '')} seconds. "
+            "Write it with a decimal point and no thousands mark"
+        )
+    grouping = "." if mark == "," else ","
+    try:
+        plain = re.sub(rf"(?<=\d)[{grouping}](?=\d{{3}}(\D|$))", "", digits)
+        if grouping in plain:
+            return math.nan
+        return round(float(plain.replace(",", ".")) * _UNITS.get(number[2], scale), 12)
+    except ValueError:
+        return math.nan
+
+
+def identifier(value: Any, what: str) -> str:
+    """An id as text, so that 00607 and 50E06 stay what they are."""
+    if isinstance(value, bool) or not isinstance(value, str | int) or not str(value).strip():
+        raise BadValue(f"the {what} is {'missing' if is_blank(value) else quoted(value)}. Give it as text")
+    text = unicodedata.normalize("NFC", str(value)).strip().strip("\u200b")
+    as_formula = re.fullmatch(r'="(.*)"', text)  # how spreadsheets are made to keep leading zeros
+    return (as_formula[1] if as_formula else text).encode(errors="replace").decode()
+
+
+def _spellings(name: str) -> set[str]:
+    base = unicodedata.normalize("NFC", name).replace("\\", "/").rsplit("/", 1)[-1]
+    stem, dot, suffix = base.rpartition(".")
+    return {name, base, stem if dot + suffix.lower() in VIDEO_SUFFIXES else base}
+
+
+class VideoIds:
+    """Finds a video among `names` with or without `v_`, a folder or a video suffix."""
+
+    def __init__(self, names: Iterable[str], source: object) -> None:
+        self._exact, self._source = set(names), source
+        self._loose: dict[str, set[str]] = {}
+        for name in self._exact:
+            for spelling in _spellings(name):
+                self._loose.setdefault(spelling, set()).add(name)
+
+    def find(self, video: str) -> str | None:
+        if video in self._exact:
+            return video
+        tries = {form for base in _spellings(video) for form in (base, "v_" + base, base.removeprefix("v_"))}
+        found = sorted({name for form in tries for name in self._loose.get(form, ())})
+        if len(found) > 1:
+            raise CaemError(
+                f"{self._source}: the video {video!r} could be {some_of(found)}. Rename or remove one."
+            )
+        return found[0] if found else None

@@ -1,0 +1,124 @@
+"""CSV and TSV files as spreadsheets and people write them."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from caem_jax import files
+from caem_jax.data import fields
+from caem_jax.data.text import MAX_LINE_CHARACTERS, numbered_lines
+from caem_jax.errors import CaemError, quoted
+
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN = 30
+_TIMES = ("start", "end", "duration")
+
+
+def _rows(text: str, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    quoting = csv.QUOTE_MINIMAL if strict else csv.QUOTE_NONE
+    if strict:
+        # The csv module allows spaces before a quoted cell, but not after it.
+        text = re.sub(rf'(?<=[^\s"{separator}])" +(?=[{separator}\n])', '"', text)
+    reader = csv.reader(
+        io.StringIO(text), delimiter=separator, skipinitialspace=True, quoting=quoting, strict=strict
+    )
+    line = 1
+    try:
+        for cells in reader:
+            yield line, [cell.strip() for cell in cells]
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise csv.Error(line) from error
+
+
+def _find_header(path: files.Path, text: str, required: Sequence[str]) -> tuple[int, str, tuple[str, ...]]:
+    """The header's line, separator and names. Titles and comments may stand above it."""
+    best: tuple[int, int, str, tuple[str, ...]] = (0, 1, ",", ())
+    for number, line in itertools.islice(numbered_lines(path, text), _HEADER_WITHIN):
+        for separator in _SEPARATORS:
+            names = tuple(
+                cell.strip()
+                for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            )
+            found = sum(role in fields.find_roles(names) for role in required)
+            if found > best[0]:
+                best = (found, number, separator, names)
+    found, number, separator, names = best
+    if found < len(required):
+        lacking = [role for role in required if role not in fields.find_roles(names)]
+        raise CaemError(
+            f"{path}, line {number}: no column for {', '.join(lacking)} in {quoted(text.split(chr(10), number)[number - 1])}. "
+            f"A table needs a header row such as: {','.join(required)}. See docs/formats.md for other layouts."
+        )
+    return number, separator, names
+
+
+def _body(path: files.Path, text: str, header_line: int, separator: str) -> list[tuple[int, list[str]]]:
+    lines = [line for _, line in numbered_lines(path, text)]
+    body = "\n" * header_line + "\n".join(lines[header_line:]) + "\n"
+    try:
+        return list(_rows(body, separator, strict=True))
+    except csv.Error as error:
+        if separator == "\t":  # TSV files often have no quoting, and their quotation marks are text.
+            return list(_rows(body, separator, strict=False))
+        raise CaemError(
+            f"{path}, line {error.args[0]}: a quotation mark is not closed. "
+            'Quote the whole cell, and write "" for a mark inside it.'
+        ) from None
+
+
+def read_table(path: files.Path, text: str, required: Sequence[str]) -> list[tuple[str, dict[str, Any]]]:
+    """Each row's place, and its cells by role. Times come as seconds, or None where blank."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS + 1))
+    header_line, separator, names = _find_header(path, text, required)
+    roles, width = fields.find_roles(names), max(index for index, name in enumerate(names) if name) + 1
+    rows = []
+    for line, cells in _body(path, text, header_line, separator):
+        if _is_filler(cells, names):
+            continue
+        if any(cells[width:]) and (len(cells) > len(names) or not names[width:]):
+            raise CaemError(
+                f"{path}, line {line}: {len(cells)} cells, but the header has {len(names)}. "
+                f"Put quotation marks around a cell that holds {separator!r}."
+            )
+        rows.append((line, cells + [""] * (width - len(cells))))
+    _refuse_rival_columns(path, names, rows, required)
+
+    times = {role: roles[role] for role in _TIMES if role in roles}
+    mark = fields.decimal_mark(cells[index] for _, cells in rows for index, _ in times.values())
+    records = []
+    for line, cells in rows:
+        record: dict[str, Any] = {role: cells[index] for role, (index, _) in roles.items()}
+        for role, (index, scale) in times.items():
+            try:
+                record[role] = (
+                    None if fields.is_blank(cells[index]) else fields.seconds(cells[index], mark, scale)
+                )
+            except fields.BadValue as error:
+                raise CaemError(f"{path}, line {line}, column {names[index]!r}: {error}.") from None
+        records.append((f"line {line}", record))
+    return records
+
+
+def _is_filler(cells: list[str], names: tuple[str, ...]) -> bool:
+    """Empty rows, rules, comments and repeats of the header."""
+    filled = [cell for cell in cells if cell]
+    if all(re.fullmatch(r"[-=:+]+", cell) for cell in filled) or filled == [name for name in names if name]:
+        return True
+    return cells[0].startswith("#") and len(cells) < len(names)
+
+
+def _refuse_rival_columns(
+    path: files.Path, names: tuple[str, ...], rows: list[tuple[int, list[str]]], required: Sequence[str]
+) -> None:
+    for role in {*required, "start", "end"}:
+        columns = fields.rivals(names, role)
+        for line, cells in rows if len(columns) > 1 else ():
+            if len({cells[index] for index in columns}) > 1:
+                raise CaemError(
+                    f"{path}, line {line}: the columns {' and '.join(repr(names[index]) for index in columns)} "
+                    f"could each be the {role}, and they differ. Rename or remove all but one."
+                )

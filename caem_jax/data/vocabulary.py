@@ -1,0 +1,71 @@
+"""Turns sentences into the padded word arrays that a model reads."""
+
+import collections
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from caem_jax.batch import CHARACTERS_PER_WORD, Text
+from caem_jax.data.tokens import tokenise
+
+# A batch is padded to the first of these that holds its longest query. Each costs one compilation.
+LENGTH_BUCKETS = (12, 18, 28, 48)
+
+WordEncoder = Callable[[list[str]], Float[np.ndarray, "w e"]]
+
+
+def padded_length(lengths: Int[np.ndarray, "*n"], longest: int) -> Int[np.ndarray, "*n"]:
+    """The bucket of each length, where the last bucket is `longest`."""
+    buckets = np.array([*(size for size in LENGTH_BUCKETS if size < longest), longest])
+    return buckets[np.searchsorted(buckets, lengths)]
+
+
+class Vocabulary:
+    """Word vectors by word. Others are zeros, unless there is an `encoder` to make them."""
+
+    def __init__(
+        self, words: Sequence[str], vectors: Float[np.ndarray, "w e"], encoder: WordEncoder | None = None
+    ):
+        self.words, self.vectors, self._encoder = list(words), vectors, encoder
+        self._known = dict(zip(words, vectors, strict=True))
+
+    def unknown(self, words: Iterable[str]) -> list[str]:
+        return [] if self._encoder else [word for word in dict.fromkeys(words) if word not in self._known]
+
+    def lookup(self, words: Sequence[str]) -> Float[np.ndarray, "w e"]:
+        if self._encoder and (new := [word for word in words if word not in self._known]):
+            self._known |= zip(new, self._encoder(new), strict=True)
+        zeros = np.zeros(self.vectors.shape[1], np.float32)
+        return np.stack([self._known.get(word, zeros) for word in words])
+
+
+class Sentences:
+    """Tokenised sentences, from which any batch is a few array lookups."""
+
+    def __init__(self, sentences: Iterable[str], vocabulary: Vocabulary, max_words: int) -> None:
+        tokenised = [tokenise(sentence)[:max_words] for sentence in sentences]
+        counts = collections.Counter(word for words in tokenised for word in words)
+        # Id 0 pads. The others follow frequency, and serve as the classes of the masked-word loss.
+        self.words = ["", *(word for word, _ in counts.most_common())]
+        ids = {word: index for index, word in enumerate(self.words)}
+        self.lengths = np.array([len(words) for words in tokenised], np.int32)
+        self._ids = np.array([ids[word] for words in tokenised for word in words], np.int32)
+        self._starts = np.cumsum(self.lengths) - self.lengths
+        self._vectors = np.pad(vocabulary.lookup(self.words[1:]), ((1, 0), (0, 0)))
+        spelt = np.array([word.encode(errors="replace") for word in self.words], f"S{CHARACTERS_PER_WORD}")
+        self._characters = spelt.view(np.uint8).reshape(-1, CHARACTERS_PER_WORD)
+
+    def word_ids(self, rows: Int[np.ndarray, " b"], size: int) -> Int[np.ndarray, "b l"]:
+        place = np.arange(size)[None]
+        ids = self._ids.take(self._starts[rows, None] + place, mode="clip")
+        return np.where(place < self.lengths[rows, None], ids, 0)
+
+    def text(self, rows: Int[np.ndarray, " b"], size: int) -> Text:
+        ids = self.word_ids(rows, size)
+        return Text(
+            self._vectors[ids],
+            self.lengths[rows],
+            self._characters[ids],
+            np.full((len(rows), 1), -1, np.int32),
+        )

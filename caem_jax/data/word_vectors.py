@@ -1,0 +1,156 @@
+"""The one reader of word vectors: GloVe, word2vec and fastText text, plain, zipped or gzipped."""
+
+import contextlib
+import gzip
+import io
+import itertools
+import json
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator
+from typing import IO, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from tqdm import tqdm
+
+from caem_jax import files
+from caem_jax.data import text
+from caem_jax.data.tokens import tokenise
+from caem_jax.errors import CaemError, quoted, some_of
+from caem_jax.storage import tensors
+
+
+class WordVectors(NamedTuple):
+    words: list[str]
+    vectors: Float[np.ndarray, "w e"]
+
+
+def load_word_vectors(path: files.PathLike, wanted: Collection[str], extra: int) -> WordVectors:
+    """`read_word_vectors` through a cache, which a changed file or word list misses."""
+    path = files.absolute(path)
+    text.require_file(path)
+    key = files.digest([1, files.signature(path), sorted(wanted), extra])
+    cache = files.data_dir() / "caem_cache" / f"words_{key}.safetensors"
+    with contextlib.suppress(OSError, CaemError):
+        stored = tensors.load(cache)
+        return WordVectors(json.loads(stored["words"].tobytes()), stored["vectors"])
+    table = read_word_vectors(path, wanted, extra)
+    tensors.save(
+        cache, {"words": np.frombuffer(json.dumps(table.words).encode(), np.uint8), "vectors": table.vectors}
+    )
+    return table
+
+
+def read_word_vectors(path: files.Path, wanted: Collection[str], extra: int) -> WordVectors:
+    """Streams the file once, for the `wanted` words and its first `extra` lower-case words.
+
+    A wanted word that comes only with capitals takes its first such vector.
+    """
+    found: dict[str, np.ndarray] = {}
+    capitalised: dict[str, np.ndarray] = {}
+    wanted, width, spare, skipped = set(wanted), 0, extra, None
+    for number, line in tqdm(
+        _lines(path), "Reading word vectors", unit=" lines", delay=2, disable=None, leave=False
+    ):
+        if not width:
+            cells = line.split()
+            if number <= 3 and len(cells) == 2 and all(cell.isdecimal() for cell in cells):
+                continue  # word2vec's header
+            if line.startswith("#") and not _trailing_numbers(cells):
+                continue
+            if not (width := _trailing_numbers(cells)):
+                raise _bad_line(path, number, line, "a word and its numbers")
+        head = line.split(maxsplit=1)[0]
+        word, skipped = head.lower(), (number, line)
+        is_spare = spare > 0 and head == word and tokenise(word) == [word]
+        if word in found or not (is_spare or (word in wanted and (head == word or word not in capitalised))):
+            continue
+        token, vector = _parse(path, number, line, width)
+        if token == head:  # Otherwise the token holds spaces, and no query can contain it.
+            (found if head == word else capitalised)[word] = vector
+            spare -= is_spare
+    if skipped:
+        _parse(path, *skipped, width)  # A download that was cut short ends in a broken line.
+    found |= {word: vector for word, vector in capitalised.items() if word not in found}
+    if not found:
+        raise CaemError(
+            f"{path} has no vector for any word of the queries. Give GloVe, word2vec or fastText text."
+        )
+    return WordVectors(list(found), np.stack(list(found.values())))
+
+
+def _trailing_numbers(cells: list[str]) -> int:
+    def is_number(cell: str) -> bool:
+        try:
+            float(cell.replace(",", "."))
+        except ValueError:
+            return False
+        return True
+
+    return sum(1 for _ in itertools.takewhile(is_number, reversed(cells[1:])))
+
+
+def _parse(path: files.Path, number: int, line: str, width: int) -> tuple[str, np.ndarray]:
+    """The last `width` fields are the vector, and the rest is the token."""
+    token, *numbers = line.rsplit(maxsplit=width)
+    with contextlib.suppress(ValueError), np.errstate(over="ignore"):
+        if "," in line[len(token) :]:
+            numbers = [cell.replace(",", ".") for cell in numbers]
+        vector = np.array(numbers, np.float32)
+        if len(vector) == width and np.isfinite(vector).all():
+            return token.strip(" \t"), vector
+    raise _bad_line(path, number, line, f"a word and {width} finite numbers")
+
+
+def _bad_line(path: files.Path, number: int, line: str, expected: str) -> CaemError:
+    return CaemError(
+        f"{path}, line {number}: expected {expected}, not {quoted(line)}. "
+        "Give word vectors as text, and download the file again if it was cut short."
+    )
+
+
+def _unpacked(path: files.Path, stack: contextlib.ExitStack) -> IO[bytes]:
+    file = stack.enter_context(path.open("rb"))
+    head = file.read(200)
+    file.seek(0)
+    text.refuse_web_page(path, head)
+    if head.startswith(b"\x1f\x8b"):
+        return stack.enter_context(gzip.open(file))  # type: ignore[return-value]
+    if not head.startswith(b"PK\x03\x04"):
+        return file
+    archive = stack.enter_context(zipfile.ZipFile(file))
+    names = [
+        name
+        for name in archive.namelist()
+        if not name.endswith("/") and not name.startswith(("__MACOSX", "."))
+    ]
+    names = [name for name in names if "readme" not in name.lower() and "licen" not in name.lower()]
+    if len(names) != 1:
+        raise CaemError(
+            f"{path} holds {some_of(names) or 'no file'}. Unpack it, and give the one file to use."
+        )
+    return stack.enter_context(archive.open(names[0]))
+
+
+def _lines(path: files.Path) -> Iterator[tuple[int, str]]:
+    try:
+        with contextlib.ExitStack() as stack:
+            file = _unpacked(path, stack)
+            encoding = text.wide_encoding(file.read(400)) or "utf-8"
+            file.seek(0)
+            reader = io.TextIOWrapper(
+                file, encoding, errors="surrogateescape" if encoding == "utf-8" else "replace"
+            )
+            for number in itertools.count(1):
+                line = reader.readline(text.MAX_LINE_CHARACTERS + 1)
+                if not line:
+                    return
+                if len(line) > text.MAX_LINE_CHARACTERS:
+                    raise text.line_too_long(path, number)
+                if not line.isascii():
+                    line = text.decode_line(line.encode(errors="surrogateescape"))
+                if not line.isspace() and line != "\x1a":
+                    yield number, line
+    except (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, UnicodeError, RuntimeError) as error:
+        raise CaemError(f"{path} is damaged or cut short ({error}). Download it again.") from error

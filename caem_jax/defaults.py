@@ -1,0 +1,201 @@
+"""Every config key with the paper's value, and the variants. `docs/configuration.md` explains each."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from caem_jax.errors import CaemError
+
+BACKBONE_VARIANTS = ("release", "tan2d", "vslnet")
+VARIANTS = (*BACKBONE_VARIANTS, "small", "robust")
+
+# A stored config that lacks a key gets the value here, so a new key's default must keep old behaviour.
+_BASE: dict[str, Any] = {
+    "name": "custom",
+    "seed": 0,
+    "data": {
+        "benchmark": "custom",
+        "annotations": "",
+        "durations": "",
+        "features": "",
+        "word_vectors": "",
+        "text_encoder": "",
+        "skip_missing": False,
+        "center": False,
+        "val_fraction": 0.1,
+        "test_fraction": 0.1,
+        "max_words": 96,
+        "extra_words": 50_000,
+        "cache_gb": 4.0,
+        "threads": 2,
+    },
+    "demo": {"videos": 1280, "bias": 0.8},
+    "model": {
+        "backbone": "matcher",
+        "hidden": 256,
+        "layers": 4,
+        "heads": 8,
+        "feed_forward": 1024,
+        "head_hidden": 256,
+        "embedding": 128,
+        "dropout": 0.1,
+        "clips": 32,
+        "offsets": True,
+        "positions": "absolute",
+        "word_classes": 0,
+        "unimodal_layers": 1,
+        "position_period": 194,
+        "bins": 256,
+        "kernel": 5,
+        "text_layers": 3,
+        "character_embedding": 50,
+        "dtype": "float32",
+    },
+    "loss": {
+        "score": 10.0,
+        "offset": 1.0,
+        "boundary": 0.4,
+        "contrast": 0.1,
+        "word": 0.1,
+        "consistency": 0.01,
+        "overlap": 1.0,
+        "span": 1.0,
+        "highlight": 5.0,
+        "temperature": 0.1,
+        "mask_probability": 0.15,
+        "as_printed": False,
+    },
+    "tca": {"probability": 0.5, "rule": "paper"},
+    "caf": {"enabled": True, "weight": 0.6, "offsets": "average"},
+    "train": {
+        "epochs": 50,
+        "batch_size": 64,
+        "learning_rate": 4e-4,
+        "schedule": "constant",
+        "warmup_epochs": 0.0,
+        "weight_decay": 0.0,
+        "clip_norm": 0.0,
+        "average_epochs": 0.0,
+        "rarity": 0.0,
+        "select": "mIoU",
+        "shard_weights": False,
+        "log_every": 10,
+        "checkpoint_every": 0,
+        "keep_checkpoints": 3,
+    },
+    "eval": {"nms": 0.51},
+}
+
+_BACKBONES: dict[str, dict[str, Any]] = {
+    "matcher": {},
+    "release": {
+        "model.hidden": 512,
+        "model.layers": 6,
+        "model.heads": 16,
+        "model.feed_forward": 512,
+        "model.head_hidden": 512,
+        "model.word_classes": 10_728,
+        "tca.rule": "release",
+        "caf.weight": 1.0,
+        "caf.offsets": "factual",
+        "train.learning_rate": 1e-4,
+        "train.clip_norm": 10.0,
+    },
+    "tan2d": {
+        "model.hidden": 512,
+        "model.layers": 8,
+        "model.clips": 16,
+        "model.dropout": 0.0,
+        "train.learning_rate": 1e-4,
+        "train.batch_size": 32,
+        "eval.nms": 0.45,
+    },
+    "vslnet": {
+        "model.hidden": 128,
+        "model.clips": 128,
+        "model.kernel": 7,
+        "model.dropout": 0.2,
+        "train.learning_rate": 1e-4,
+        "train.schedule": "linear",
+        "train.weight_decay": 0.01,
+        "train.clip_norm": 1.0,
+        "train.batch_size": 16,
+    },
+}
+
+_ON_ACTIVITYNET: dict[str, dict[str, Any]] = {
+    "release": {"model.position_period": 116},
+    "tan2d": {"model.clips": 64, "model.layers": 4, "model.kernel": 9, "eval.nms": 0.5},
+    "vslnet": {"model.character_embedding": 100},
+}
+
+_SMALL_TRAINING = {
+    "train.epochs": 20,
+    "train.batch_size": 64,
+    "train.learning_rate": 1e-3,
+    "train.schedule": "cosine",
+    "train.warmup_epochs": 1.0,
+    "train.weight_decay": 0.01,
+}
+_SMALL_TRANSFORMER = {
+    "model.hidden": 64,
+    "model.layers": 2,
+    "model.heads": 4,
+    "model.feed_forward": 128,
+    "model.head_hidden": 64,
+    "model.embedding": 32,
+}
+_SMALL_MODELS: dict[str, dict[str, Any]] = {
+    "matcher": _SMALL_TRANSFORMER,
+    "release": _SMALL_TRANSFORMER | {"model.word_classes": 0},
+    "tan2d": {
+        "model.hidden": 32,
+        "model.clips": 16,
+        "model.bins": 32,
+        "model.layers": 3,
+        "model.kernel": 3,
+        "model.text_layers": 1,
+    },
+    "vslnet": {
+        "model.hidden": 32,
+        "model.clips": 32,
+        "model.layers": 2,
+        "model.heads": 2,
+        "model.character_embedding": 8,
+    },
+}
+
+_ROBUST: dict[str, Any] = {
+    "model.positions": "convolution",
+    "train.select": "balanced_mIoU",
+}
+
+
+def base_config() -> ConfigDict:
+    """The paper's values, locked so that a misspelt key is an error."""
+    return ConfigDict(_BASE).lock()
+
+
+def benchmark_config(benchmark: str, variant: str = "") -> ConfigDict:
+    """The config of a benchmark, with comma-separated variants in any order."""
+    asked = {name.strip() for name in variant.split(",")} - {""}
+    if unknown := sorted(asked - set(VARIANTS)):
+        raise CaemError(f"There is no variant {unknown[0]!r}. Choose among {', '.join(VARIANTS)}.")
+    backbones = [name for name in BACKBONE_VARIANTS if name in asked]
+    if len(backbones) > 1:
+        raise CaemError(f"The variants {' and '.join(backbones)} each choose a backbone. Give one of them.")
+    if backbones and "robust" in asked:
+        raise CaemError(f"'robust' is a recipe for the paper's matcher. Drop it, or drop '{backbones[0]}'.")
+    backbone = backbones[0] if backbones else "matcher"
+
+    values = {"data.benchmark": benchmark, "model.backbone": backbone} | _BACKBONES[backbone]
+    if benchmark.startswith("anet"):
+        values |= _ON_ACTIVITYNET.get(backbone, {})
+    if "small" in asked:
+        values |= _SMALL_TRAINING | _SMALL_MODELS[backbone] | {"data.center": backbone != "release"}
+    if "robust" in asked:
+        values |= _ROBUST
+    variants = ",".join(name for name in VARIANTS if name in asked)
+    config = base_config()
+    config.update_from_flattened_dict(values | {"name": f"{benchmark}:{variants}".rstrip(":")})
+    return config

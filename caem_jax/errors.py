@@ -1,0 +1,47 @@
+"""Errors that end a command with one message and no traceback."""
+
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class CaemError(Exception):
+    """A mistake that the user can mend. The message names the file, the place and the remedy."""
+
+    exit_status = 2
+
+
+class Diverged(CaemError):
+    """The loss stopped being finite."""
+
+    exit_status = 3
+
+
+class Stopped(CaemError):
+    """A signal ended the run after a save; the same command resumes it."""
+
+    exit_status = 75  # EX_TEMPFAIL
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports a module of an optional dependency, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise CaemError(
+            f"{purpose} needs the '{extra}' extra ({error}). In a checkout of caem-jax, run: "
+            f'pip install ".[{extra}]"'
+        ) from error
+
+
+def some_of(items: Iterable[object], limit: int = 5) -> str:
+    """The first few items for a message, with a count of the others."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def quoted(value: object, limit: int = 60) -> str:
+    """A user's value for a message, cut short."""
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."

@@ -1,0 +1,156 @@
+"""Paths, atomic writes and locks, for local folders and gs:// buckets."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from etils import epath
+
+from caem_jax.errors import CaemError
+
+Path = epath.Path
+PathLike = str | os.PathLike[str]
+
+
+def is_remote(path: PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def absolute(path: PathLike) -> Path:
+    return Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+
+
+def data_dir() -> Path:
+    """Where TFDS keeps prepared data. Downloads and caches go there too."""
+    return absolute(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """A folder's entries by name, without hidden ones and office lock files."""
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$")))
+
+
+def signature(path: Path) -> tuple[Any, ...]:
+    """Changes whenever the file is rewritten or replaced, even with its size and date kept."""
+    if is_remote(path):
+        remote = path.stat()
+        return str(path), remote.length, remote.mtime
+    local = os.stat(path)
+    return str(path), local.st_size, local.st_mtime_ns, local.st_ctime_ns, local.st_ino
+
+
+def digest_bytes(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def digest(value: Any) -> str:
+    """A short fingerprint of JSON-like data."""
+    return digest_bytes(json.dumps(value, sort_keys=True).encode())
+
+
+def _beside(path: Path, purpose: str) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.{purpose}")
+
+
+@contextlib.contextmanager
+def atomic_file(path: PathLike) -> Iterator[Path]:
+    """Yields a path to write. It becomes `path` when the block ends well, and is removed otherwise."""
+    target = absolute(path)
+    if target.is_dir():
+        raise CaemError(f"{target} is a folder. Give the name of a file to write.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = _beside(target, "partial")
+    try:
+        yield partial
+        if not is_remote(partial):
+            with open(partial, "rb") as written:
+                os.fsync(written.fileno())
+        partial.replace(target)
+    except OSError as error:
+        error.filename = error.filename if error.filename not in (None, str(partial)) else str(target)
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def atomic_folder(path: PathLike) -> Iterator[Path]:
+    """As `atomic_file`, for a folder. A bucket cannot rename one, so there files go in place."""
+    target = absolute(path)
+    if is_remote(target):
+        target.mkdir(parents=True, exist_ok=True)
+        yield target
+        return
+    partial, old = _beside(target, "partial"), _beside(target, "old")
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        if target.exists():
+            target.rename(old)
+        partial.rename(target)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+        if target.exists():
+            shutil.rmtree(old, ignore_errors=True)
+
+
+def write_bytes(path: PathLike, content: bytes) -> None:
+    with atomic_file(path) as partial:
+        partial.write_bytes(content)
+
+
+def write_text(path: PathLike, text: str) -> None:
+    write_bytes(path, text.encode("utf-8", errors="replace"))
+
+
+def write_json(path: PathLike, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def write_json_lines(path: PathLike, values: list[dict[str, Any]]) -> None:
+    write_text(path, "".join(json.dumps(value) + "\n" for value in values))
+
+
+def read_versioned_json(path: Path, newest_format: int) -> dict[str, Any]:
+    """Reads one of our own JSON files, refusing a format newer than this release knows."""
+    try:
+        content = json.loads(path.read_bytes())
+        version = int(content["format_version"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise CaemError(
+            f"{path} is damaged or was not written by caem-jax. Restore it from a copy."
+        ) from error
+    if version > newest_format:
+        raise CaemError(
+            f"{path} has format {version}, and this caem-jax reads formats up to {newest_format}. "
+            "Upgrade caem-jax."
+        )
+    return content
+
+
+@contextlib.contextmanager
+def locked(path: Path, busy_message: str | None = None) -> Iterator[None]:
+    """Holds a lock that ends with the process. Waits for it, or fails at once given a message.
+
+    Buckets have no locks, so there it holds nothing.
+    """
+    if is_remote(path):
+        yield
+        return
+    import filelock
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(os.fspath(path), timeout=0 if busy_message else -1)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise CaemError(busy_message) from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,228 @@
+"""Grounder: answers queries about videos from a model folder."""
+
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from caem_jax import configuration, files
+from caem_jax.batch import Text, Video
+from caem_jax.data import pooling
+from caem_jax.data.features import as_rows
+from caem_jax.data.tokens import tokenise
+from caem_jax.data.vocabulary import Sentences, padded_length
+from caem_jax.data.words import saved_vocabulary
+from caem_jax.errors import CaemError, quoted, some_of
+from caem_jax.models.analysis import analyse_batch, attention_weights
+from caem_jax.models.counterfactual import fuse
+from caem_jax.models.saved import restore_model
+from caem_jax.spans import rank_moments, suppress
+from caem_jax.storage.model_folder import SavedModel, load_model
+
+BATCH = 16
+LONG_VIDEO = 3
+
+
+class Moment(NamedTuple):
+    """Seconds inside the video. The score, from 0 to 1, ranks; it is no chance that the event is there."""
+
+    start: float
+    end: float
+    score: float
+
+
+@dataclasses.dataclass(frozen=True)
+class EncodedVideo:
+    """A video pooled for one model: whole, or in overlapping windows of equal length."""
+
+    duration: float
+    windows: Float[np.ndarray, "w 2"]
+    inputs: Video
+
+
+class Grounder:
+    def __init__(self, saved: SavedModel) -> None:
+        self.saved, self.config = saved, saved.config
+        self._model, params = restore_model(saved)
+        self._variables = {"params": jax.device_put(params)}
+        self._vocabulary = saved_vocabulary(saved)
+        self._propose = jax.jit(functools.partial(self._model.apply, method="propose"))
+
+    @classmethod
+    def load(cls, folder: files.PathLike, *, caf_weight: float | None = None) -> "Grounder":
+        """Opens a run folder or a model folder. `caf_weight` replaces the trained λ."""
+        saved = load_model(folder)
+        if caf_weight is not None:
+            saved = dataclasses.replace(
+                saved, config=configuration.with_overrides(saved.config, {"caf.weight": caf_weight})
+            )
+        return cls(saved)
+
+    def encode(
+        self,
+        features: Float[np.ndarray, "n d"],
+        duration: float,
+        *,
+        window: float | None = None,
+        source: str = "The features",
+    ) -> EncodedVideo:
+        """Pools a video once, for any number of queries. With `window` (seconds) it is searched in parts."""
+        rows = as_rows(features, source)
+        require_width(self.saved, rows.shape[1], source)
+        duration = _seconds(duration, "duration")
+        if window is not None and _seconds(window, "window") < duration:
+            if window < 2 * duration / len(rows):
+                raise CaemError(
+                    f"A window of {window:g} s holds under two feature rows. Give {2 * duration / len(rows):.3g} s or more."
+                )
+            size = round(len(rows) * window / duration)
+            firsts = (
+                np.linspace(0, len(rows) - size, math.ceil((len(rows) - size) / (size / 2)) + 1)
+                .round()
+                .astype(int)
+            )
+        else:
+            size, firsts = len(rows), np.zeros(1, int)
+            longest = self.saved.features.get("longest_video")
+            if window is None and longest and duration > LONG_VIDEO * longest:
+                warnings.warn(
+                    f"This video lasts {duration:.0f} s, and the longest in training {longest:.0f} s. "
+                    f"Short events may be missed; search it in parts with --window={longest:.0f} (window= in Python).",
+                    stacklevel=2,
+                )
+        sums = (pooling.running_sums(rows[first : first + size], self.config.data.center) for first in firsts)
+        tokens, lengths = zip(
+            *(pooling.pool(part, self._model.backbone.sampling) for part in sums), strict=True
+        )
+        windows = np.column_stack([firsts, firsts + size]) / len(rows) * duration
+        return EncodedVideo(duration, windows, Video(np.stack(tokens), np.array(lengths, np.int32)))
+
+    def encode_file(self, video: files.PathLike, *, window: float | None = None) -> EncodedVideo:
+        """Decodes and encodes a video file with the extractor that made this model's training features."""
+        if (extractor := self.saved.features.get("extractor")) is None:
+            raise CaemError(
+                f"This model was trained on {self.saved.features['name']}, which `caem extract` did not make, "
+                f"so {video} cannot be encoded alike. Give that video's features of the same kind (--features)."
+            )
+        return self.encode(*self._extractor(extractor).features(video), window=window, source=str(video))
+
+    def _extractor(self, description: dict[str, Any]) -> Any:
+        from caem_jax.video.extractor import Extractor
+
+        if not hasattr(self, "_loaded_extractor"):
+            self._loaded_extractor = Extractor.from_description(description)
+        return self._loaded_extractor
+
+    def ground(
+        self,
+        features: Float[np.ndarray, "n d"] | EncodedVideo,
+        query: str,
+        duration: float | None = None,
+        top_k: int = 5,
+        *,
+        window: float | None = None,
+    ) -> list[Moment]:
+        """The best moments for a query, best first. Feature rows need the video's `duration` in seconds."""
+        return self.ground_many(features, [query], duration, top_k, window=window)[0]
+
+    def ground_many(
+        self,
+        features: Float[np.ndarray, "n d"] | EncodedVideo,
+        queries: Sequence[str],
+        duration: float | None = None,
+        top_k: int = 5,
+        *,
+        window: float | None = None,
+    ) -> list[list[Moment]]:
+        """As `ground`, for several queries about one video."""
+        if top_k < 1 or isinstance(queries, str):
+            raise CaemError("Give a list of queries, and a top_k of 1 or more.")
+        video = self._encoded(features, duration, window)
+        if not len(queries):
+            return []
+        sentences, parts = self._sentences(queries), len(video.windows)
+        # Only two batch sizes and a few query lengths are ever compiled.
+        total, found = len(queries) * parts, []
+        size = 1 if total == 1 else BATCH
+        for first in range(0, total, size):
+            query, part = np.divmod(np.minimum(np.arange(first, first + size), total - 1), parts)
+            branches = jax.device_get(
+                self._propose(self._variables, *self._inputs(video, part, sentences, query))
+            )
+            spans, scores = map(np.asarray, fuse(branches, self.config.caf.weight, self.config.caf.offsets))
+            start, end = video.windows[part].T
+            top = rank_moments(spans, scores, end - start, self.config.eval.nms, top_k)
+            top[..., :2] = np.minimum(top[..., :2] + start[:, None, None], video.duration)
+            found.append(top)
+        merged = np.concatenate(found)[:total].reshape(len(queries), -1, 3)
+        if parts > 1:
+            merged = suppress(merged[..., :2], merged[..., 2], self.config.eval.nms, top_k)
+        return [[Moment(*moment) for moment in top[~np.isnan(top[:, 0])].tolist()] for top in merged]
+
+    def analyse(
+        self, features: Float[np.ndarray, "n d"] | EncodedVideo, query: str, duration: float | None = None
+    ) -> dict[str, Any]:
+        """Score maps, offsets, embeddings and attention weights for one query; see docs/exports.md."""
+        video = self._encoded(features, duration, None)
+        if len(video.windows) > 1:
+            raise CaemError("Analysis is of one whole video. Encode it without a window.")
+        only = np.zeros(1, int)
+        inputs = self._inputs(video, only, self._sentences([query]), only)
+        arrays, attention = jax.device_get(self._analyse(self._variables, *inputs))
+        return {name: array[0] for name, array in arrays.items()} | {"attention": attention}
+
+    @functools.cached_property
+    def _analyse(self) -> Any:
+        model, caf = self._model, self.config.caf
+        return jax.jit(
+            lambda *given: (
+                analyse_batch(model, caf.weight, caf.offsets, *given),
+                attention_weights(model, *given),
+            )
+        )
+
+    def _encoded(self, features: Any, duration: float | None, window: float | None) -> EncodedVideo:
+        if not isinstance(features, EncodedVideo):
+            return self.encode(features, _seconds(duration, "duration"), window=window)
+        if window is not None:
+            raise CaemError("This video is already encoded. Give the window to encode() instead.")
+        return features
+
+    def _inputs(
+        self, video: EncodedVideo, part: np.ndarray, sentences: Sentences, query: np.ndarray
+    ) -> tuple[Video, Text]:
+        size = int(padded_length(sentences.lengths[query].max(), self.config.data.max_words))
+        return Video(video.inputs.tokens[part], video.inputs.length[part]), sentences.text(query, size)
+
+    def _sentences(self, queries: Sequence[str]) -> Sentences:
+        limit = self.config.data.max_words
+        for query in queries:
+            if not isinstance(query, str) or not (words := tokenise(query)):
+                raise CaemError(f"The query {quoted(query)} has no words. Describe the moment in a sentence.")
+            if len(words) > limit:
+                warnings.warn(f"A query of {len(words)} words was cut to its first {limit}.", stacklevel=3)
+            if unknown := self._vocabulary.unknown(words[:limit]):
+                warnings.warn(
+                    f"These words have no vector, and count as blank: {some_of(unknown, 10)}.", stacklevel=3
+                )
+        return Sentences(queries, self._vocabulary, limit)
+
+
+def require_width(saved: SavedModel, width: int, source: str) -> None:
+    if width != saved.sizes.feature_width:
+        raise CaemError(
+            f"{source}: {width} wide, but the model needs {saved.sizes.feature_width}. "
+            f"Give rows of the kind that it was trained on ({saved.features['name']})."
+        )
+
+
+def _seconds(value: Any, name: str) -> float:
+    if not isinstance(value, int | float | np.number) or not 0 < value < math.inf:
+        raise CaemError(f"The {name} must be a number of seconds above 0, not {quoted(value)}.")
+    return float(value)

@@ -1,0 +1,83 @@
+"""Entry point: `python -m caem_jax.main [COMMAND] [flags]`, or `caem`."""
+
+import importlib
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+from caem_jax.commands import COMMANDS, arguments, process
+from caem_jax.errors import CaemError
+
+logger = logging.getLogger("caem_jax")
+INTERRUPTED = 130
+
+
+def _overview() -> str:
+    lines = (f"  {name:<10} {summary}" for name, summary in COMMANDS.items())
+    return "\n".join(
+        [
+            "Usage: caem [COMMAND] [flags]. The default is train.",
+            "",
+            *lines,
+            "",
+            "`caem COMMAND --help` lists its flags.",
+        ]
+    )
+
+
+def _dispatch(argv: list[str]) -> None:
+    if not argv or argv[0] in ("-h", "--help", "help"):
+        print(_overview())
+        return
+    name, rest = ("train", argv) if argv[0].startswith("-") else (argv[0], argv[1:])
+    if name not in COMMANDS:
+        raise CaemError(f"There is no command {name!r}. Choose among {', '.join(COMMANDS)}.")
+    command = importlib.import_module(f"caem_jax.commands.{'import_' if name == 'import' else name}")
+    parser = arguments.Parser(name, COMMANDS[name])
+    command.define(parser)
+    if "--help" in rest or "-h" in rest:
+        print(parser.help())
+        return
+    command.run(parser.parse(rest))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns its exit status."""
+    with process.messages_to_stderr():
+        try:
+            _dispatch(list(sys.argv[1:] if argv is None else argv))
+        except CaemError as error:
+            logger.error("%s", error)
+            return error.exit_status
+        except BrokenPipeError:
+            return 0
+        except OSError as error:
+            logger.error(
+                "%s: %s. Check the path, its permissions and the free space.",
+                error.filename or "A file",
+                error.strerror or error,
+            )
+            return CaemError.exit_status
+        except KeyboardInterrupt:
+            logger.error("Interrupted.")
+            return INTERRUPTED
+    return 0
+
+
+def run() -> None:
+    process.restart_with_huge_pages()
+    try:
+        status = main()
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    if process.must_leave_at_once(status):
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
+if __name__ == "__main__":
+    run()

@@ -1,0 +1,1 @@
+"""Layers, backbones and the two-branch wrapper."""

@@ -1,0 +1,108 @@
+"""CAF: unshared encoders, a shared head, the consistency loss and the fusion, for any backbone."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from caem_jax import losses
+from caem_jax.batch import Batch, Labels, Text, Video
+from caem_jax.models.backbone import Backbone, Proposals
+
+
+def _cast(tree: Any, dtype: Any) -> Any:
+    return jax.tree.map(lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
+
+
+class Counterfactual(nn.Module):
+    """One or two branches of a backbone. With two, the first is factual and the second counterfactual."""
+
+    backbone: Backbone
+    branches: int = 2
+    temperature: float = 0.1
+    dtype: str = "float32"
+
+    @nn.compact
+    def __call__(self, video: Video, text: Text) -> Any:
+        """The head's float32 outputs, with a leading axis of branches.
+
+        `video` has one view a branch, or no view axis, and then every branch sees the same.
+        """
+        video, text = _cast((video, text), self.dtype)
+        encoding = self._encode(video, text)
+        # The head sees one batch, with an example's branches side by side so that shards stay whole.
+        joined = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), encoding)
+        outputs = _cast(self.backbone.head("head")(joined), jnp.float32)
+        return jax.tree.map(lambda x: x.reshape(-1, self.branches, *x.shape[1:]).swapaxes(0, 1), outputs)
+
+    @nn.nowrap
+    def _encode(self, video: Video, text: Text) -> Any:
+        encoder, has_views = self.backbone.encoder("encoders"), video.tokens.ndim == 4
+        unshared: dict[str, Any] = {
+            "variable_axes": {"params": 0, "intermediates": 0},
+            "split_rngs": {"params": True, "dropout": True},
+        }
+        if self.backbone.vectorises_well:
+            both = nn.vmap(
+                lambda module, view: module(view, text),
+                in_axes=0 if has_views else None,
+                axis_size=self.branches,
+                **unshared,
+            )
+            return both(encoder, video)
+        in_turn = nn.scan(
+            lambda module, _, view: (None, module(view, text)),
+            in_axes=0 if has_views else nn.broadcast,
+            length=self.branches,
+            unroll=self.branches,
+            **unshared,
+        )
+        return in_turn(encoder, None, video)[1]
+
+    def loss_terms(self, batch: Batch) -> dict[str, Float[Array, " *branch"]]:
+        """Unweighted terms: one value a branch, and one for the consistency between them."""
+        outputs, labels = self(batch.video, batch.text), batch.labels
+
+        def of_branch(outputs: Any, labels: Labels) -> dict[str, Array]:
+            terms = self.backbone.losses(outputs, labels)
+            return {
+                name: jnp.mean(term * labels.weight) if term.ndim else term for name, term in terms.items()
+            }
+
+        by_view = Labels(0, 0, None, None, None)  # type: ignore[arg-type]
+        terms = jax.vmap(of_branch, in_axes=(0, by_view))(outputs, labels)
+        if self.branches == 2:
+            events = jax.vmap(self.backbone.event_embedding)(outputs, jnp.asarray(labels.moment))
+            event_id = jnp.asarray(labels.event_id)
+            terms["consistency"] = losses.consistency_loss(
+                events[0], events[1], event_id, self.temperature
+            ).mean()
+        return terms
+
+    def propose(self, video: Video, text: Text) -> Proposals:
+        """Each branch's proposals for the real video."""
+        return jax.vmap(self.backbone.propose)(self(video, text))
+
+
+def total_loss(
+    terms: Mapping[str, Float[Array, " *branch"]], weights: Mapping[str, float]
+) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
+    """The weighted sum, and the terms in it. A term of weight 0 is left out, so jit never computes it."""
+    used = {name: term.sum() for name, term in terms.items() if weights[name]}
+    return sum((weights[name] * term for name, term in used.items()), jnp.zeros(())), used
+
+
+def fuse(branches: Proposals, weight: float, offsets: str = "average") -> Proposals:
+    """(s + λ·s*) / (1 + λ), on NumPy or JAX arrays. Spans are averaged likewise, or stay the factual ones."""
+    spans, scores = branches
+    if len(scores) == 1:
+        return Proposals(spans[0], scores[0])
+    share = weight / (1 + weight)
+    return Proposals(
+        spans[0] if offsets == "factual" else spans[0] + share * (spans[1] - spans[0]),
+        scores[0] + share * (scores[1] - scores[0]),
+    )

@@ -1,0 +1,100 @@
+"""The 2D map over instants that the paper's matcher and the authors' network share."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from caem_jax import candidates, losses
+from caem_jax.batch import Labels
+from caem_jax.models.backbone import Backbone, Proposals
+from caem_jax.spans import span_iou
+
+
+def fill_map(parts: Float[Array, "3 t b h"], cells: Int[np.ndarray, "c 2"]) -> Float[Array, "c b h"]:
+    """For each cell (i, j): part 0 at i, plus part 1 at j, plus part 2 at the middle (equation 2).
+
+    Cells lead, so that neither this nor its gradient transposes the model's largest arrays.
+    """
+    places = (cells[:, 0], cells[:, 1], cells.sum(axis=1) // 2)
+    incidence = np.stack([np.eye(parts.shape[1], dtype=np.float32)[place].T for place in places])
+
+    @jax.custom_vjp
+    def gather(parts: Array) -> Array:
+        start, end, middle = (jnp.take(parts[n], at, axis=0, mode="clip") for n, at in enumerate(places))
+        return start + end + middle
+
+    def backward(_: None, gradient: Array) -> tuple[Array]:
+        # A gather's own gradient is a scatter, far slower than this product.
+        return (jnp.tensordot(incidence.astype(gradient.dtype), gradient, axes=1),)
+
+    gather.defvjp(lambda parts: (gather(parts), None), backward)
+    return gather(parts)
+
+
+class MapOutputs(NamedTuple):
+    logits: Float[Array, "b c"]
+    offsets: Float[Array, "b c 2"]  # in steps between tokens
+    boundaries: Float[Array, "b 3 t"]
+    events: Float[Array, "b c e"]
+    query: Float[Array, "b e"]
+    word_logits: Float[Array, "b k w"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MapBackbone(Backbone):
+    """Losses and decoding for a head that returns `MapOutputs`."""
+
+    heads: int
+    feed_forward: int
+    head_hidden: int
+    embedding: int
+    word_classes: int
+    offsets: bool = True
+    temperature: float = 0.1
+    as_printed: bool = False
+
+    @property
+    def cells(self) -> Int[np.ndarray, "c 2"]:
+        return candidates.instant_pairs(self.clips)
+
+    def anchors(self, outputs: MapOutputs) -> Float[Array, "b c 2"]:
+        return jnp.broadcast_to(jnp.asarray(self.cells / self.clips, jnp.float32), outputs.offsets.shape)
+
+    def _moved(self, outputs: MapOutputs) -> Float[Array, "b c 2"]:
+        """Spans in steps between tokens."""
+        return self.anchors(outputs) * self.clips + (outputs.offsets if self.offsets else 0)
+
+    def losses(self, outputs: MapOutputs, labels: Labels) -> dict[str, Float[Array, "*b"]]:
+        fraction = jnp.asarray(labels.moment)
+        moment, moved = fraction * self.clips, self._moved(outputs)
+        iou = span_iou(self.anchors(outputs), fraction[:, None])
+        targets = losses.boundary_targets(moment, self.clips + 1)
+        if self.as_printed:
+            score = losses.overlap_loss(outputs.logits, iou)
+            offset = losses.printed_offset_loss(moved / self.clips, fraction)
+        else:
+            near = (targets[:, 0, self.cells[:, 0]] >= 0.4) & (targets[:, 1, self.cells[:, 1]] >= 0.4)
+            # Both ends of a very short moment can share one token, which is no candidate.
+            near = jnp.where(near.any(axis=1, keepdims=True), near, losses.best_cell(iou))
+            score = losses.score_loss(outputs.logits, moved, moment)
+            offset = losses.offset_loss(moved, moment, near)
+        video_id = jnp.asarray(labels.video_id)
+        terms = {
+            "score": score,
+            "boundary": losses.boundary_loss(outputs.boundaries, targets),
+            "contrast": losses.contrast_loss(outputs.query, outputs.events, iou, video_id, self.temperature),
+            "word": losses.word_loss(outputs.word_logits, jnp.asarray(labels.word_class)),
+        }
+        return terms | ({"offset": offset} if self.offsets else {})
+
+    def event_embedding(self, outputs: MapOutputs, moment: Float[Array, "b 2"]) -> Float[Array, "b e"]:
+        return losses.target_event(outputs.events, span_iou(self.anchors(outputs), moment[:, None]))
+
+    def propose(self, outputs: MapOutputs) -> Proposals:
+        spans = self._moved(outputs) / self.clips
+        return Proposals(spans, jnp.where(spans[..., 1] > spans[..., 0], jax.nn.sigmoid(outputs.logits), 0))

@@ -1,0 +1,117 @@
+"""The paper's event-query matcher: one vision-language transformer and a 2D map."""
+
+import dataclasses
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float
+
+from caem_jax.batch import Sampling, Text, Video
+from caem_jax.models import layers
+from caem_jax.models.dropout import Dropout
+from caem_jax.models.event_map import MapBackbone, MapOutputs, fill_map
+from caem_jax.models.layers import Dense, layer_norm
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Matcher(MapBackbone):
+    positions: str = "absolute"
+    kernel: int = 5
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling("instants", self.clips + 1)
+
+    def encoder(self, name: str) -> nn.Module:
+        return Encoder(self, name=name)
+
+    def head(self, name: str) -> nn.Module:
+        return Head(self, name=name)
+
+
+class Encoding(NamedTuple):
+    tokens: Float[Array, "b t h"]
+    parts: Float[Array, "b t 3 h"]  # W1, W2 and W3 of equation 2, applied to every token
+    sentence: Float[Array, "b h"]
+    masked_words: Float[Array, "b k h"]
+
+
+class Block(nn.Module):
+    """A pre-norm transformer layer."""
+
+    size: Matcher
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "b n h"], mask: Bool[Array, "b n"]
+    ) -> tuple[Float[Array, "b n h"], None]:
+        size = self.size
+        qkv = Dense(3 * size.hidden, name="qkv")(layer_norm(x, "attention_norm"))
+        mixed = layers.Attention(size.heads, size.dropout, name="attention")(
+            [jnp.split(qkv, 3, axis=-1)], mask
+        )
+        x += Dropout(size.dropout)(Dense(size.hidden, name="attention_output")(mixed))
+        wide = nn.gelu(Dense(size.feed_forward, name="expand")(layer_norm(x, "feed_forward_norm")))
+        return x + Dropout(size.dropout)(Dense(size.hidden, name="contract")(wide)), None
+
+
+class Encoder(nn.Module):
+    size: Matcher
+
+    @nn.compact
+    def __call__(self, video: Video, text: Text) -> Encoding:
+        size, count = self.size, video.tokens.shape[1]
+        x = Dropout(size.dropout)(jnp.concatenate([self._video(video), self._text(text)], axis=1))
+        mask = layers.length_mask(count + 1 + text.length, x.shape[1])
+        x, _ = layers.stacked(Block, size.layers)(size, name="layers")(x, mask)
+        x = layer_norm(x, "final_norm")
+        tokens = x[:, :count]
+        parts = Dense(3 * size.hidden, name="map")(tokens).reshape(-1, count, 3, size.hidden)
+        return Encoding(tokens, parts, x[:, count], layers.take_places(x[:, count + 1 :], text.masked))
+
+    def _video(self, video: Video) -> Float[Array, "b t h"]:
+        size = self.size
+        x = Dense(size.hidden, name="video_input")(Dropout(size.dropout)(video.tokens))
+        x = layer_norm(x, "video_norm")
+        if size.positions == "convolution":
+            # Order comes from neighbours alone, so there is no absolute position to be biased by.
+            local = layers.DepthwiseConvolution(size.kernel, name="neighbours")(x)
+            return x + Dense(size.hidden, name="neighbours_output")(nn.gelu(local))
+        return x + layers.sinusoids(np.arange(x.shape[1]), size.hidden).astype(x.dtype)
+
+    def _text(self, text: Text) -> Float[Array, "b 1+l h"]:
+        width = self.size.hidden
+        words = Dense(width, name="word_input")(text.vectors)
+        words = layers.hide_words(
+            words, text.masked, self.param("mask", nn.initializers.normal(1.0), (width,))
+        )
+        cls = self.param("cls", nn.initializers.normal(1.0), (width,)).astype(words.dtype)
+        x = jnp.concatenate([jnp.broadcast_to(cls, (words.shape[0], 1, width)), words], axis=1)
+        return layer_norm(x, "word_norm") + layers.sinusoids(np.arange(x.shape[1]), width).astype(x.dtype)
+
+
+class Head(nn.Module):
+    size: Matcher
+
+    @nn.compact
+    def __call__(self, encoding: Encoding) -> MapOutputs:
+        size = self.size
+
+        def on_map(width: int, name: str) -> Array:
+            # A cell is a sum of three parts, so a dense layer can run on 99 parts instead of 428 cells.
+            return fill_map(Dense(width, name=name)(encoding.parts.transpose(2, 1, 0, 3)), size.cells)
+
+        hidden = Dropout(size.dropout)(nn.relu(on_map(size.head_hidden, "classifier_hidden")))
+        cell = Dense(3, nn.initializers.normal(0.02), name="classifier_output")(hidden).swapaxes(0, 1)
+        words = layers.Mlp(size.head_hidden, size.word_classes, size.dropout, name="word_classifier")
+        return MapOutputs(
+            logits=cell[..., 2],
+            offsets=cell[..., :2],
+            boundaries=Dense(3, name="boundary")(encoding.tokens).swapaxes(1, 2),
+            events=on_map(size.embedding, "event_projection").swapaxes(0, 1),
+            query=Dense(size.embedding, name="query_projection")(encoding.sentence),
+            word_logits=words(encoding.masked_words),
+        )

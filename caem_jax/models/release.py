@@ -1,0 +1,183 @@
+"""The network of the authors' PyTorch release: a two-stream post-norm transformer and its heads."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float, Int
+
+from caem_jax import losses
+from caem_jax.batch import Sampling, Text, Video
+from caem_jax.models import layers
+from caem_jax.models.dropout import Dropout
+from caem_jax.models.event_map import MapBackbone, MapOutputs, fill_map
+from caem_jax.models.layers import Dense
+
+_INIT = nn.initializers.normal(0.02)
+_dense = functools.partial(Dense, kernel_init=_INIT)
+_norm = functools.partial(layers.layer_norm, epsilon=1e-12)
+
+Stream = tuple[Float[Array, "b n h"], Bool[Array, "b n"]]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Release(MapBackbone):
+    unimodal_layers: int = 1
+    position_period: int = 194
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling("release", self.clips + 1)
+
+    def encoder(self, name: str) -> nn.Module:
+        return Encoder(self, name=name)
+
+    def head(self, name: str) -> nn.Module:
+        return Head(self, name=name)
+
+
+def position_table(count: int, period: int, width: int) -> Float[np.ndarray, "1 count width"]:
+    return layers.sinusoids(2 * np.pi * np.arange(count) / period, width)
+
+
+class Encoding(NamedTuple):
+    tokens: Float[Array, "b t h"]
+    first_word: Float[Array, "b h"]
+    masked_words: Float[Array, "b k h"]
+
+
+class Side(nn.Module):
+    """One stream's half of a layer. It attends to itself and, when given, to the other stream."""
+
+    size: Release
+
+    @nn.compact
+    def __call__(self, own: Stream, other: Stream | None = None) -> Float[Array, "b n h"]:
+        size, (x, mask) = self.size, own
+
+        def project(source: Array, *names: str) -> list[Array]:
+            return [_dense(size.hidden, name=name)(source) for name in names]
+
+        streams = [project(x, "query", "key", "value")]
+        if other is not None:
+            streams.append(project(x, "query_other") + project(other[0], "key_other", "value_other"))
+            mask = jnp.concatenate([mask, other[1]], axis=1)
+        mixed = layers.Attention(size.heads, size.dropout, name="attention")(streams, mask)
+        x += Dropout(size.dropout)(_dense(size.hidden, name="attention_output")(mixed))
+        x = _norm(x, "attention_norm")
+        wide = nn.gelu(_dense(size.feed_forward, name="expand")(x), approximate=False)
+        return _norm(x + Dropout(size.dropout)(_dense(size.hidden, name="contract")(wide)), "output_norm")
+
+
+class OneStreamLayer(nn.Module):
+    size: Release
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "b n h"], mask: Bool[Array, "b n"]
+    ) -> tuple[Float[Array, "b n h"], None]:
+        return Side(self.size, name="block")((x, mask)), None
+
+
+class TwoStreamLayer(nn.Module):
+    size: Release
+
+    def setup(self) -> None:
+        self.text = Side(self.size)
+        self.visual = Side(self.size)
+
+    def words_alone(self, words: Float[Array, "b l h"], mask: Bool[Array, "b l"]) -> tuple[Array, None]:
+        return self.visual((words, mask), (words, mask)), None
+
+    def together(
+        self, state: tuple[Array, Array], mask: Bool[Array, "b l"]
+    ) -> tuple[tuple[Array, Array], None]:
+        tokens, words = (state[0], jnp.ones(state[0].shape[:2], bool)), (state[1], mask)
+        return (self.visual(tokens, words), self.text(words, tokens)), None
+
+
+class Encoder(nn.Module):
+    size: Release
+
+    @nn.compact
+    def __call__(self, video: Video, text: Text) -> Encoding:
+        size, tokens = self.size, jnp.asarray(video.tokens)
+        if tokens.shape[-1] != size.hidden:
+            tokens = _dense(size.hidden, name="video_input")(tokens)
+        words = _dense(size.hidden, name="word_input")(text.vectors)
+        words = layers.hide_words(words, text.masked, self.param("mask", _INIT, (size.hidden,)))
+        count, mask = tokens.shape[1], layers.length_mask(text.length, words.shape[1])
+        positions = position_table(count + words.shape[1], size.position_period, size.hidden).astype(
+            words.dtype
+        )
+        tokens = Dropout(size.dropout)(_norm(tokens + positions[:, :count], "video_norm"))
+        words = Dropout(size.dropout)(_norm(words + positions[:, count:], "word_norm"))
+
+        alone = layers.stacked(OneStreamLayer, size.unimodal_layers)
+        tokens, _ = alone(size, name="video_layers")(tokens, jnp.ones(tokens.shape[:2], bool))
+        words, _ = alone(size, name="word_layers")(words, mask)
+        both = layers.stacked(TwoStreamLayer, size.layers, methods=["words_alone", "together"])(
+            size, name="layers"
+        )
+        words, _ = both.words_alone(words, mask)
+        (tokens, words), _ = both.together((tokens, words), mask)
+        return Encoding(tokens, words[:, 0], layers.take_places(words, text.masked))
+
+
+class CellMlp(nn.Module):
+    """An MLP on each cell's [start, middle, end], with its first layer applied to the tokens."""
+
+    size: Release
+    features: int
+
+    @nn.compact
+    def __call__(
+        self,
+        start: Float[Array, "b t h"],
+        middle: Float[Array, "b t h"],
+        end: Float[Array, "b t h"],
+        cells: Int[np.ndarray, "c 2"],
+    ) -> Float[Array, "b c o"]:
+        size = self.size
+        shape = (3 * size.hidden, size.head_hidden)
+        kernel = self.param("hidden_kernel", nn.initializers.xavier_uniform(), shape).astype(start.dtype)
+        bias = self.param("hidden_bias", nn.initializers.zeros, shape[1:]).astype(start.dtype)
+        on_start, on_middle, on_end = jnp.split(kernel, 3)
+        parts = jnp.stack([start @ on_start + bias[None, None], end @ on_end, middle @ on_middle])
+        hidden = Dropout(size.dropout)(nn.relu(fill_map(parts.swapaxes(1, 2), cells)))
+        return Dense(self.features, name="output")(hidden).swapaxes(0, 1)
+
+
+class Head(nn.Module):
+    size: Release
+
+    @nn.compact
+    def __call__(self, encoding: Encoding) -> MapOutputs:
+        size, tokens, first_word = self.size, encoding.tokens, encoding.first_word
+
+        def mlp(features: int, name: str, x: Array) -> Array:
+            return layers.Mlp(size.head_hidden, features, size.dropout, name=name)(x)
+
+        parts = nn.relu(Dense(3 * size.hidden, name="parts")(Dropout(size.dropout)(tokens)))
+        start, end, centre = jnp.split(Dropout(size.dropout)(parts), 3, axis=-1)
+        cell = CellMlp(size, 3, name="classifier")(start, centre, end, size.cells).astype(jnp.float32)
+        similarity = losses.cosine(
+            CellMlp(size, size.embedding, name="event_concept")(start, tokens, end, size.cells).astype(
+                jnp.float32
+            ),
+            mlp(size.embedding, "query_concept", first_word).astype(jnp.float32),
+        )
+        boundaries = [mlp(1, "start", start), mlp(1, "end", end), mlp(1, "centre", centre)]
+        masked_words = Dropout(size.dropout)(encoding.masked_words)
+        return MapOutputs(
+            logits=0.8 * cell[..., 2] + 0.2 * similarity,
+            offsets=cell[..., :2],
+            boundaries=jnp.stack(boundaries, axis=1)[..., 0],
+            events=CellMlp(size, size.embedding, name="event_projection")(start, tokens, end, size.cells),
+            query=mlp(size.embedding, "query_projection", first_word),
+            word_logits=mlp(size.word_classes, "word_classifier", masked_words),
+        )

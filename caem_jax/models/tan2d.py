@@ -1,0 +1,123 @@
+"""2D-TAN (Zhang et al., AAAI 2020): convolutions over a map of max-pooled clips."""
+
+import dataclasses
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float, Int
+
+from caem_jax import candidates, losses
+from caem_jax.batch import Labels, Sampling, Text, Video
+from caem_jax.models import layers
+from caem_jax.models.backbone import Backbone, Proposals
+from caem_jax.models.dropout import Dropout
+from caem_jax.models.layers import Dense
+from caem_jax.spans import span_iou
+
+
+class Encoding(NamedTuple):
+    events: Float[Array, "b c h"]
+    query: Float[Array, "b h"]
+
+
+class Outputs(NamedTuple):
+    logits: Float[Array, "b c"]
+    events: Float[Array, "b c h"]
+    query: Float[Array, "b h"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tan2d(Backbone):
+    bins: int
+    kernel: int
+    text_layers: int
+
+    vectorises_well = False  # Mapped convolutions become grouped ones, six times slower on a CPU.
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling("clips", self.bins)
+
+    @property
+    def cells(self) -> Int[np.ndarray, "c 2"]:
+        return candidates.sparse_clip_pairs(self.clips)
+
+    def encoder(self, name: str) -> nn.Module:
+        return Encoder(self, name=name)
+
+    def head(self, name: str) -> nn.Module:
+        return Head(name=name)
+
+    def losses(self, outputs: Outputs, labels: Labels) -> dict[str, Float[Array, "*b"]]:
+        iou = span_iou(jnp.asarray(self.anchors(outputs)), jnp.asarray(labels.moment)[:, None])
+        return {"overlap": losses.overlap_loss(outputs.logits, jnp.clip(2 * iou - 1, 0, 1))}
+
+    def event_embedding(self, outputs: Outputs, moment: Float[Array, "b 2"]) -> Float[Array, "b h"]:
+        return losses.target_event(
+            outputs.events, span_iou(jnp.asarray(self.anchors(outputs)), moment[:, None])
+        )
+
+    def propose(self, outputs: Outputs) -> Proposals:
+        spans = jnp.asarray((self.cells + np.array([0, 1])) / self.clips, jnp.float32)
+        return Proposals(jnp.broadcast_to(spans, (*outputs.logits.shape, 2)), jax.nn.sigmoid(outputs.logits))
+
+
+def max_pooled_map(clips: Float[Array, "b n h"]) -> Float[Array, "b n n h"]:
+    """Cell (a, b) is the maximum over clips a..b, which must not be negative, and 0 where b < a."""
+    count = clips.shape[1]
+    pooled = jnp.where(np.triu(np.ones((count, count), bool))[None, ..., None], clips[:, None], 0)
+    reach = 1
+    while reach < count:
+        earlier = jnp.pad(pooled[:, :, :-reach], ((0, 0), (0, 0), (reach, 0), (0, 0)))
+        pooled, reach = jnp.where(earlier > pooled, earlier, pooled), 2 * reach
+    return pooled
+
+
+class MapConvolution(nn.Module):
+    """An unpadded convolution and ReLU, divided by the number of valid cells under the kernel."""
+
+    width: int
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "b n n h"], valid: Bool[np.ndarray, "n n"]
+    ) -> tuple[Float[Array, "b m m h"], Bool[np.ndarray, "m m"]]:
+        seen = np.lib.stride_tricks.sliding_window_view(valid, (self.width, self.width)).sum(axis=(2, 3))
+        scale = np.where(seen > 0, 1 / np.maximum(seen, 1), 0).astype(x.dtype)
+        x = nn.Conv(x.shape[-1], (self.width, self.width), padding="VALID", dtype=x.dtype, name="filter")(x)
+        return nn.relu(x) * scale[None, ..., None], seen > 0
+
+
+class Encoder(nn.Module):
+    size: Tan2d
+
+    @nn.compact
+    def __call__(self, video: Video, text: Text) -> Encoding:
+        size, (first, last) = self.size, self.size.cells.T
+        bins = nn.relu(Dense(size.hidden, name="video_input")(Dropout(size.dropout)(video.tokens)))
+        clips = bins.reshape(-1, size.clips, size.bins // size.clips, size.hidden).mean(axis=2)
+
+        words = jnp.asarray(text.vectors)
+        for layer in range(size.text_layers):
+            words = layers.Lstm(size.hidden, name=f"lstm_{layer}")(words)
+        query = Dense(size.hidden, name="sentence")(layers.take_places(words, text.length[:, None] - 1)[:, 0])
+
+        valid = np.zeros((size.clips, size.clips), bool)
+        valid[first, last] = True
+        fused = Dense(size.hidden, name="cell")(max_pooled_map(clips)) * query[:, None, None]
+        x = jnp.where(valid[None, ..., None], losses.unit_length(fused), 0)
+        margin = size.layers * (size.kernel // 2)
+        x, valid = jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0))), np.pad(valid, margin)
+        for layer in range(size.layers):
+            x, valid = MapConvolution(size.kernel, name=f"map_{layer}")(x, valid)
+        return Encoding(x[:, first, last], query)
+
+
+class Head(nn.Module):
+    @nn.compact
+    def __call__(self, encoding: Encoding) -> Outputs:
+        return Outputs(Dense(1, name="classifier")(encoding.events)[..., 0], *encoding)

@@ -1,0 +1,195 @@
+"""VSLNet (Zhang et al., ACL 2020): start and end distributions over highlighted clips, with no map."""
+
+import dataclasses
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jaxtyping import Bool, Float, Int
+
+from caem_jax import candidates, losses
+from caem_jax.batch import ALPHABET_SIZE, Labels, Sampling, Text, Video
+from caem_jax.models import layers
+from caem_jax.models.backbone import Backbone, Proposals
+from caem_jax.models.dropout import Dropout
+from caem_jax.models.layers import MASKED, Dense, layer_norm
+
+HIGHLIGHT_MARGIN = 0.1
+
+
+class Encoding(NamedTuple):
+    clips: Float[Array, "b t h"]
+    query: Float[Array, "b h"]
+    length: Int[Array, " b"]
+
+
+class Outputs(NamedTuple):
+    start_logits: Float[Array, "b t"]
+    end_logits: Float[Array, "b t"]
+    highlight_logits: Float[Array, "b t"]
+    clips: Float[Array, "b t h"]
+    query: Float[Array, "b h"]
+    length: Int[Array, " b"]
+
+
+def clip_range(
+    moment: Float[Array, "b 2"], length: Int[Array, " b"]
+) -> tuple[Int[Array, " b"], Int[Array, " b"]]:
+    """The first and last clip: the clip edges nearest to the moment's ends, at least one clip apart."""
+    edges = jnp.round(moment * length[:, None]).astype(jnp.int32)
+    first = jnp.minimum(edges[:, 0], length - 1)
+    return first, jnp.clip(edges[:, 1] - 1, first, length - 1)
+
+
+def _between(first: Int[Array, " b"], last: Int[Array, " b"], count: int) -> Bool[Array, "b t"]:
+    return layers.length_mask(last + 1, count) & ~layers.length_mask(first, count)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VslNet(Backbone):
+    heads: int
+    kernel: int
+    character_embedding: int
+    max_words: int
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling("padded", self.clips)
+
+    @property
+    def cells(self) -> Int[np.ndarray, "c 2"]:
+        return candidates.clip_pairs(self.clips)
+
+    def encoder(self, name: str) -> nn.Module:
+        return Encoder(self, name=name)
+
+    def head(self, name: str) -> nn.Module:
+        return Head(self, name=name)
+
+    def losses(self, outputs: Outputs, labels: Labels) -> dict[str, Float[Array, "*b"]]:
+        first, last = clip_range(jnp.asarray(labels.moment), outputs.length)
+        margin = jnp.round(HIGHLIGHT_MARGIN * (last - first + 1)).astype(jnp.int32)
+        inside = _between(first - margin, last + margin, self.clips)
+        errors = optax.sigmoid_binary_cross_entropy(outputs.highlight_logits, inside) * (1 + inside)
+        pick = optax.softmax_cross_entropy_with_integer_labels
+        return {
+            "span": pick(outputs.start_logits, first) + pick(outputs.end_logits, last),
+            "highlight": losses.masked_mean(errors, layers.length_mask(outputs.length, self.clips)),
+        }
+
+    def event_embedding(self, outputs: Outputs, moment: Float[Array, "b 2"]) -> Float[Array, "b h"]:
+        """The mean of the moment's query-aware clips."""
+        inside = _between(*clip_range(moment, outputs.length), self.clips)[..., None]
+        return jnp.sum(outputs.clips * inside, axis=1) / inside.sum(axis=1)
+
+    def propose(self, outputs: Outputs) -> Proposals:
+        first, last = self.cells.T
+        scores = jax.nn.softmax(outputs.start_logits)[:, first] * jax.nn.softmax(outputs.end_logits)[:, last]
+        length = outputs.length[:, None, None]
+        spans = (self.cells + np.array([0, 1]))[None] / length
+        # Pairs that reach into the padding become empty, and NMS drops them.
+        return Proposals(jnp.where(last[None, :, None] < length, spans, 0), scores)
+
+
+class ConvolutionBlock(nn.Module):
+    size: VslNet
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "b n h"], mask: Bool[Array, "b n"]
+    ) -> tuple[Float[Array, "b n h"], None]:
+        local = layers.DepthwiseConvolution(self.size.kernel, name="filter")(
+            layer_norm(x, "norm") * mask[..., None]
+        )
+        return x + Dropout(self.size.dropout)(nn.relu(Dense(self.size.hidden, name="mix")(local))), None
+
+
+class FeatureEncoder(nn.Module):
+    size: VslNet
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "b n h"], mask: Bool[Array, "b n"]) -> Float[Array, "b n h"]:
+        size = self.size
+        shape = (max(size.clips, size.max_words), size.hidden)
+        x += self.param("positions", nn.initializers.normal(0.02), shape)[None, : x.shape[1]].astype(x.dtype)
+        x, _ = layers.stacked(ConvolutionBlock, size.layers)(size, name="convolutions")(x, mask)
+        qkv = Dense(3 * size.hidden, name="qkv")(Dropout(size.dropout)(layer_norm(x, "attention_norm")))
+        mixed = layers.Attention(size.heads, size.dropout, name="attention")(
+            [jnp.split(qkv, 3, axis=-1)], mask
+        )
+        x += Dropout(size.dropout)(mixed)
+        output = Dense(size.hidden, name="output")(Dropout(size.dropout)(layer_norm(x, "output_norm")))
+        return x + Dropout(size.dropout)(output)
+
+
+class CharacterEncoder(nn.Module):
+    embedding: int
+
+    @nn.compact
+    def __call__(self, characters: Int[Array, "b l n"], dtype: jnp.dtype) -> Float[Array, "b l 100"]:
+        x = nn.Embed(ALPHABET_SIZE, self.embedding, dtype=dtype, name="embedding")(characters)
+        present, count = (characters > 0)[..., None], characters.shape[-1]
+        padded = jnp.pad(x * present, ((0, 0), (0, 0), (0, 3), (0, 0)))
+        pooled = []
+        for width in (1, 2, 3, 4):
+            windows = jnp.concatenate([padded[:, :, tap : tap + count] for tap in range(width)], axis=-1)
+            pooled.append(
+                jnp.max(nn.relu(Dense(10 * width, name=f"width_{width}")(windows)) * present, axis=2)
+            )
+        return jnp.concatenate(pooled, axis=-1)
+
+
+def _masked_softmax(logits: Array, mask: Array, axis: int) -> Array:
+    return jax.nn.softmax(jnp.where(mask, logits.astype(jnp.float32), MASKED), axis=axis).astype(logits.dtype)
+
+
+class Encoder(nn.Module):
+    size: VslNet
+
+    @nn.compact
+    def __call__(self, video: Video, text: Text) -> Encoding:
+        size = self.size
+        clip_mask = layers.length_mask(video.length, size.clips)
+        word_mask = layers.length_mask(text.length, text.vectors.shape[1])
+        spelling = CharacterEncoder(size.character_embedding, name="characters")(
+            text.characters, text.vectors.dtype
+        )
+        words = Dropout(size.dropout)(jnp.concatenate([text.vectors, spelling], axis=-1))
+        encode = FeatureEncoder(size, name="features")
+        q = encode(Dense(size.hidden, name="word_input")(words), word_mask)
+        v = encode(Dense(size.hidden, name="video_input")(Dropout(size.dropout)(video.tokens)), clip_mask)
+
+        joint = self.param("joint", nn.initializers.normal(size.hidden**-0.5), (size.hidden,)).astype(v.dtype)
+        similarity = Dense(1, name="clip_weight")(v) + Dense(1, name="word_weight")(q).swapaxes(1, 2)
+        similarity += jnp.einsum("bth,blh->btl", v * joint[None, None], q)
+        over_words = _masked_softmax(similarity, word_mask[:, None], axis=2)
+        over_clips = _masked_softmax(similarity, clip_mask[..., None], axis=1)
+        a, b = over_words @ q, over_words @ (over_clips.swapaxes(1, 2) @ v)
+        fused = Dense(size.hidden, name="fuse")(jnp.concatenate([v, a, v * a, v * b], axis=-1))
+
+        sentence = jnp.sum(
+            q * _masked_softmax(Dense(1, name="pool")(q), word_mask[..., None], axis=1), axis=1
+        )
+        joined = jnp.concatenate([fused, jnp.broadcast_to(sentence[:, None], fused.shape)], axis=-1)
+        return Encoding(Dense(size.hidden, name="join")(joined), sentence, jnp.asarray(video.length))
+
+
+class Head(nn.Module):
+    size: VslNet
+
+    @nn.compact
+    def __call__(self, encoding: Encoding) -> Outputs:
+        size = self.size
+        mask = layers.length_mask(encoding.length, size.clips)
+        highlight = Dense(1, name="highlight")(encoding.clips)
+        x = state = encoding.clips * nn.sigmoid(highlight)
+        encode, logits = FeatureEncoder(size, name="features"), []
+        for name in ("start", "end"):
+            state = encode(state, mask)
+            both = jnp.concatenate([layer_norm(state, f"{name}_norm"), x], axis=-1)
+            logits.append(jnp.where(mask, layers.Mlp(size.hidden, 1, 0.0, name=name)(both)[..., 0], MASKED))
+        return Outputs(logits[0], logits[1], highlight[..., 0], *encoding)

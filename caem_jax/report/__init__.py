@@ -1,0 +1,1 @@
+"""Tables and plots, from what runs have saved."""

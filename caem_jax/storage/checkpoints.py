@@ -1,0 +1,124 @@
+"""Orbax checkpoints of a tree of arrays and a JSON record. The only module that imports Orbax."""
+
+import contextlib
+import logging
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+
+from caem_jax import files
+from caem_jax.errors import CaemError
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+DAY = 24 * 3600
+
+
+def wait_for_all_processes(name: str) -> None:
+    """A barrier that outlasts preparing a large data set, which a collective would not."""
+    if jax.process_count() > 1:
+        ocp.multihost.get_barrier_sync_fn()(key=name, timeout_ms=DAY * 1000)
+
+
+@jax.jit
+def _checksum(tree: Any) -> jax.Array:
+    """The sum of all bits modulo 2³², the same under any sharding. Orbax would not notice flipped ones."""
+    return jnp.stack(
+        [jax.lax.bitcast_convert_type(leaf, jnp.uint32).sum() for leaf in jax.tree.leaves(tree)]
+    ).sum()
+
+
+class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
+    """Saves in the background, and deletes an old checkpoint only once a newer one is whole."""
+
+    def __init__(self, folder: files.Path, keep: int = 0, read_only: bool = False) -> None:
+        self._folder = folder
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=keep or None,
+            read_only=read_only,
+            create=not read_only,
+            cleanup_tmp_directories=not read_only,
+        )
+        self._manager = ocp.CheckpointManager(folder, options=options, item_names=("arrays", "record"))
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # Another error is already on its way, perhaps of a lost process that a save would wait for.
+        if kind is None or (jax.process_count() == 1 or issubclass(kind, CaemError)):
+            with contextlib.suppress(*([CaemError] if kind else [])), self._writing():
+                self._manager.close()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            raise CaemError(
+                f"Could not write a checkpoint in {self._folder} ({str(error)[:300]}). Earlier ones are kept. "
+                "Free some space, and run the same command to resume."
+            ) from error
+
+    def steps(self) -> list[int]:
+        return sorted(self._manager.all_steps())
+
+    def save(self, step: int, arrays: Any, record: dict[str, Any]) -> None:
+        record = record | {"format_version": FORMAT_VERSION, "checksum": int(_checksum(arrays))}
+        items = ocp.args.Composite(arrays=ocp.args.StandardSave(arrays), record=ocp.args.JsonSave(record))
+        with self._writing():
+            self._manager.save(step, args=items, force=True)
+
+    def wait(self) -> None:
+        with self._writing():
+            self._manager.wait_until_finished()
+
+    def restore(self, step: int, target: Any) -> tuple[Any, dict[str, Any]]:
+        """`target` gives shapes and shardings, so any topology can read any checkpoint."""
+        record = files.read_versioned_json(self._folder / str(step) / "record" / "metadata", FORMAT_VERSION)
+        try:
+            arrays = self._manager.restore(
+                step, args=ocp.args.Composite(arrays=ocp.args.StandardRestore(target))
+            )["arrays"]
+            if int(_checksum(arrays)) != record["checksum"]:
+                raise ValueError("its checksum does not match")
+        except Exception as error:
+            raise CaemError(
+                f"{self._folder / str(step)} is damaged ({str(error)[:200]}). Use another step."
+            ) from error
+        return arrays, record
+
+    def restore_newest(self, target: Any) -> tuple[Any, dict[str, Any]] | None:
+        """The newest checkpoint that is whole. Damaged newer ones are moved aside, not deleted."""
+        steps, damaged = self.steps(), []
+        for step in reversed(steps):
+            try:
+                restored = self.restore(step, target)
+            except (CaemError, OSError):
+                damaged.append(step)
+                continue
+            if damaged:
+                self._set_aside(damaged, step)
+            return restored
+        if steps:
+            raise CaemError(
+                f"No checkpoint in {self._folder} can be read. Restore one from a copy, or start a new --workdir."
+            )
+        return None
+
+    def _set_aside(self, steps: list[int], good: int) -> None:
+        aside = self._folder.with_name("damaged_checkpoints")
+        wait_for_all_processes("damage_seen")
+        for step in steps if jax.process_index() == 0 else ():
+            logger.warning(
+                "The checkpoint of step %d is damaged. It moves to %s, and step %d is used.",
+                step,
+                aside,
+                good,
+            )
+            aside.mkdir(exist_ok=True)
+            (self._folder / str(step)).rename(aside / f"{step}_{uuid.uuid4().hex[:6]}")
+        wait_for_all_processes("damage_moved")
+        self._manager.reload()

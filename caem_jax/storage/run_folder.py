@@ -1,0 +1,97 @@
+"""The layout of a run folder, and the rule that one folder holds one run."""
+
+import contextlib
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from caem_jax import configuration, files
+from caem_jax.errors import CaemError
+
+FORMAT_VERSION = 1
+
+# These change no result, so they may differ when a run resumes. Paths are compared by their content.
+_FREE_KEYS = {
+    "name",
+    "data.cache_gb",
+    "data.threads",
+    "train.shard_weights",
+    "train.log_every",
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+}
+
+
+class RunFolder:
+    def __init__(self, path: files.PathLike) -> None:
+        self.path = files.absolute(path)
+        self.config_file = self.path / "config.json"
+        self.metrics_file = self.path / "metrics.json"
+        self.examples_file = self.path / "examples.json"
+        self.log_file = self.path / "log.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.model = self.path / "model"
+        self.assets = self.path / "assets"  # a model folder without weights, to export any checkpoint
+
+    def predictions(self, split: str) -> files.Path:
+        return self.path / "predictions" / f"{split}.jsonl"
+
+    def truth(self, split: str) -> files.Path:
+        return self.path / "truth" / f"{split}.jsonl"
+
+    @property
+    def finished(self) -> bool:
+        """Metrics are written last."""
+        return self.metrics_file.exists()
+
+    def _stored(self) -> dict[str, Any]:
+        if not self.path.is_dir() or not self.config_file.exists():
+            raise CaemError(
+                f"{self.path} is not a run folder: it has no config.json. Give a folder that `train` wrote."
+            )
+        return files.read_versioned_json(self.config_file, FORMAT_VERSION)
+
+    def config(self) -> ConfigDict:
+        stored = self._stored()
+        return configuration.from_stored(
+            {k: v for k, v in stored.items() if k not in ("format_version", "fingerprints")}
+        )
+
+    def metrics(self) -> dict[str, Any]:
+        self._stored()
+        if not self.finished:
+            raise CaemError(f"The run in {self.path} has not finished. Run its train command again.")
+        return files.read_versioned_json(self.metrics_file, FORMAT_VERSION)
+
+    def refuse_another_run(self, config: ConfigDict, fingerprints: dict[str, str] | None = None) -> None:
+        """Raises if the folder belongs to another config, or to other data where fingerprints are given."""
+        if self.path.exists() and not self.path.is_dir():
+            raise CaemError(f"{self.path} is a file. Give a folder as --workdir.")
+        if not self.config_file.exists():
+            return
+        old, new = (configuration.flatten(values.to_dict()) for values in (self.config(), config))
+        changed = [
+            key
+            for key, value in self._stored()["fingerprints"].items()
+            if (fingerprints or {}).get(key, value) != value
+        ]
+        keys = [key for key in new if old[key] != new[key] and key not in _FREE_KEYS]
+        if changed or set(keys) - set(configuration.PATH_KEYS):
+            differences = [f"{key} ({old[key]!r} there, {new[key]!r} here)" for key in keys]
+            differences += [f"the content of data.{name}" for name in changed]
+            raise CaemError(
+                f"{self.path} holds another run, which differs in {'; '.join(differences)}. "
+                "Choose a new --workdir, or repeat that run's settings."
+            )
+
+    def write_config(self, config: ConfigDict, fingerprints: dict[str, str]) -> None:
+        files.write_json(
+            self.config_file,
+            {"format_version": FORMAT_VERSION, "fingerprints": fingerprints} | config.to_dict(),
+        )
+
+    def lock(self) -> contextlib.AbstractContextManager[None]:
+        return files.locked(
+            self.path / ".lock",
+            f"Another process is training in {self.path}. Wait for it, or choose a new --workdir.",
+        )

@@ -1,0 +1,136 @@
+"""Processes, the device mesh, and where arrays live on it."""
+
+import contextlib
+import logging
+import os
+import pathlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from caem_jax.batch import Batch, Labels, Text, Video
+from caem_jax.errors import CaemError
+
+logger = logging.getLogger(__name__)
+
+AXIS = "data"
+HEARTBEAT_SECONDS = 30
+SMALLEST_SHARDED = 4096
+
+
+def configure_jax() -> None:
+    """Process-wide settings for commands. The library alone never changes them."""
+    if jax.config.jax_compilation_cache_dir is None:
+        cache = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "caem_jax" / "xla"
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    if (platforms := jax.config.jax_platforms) and "cpu" not in platforms:
+        jax.config.update("jax_platforms", f"{platforms},cpu")  # TCA draws its numbers there.
+
+
+def join_cluster(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    """Joins the named coordinator, or else the Slurm job or TPU pod that JAX finds."""
+    options: dict[str, Any] = {"heartbeat_timeout_seconds": HEARTBEAT_SECONDS}
+    if coordinator:
+        if processes is None or process_id is None or not 0 <= process_id < processes:
+            raise CaemError("--coordinator needs --num_processes=N, and --process_id from 0 to N - 1.")
+        options["cluster_detection_method"] = "deactivate"
+        if coordinator.startswith(("127.", "localhost:")):
+            options["coordinator_bind_address"] = coordinator
+    try:
+        jax.distributed.initialize(coordinator, processes, process_id, **options)
+    except ValueError as error:
+        raise CaemError(
+            f"No cluster was found ({error}). Outside Slurm and TPU pods, give --coordinator=HOST:PORT, "
+            "--num_processes and --process_id."
+        ) from error
+
+
+def is_first_process() -> bool:
+    return jax.process_index() == 0
+
+
+@contextlib.contextmanager
+def first_process_first(name: str) -> Iterator[None]:
+    """The others wait, and then find the first one's work done."""
+    from caem_jax.storage.checkpoints import wait_for_all_processes
+
+    if not is_first_process():
+        wait_for_all_processes(name)
+    yield
+    if is_first_process():
+        wait_for_all_processes(name)
+
+
+def describe_devices() -> str:
+    kind = jax.devices()[0].device_kind
+    return f"{jax.device_count()} × {kind} in {jax.process_count()} process{'es' * (jax.process_count() > 1)}"
+
+
+def warn_of_idle_gpu(device_folder: pathlib.Path = pathlib.Path("/dev")) -> None:
+    if jax.default_backend() == "cpu" and any(
+        any(device_folder.glob(name)) for name in ("nvidia[0-9]*", "kfd")
+    ):
+        logger.warning(
+            "This machine has a GPU, but JAX runs on the CPU. "
+            'Install the cuda extra (pip install ".[cuda]" in a checkout), and check JAX_PLATFORMS.'
+        )
+
+
+class Placement:
+    """Batches are split over one axis of all devices. Weights are copied to each, or split too."""
+
+    def __init__(
+        self, batch_size: int, shard_weights: bool = False, devices: Sequence[Any] | None = None
+    ) -> None:
+        # By process, so that each one's share of a batch is contiguous.
+        devices = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
+        if batch_size % (count := len(devices)):
+            raise CaemError(
+                f"train.batch_size is {batch_size}, which {count} devices cannot share evenly. "
+                f"The batch is global; try --config.train.batch_size={-(-batch_size // count) * count}."
+            )
+        self.mesh, self.batch_size, self._shard_weights = (
+            Mesh(np.array(devices), (AXIS,)),
+            batch_size,
+            shard_weights,
+        )
+        self.replicated = self.along(None)
+        own = [place for place, device in enumerate(devices) if device.process_index == jax.process_index()]
+        self.share = slice(own[0] * batch_size // count, (own[-1] + 1) * batch_size // count)
+        rows, views = self.along(0), self.along(1)
+        self.inputs: Any = (Video(rows, rows), Text(rows, rows, rows, rows))  # type: ignore[arg-type]
+        self.batch = Batch(Video(views, views), self.inputs[1], Labels(views, views, rows, rows, rows))  # type: ignore[arg-type]
+
+    def along(self, axis: int | None) -> NamedSharding:
+        return NamedSharding(
+            self.mesh, PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS)
+        )
+
+    def for_weights(self, shapes: Any) -> Any:
+        """With `shard_weights`, each large array is split along its longest axis that divides evenly."""
+
+        def place(leaf: jax.ShapeDtypeStruct) -> NamedSharding:
+            axes = [axis for axis, size in enumerate(leaf.shape) if size % self.mesh.size == 0]
+            if not self._shard_weights or not axes or leaf.size < SMALLEST_SHARDED:
+                return self.replicated
+            return self.along(max(axes, key=lambda axis: leaf.shape[axis]))
+
+        return jax.tree.map(place, shapes)
+
+
+def put(local: Any, shardings: Any) -> Any:
+    """Global arrays, from this process's share of each."""
+    return jax.tree.map(
+        lambda x, sharding: jax.make_array_from_process_local_data(sharding, x), local, shardings
+    )
+
+
+def with_shardings(shapes: Any, shardings: Any) -> Any:
+    return jax.tree.map(
+        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes, shardings
+    )

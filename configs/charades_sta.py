@@ -1,0 +1,12 @@
+"""The original Charades-STA splits, with the paper's values. Val is carved from train.
+
+python -m caem_jax.main --config=configs/charades_sta.py --config.data.annotations=FOLDER
+"""
+
+from ml_collections import ConfigDict
+
+from caem_jax import defaults
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    return defaults.benchmark_config("charades_sta", variant)
