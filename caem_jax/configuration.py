@@ -98,17 +98,10 @@ def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDi
 def with_absolute_paths(config: ConfigDict) -> ConfigDict:
     """A copy that means the same from any working directory."""
     flat = flatten(config.to_dict())
-    paths = {key: ",".join(map(str, path_list(flat[key]))) for key in PATH_KEYS}
+    paths = {key: ",".join(map(str, files.path_list(flat[key]))) for key in PATH_KEYS}
     if (encoder := config.data.text_encoder) and files.absolute(encoder).is_dir():
         paths["data.text_encoder"] = str(files.absolute(encoder))
     return with_overrides(config, paths)
-
-
-def path_list(value: str) -> list[files.Path]:
-    """One path, or several joined by commas. A name that exists with its commas is one path."""
-    if value and files.absolute(value).exists():
-        return [files.absolute(value)]
-    return [files.absolute(part.strip()) for part in value.split(",") if part.strip()]
 
 
 def _converted(key: str, value: Any, kind: type) -> Any:

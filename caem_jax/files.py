@@ -25,6 +25,13 @@ def absolute(path: PathLike) -> Path:
     return Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
 
 
+def path_list(value: str) -> list[Path]:
+    """One path, or several joined by commas. A name that exists with its commas is one path."""
+    if value and absolute(value).exists():
+        return [absolute(value)]
+    return [absolute(part.strip()) for part in value.split(",") if part.strip()]
+
+
 def data_dir() -> Path:
     """Where TFDS keeps prepared data. Downloads and caches go there too."""
     return absolute(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -27,6 +27,8 @@ from caem_jax.storage.model_folder import SavedModel, load_model
 
 BATCH = 16
 LONG_VIDEO = 3
+_CHANGEABLE = ("data.", "demo.", "eval.", "caf.weight", "caf.offsets", "model.dtype", "train.batch_size")
+_PART_OF_THE_MODEL = ("data.center", "data.max_words", "data.text_encoder")
 
 
 class Moment(NamedTuple):
@@ -57,12 +59,11 @@ class Grounder:
     @classmethod
     def load(cls, folder: files.PathLike, *, caf_weight: float | None = None) -> "Grounder":
         """Opens a run folder or a model folder. `caf_weight` replaces the trained λ."""
-        saved = load_model(folder)
-        if caf_weight is not None:
-            saved = dataclasses.replace(
-                saved, config=configuration.with_overrides(saved.config, {"caf.weight": caf_weight})
+        return cls(
+            with_inference_overrides(
+                load_model(folder), {} if caf_weight is None else {"caf.weight": caf_weight}
             )
-        return cls(saved)
+        )
 
     def encode(
         self,
@@ -105,19 +106,18 @@ class Grounder:
 
     def encode_file(self, video: files.PathLike, *, window: float | None = None) -> EncodedVideo:
         """Decodes and encodes a video file with the extractor that made this model's training features."""
-        if (extractor := self.saved.features.get("extractor")) is None:
+        if self.saved.features.get("extractor") is None:
             raise CaemError(
                 f"This model was trained on {self.saved.features['name']}, which `caem extract` did not make, "
                 f"so {video} cannot be encoded alike. Give that video's features of the same kind (--features)."
             )
-        return self.encode(*self._extractor(extractor).features(video), window=window, source=str(video))
+        return self.encode(*self._extractor.features(video), window=window, source=str(video))
 
-    def _extractor(self, description: dict[str, Any]) -> Any:
+    @functools.cached_property
+    def _extractor(self) -> Any:
         from caem_jax.video.extractor import Extractor
 
-        if not hasattr(self, "_loaded_extractor"):
-            self._loaded_extractor = Extractor.from_description(description)
-        return self._loaded_extractor
+        return Extractor.from_description(self.saved.features["extractor"])
 
     def ground(
         self,
@@ -212,6 +212,21 @@ class Grounder:
                     f"These words have no vector, and count as blank: {some_of(unknown, 10)}.", stacklevel=3
                 )
         return Sentences(queries, self._vocabulary, limit)
+
+
+def with_inference_overrides(saved: SavedModel, overrides: Mapping[str, Any]) -> SavedModel:
+    """Applies the overrides that need no retraining, and refuses the others."""
+    config = configuration.with_overrides(saved.config, overrides)
+    old, new = configuration.flatten(saved.config.to_dict()), configuration.flatten(config.to_dict())
+    for key in overrides:
+        if old[key] != new[key] and (not key.startswith(_CHANGEABLE) or key in _PART_OF_THE_MODEL):
+            raise CaemError(
+                f"{key} is fixed by training ({old[key]!r}). Data paths, caf.weight and eval.nms can be changed."
+            )
+    if config.caf.weight != saved.config.caf.weight and not config.caf.enabled:
+        warnings.warn("This model has one branch, so caf.weight changes nothing.", stacklevel=2)
+    # Stored scores hold only for the config that earned them.
+    return dataclasses.replace(saved, config=config, scores=saved.scores if old == new else {})
 
 
 def require_width(saved: SavedModel, width: int, source: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from caem_jax import configuration, files
+from caem_jax import files
 from caem_jax.data import sources, splits
 from caem_jax.data.annotations import Annotations, Query, read_annotations
 from caem_jax.data.features import Features
@@ -78,7 +78,7 @@ def load_corpus(config: ConfigDict, *, tolerate_missing: bool = False, whole_fil
         raise CaemError(f"There are no annotations at {path}. Check data.annotations.")
     paths = splits.split_files(path) if path.is_dir() else {"all": path}
     duration_files, stored = (
-        configuration.path_list(config.data.durations),
+        files.path_list(config.data.durations),
         functools.cache(features.durations),
     )
     read = {

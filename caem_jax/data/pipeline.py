@@ -80,7 +80,7 @@ class TrainBatches:
             [events.setdefault((q.video, window), len(events)) for window in q.windows] for q in queries
         ]
         moments = positions.fractions(queries)
-        self._density = positions.midpoint_density(moments)
+        self._density = positions.position_density(moments)
         self._mean_weight = np.mean(positions.rarity(moments, self._density) ** settings.rarity)
         self._seed = jax.device_put(np.uint32(settings.seed), jax.local_devices(backend="cpu")[0])
         self._longest = int(sentences.lengths.max())

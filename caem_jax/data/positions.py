@@ -11,7 +11,6 @@ from caem_jax.spans import span_iou
 
 WINDOW_GRID = 20
 DENSITY_BINS = 20
-DENSITY_BANDWIDTH = 0.05
 DENSITY_FLOOR = 0.25
 
 
@@ -30,20 +29,22 @@ def best_fixed_window(moments: Float[np.ndarray, "n 2"]) -> tuple[tuple[float, f
     return (start, end), float(max(recall))
 
 
+def _cells(moments: Float[np.ndarray, "*n 2"]) -> tuple[np.ndarray, np.ndarray]:
+    cell = np.clip((moments * DENSITY_BINS).astype(int), 0, DENSITY_BINS - 1)
+    return cell[..., 0], cell[..., 1]
+
+
+def position_density(moments: Float[np.ndarray, "n 2"]) -> Float[np.ndarray, "bins bins"]:
+    """A smoothed histogram over start and end, where an even spread is 1."""
+    counts = np.zeros((DENSITY_BINS, DENSITY_BINS))
+    np.add.at(counts, _cells(moments), 1)
+    even = np.triu(np.ones_like(counts), 1) + np.eye(DENSITY_BINS) / 2
+    kernel = np.exp(-0.5 * np.subtract.outer(*[np.arange(DENSITY_BINS)] * 2) ** 2)  # one bin wide
+    return (kernel @ counts @ kernel / counts.sum()) / (kernel @ even @ kernel / even.sum())
+
+
 def rarity(
-    moments: Float[np.ndarray, "*n 2"], density: Float[np.ndarray, " bins"]
+    moments: Float[np.ndarray, "*n 2"], density: Float[np.ndarray, "bins bins"]
 ) -> Float[np.ndarray, "*n"]:
-    """The weight that makes moments' midpoints count as if they were spread evenly."""
-    return 1 / np.interp(moments.mean(axis=-1), _bin_centres(), density)
-
-
-def midpoint_density(moments: Float[np.ndarray, "n 2"]) -> Float[np.ndarray, " bins"]:
-    """A smoothed histogram of midpoints with mean 1, floored so that no few queries take all the weight."""
-    counts, _ = np.histogram(moments.mean(axis=1), DENSITY_BINS, (0, 1))
-    kernel = np.exp(-0.5 * ((_bin_centres()[:, None] - _bin_centres()) / DENSITY_BANDWIDTH) ** 2)
-    density = kernel @ counts / kernel.sum(axis=1)
-    return np.maximum(density / density.mean(), DENSITY_FLOOR)
-
-
-def _bin_centres() -> Float[np.ndarray, " bins"]:
-    return (np.arange(DENSITY_BINS) + 0.5) / DENSITY_BINS
+    """The weight that makes moments count as if spread evenly, capped so that no few take it all."""
+    return 1 / np.maximum(density[_cells(moments)], DENSITY_FLOOR)

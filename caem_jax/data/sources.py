@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from caem_jax import configuration, files
+from caem_jax import files
 from caem_jax.data import benchmarks, demo, download
 from caem_jax.errors import CaemError
 
@@ -24,7 +24,7 @@ def _downloads() -> files.Path:
 def feature_paths(config: ConfigDict) -> list[files.Path]:
     if config.data.benchmark == "demo" and not config.data.features:
         return [_demo_file(config, demo.FEATURES)]
-    if paths := configuration.path_list(config.data.features):
+    if paths := files.path_list(config.data.features):
         return paths
     wanted, manual = benchmark_of(config).features, _downloads() / "manual"
     if wanted is None:

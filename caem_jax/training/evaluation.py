@@ -88,7 +88,7 @@ def score_ranked(ranked: Float[np.ndarray, "n k _"], queries: Sequence[Query]) -
 
 
 def validation_scores(
-    ranked: Ranked, queries: Sequence[Query], train_density: Float[np.ndarray, " bins"]
+    ranked: Ranked, queries: Sequence[Query], train_density: Float[np.ndarray, "bins bins"]
 ) -> dict[str, float]:
     """The usual scores, and an mIoU that counts each query by how rare its position is in training."""
     scores = score_ranked(ranked, queries)

@@ -42,7 +42,14 @@ def train_and_evaluate(config: ConfigDict, workdir: files.PathLike) -> dict[str,
                 sizes, batches = data.open()
                 words, features = data.vocabulary, data.corpus.describe_features()
                 blank = SavedModel(
-                    config, sizes, {}, words.words, words.vectors, features, text_encoder=data.text_encoder
+                    config,
+                    sizes,
+                    {},
+                    words.words,
+                    words.vectors,
+                    features,
+                    origin={"fingerprints": data.fingerprints()},
+                    text_encoder=data.text_encoder,
                 )
                 if devices.is_first_process():
                     run.write_config(config, data.fingerprints())
@@ -66,7 +73,7 @@ def _fit_and_score(
     evaluator = Evaluator(config, trainer.model, batches.store, data.vocabulary, trainer.placement)
     val, density = (
         corpus.splits["val"],
-        positions.midpoint_density(positions.fractions(corpus.splits["train"])),
+        positions.position_density(positions.fractions(corpus.splits["train"])),
     )
 
     def validate(weights: Params) -> dict[str, float]:
@@ -88,7 +95,7 @@ def _fit_and_score(
     summary = scored.metrics | {"selection": selection, "devices": devices.describe_devices()}
     kept = results.keep_for_report(evaluator, weights, corpus, scored)
     if devices.is_first_process():
-        origin = {"selection": selection, "fingerprints": data.fingerprints(), "notes": summary["notes"]}
+        origin = blank.origin | {"selection": selection, "notes": summary["notes"]}
         save_model(
             dataclasses.replace(
                 blank, weights=flat_weights(weights), scores=summary["splits"], origin=origin

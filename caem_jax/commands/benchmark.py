@@ -1,0 +1,47 @@
+"""The `benchmark` command."""
+
+import os
+from typing import Any
+
+from caem_jax.commands import process
+from caem_jax.commands.arguments import Arguments, Parser
+from caem_jax.configuration import flatten
+from caem_jax.report.summary import aligned
+
+
+def define(parser: Parser) -> None:
+    parser.config()
+    parser.integer("feature_width", "The made-up features' width. The default is the benchmark's usual one.")
+    parser.integer("words", "Words in each made-up query.")
+    parser.integer("rows", "Feature rows in each made-up video.")
+    parser.integer("repeats", "Timed steps, of which the median is given.", 5)
+    parser.text("topology", "Only compile, for a TPU such as v5e:2x4. It needs the tpu extra, but no TPU.")
+    parser.json()
+    process.define_cluster(parser)
+
+
+def run(args: Arguments) -> None:
+    config, flags = args.config(), args.flags
+    if flags.topology:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    prints = process.start_jax(args)
+    from caem_jax.training import benchmark, topology, workload
+
+    inputs = {
+        name: getattr(flags, name, None) or usual for name, usual in workload.usual_sizes(config).items()
+    }
+    if flags.topology:
+        result = topology.compile_for_tpu(config, inputs, flags.topology)
+    else:
+        result = benchmark.run_benchmark(config, inputs, flags.repeats)
+    if prints:
+        args.show(result, _describe)
+
+
+def _describe(result: dict[str, Any]) -> str:
+    return aligned(
+        [
+            [name, f"{value:,.3f}" if isinstance(value, float) else str(value)]
+            for name, value in flatten(result).items()
+        ]
+    )

@@ -1,0 +1,42 @@
+"""The `export` command."""
+
+from caem_jax.commands import process
+from caem_jax.commands.arguments import Arguments, Parser
+from caem_jax.errors import CaemError
+
+
+def define(parser: Parser) -> None:
+    parser.model()
+    parser.text("output", "The folder or file to write.", required=True)
+    parser.choice(
+        "format", "What to write; see docs/exports.md.", ["model", "npz", "stablehlo", "analysis", "torch"]
+    )
+    parser.integer("step", "Take this checkpoint of a run, instead of the one chosen on val.")
+    parser.text("split", "For analysis: the split. The default is the last test split.")
+    parser.overrides()
+
+
+def run(args: Arguments) -> None:
+    flags = args.flags
+    if flags.split and flags.format != "analysis":
+        raise CaemError("--split goes with --format=analysis. Add that, or remove it.")
+    process.start_jax()
+    from caem_jax.export import analysis, checkpoint, npz, pytorch, stablehlo
+    from caem_jax.inference import with_inference_overrides
+    from caem_jax.storage.model_folder import load_model, save_model
+    from caem_jax.training.reevaluation import Reevaluation
+
+    saved = checkpoint.model_at_step(flags.model, flags.step) if flags.step else load_model(flags.model)
+    if flags.format == "analysis":
+        job = Reevaluation.open(saved, args.overrides)
+        with job.corpus.features:
+            analysis.export_analysis(job, job.splits([flags.split] if flags.split else [])[-1], flags.output)
+    else:
+        writers = {
+            "model": save_model,
+            "npz": npz.export_npz,
+            "stablehlo": stablehlo.export_stablehlo,
+            "torch": pytorch.export_torch,
+        }
+        writers[flags.format](with_inference_overrides(saved, args.overrides), flags.output)
+    print(flags.output)

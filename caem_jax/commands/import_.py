@@ -1,0 +1,26 @@
+"""The `import` command."""
+
+from caem_jax import files
+from caem_jax.commands.arguments import Arguments, Parser
+
+
+def define(parser: Parser) -> None:
+    parser.text("checkpoint", "The authors' state dict, as torch.save wrote it.", required=True)
+    parser.config()
+    parser.text("output", "The model folder to write.", required=True)
+
+
+def run(args: Arguments) -> None:
+    from caem_jax.data import splits
+    from caem_jax.data.annotations import read_annotations
+    from caem_jax.data.words import words_of
+    from caem_jax.export.pytorch import import_torch
+    from caem_jax.storage.model_folder import save_model
+
+    config, words = args.config(), set()
+    if config.data.annotations:  # Optional: their words are then covered too, however rare.
+        path = files.absolute(config.data.annotations)
+        for file in splits.split_files(path).values() if path.is_dir() else [path]:
+            words |= words_of(query.sentence for query in read_annotations(file).queries)
+    save_model(import_torch(args.flags.checkpoint, config, words), args.flags.output)
+    print(args.flags.output)

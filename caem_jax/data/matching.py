@@ -1,0 +1,152 @@
+"""Pairs predictions with queries: by id, by video and sentence, or by order. It refuses to guess."""
+
+import collections
+import difflib
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from caem_jax.data import fields
+from caem_jax.data.annotations import Annotations, Query
+from caem_jax.data.predictions import Prediction
+from caem_jax.errors import CaemError, quoted
+
+RESPELLING = 0.6  # Sentences less alike than this are different sentences.
+
+Pairs = list[tuple[Query, Prediction]]
+
+
+class Matching(NamedTuple):
+    by_qid: dict[str | int, Prediction]
+    method: str
+    unused: int  # predictions for queries that the annotations lack
+
+
+def _plain(sentence: str) -> str:
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKD", sentence).lower())
+
+
+def _alike(a: str, b: str) -> bool:
+    a, b = _plain(a), _plain(b)
+    return a == b or difflib.SequenceMatcher(None, a[:300], b[:300], autojunk=False).ratio() >= RESPELLING
+
+
+class _Matcher:
+    def __init__(self, annotations: Annotations, predictions: Sequence[Prediction], source: object) -> None:
+        self._annotations, self._source = annotations, source
+        self._rows = annotations.every_row()
+        self._kept = {query.qid for query in annotations.queries}
+        ids = fields.VideoIds({query.video for query in self._rows}, annotations.path)
+        spelt = {video: ids.find(video) or video for video in {p.video for p in predictions} if video}
+        self._predictions = [p._replace(video=spelt[p.video]) if p.video else p for p in predictions]
+
+    def _refuse(self, prediction: Prediction, problem: str) -> CaemError:
+        return CaemError(f"{self._source}, {prediction.place}: {problem}")
+
+    def pairs(self) -> tuple[Pairs, str]:
+        if (by_id := self._by_id()) is not None:
+            return by_id, "id"
+        if not all(p.video for p in self._predictions):
+            if self._annotations.has_ids and any(p.qid is not None for p in self._predictions):
+                raise self._refuse(
+                    self._predictions[0], "its ids are not the annotations'. Give each its query's qid."
+                )
+            return self._in_order(self._rows, self._predictions), "order"
+        queries, predictions = collections.defaultdict(list), collections.defaultdict(list)
+        for query in self._rows:
+            queries[query.video].append(query)
+        for prediction in self._predictions:
+            predictions[prediction.video].append(prediction)
+        pairs, methods = [], set()
+        for video in [video for video in queries if video in predictions]:
+            found = self._by_sentence(queries[video], predictions[video])
+            methods.add("video and order" if found is None else "video and sentence")
+            pairs += self._in_order(queries[video], predictions[video]) if found is None else found
+        return pairs, ", or ".join(sorted(methods, reverse=True))
+
+    def _by_id(self) -> Pairs | None:
+        """Row numbers stand in for missing ids, but only where videos and sentences bear them out."""
+        predictions, has_ids = self._predictions, self._annotations.has_ids
+        if any(p.qid is None for p in predictions):
+            return None
+        queries = {str(query.qid): query for query in self._rows}
+        pairs = [(queries[str(p.qid)], p) for p in predictions if str(p.qid) in queries]
+        if not has_ids:
+            borne_out = all(
+                q.video == p.video and _plain(q.sentence) == _plain(p.sentence or "") for q, p in pairs
+            )
+            if not borne_out or len(pairs) < len(predictions):
+                return None
+        seen: dict[str | int, Prediction] = {}
+        for query, prediction in pairs:
+            if prediction.video not in (None, query.video) or not _alike(
+                query.sentence, prediction.sentence or query.sentence
+            ):
+                raise self._refuse(
+                    prediction,
+                    f"the id {quoted(query.qid)} is {quoted(query.sentence)} of {query.video} in {self._annotations.path}, "
+                    "but another query here. Use the annotations that were predicted for, or remove the ids.",
+                )
+            if (first := seen.setdefault(query.qid, prediction)) is not prediction:
+                raise self._refuse(
+                    prediction, f"the id {quoted(query.qid)} was predicted before ({first.place}). Keep one."
+                )
+        return pairs or None
+
+    def _by_sentence(self, queries: list[Query], predictions: list[Prediction]) -> Pairs | None:
+        """None where sentences are absent or respelt, so that order must decide."""
+        asked, given = collections.defaultdict(list), collections.defaultdict(list)
+        for query in queries:
+            asked[_plain(query.sentence)].append(query)
+        for prediction in predictions:
+            if prediction.sentence is None:
+                return None
+            given[_plain(prediction.sentence)].append(prediction)
+        strangers = [group[0] for sentence, group in given.items() if sentence not in asked]
+        for query in (group[0] for sentence, group in asked.items() if sentence not in given):
+            if any(_alike(query.sentence, stranger.sentence or "") for stranger in strangers):
+                return None
+        pairs: Pairs = []
+        for sentence in [sentence for sentence in given if sentence in asked]:
+            # A repeated sentence with one answer throughout needs no order.
+            same_answer = all(_ends(p) == _ends(given[sentence][0]) for p in given[sentence])
+            if same_answer and len(given[sentence]) > len(asked[sentence]):
+                given[sentence] = given[sentence][: len(asked[sentence])]
+            pairs += self._in_order(asked[sentence], given[sentence])
+        return pairs
+
+    def _in_order(self, queries: list[Query], predictions: list[Prediction]) -> Pairs:
+        if len(predictions) != len(queries):
+            queries = [query for query in queries if query.qid in self._kept] or queries
+        if len(predictions) != len(queries):
+            raise self._refuse(
+                predictions[0],
+                f"{len(predictions):,} predictions cannot be told apart among {len(queries):,} queries of "
+                f"{self._annotations.path}. Give every query one prediction, or give both files ids.",
+            )
+        sentences = {_plain(query.sentence) for query in queries}
+        for query, prediction in zip(queries, predictions, strict=True):
+            plain = _plain(prediction.sentence or query.sentence)
+            if plain != _plain(query.sentence) and (plain in sentences or not _alike(query.sentence, plain)):
+                raise self._refuse(
+                    prediction,
+                    f"{quoted(prediction.sentence)} stands where the annotations have {quoted(query.sentence)}. "
+                    "Keep their order and sentences, or give both files ids.",
+                )
+        return list(zip(queries, predictions, strict=True))
+
+
+def _ends(prediction: Prediction) -> list[tuple[float, float]]:
+    return [span[:2] for span in prediction.spans]
+
+
+def match(annotations: Annotations, predictions: Sequence[Prediction], source: object) -> Matching:
+    pairs, method = _Matcher(annotations, predictions, source).pairs()
+    if not pairs:
+        raise CaemError(
+            f"No prediction in {source} is for a query of {annotations.path}. Check that both are of one split."
+        )
+    return Matching(
+        {query.qid: prediction for query, prediction in pairs}, method, len(predictions) - len(pairs)
+    )

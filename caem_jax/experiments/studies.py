@@ -1,0 +1,31 @@
+"""The paper's studies, each a list of changes to a config."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+NO_CL = {"loss.contrast": 0.0}
+NO_MLM = {"loss.word": 0.0}
+NO_SCL = NO_CL | NO_MLM
+NO_RLM = {"model.offsets": False}
+NO_CAF = {"caf.enabled": False}
+ALONE = NO_CAF | {"tca.probability": 0.0}
+
+
+class Arm(NamedTuple):
+    overrides: Mapping[str, Any] = {}
+    variant: str = ""
+
+
+_PHIS = [{"tca.probability": step / 10} for step in range(1, 10)]
+
+STUDIES: dict[str, list[Arm]] = {
+    "main": [Arm(ALONE, "vslnet"), Arm(ALONE, "tan2d"), Arm()],
+    "modules": [Arm(ALONE), Arm(NO_SCL | NO_CAF), Arm(NO_CAF), Arm(NO_SCL), Arm()],
+    "objectives": [Arm(NO_RLM | NO_SCL), Arm(NO_SCL), Arm(NO_CL), Arm(NO_MLM), Arm()],
+    "phi": [Arm(phi | branches) for branches in ({}, NO_CAF) for phi in _PHIS],
+    # Every two-branch run saves its scores for λ from 0 to 2. The one-branch run is the line to beat.
+    "lambda": [Arm(), Arm(NO_CAF)],
+    "transfer": [
+        Arm(changes, backbone) for backbone in ("tan2d", "vslnet") for changes in (ALONE, NO_CAF, {})
+    ],
+}

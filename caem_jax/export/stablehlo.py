@@ -1,0 +1,36 @@
+"""The inference function with its weights, serialised by `jax.export` for CPU, CUDA and TPU."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from caem_jax import files
+from caem_jax.batch import Text, Video
+from caem_jax.models.build import blank_inputs
+from caem_jax.models.counterfactual import fuse
+from caem_jax.models.saved import restore_model
+from caem_jax.storage.model_folder import SavedModel
+
+PLATFORMS = ("cpu", "cuda", "tpu")
+
+
+def export_stablehlo(saved: SavedModel, path: files.PathLike) -> None:
+    """Any batch size; queries are padded to `data.max_words`. docs/exports.md lists the arguments."""
+    (model, params), caf = restore_model(saved), saved.config.caf
+
+    def propose(
+        tokens: Array, token_count: Array, vectors: Array, word_count: Array, characters: Array
+    ) -> tuple[Array, Array]:
+        text = Text(vectors, word_count, characters, jnp.full((tokens.shape[0], 1), -1))
+        branches = model.apply(
+            {"params": jax.tree.map(jnp.asarray, params)}, Video(tokens, token_count), text, method="propose"
+        )
+        spans, scores = fuse(branches, caf.weight, caf.offsets)  # type: ignore[arg-type]
+        return jnp.clip(spans, 0, 1), jnp.asarray(scores)
+
+    video, text = blank_inputs(model, saved.sizes, words=saved.config.data.max_words)
+    (batch,) = jax.export.symbolic_shape("batch")
+    shapes = [jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype) for x in (*video, *text[:3])]
+    files.write_bytes(
+        path, bytes(jax.export.export(jax.jit(propose), platforms=PLATFORMS)(*shapes).serialize())
+    )

@@ -1,0 +1,89 @@
+"""Runs a saved model on its own data or on other data, straight from the feature files."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from caem_jax import files
+from caem_jax.data import pooling
+from caem_jax.data.corpus import Corpus, load_corpus
+from caem_jax.data.vocabulary import Vocabulary
+from caem_jax.data.words import load_vocabulary, saved_vocabulary, words_of
+from caem_jax.errors import CaemError, some_of
+from caem_jax.inference import require_width, with_inference_overrides
+from caem_jax.models.build import Params
+from caem_jax.models.saved import restore_model
+from caem_jax.storage.model_folder import SavedModel
+from caem_jax.training import devices
+from caem_jax.training.data import video_store
+from caem_jax.training.evaluation import Evaluator
+from caem_jax.training.results import Results, evaluate_splits
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reevaluation:
+    saved: SavedModel
+    corpus: Corpus
+    evaluator: Evaluator
+    params: Params
+
+    @classmethod
+    def open(cls, saved: SavedModel, overrides: Mapping[str, Any]) -> "Reevaluation":
+        saved = with_inference_overrides(saved, overrides)
+        config, trained_on = saved.config, saved.origin.get("fingerprints", {})
+        placement = devices.Placement(-(-config.train.batch_size // jax.device_count()) * jax.device_count())
+        # A single file is split as in training only if it is the file of training.
+        corpus = load_corpus(config, whole_file=True)
+        if "all" in corpus.splits and corpus.fingerprints()["annotations"] == trained_on.get("annotations"):
+            with corpus.features:
+                corpus = load_corpus(config)
+        require_width(saved, corpus.scan.width, corpus.features.location)
+        vocabulary = _vocabulary(saved, corpus, reread="data.word_vectors" in overrides)
+        model, params = restore_model(saved)
+
+        def read(video: str) -> pooling.Sums:
+            return pooling.running_sums(corpus.features.read(video), config.data.center)
+
+        evaluator = Evaluator(
+            config,
+            model,
+            video_store(config, saved.sizes, read, len(corpus.scan.rows)),
+            vocabulary,
+            placement,
+        )
+        return cls(saved, corpus, evaluator, jax.device_put(params, placement.replicated))
+
+    def splits(self, asked: Sequence[str]) -> list[str]:
+        """The asked splits, or else every test split."""
+        for split in asked:
+            if split not in self.corpus.splits:
+                raise CaemError(
+                    f"This data has no split {split!r}. Choose among {', '.join(self.corpus.splits)}."
+                )
+        return list(asked) or self.corpus.tests or [list(self.corpus.splits)[-1]]
+
+    def evaluate(self, asked: Sequence[str] = ()) -> Results:
+        results = evaluate_splits(self.evaluator, self.params, self.corpus, self.splits(asked))
+        if (name := self.saved.features["name"]) != self.corpus.features.name:
+            results.metrics["notes"].append(f"The model was trained on other features: {name}.")
+        if selection := self.saved.origin.get("selection"):
+            results.metrics["selection"] = selection
+        return results
+
+
+def _vocabulary(saved: SavedModel, corpus: Corpus, reread: bool) -> Vocabulary:
+    words = words_of(query.sentence for query in corpus.queries())
+    vocabulary = load_vocabulary(saved.config, words)[0] if reread else saved_vocabulary(saved)
+    if (width := vocabulary.vectors.shape[1]) != saved.sizes.word_width:
+        path = files.absolute(saved.config.data.word_vectors)
+        raise CaemError(
+            f"{path}: vectors of {width} numbers, but the model needs {saved.sizes.word_width}. Give those of training."
+        )
+    if unknown := vocabulary.unknown(sorted(words)):
+        logger.info("%d words have no vector: %s", len(unknown), some_of(unknown))
+    return vocabulary

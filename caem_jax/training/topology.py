@@ -1,0 +1,85 @@
+"""Compiles the real training step for accelerators that are not here. Nothing is run."""
+
+import collections
+import math
+import os
+import re
+import time
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+from caem_jax.errors import CaemError, import_extra
+from caem_jax.training import devices
+from caem_jax.training.flops import product_flops
+from caem_jax.training.step import Trainer
+from caem_jax.training.workload import made_up_batches
+
+_COLLECTIVE = re.compile(
+    r"= (.+?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(-start)?\(.*?channel_id=(\d+)"
+)
+_HOST_CALLS = re.compile(r"\b(infeed|outfeed)\(|is_host_transfer=true|python_\w*callback")
+
+
+def traced_step(config: ConfigDict, inputs: dict[str, int], chips: Any = None) -> Any:
+    placement = devices.Placement(config.train.batch_size, config.train.shard_weights, chips)
+    sizes, batches = made_up_batches(config, **inputs)
+    trainer = Trainer(config, sizes, batches.steps_per_epoch, placement)
+    return trainer.step.trace(
+        trainer.abstract_state, devices.with_shardings(batches.batch(0), placement.batch)
+    )
+
+
+def count_collectives(hlo: str) -> dict[str, dict[str, float]]:
+    """For each kind: how many the program holds, and the size of their results on one chip."""
+    found: dict[str, dict[str, float]] = collections.defaultdict(lambda: {"count": 0, "megabytes": 0.0})
+    # An asynchronous collective is printed once for each of its phases, under one channel.
+    for shapes, kind, is_start, _ in {match[3]: match for match in _COLLECTIVE.findall(hlo)}.values():
+        arrays = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", shapes)
+        sizes = [
+            int(bits or 8) / 8 * math.prod(map(int, filter(None, dims.split(",")))) for bits, dims in arrays
+        ]
+        found[kind]["count"] += 1
+        found[kind]["megabytes"] += (max(sizes) if is_start and kind != "all-reduce" else sum(sizes)) / 1e6
+    return dict(found)
+
+
+def compile_for_tpu(config: ConfigDict, inputs: dict[str, int], topology: str) -> dict[str, Any]:
+    import_extra("libtpu", "tpu", "Compiling for a TPU")
+    os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # Otherwise libtpu asks the cloud where it runs.
+    from jax.experimental import topologies
+
+    try:
+        chips = topologies.get_topology_desc(topology, "tpu").devices
+    except (RuntimeError, ValueError) as error:
+        raise CaemError(
+            f"{topology!r} is no TPU topology ({str(error)[:200]}). Give one such as v5e:2x4."
+        ) from error
+    start = time.perf_counter()
+    traced = traced_step(config, inputs, chips)
+    try:
+        compiled = traced.lower().compile()
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise CaemError(
+            f"The step does not fit on {topology}: {str(error).splitlines()[0][:300]} Lower train.batch_size, or set train.shard_weights."
+        ) from error
+    memory, hlo, flops = compiled.memory_analysis(), compiled.as_text(), product_flops(traced)
+    resident = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return {
+        "config": config.name,
+        "topology": topology,
+        "ran": False,
+        "chips": len(chips),
+        "dtype": config.model.dtype,
+        "batch_size": config.train.batch_size,
+        **inputs,
+        "compile_seconds": time.perf_counter() - start,
+        "train_step_gflop": flops / 1e9,
+        "gflop_per_chip": flops / len(chips) / 1e9,
+        "memory_per_chip_gb": (resident + memory.temp_size_in_bytes) / 1e9,
+        "collectives": count_collectives(hlo),
+        "host_transfers": len(_HOST_CALLS.findall(hlo)),
+    }
