@@ -49,9 +49,7 @@ def load_config(spec: str, overrides: Mapping[str, Any] | None = None) -> Config
     path, bundled = pathlib.Path(name).expanduser(), _bundled_configs()
     if not path.is_file():
         if path.stem not in bundled or str(path.parent) not in (".", "configs"):
-            raise CaemError(
-                f"There is no config {name!r}. Give a Python file, or one of {', '.join(bundled)}."
-            )
+            raise CaemError(f"There is no config {name!r}. Give a Python file, or one of {', '.join(bundled)}.")
         path = bundled[path.stem]
     try:
         get_config = runpy.run_path(str(path))["get_config"]
@@ -59,9 +57,7 @@ def load_config(spec: str, overrides: Mapping[str, Any] | None = None) -> Config
     except CaemError:
         raise
     except Exception as error:
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
-        ]
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         raise CaemError(
             f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}. "
             "A config file defines get_config(variant); see configs/custom.py."

@@ -29,8 +29,7 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise CaemError(
-            f"{purpose} needs the '{extra}' extra ({error}). In a checkout of caem-jax, run: "
-            f'pip install ".[{extra}]"'
+            f"{purpose} needs the '{extra}' extra ({error}). In a checkout of caem-jax, run: pip install \".[{extra}]\""
         ) from error
 
 

@@ -129,13 +129,10 @@ def read_versioned_json(path: Path, newest_format: int) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
         version = int(content["format_version"])
     except (ValueError, KeyError, TypeError) as error:
-        raise CaemError(
-            f"{path} is damaged or was not written by caem-jax. Restore it from a copy."
-        ) from error
+        raise CaemError(f"{path} is damaged or was not written by caem-jax. Restore it from a copy.") from error
     if version > newest_format:
         raise CaemError(
-            f"{path} has format {version}, and this caem-jax reads formats up to {newest_format}. "
-            "Upgrade caem-jax."
+            f"{path} has format {version}, and this caem-jax reads formats up to {newest_format}. Upgrade caem-jax."
         )
     return content
 

@@ -60,9 +60,7 @@ class Grounder:
     def load(cls, folder: files.PathLike, *, caf_weight: float | None = None) -> "Grounder":
         """Opens a run folder or a model folder. `caf_weight` replaces the trained λ."""
         return cls(
-            with_inference_overrides(
-                load_model(folder), {} if caf_weight is None else {"caf.weight": caf_weight}
-            )
+            with_inference_overrides(load_model(folder), {} if caf_weight is None else {"caf.weight": caf_weight})
         )
 
     def encode(
@@ -84,9 +82,7 @@ class Grounder:
                 )
             size = round(len(rows) * window / duration)
             firsts = (
-                np.linspace(0, len(rows) - size, math.ceil((len(rows) - size) / (size / 2)) + 1)
-                .round()
-                .astype(int)
+                np.linspace(0, len(rows) - size, math.ceil((len(rows) - size) / (size / 2)) + 1).round().astype(int)
             )
         else:
             size, firsts = len(rows), np.zeros(1, int)
@@ -98,9 +94,7 @@ class Grounder:
                     stacklevel=2,
                 )
         sums = (pooling.running_sums(rows[first : first + size], self.config.data.center) for first in firsts)
-        tokens, lengths = zip(
-            *(pooling.pool(part, self._model.backbone.sampling) for part in sums), strict=True
-        )
+        tokens, lengths = zip(*(pooling.pool(part, self._model.backbone.sampling) for part in sums), strict=True)
         windows = np.column_stack([firsts, firsts + size]) / len(rows) * duration
         return EncodedVideo(duration, windows, Video(np.stack(tokens), np.array(lengths, np.int32)))
 
@@ -152,9 +146,7 @@ class Grounder:
         size = 1 if total == 1 else BATCH
         for first in range(0, total, size):
             query, part = np.divmod(np.minimum(np.arange(first, first + size), total - 1), parts)
-            branches = jax.device_get(
-                self._propose(self._variables, *self._inputs(video, part, sentences, query))
-            )
+            branches = jax.device_get(self._propose(self._variables, *self._inputs(video, part, sentences, query)))
             spans, scores = map(np.asarray, fuse(branches, self.config.caf.weight, self.config.caf.offsets))
             start, end = video.windows[part].T
             top = rank_moments(spans, scores, end - start, self.config.eval.nms, top_k)
@@ -208,9 +200,7 @@ class Grounder:
             if len(words) > limit:
                 warnings.warn(f"A query of {len(words)} words was cut to its first {limit}.", stacklevel=3)
             if unknown := self._vocabulary.unknown(words[:limit]):
-                warnings.warn(
-                    f"These words have no vector, and count as blank: {some_of(unknown, 10)}.", stacklevel=3
-                )
+                warnings.warn(f"These words have no vector, and count as blank: {some_of(unknown, 10)}.", stacklevel=3)
         return Sentences(queries, self._vocabulary, limit)
 
 

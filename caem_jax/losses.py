@@ -20,8 +20,9 @@ def inverse_norm(x: Float[Array, "*n e"]) -> Float[Array, "*n"]:
     return jax.lax.rsqrt(jnp.maximum(jnp.sum(x * x, axis=-1), 1e-12))
 
 
-def cosine(events: Float[Array, "b c e"], query: Float[Array, "b e"]) -> Float[Array, "b c"]:
-    return jnp.sum(events * unit_length(query)[:, None], axis=-1) * inverse_norm(events)
+def cosine(events: Float[Array, "c b e"], query: Float[Array, "b e"]) -> Float[Array, "b c"]:
+    events, query = events.astype(jnp.float32), query.astype(jnp.float32)
+    return (jnp.sum(events * unit_length(query)[None], axis=-1) * inverse_norm(events)).T
 
 
 def masked_mean(values: Float[Array, "b n"], mask: Bool[Array, "b n"]) -> Float[Array, " b"]:
@@ -102,20 +103,19 @@ def best_cell(iou: Float[Array, "b c"]) -> Bool[Array, "b c"]:
     return jnp.arange(iou.shape[1])[None] == iou.argmax(axis=1, keepdims=True)
 
 
-def target_event(events: Float[Array, "b c e"], iou: Float[Array, "b c"]) -> Float[Array, "b e"]:
-    return jnp.sum(jnp.where(best_cell(iou)[..., None], events, 0), axis=1)
-
-
 def contrast_loss(
     query: Float[Array, "b e"],
-    events: Float[Array, "b c e"],
+    event: Float[Array, "b e"],
+    own: Float[Array, "b c"],
     iou: Float[Array, "b c"],
     video_id: Int[Array, " b"],
     temperature: float,
 ) -> Float[Array, " b"]:
-    """L_cl: the query against its target cell, its video's far cells and other videos' targets."""
-    own = cosine(events, query)
-    across = unit_length(query) @ unit_length(target_event(events, iou)).T
+    """L_cl: the query against its target `event`, its video's far cells and other videos' targets.
+
+    `own` holds the query's cosine with each cell of its video.
+    """
+    across = unit_length(query) @ unit_length(event).T
     target = best_cell(iou)
     counts = jnp.concatenate([(iou < NEGATIVE_IOU) & ~target, video_id[:, None] != video_id[None]], axis=1)
     positive = jnp.sum(jnp.where(target, own, 0), axis=1)

@@ -27,9 +27,7 @@ def run(args: Arguments) -> None:
     prints = process.start_jax(args)
     from caem_jax.training import benchmark, topology, workload
 
-    inputs = {
-        name: getattr(flags, name, None) or usual for name, usual in workload.usual_sizes(config).items()
-    }
+    inputs = {name: getattr(flags, name, None) or usual for name, usual in workload.usual_sizes(config).items()}
     if flags.topology:
         result = topology.compile_for_tpu(config, inputs, flags.topology)
     else:
@@ -40,8 +38,5 @@ def run(args: Arguments) -> None:
 
 def _describe(result: dict[str, Any]) -> str:
     return aligned(
-        [
-            [name, f"{value:,.3f}" if isinstance(value, float) else str(value)]
-            for name, value in flatten(result).items()
-        ]
+        [[name, f"{value:,.3f}" if isinstance(value, float) else str(value)] for name, value in flatten(result).items()]
     )

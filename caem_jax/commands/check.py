@@ -18,7 +18,5 @@ def run(args: Arguments) -> None:
         vocabulary, _ = load_vocabulary(config, words_of(query.sentence for query in corpus.queries()))
         report = check_corpus(corpus, vocabulary)
     if any(corpus.missing.values()) and not config.data.skip_missing:
-        report["notes"].append(
-            "Training will stop at the videos without features, unless data.skip_missing is set."
-        )
+        report["notes"].append("Training will stop at the videos without features, unless data.skip_missing is set.")
     args.show(report, describe_check)

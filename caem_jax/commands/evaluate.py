@@ -22,9 +22,7 @@ def run(args: Arguments) -> None:
 
     saved, output = load_model(args.flags.model), RunFolder(args.flags.output) if args.flags.output else None
     if output and output.config_file.exists():
-        raise CaemError(
-            f"{output.path} is a run folder, whose results must stay as they are. Choose another --output."
-        )
+        raise CaemError(f"{output.path} is a run folder, whose results must stay as they are. Choose another --output.")
     prints = process.start_jax(args)
     from caem_jax.training.reevaluation import Reevaluation
     from caem_jax.training.results import write_predictions

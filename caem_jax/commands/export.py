@@ -8,9 +8,7 @@ from caem_jax.errors import CaemError
 def define(parser: Parser) -> None:
     parser.model()
     parser.text("output", "The folder or file to write.", required=True)
-    parser.choice(
-        "format", "What to write; see docs/exports.md.", ["model", "npz", "stablehlo", "analysis", "torch"]
-    )
+    parser.choice("format", "What to write; see docs/exports.md.", ["model", "npz", "stablehlo", "analysis", "torch"])
     parser.integer("step", "Take this checkpoint of a run, instead of the one chosen on val.")
     parser.text("split", "For analysis: the split. The default is the last test split.")
     parser.overrides()

@@ -40,23 +40,16 @@ def run(args: Arguments) -> None:
     from caem_jax.storage.model_folder import load_model
 
     grounder = Grounder(with_inference_overrides(load_model(flags.model), args.overrides))
-    video = (
-        grounder.encode_file(flags.video, window=flags.window)
-        if flags.video
-        else _from_features(grounder, args)
-    )
+    video = grounder.encode_file(flags.video, window=flags.window) if flags.video else _from_features(grounder, args)
     answers = grounder.ground_many(video, queries, top_k=flags.top_k)
     results = [
-        {"query": query, "moments": [m._asdict() for m in found]}
-        for query, found in zip(queries, answers, strict=True)
+        {"query": query, "moments": [m._asdict() for m in found]} for query, found in zip(queries, answers, strict=True)
     ]
     if flags.plot:
         from caem_jax.report.timeline import plot_answers
 
         plot_answers(flags.plot, queries, answers, video.duration, flags.video)
-    args.show(
-        results if flags.queries else results[0]["moments"], lambda _: "\n\n".join(map(_describe, results))
-    )
+    args.show(results if flags.queries else results[0]["moments"], lambda _: "\n\n".join(map(_describe, results)))
 
 
 def _from_features(grounder: "Grounder", args: Arguments) -> "EncodedVideo":
@@ -65,9 +58,7 @@ def _from_features(grounder: "Grounder", args: Arguments) -> "EncodedVideo":
         rows = features.read(flags.video_id) if flags.video_id else features.read_only_video()
         duration = flags.duration or features.duration(flags.video_id or features.videos[0])
         if duration is None:
-            raise CaemError(
-                f"{features.location} does not say how long the video is. Give --duration in seconds."
-            )
+            raise CaemError(f"{features.location} does not say how long the video is. Give --duration in seconds.")
         return grounder.encode(rows, duration, window=flags.window, source=features.location)
 
 

@@ -15,9 +15,7 @@ _HUGE_PAGES = "glibc.malloc.hugetlb"
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        text = {logging.WARNING: "Warning: ", logging.ERROR: "caem: "}.get(
-            record.levelno, ""
-        ) + record.getMessage()
+        text = {logging.WARNING: "Warning: ", logging.ERROR: "caem: "}.get(record.levelno, "") + record.getMessage()
         # Through tqdm once it is loaded, so that a message does not tear a progress bar.
         write = sys.modules["tqdm"].tqdm.write if "tqdm" in sys.modules and sys.stderr.isatty() else print
         write(text, file=sys.stderr)
@@ -46,12 +44,7 @@ def restart_with_huge_pages() -> None:
     glibc reads the setting only at start-up. A user's own value, such as 0, is respected.
     """
     tunables = os.environ.get("GLIBC_TUNABLES", "")
-    if (
-        sys.platform == "linux"
-        and _HUGE_PAGES not in tunables
-        and "jax" not in sys.modules
-        and not sys.gettrace()
-    ):
+    if sys.platform == "linux" and _HUGE_PAGES not in tunables and "jax" not in sys.modules and not sys.gettrace():
         environment = os.environ | {"GLIBC_TUNABLES": f"{tunables}:{_HUGE_PAGES}=1".lstrip(":")}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
 

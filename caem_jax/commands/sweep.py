@@ -16,9 +16,7 @@ def define(parser: Parser) -> None:
     parser.config()
     parser.choice("study", "The study to run.", list(STUDIES), required=True)
     parser.text("seeds", "The seeds, joined by commas.", "0,1,2")
-    parser.text(
-        "workdir", "The folder for all runs. Studies that share it share their common runs.", "runs/sweep"
-    )
+    parser.text("workdir", "The folder for all runs. Studies that share it share their common runs.", "runs/sweep")
     parser.integer("index", "Run only this run of --list, as one task of a Slurm array.", least=0)
     parser.switch("list", "List the runs, and train nothing.")
     process.define_cluster(parser)
@@ -37,9 +35,7 @@ def run(args: Arguments) -> None:
     )
     if flags.list:
         for index, planned in enumerate(runs):
-            print(
-                f"{index}\t{'finished' if RunFolder(planned.folder).finished else 'to do'}\t{planned.folder}"
-            )
+            print(f"{index}\t{'finished' if RunFolder(planned.folder).finished else 'to do'}\t{planned.folder}")
         return
     if flags.index is not None and flags.index >= len(runs):
         raise CaemError(f"This sweep has {len(runs)} runs. Give an --index from 0 to {len(runs) - 1}.")

@@ -94,9 +94,7 @@ def read_annotations(
             clipped.append(query)
         queries.append(query)
     if not queries:
-        raise CaemError(
-            f"{path}: none of its {len(rows)} rows is usable, such as {dropped[0]}. Mend the file."
-        )
+        raise CaemError(f"{path}: none of its {len(rows)} rows is usable, such as {dropped[0]}. Mend the file.")
     return Annotations(path, queries, clipped, dropped, has_ids)
 
 
@@ -132,11 +130,7 @@ def _video_durations(
     lacking = {row.video for row in rows if row.duration is None} - set(stated)
     if not lacking:
         return stated
-    beside = (
-        file
-        for file in files.visible_files(path.parent)
-        if durations.is_durations_file(file) and file != path
-    )
+    beside = (file for file in files.visible_files(path.parent) if durations.is_durations_file(file) and file != path)
     for source in (durations.read_durations(duration_files or list(beside)), more()):
         ids = fields.VideoIds(source, f"The durations for {path}")
         stated |= {video: source[name] for video in lacking - set(stated) if (name := ids.find(video))}
@@ -155,7 +149,5 @@ def _merge_repeated_ids(path: files.Path, rows: list[Row]) -> list[Row]:
                 f"{path}, {row.place}: the id {quoted(row.qid)} already names another query ({first.place}). "
                 "Give each query its own id."
             )
-        merged[str(row.qid)] = first._replace(
-            windows=tuple(dict.fromkeys((first.windows or ()) + (row.windows or ())))
-        )
+        merged[str(row.qid)] = first._replace(windows=tuple(dict.fromkeys((first.windows or ()) + (row.windows or ()))))
     return list(merged.values())

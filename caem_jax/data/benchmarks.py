@@ -23,9 +23,7 @@ class FeatureFile(NamedTuple):
     page: str = "https://github.com/microsoft/VideoX/tree/master/MS-2D-TAN"
 
 
-I3D = FeatureFile(
-    ("charades_i3d_rgb_25fps.hdf5", "i3d_adam_epoch16_25fps.hdf5"), "Charades' I3D features", 1024
-)
+I3D = FeatureFile(("charades_i3d_rgb_25fps.hdf5", "i3d_adam_epoch16_25fps.hdf5"), "Charades' I3D features", 1024)
 C3D = FeatureFile(("sub_activitynet_v1-3.c3d.hdf5",), "ActivityNet's C3D features", 500)
 
 
@@ -67,9 +65,7 @@ BENCHMARKS = {
         _CD_TESTS,
         C3D,
         (
-            Remote(
-                f"{_CD}/ActivityNet-CD/anet_train.json", git_blob="f4fc9e88daeee3d71f03f03c083c77d6f19bf7cb"
-            ),
+            Remote(f"{_CD}/ActivityNet-CD/anet_train.json", git_blob="f4fc9e88daeee3d71f03f03c083c77d6f19bf7cb"),
             Remote(
                 f"{_CD}/ActivityNet-CD/anet_val.json",
                 "4f772595ac7717f7b269f7b71dac5cbe7308159fbea5f8946e4aadae27fadbef",

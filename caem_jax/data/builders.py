@@ -83,9 +83,7 @@ class CaemCustom(tfds.core.dataset_builder.ShardBasedBuilder):
                 "duration": queries[0].duration,
                 "running_sums": pooling.running_sums(rows, self._corpus.config.data.center),
                 "sentences": [query.sentence for query in queries],
-                "moments": np.array(
-                    [q.windows[0] if q.windows else (np.nan, np.nan) for q in queries], np.float32
-                ),
+                "moments": np.array([q.windows[0] if q.windows else (np.nan, np.nan) for q in queries], np.float32),
             }
             yield index, record
 

@@ -22,9 +22,7 @@ def check_corpus(corpus: Corpus, vocabulary: Vocabulary) -> dict[str, Any]:
             split: _check_split(corpus, vocabulary, queries)
             | {
                 "videos_shared": {
-                    other: n
-                    for other in videos
-                    if other != split and (n := len(videos[split] & videos[other]))
+                    other: n for other in videos if other != split and (n := len(videos[split] & videos[other]))
                 }
             }
             for split, queries in corpus.splits.items()
@@ -39,9 +37,7 @@ def _check_file(corpus: Corpus, name: str) -> dict[str, Any]:
         "path": str(file.path),
         "rows": len(file.queries) + len(file.dropped),
         "clipped": len(file.clipped),
-        "dropped": [
-            {"video": row.query.video, "place": row.place, "reason": row.reason} for row in file.dropped
-        ],
+        "dropped": [{"video": row.query.video, "place": row.place, "reason": row.reason} for row in file.dropped],
         "queries_without_features": len(corpus.missing[name]),
         "videos_without_features": sorted({query.video for query in corpus.missing[name]}),
     }
@@ -97,8 +93,7 @@ def _file_lines(file: dict[str, Any]) -> list[str]:
     ]
     if file["dropped"]:
         lines.append(
-            "  dropped: "
-            + some_of(("{video} ({place}): {reason}".format(**row) for row in file["dropped"]), 8)
+            "  dropped: " + some_of(("{video} ({place}): {reason}".format(**row) for row in file["dropped"]), 8)
         )
     if absent := file["videos_without_features"]:
         lines.append(
@@ -111,20 +106,14 @@ def _split_lines(split: dict[str, Any]) -> list[str]:
     rate = "{median:.2f} rows a second ({min:.2f} to {max:.2f})".format(**split["rows_per_second"])
     lines = [f"  in use: {split['queries']:,} queries of {split['videos']:,} videos, {rate}"]
     if unknown := split["words_without_vectors"]:
-        lines.append(
-            f"  without vectors: {split['share_of_words_without_vectors']:.2f}% of words ({some_of(unknown)})"
-        )
+        lines.append(f"  without vectors: {split['share_of_words_without_vectors']:.2f}% of words ({some_of(unknown)})")
     if split["queries_cut"]:
         lines.append(f"  {split['queries_cut']:,} queries are cut to data.max_words")
     if shared := split["videos_shared"]:
-        lines.append(
-            "  shares videos with " + ", ".join(f"{other} ({count:,})" for other, count in shared.items())
-        )
+        lines.append("  shares videos with " + ", ".join(f"{other} ({count:,})" for other, count in shared.items()))
     if bias := split["position_bias"]:
         lines.append(
-            "  position bias: midpoints by third {:.0f}% / {:.0f}% / {:.0f}%; ".format(
-                *bias["midpoints_by_third"]
-            )
+            "  position bias: midpoints by third {:.0f}% / {:.0f}% / {:.0f}%; ".format(*bias["midpoints_by_third"])
             + "the fixed window [{:.2f}, {:.2f}] ".format(*bias["best_fixed_window"])
             + f"scores {bias['R@1,IoU=0.5']:.1f} (R@1, IoU 0.5)"
         )

@@ -90,12 +90,8 @@ def load_corpus(config: ConfigDict, *, tolerate_missing: bool = False, whole_fil
     present = {video for video in videos if video in features}
     if len(present) < len(videos) and not (present and (config.data.skip_missing or tolerate_missing)):
         raise missing_videos_error(features, len(videos), videos - present)
-    usable = {
-        name: [query for query in file.queries if query.video in present] for name, file in read.items()
-    }
-    missing = {
-        name: [query for query in file.queries if query.video not in present] for name, file in read.items()
-    }
+    usable = {name: [query for query in file.queries if query.video in present] for name, file in read.items()}
+    missing = {name: [query for query in file.queries if query.video not in present] for name, file in read.items()}
     for name, queries in usable.items():
         _require_durations(queries, paths[name])
         if not queries:
@@ -138,9 +134,7 @@ def _arrange(
         else:
             by_split = {"train": by_split["all"]}
             if config.data.test_fraction:
-                by_split["train"], by_split["test"] = splits.carve(
-                    by_split["train"], config.data.test_fraction, "test"
-                )
+                by_split["train"], by_split["test"] = splits.carve(by_split["train"], config.data.test_fraction, "test")
                 carved.append("test")
     if "train" in by_split and "val" not in by_split:
         by_split["train"], by_split["val"] = splits.carve(by_split["train"], config.data.val_fraction, "val")
@@ -152,12 +146,8 @@ def require_trainable(corpus: Corpus) -> None:
     where, benchmark = sources.annotations_path(corpus.config), sources.benchmark_of(corpus.config)
     for split in ("train", "val"):
         if split not in corpus.splits or not corpus.splits[split][0].windows:
-            raise CaemError(
-                f"{where} has no {split} queries with times and features. Give each a start and an end."
-            )
-    if lacking := [
-        split for split in benchmark.tests if split not in corpus.files and split not in corpus.splits
-    ]:
+            raise CaemError(f"{where} has no {split} queries with times and features. Give each a start and an end.")
+    if lacking := [split for split in benchmark.tests if split not in corpus.files and split not in corpus.splits]:
         raise CaemError(
             f"{where} has no file for {', '.join(lacking)}, which {benchmark.title} needs. "
             "Add it, or use --config=custom."

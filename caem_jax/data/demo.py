@@ -40,18 +40,14 @@ def write_demo(folder: files.Path, videos: int, bias: float) -> None:
     def make_video(is_early: bool) -> tuple[np.ndarray, dict[str, Any]]:
         duration = round(random.uniform(24, 48), 2)
         instants = (np.arange(round(duration)) + 0.5) / round(duration)
-        rows = 0.5 * random.normal(size=FEATURE_WIDTH) + NOISE * random.normal(
-            size=(len(instants), FEATURE_WIDTH)
-        )
+        rows = 0.5 * random.normal(size=FEATURE_WIDTH) + NOISE * random.normal(size=(len(instants), FEATURE_WIDTH))
         shown = []
         for (low, high), event in zip(
             ((0, EARLY_ENDS_BY), (LATE_STARTS_AT, 1)), random.permutation(events), strict=False
         ):
             length = random.uniform(0.15, 0.3)
             start = random.uniform(low, high - length)
-            rows[(instants >= start) & (instants < start + length)] += 0.7 * (
-                looks[event[0]] + looks[event[1]]
-            )
+            rows[(instants >= start) & (instants < start + length)] += 0.7 * (looks[event[0]] + looks[event[1]])
             span = [round(duration * start, 2), round(duration * (start + length), 2)]
             shown.append({"timestamps": [span], "sentences": [random.choice(PHRASINGS).format(*event)]})
         return rows.astype(np.float32), {"duration": duration} | shown[0 if is_early else 1]
@@ -68,10 +64,6 @@ def write_demo(folder: files.Path, videos: int, bias: float) -> None:
                 file[name], entries[name] = make_video(random.random() < bias and split != "test_ood")
                 file[name].attrs["duration"] = entries[name]["duration"]
             files.write_json(folder / ANNOTATIONS / f"{split}.json", entries)
-    words = sorted(
-        {word for phrasing in PHRASINGS for event in events for word in phrasing.format(*event).split()}
-    )
-    lines = (
-        " ".join([word, *(f"{value:.4f}" for value in random.normal(size=WORD_WIDTH))]) for word in words
-    )
+    words = sorted({word for phrasing in PHRASINGS for event in events for word in phrasing.format(*event).split()})
+    lines = (" ".join([word, *(f"{value:.4f}" for value in random.normal(size=WORD_WIDTH))]) for word in words)
     files.write_text(folder / WORD_VECTORS, "\n".join(lines) + "\n")

@@ -45,9 +45,7 @@ def fetch(remote: Remote, folder: files.Path, config_key: str) -> files.Path:
 def _copy(url: str, target: files.Path) -> None:
     with urllib.request.urlopen(url, timeout=60) as response, target.open("wb") as file:
         expected, received = int(response.headers.get("Content-Length") or 0), 0
-        with tqdm(
-            total=expected or None, unit="B", unit_scale=True, delay=2, disable=None, leave=False
-        ) as bar:
+        with tqdm(total=expected or None, unit="B", unit_scale=True, delay=2, disable=None, leave=False) as bar:
             while chunk := response.read(1 << 20):
                 if not received and text.is_web_page(chunk):
                     raise ValueError("the server sent a web page")

@@ -39,9 +39,7 @@ def as_rows(array: Any, source: str) -> Float[np.ndarray, "n d"]:
     with np.errstate(over="ignore"):
         rows = rows.astype(np.float32, copy=False)
     if not (finite := np.isfinite(rows).all(axis=1)).all():
-        raise CaemError(
-            f"{source} has NaN or infinite values, first in row {finite.argmin()}. Extract it again."
-        )
+        raise CaemError(f"{source} has NaN or infinite values, first in row {finite.argmin()}. Extract it again.")
     return rows
 
 
@@ -71,9 +69,7 @@ def _the_array(arrays: Any, source: str) -> Any:
 
 def _check_size(shape: Sequence[int], source: str) -> None:
     if np.prod(shape, dtype=float) > MAX_VALUES:
-        raise CaemError(
-            f"{source} has shape {shape}, over the limit of {MAX_VALUES:,} values. Use fewer rows."
-        )
+        raise CaemError(f"{source} has shape {shape}, over the limit of {MAX_VALUES:,} values. Use fewer rows.")
 
 
 def _read_array_file(path: files.Path) -> Float[np.ndarray, "n d"]:
@@ -113,9 +109,7 @@ class _ArrayFiles:
 
     def read(self, name: str) -> Float[np.ndarray, "n d"]:
         if len(paths := self._files[name]) > 1:
-            raise CaemError(
-                f"{self.path}: the video {name} could be {some_of(p.name for p in paths)}. Remove one."
-            )
+            raise CaemError(f"{self.path}: the video {name} could be {some_of(p.name for p in paths)}. Remove one.")
         return _read_array_file(paths[0])
 
     def close(self) -> None:
@@ -154,9 +148,7 @@ class _Hdf5File:
 
 def _open_stream(path: files.Path) -> _ArrayFiles | _Hdf5File:
     if not path.exists():
-        raise CaemError(
-            f"There are no features at {path}. Give an HDF5 file, or a folder of .npy, .npz or .pt files."
-        )
+        raise CaemError(f"There are no features at {path}. Give an HDF5 file, or a folder of .npy, .npz or .pt files.")
     if not path.is_dir():
         with path.open("rb") as file:
             head = file.read(200)
@@ -164,15 +156,9 @@ def _open_stream(path: files.Path) -> _ArrayFiles | _Hdf5File:
         is_hdf5 = head.startswith(b"\x89HDF") or path.suffix.lower() not in _ARRAY_SUFFIXES
         return _Hdf5File(path) if is_hdf5 else _ArrayFiles(path)
     stream = _ArrayFiles(path)
-    packed = (
-        []
-        if stream.names
-        else [file for file in files.visible_files(path) if file.suffix in (".h5", ".hdf5")]
-    )
+    packed = [] if stream.names else [file for file in files.visible_files(path) if file.suffix in (".h5", ".hdf5")]
     if len(packed) > 1:
-        raise CaemError(
-            f"{path} holds {some_of(file.name for file in packed)}. Name one, or join several by commas."
-        )
+        raise CaemError(f"{path} holds {some_of(file.name for file in packed)}. Name one, or join several by commas.")
     return _Hdf5File(packed[0]) if packed else stream
 
 
@@ -215,18 +201,14 @@ class Features(contextlib.AbstractContextManager["Features"]):
     def read(self, video: str) -> Float[np.ndarray, "n d"]:
         names = self._names(video)
         if names is None:
-            raise CaemError(
-                f"{self.location} has no video {video!r}. It has {some_of(self.videos) or 'none'}."
-            )
+            raise CaemError(f"{self.location} has no video {video!r}. It has {some_of(self.videos) or 'none'}.")
         return self._joined(video, names)
 
     def read_only_video(self) -> Float[np.ndarray, "n d"]:
         """The rows of a source that holds one video, whatever each stream calls it."""
         for stream in self._streams:
             if len(stream.names) != 1:
-                raise CaemError(
-                    f"{stream.path} holds {len(stream.names):,} videos. Choose one with --video_id."
-                )
+                raise CaemError(f"{stream.path} holds {len(stream.names):,} videos. Choose one with --video_id.")
         return self._joined(self.videos[0], [stream.names[0] for stream in self._streams])
 
     def _joined(self, video: str, names: list[str]) -> Float[np.ndarray, "n d"]:
@@ -248,7 +230,5 @@ def _ids_of(names: list[str], path: files.Path) -> tuple[fields.VideoIds, dict[s
     for name in names:
         if len(head := name.partition("__")[0]) > 1:
             heads.setdefault(head, []).append(name)
-    aliases = {head: found[0] for head, found in heads.items() if len(found) == 1} | {
-        name: name for name in names
-    }
+    aliases = {head: found[0] for head, found in heads.items() if len(found) == 1} | {name: name for name in names}
     return fields.VideoIds(aliases, path), aliases

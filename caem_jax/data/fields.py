@@ -120,16 +120,12 @@ def seconds(value: Any, mark: str | None = None, scale: float = 1.0) -> float:
     else:
         result = math.nan
     if not abs(result) < _MAX_SECONDS:
-        raise BadValue(
-            f"{quoted(value)} is not a time. Write seconds, as in 65.5, or a clock time, as in 1:05.5"
-        )
+        raise BadValue(f"{quoted(value)} is not a time. Write seconds, as in 65.5, or a clock time, as in 1:05.5")
     return result
 
 
 def _text_seconds(value: str, mark: str | None, scale: float) -> float:
-    text = (
-        unicodedata.normalize("NFKC", value).strip().lower().replace("−", "-").replace("’", "'").lstrip("'")
-    )
+    text = unicodedata.normalize("NFKC", value).strip().lower().replace("−", "-").replace("’", "'").lstrip("'")
     if clock := _CLOCK.fullmatch(text):
         return round(3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3].replace(",", ".")), 9)
     number = _NUMBER.fullmatch(text)
@@ -184,7 +180,5 @@ class VideoIds:
         tries = {form for base in _spellings(video) for form in (base, "v_" + base, base.removeprefix("v_"))}
         found = sorted({name for form in tries for name in self._loose.get(form, ())})
         if len(found) > 1:
-            raise CaemError(
-                f"{self._source}: the video {video!r} could be {some_of(found)}. Rename or remove one."
-            )
+            raise CaemError(f"{self._source}: the video {video!r} could be {some_of(found)}. Rename or remove one.")
         return found[0] if found else None

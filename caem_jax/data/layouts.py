@@ -91,9 +91,7 @@ def _windows(value: Any, per_second: float = 1.0) -> tuple[Window, ...]:
     if any(len(span) > 2 for span in spans):
         raise BadValue(f"{quoted(value)} has more than a start and an end. Write [[start, end], ...]")
     whole = [span for span in spans if not any(map(fields.is_blank, span))]
-    return tuple(
-        (fields.seconds(start) / per_second, fields.seconds(end) / per_second) for start, end in whole
-    )
+    return tuple((fields.seconds(start) / per_second, fields.seconds(end) / per_second) for start, end in whole)
 
 
 def optional_seconds(value: Any) -> float | None:
@@ -151,7 +149,5 @@ def _charades_sta(path: files.Path, content: str) -> Iterator[Row]:
         with at(path, f"line {number}"):
             head, marks, words = line.partition("##")
             if not marks or len(parts := head.split()) != 3:
-                raise BadValue(
-                    f"{quoted(line)} is not of the form VIDEO START END##sentence. Mend or remove it"
-                )
+                raise BadValue(f"{quoted(line)} is not of the form VIDEO START END##sentence. Mend or remove it")
             yield Row(f"line {number}", None, parts[0], sentence(words), None, _windows(parts[1:]))

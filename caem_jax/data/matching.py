@@ -49,9 +49,7 @@ class _Matcher:
             return by_id, "id"
         if not all(p.video for p in self._predictions):
             if self._annotations.has_ids and any(p.qid is not None for p in self._predictions):
-                raise self._refuse(
-                    self._predictions[0], "its ids are not the annotations'. Give each its query's qid."
-                )
+                raise self._refuse(self._predictions[0], "its ids are not the annotations'. Give each its query's qid.")
             return self._in_order(self._rows, self._predictions), "order"
         queries, predictions = collections.defaultdict(list), collections.defaultdict(list)
         for query in self._rows:
@@ -73,9 +71,7 @@ class _Matcher:
         queries = {str(query.qid): query for query in self._rows}
         pairs = [(queries[str(p.qid)], p) for p in predictions if str(p.qid) in queries]
         if not has_ids:
-            borne_out = all(
-                q.video == p.video and _plain(q.sentence) == _plain(p.sentence or "") for q, p in pairs
-            )
+            borne_out = all(q.video == p.video and _plain(q.sentence) == _plain(p.sentence or "") for q, p in pairs)
             if not borne_out or len(pairs) < len(predictions):
                 return None
         seen: dict[str | int, Prediction] = {}
@@ -147,6 +143,4 @@ def match(annotations: Annotations, predictions: Sequence[Prediction], source: o
         raise CaemError(
             f"No prediction in {source} is for a query of {annotations.path}. Check that both are of one split."
         )
-    return Matching(
-        {query.qid: prediction for query, prediction in pairs}, method, len(predictions) - len(pairs)
-    )
+    return Matching({query.qid: prediction for query, prediction in pairs}, method, len(predictions) - len(pairs))

@@ -65,9 +65,7 @@ def masked_places(
 class TrainBatches:
     """Every host computes the same order and draws, and then loads only its own rows."""
 
-    def __init__(
-        self, queries: Sequence[Query], sentences: Sentences, store: VideoStore, settings: BatchSettings
-    ):
+    def __init__(self, queries: Sequence[Query], sentences: Sentences, store: VideoStore, settings: BatchSettings):
         self.queries, self.sentences, self.store, self.settings = queries, sentences, store, settings
         self.steps_per_epoch = max(len(queries) // settings.batch_size, 1)
         _, self._video_id, self._per_video = np.unique(
@@ -76,9 +74,7 @@ class TrainBatches:
         self._by_video = np.argsort(self._video_id, kind="stable")
         self._video_start = np.cumsum(self._per_video) - self._per_video
         events: dict[tuple[str, tca.Moment], int] = {}
-        self._event_id = [
-            [events.setdefault((q.video, window), len(events)) for window in q.windows] for q in queries
-        ]
+        self._event_id = [[events.setdefault((q.video, window), len(events)) for window in q.windows] for q in queries]
         moments = positions.fractions(queries)
         self._density = positions.position_density(moments)
         self._mean_weight = np.mean(positions.rarity(moments, self._density) ** settings.rarity)
@@ -116,11 +112,7 @@ class TrainBatches:
         )
         if edit is None:
             return None
-        borrowed = (
-            self.store.sums(self.queries[other].video)
-            if other is not None and edit.pieces[0].borrowed
-            else None
-        )
+        borrowed = self.store.sums(self.queries[other].video) if other is not None and edit.pieces[0].borrowed else None
         own = self.store.sums(self.queries[row].video)
         return *pooling.pool(own, self.store.sampling, edit.pieces, edit.stretch, borrowed), edit.moment
 
@@ -129,9 +121,7 @@ class TrainBatches:
         settings = self.settings
         everyone = self.epoch_order(step // self.steps_per_epoch)[step % self.steps_per_epoch]
         size = int(padded_length(self.sentences.lengths[everyone].max(), self._longest))
-        uniform = np.asarray(_uniform(self._seed, step, (len(everyone), 4 + self._longest)), np.float64)[
-            share
-        ]
+        uniform = np.asarray(_uniform(self._seed, step, (len(everyone), 4 + self._longest)), np.float64)[share]
         rows, draws = everyone[share], _Draws(*uniform[:, :4].T, uniform[:, 4 : 4 + size])  # type: ignore[call-arg]
 
         views = (settings.branches, len(rows))
@@ -151,12 +141,8 @@ class TrainBatches:
         text = self.sentences.text(rows, size)
         masked = masked_places(draws.words, self.sentences.lengths[rows], settings.mask_probability)
         classes = np.take_along_axis(self.sentences.word_ids(rows, size), masked, axis=1)
-        classes = np.where(masked < 0, -1, np.where(classes < settings.word_classes, classes, 0)).astype(
-            np.int32
-        )
-        weight = (positions.rarity(moments, self._density) ** settings.rarity / self._mean_weight).astype(
-            np.float32
-        )
+        classes = np.where(masked < 0, -1, np.where(classes < settings.word_classes, classes, 0)).astype(np.int32)
+        weight = (positions.rarity(moments, self._density) ** settings.rarity / self._mean_weight).astype(np.float32)
         labels = Labels(moments, weight, self._video_id[rows].astype(np.int32), event_id, classes)
         return Batch(Video(tokens, length), text._replace(masked=masked), labels)
 

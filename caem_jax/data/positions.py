@@ -16,9 +16,7 @@ DENSITY_FLOOR = 0.25
 
 def fractions(queries: Sequence[Query]) -> Float[np.ndarray, "n 2"]:
     """Each query's first window, as fractions of its video."""
-    return np.array([query.windows[0] for query in queries]) / np.array(
-        [[query.duration] for query in queries]
-    )
+    return np.array([query.windows[0] for query in queries]) / np.array([[query.duration] for query in queries])
 
 
 def best_fixed_window(moments: Float[np.ndarray, "n 2"]) -> tuple[tuple[float, float], float]:
@@ -43,8 +41,6 @@ def position_density(moments: Float[np.ndarray, "n 2"]) -> Float[np.ndarray, "bi
     return (kernel @ counts @ kernel / counts.sum()) / (kernel @ even @ kernel / even.sum())
 
 
-def rarity(
-    moments: Float[np.ndarray, "*n 2"], density: Float[np.ndarray, "bins bins"]
-) -> Float[np.ndarray, "*n"]:
+def rarity(moments: Float[np.ndarray, "*n 2"], density: Float[np.ndarray, "bins bins"]) -> Float[np.ndarray, "*n"]:
     """The weight that makes moments count as if spread evenly, capped so that no few take it all."""
     return 1 / np.maximum(density[_cells(moments)], DENSITY_FLOOR)

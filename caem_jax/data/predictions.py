@@ -75,9 +75,7 @@ def read_predictions(path: files.PathLike) -> list[Prediction]:
 
 def _by_video(path: files.Path, results: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     if not isinstance(results, dict) or not all(isinstance(entries, list) for entries in results.values()):
-        raise CaemError(
-            f"{path}: 'results' must map each video to a list of predictions. See docs/formats.md."
-        )
+        raise CaemError(f"{path}: 'results' must map each video to a list of predictions. See docs/formats.md.")
     for video, entries in results.items():
         for number, entry in enumerate(entries, 1):
             with layouts.at(path, place := f"video {quoted(video)}, item {number}"):
@@ -98,9 +96,7 @@ def _spans(record: dict[str, Any]) -> list[tuple[float, float, float]]:
             else [[record["start"], record["end"]]]
         )
     else:
-        raise BadValue(
-            "there is no 'pred_relevant_windows'. Check that this file holds predictions, not annotations"
-        )
+        raise BadValue("there is no 'pred_relevant_windows'. Check that this file holds predictions, not annotations")
     return [(fields.seconds(span[0]), fields.seconds(span[1]), _score(span[2:])) for span in spans]
 
 

@@ -9,11 +9,7 @@ def read_queries(path: files.PathLike) -> list[str]:
     """One query a line, a table with a query column, or JSON of sentences or of objects with a query."""
     path = files.absolute(path)
     content = text.read_text(path)
-    lines = [
-        (f"line {number}", {"query": line})
-        for number, line in text.numbered_lines(path, content)
-        if line.strip()
-    ]
+    lines = [(f"line {number}", {"query": line}) for number, line in text.numbered_lines(path, content) if line.strip()]
     if text.looks_like_json(content):
         values = text.json_values(path, content)
         if isinstance(items := values[0][1], list) and all(isinstance(item, str) for item in items):

@@ -50,9 +50,7 @@ def annotations_path(config: ConfigDict) -> files.Path:
     if config.data.benchmark == "demo":
         return _demo_file(config, demo.ANNOTATIONS)
     if not benchmark.annotations:
-        raise CaemError(
-            f"No annotations were given. Set --config.data.annotations to {benchmark.manual_annotations}."
-        )
+        raise CaemError(f"No annotations were given. Set --config.data.annotations to {benchmark.manual_annotations}.")
     folder = _downloads() / f"caem_{config.data.benchmark}"
     for remote in benchmark.annotations:
         download.fetch(remote, folder, "data.annotations")

@@ -26,24 +26,16 @@ ORDER = ("train", "val", "test", "test_iid", "test_ood", "test_trivial", "novel_
 
 def split_named(name: str) -> str | None:
     plain = re.sub(r"[\W_]+", "_", name.lower())
-    return next(
-        (split for split, pattern in _PATTERNS.items() if re.search(f"(^|_)({pattern})(_|$)", plain)), None
-    )
+    return next((split for split, pattern in _PATTERNS.items() if re.search(f"(^|_)({pattern})(_|$)", plain)), None)
 
 
 def split_files(folder: files.Path) -> dict[str, files.Path]:
     found: dict[str, files.Path] = {}
     for path in files.visible_files(folder):
-        if (
-            path.suffix.lower() not in _SUFFIXES
-            or is_durations_file(path)
-            or not (split := split_named(path.stem))
-        ):
+        if path.suffix.lower() not in _SUFFIXES or is_durations_file(path) or not (split := split_named(path.stem)):
             continue
         if found.setdefault(split, path) != path:
-            raise CaemError(
-                f"{folder}: both {found[split].name} and {path.name} could be {split}. Move one away."
-            )
+            raise CaemError(f"{folder}: both {found[split].name} and {path.name} could be {split}. Move one away.")
     if not found:
         held = some_of(path.name for path in files.visible_files(folder)) or "nothing"
         raise CaemError(
@@ -55,22 +47,14 @@ def split_files(folder: files.Path) -> dict[str, files.Path]:
 def by_split_column(queries: Sequence[Query], path: files.Path) -> dict[str, list[Query]]:
     names = {name: split_named(name) for name in {query.split for query in queries}}
     if unknown := sorted(name for name, split in names.items() if split is None):
-        raise CaemError(
-            f"{path}: the split column holds {unknown[0]!r}. Write train, val or test in every row."
-        )
-    return {
-        split: [q for q in queries if names[q.split] == split] for split in ORDER if split in names.values()
-    }
+        raise CaemError(f"{path}: the split column holds {unknown[0]!r}. Write train, val or test in every row.")
+    return {split: [q for q in queries if names[q.split] == split] for split in ORDER if split in names.values()}
 
 
 def carve(queries: Sequence[Query], fraction: float, split: str) -> tuple[list[Query], list[Query]]:
     """The queries that stay, and those of `fraction` of the videos. It ignores the seed, so runs compare."""
-    videos = sorted(
-        {q.video for q in queries}, key=lambda video: hashlib.sha256(f"{split}{video}".encode()).digest()
-    )
+    videos = sorted({q.video for q in queries}, key=lambda video: hashlib.sha256(f"{split}{video}".encode()).digest())
     taken = set(videos[: max(round(fraction * len(videos)), 1)])
     if len(taken) == len(videos):
-        raise CaemError(
-            f"{len(videos)} training video is too few to set {split} aside. Add videos, or a {split} file."
-        )
+        raise CaemError(f"{len(videos)} training video is too few to set {split} aside. Add videos, or a {split} file.")
     return [q for q in queries if q.video not in taken], [q for q in queries if q.video in taken]

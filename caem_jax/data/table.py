@@ -22,9 +22,7 @@ def _rows(text: str, separator: str, strict: bool) -> Iterator[tuple[int, list[s
     if strict:
         # The csv module allows spaces before a quoted cell, but not after it.
         text = re.sub(rf'(?<=[^\s"{separator}])" +(?=[{separator}\n])', '"', text)
-    reader = csv.reader(
-        io.StringIO(text), delimiter=separator, skipinitialspace=True, quoting=quoting, strict=strict
-    )
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, quoting=quoting, strict=strict)
     line = 1
     try:
         for cells in reader:
@@ -40,8 +38,7 @@ def _find_header(path: files.Path, text: str, required: Sequence[str]) -> tuple[
     for number, line in itertools.islice(numbered_lines(path, text), _HEADER_WITHIN):
         for separator in _SEPARATORS:
             names = tuple(
-                cell.strip()
-                for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+                cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             )
             found = sum(role in fields.find_roles(names) for role in required)
             if found > best[0]:
@@ -94,9 +91,7 @@ def read_table(path: files.Path, text: str, required: Sequence[str]) -> list[tup
         record: dict[str, Any] = {role: cells[index] for role, (index, _) in roles.items()}
         for role, (index, scale) in times.items():
             try:
-                record[role] = (
-                    None if fields.is_blank(cells[index]) else fields.seconds(cells[index], mark, scale)
-                )
+                record[role] = None if fields.is_blank(cells[index]) else fields.seconds(cells[index], mark, scale)
             except fields.BadValue as error:
                 raise CaemError(f"{path}, line {line}, column {names[index]!r}: {error}.") from None
         records.append((f"line {line}", record))

@@ -33,9 +33,7 @@ def shift(moment: Moment, by: float) -> Edit:
     start, end = moment
     a, b, c = (start, end, end + by) if by >= 0 else (start + by, start, end)
     cuts = ((0.0, a), (b, c), (a, b), (c, 1.0))
-    return Edit(
-        tuple(Piece(low, high, high - low) for low, high in cuts if high > low), (start + by, end + by)
-    )
+    return Edit(tuple(Piece(low, high, high - low) for low, high in cuts if high > low), (start + by, end + by))
 
 
 def prepend(moment: Moment, other_event: Moment, length: float) -> Edit:

@@ -84,9 +84,7 @@ def read_text(path: files.Path) -> str:
         text = content.decode(encoding or "utf-8")
     except UnicodeDecodeError as error:
         if encoding:
-            raise CaemError(
-                f"{path}, byte {error.start}: broken {encoding} text. Save it as UTF-8."
-            ) from None
+            raise CaemError(f"{path}, byte {error.start}: broken {encoding} text. Save it as UTF-8.") from None
         # Line by line, since files that were joined together can mix the two.
         text = "".join(map(decode_line, content.splitlines(keepends=True)))
     text = text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
@@ -108,8 +106,7 @@ def numbered_lines(path: files.Path, text: str) -> Iterator[tuple[int, str]]:
 
 def line_too_long(path: files.Path, number: int) -> CaemError:
     return CaemError(
-        f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARACTERS:,} characters. "
-        "Put one record on a line."
+        f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARACTERS:,} characters. Put one record on a line."
     )
 
 
@@ -123,9 +120,7 @@ def _check_nesting(path: files.Path, text: str) -> None:
     outside = marks[~np.logical_xor.accumulate(marks == ord('"')) & (marks != ord('"'))]
     steps = np.where((outside == ord("[")) | (outside == ord("{")), np.int8(1), np.int8(-1))
     if np.cumsum(steps, dtype=np.int32).max(initial=0) > MAX_NESTING:
-        raise CaemError(
-            f"{path} nests deeper than the limit of {MAX_NESTING} levels. Check that it is the right file."
-        )
+        raise CaemError(f"{path} nests deeper than the limit of {MAX_NESTING} levels. Check that it is the right file.")
 
 
 def json_values(path: files.Path, text: str) -> list[tuple[int, Any]]:

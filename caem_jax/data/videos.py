@@ -27,9 +27,7 @@ class VideoStore:
         budget, each = int(budget_gb * 1e9), 4 * sampling.tokens * width
         # Every example reads its tokens and only an edited one its sums, so tokens get their room first.
         for_tokens = min(videos * each, budget // 2)
-        self.sums_cache: cachetools.LRUCache = cachetools.LRUCache(
-            budget - for_tokens, lambda sums: sums.nbytes
-        )
+        self.sums_cache: cachetools.LRUCache = cachetools.LRUCache(budget - for_tokens, lambda sums: sums.nbytes)
         self.tokens_cache: cachetools.LRUCache = cachetools.LRUCache(for_tokens, lambda _: each)
         self.sums = cachetools.cached(self.sums_cache, key=str, lock=threading.Lock())(read)
         self.tokens = cachetools.cached(self.tokens_cache, key=str, lock=threading.Lock())(self._pool)

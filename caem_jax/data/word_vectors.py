@@ -7,7 +7,7 @@ import itertools
 import json
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -30,15 +30,16 @@ def load_word_vectors(path: files.PathLike, wanted: Collection[str], extra: int)
     """`read_word_vectors` through a cache, which a changed file or word list misses."""
     path = files.absolute(path)
     text.require_file(path)
-    key = files.digest([1, files.signature(path), sorted(wanted), extra])
-    cache = files.data_dir() / "caem_cache" / f"words_{key}.safetensors"
+    return cached([files.signature(path), sorted(wanted), extra], lambda: read_word_vectors(path, wanted, extra))
+
+
+def cached(key: object, make: Callable[[], WordVectors]) -> WordVectors:
+    path = files.data_dir() / "caem_cache" / f"words_{files.digest([1, key])}.safetensors"
     with contextlib.suppress(OSError, CaemError):
-        stored = tensors.load(cache)
+        stored = tensors.load(path)
         return WordVectors(json.loads(stored["words"].tobytes()), stored["vectors"])
-    table = read_word_vectors(path, wanted, extra)
-    tensors.save(
-        cache, {"words": np.frombuffer(json.dumps(table.words).encode(), np.uint8), "vectors": table.vectors}
-    )
+    table = make()
+    tensors.save(path, {"words": np.frombuffer(json.dumps(table.words).encode(), np.uint8), "vectors": table.vectors})
     return table
 
 
@@ -50,9 +51,7 @@ def read_word_vectors(path: files.Path, wanted: Collection[str], extra: int) -> 
     found: dict[str, np.ndarray] = {}
     capitalised: dict[str, np.ndarray] = {}
     wanted, width, spare, skipped = set(wanted), 0, extra, None
-    for number, line in tqdm(
-        _lines(path), "Reading word vectors", unit=" lines", delay=2, disable=None, leave=False
-    ):
+    for number, line in tqdm(_lines(path), "Reading word vectors", unit=" lines", delay=2, disable=None, leave=False):
         if not width:
             cells = line.split()
             if number <= 3 and len(cells) == 2 and all(cell.isdecimal() for cell in cells):
@@ -74,9 +73,7 @@ def read_word_vectors(path: files.Path, wanted: Collection[str], extra: int) -> 
         _parse(path, *skipped, width)  # A download that was cut short ends in a broken line.
     found |= {word: vector for word, vector in capitalised.items() if word not in found}
     if not found:
-        raise CaemError(
-            f"{path} has no vector for any word of the queries. Give GloVe, word2vec or fastText text."
-        )
+        raise CaemError(f"{path} has no vector for any word of the queries. Give GloVe, word2vec or fastText text.")
     return WordVectors(list(found), np.stack(list(found.values())))
 
 
@@ -120,16 +117,10 @@ def _unpacked(path: files.Path, stack: contextlib.ExitStack) -> IO[bytes]:
     if not head.startswith(b"PK\x03\x04"):
         return file
     archive = stack.enter_context(zipfile.ZipFile(file))
-    names = [
-        name
-        for name in archive.namelist()
-        if not name.endswith("/") and not name.startswith(("__MACOSX", "."))
-    ]
+    names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith(("__MACOSX", "."))]
     names = [name for name in names if "readme" not in name.lower() and "licen" not in name.lower()]
     if len(names) != 1:
-        raise CaemError(
-            f"{path} holds {some_of(names) or 'no file'}. Unpack it, and give the one file to use."
-        )
+        raise CaemError(f"{path} holds {some_of(names) or 'no file'}. Unpack it, and give the one file to use.")
     return stack.enter_context(archive.open(names[0]))
 
 
@@ -139,9 +130,7 @@ def _lines(path: files.Path) -> Iterator[tuple[int, str]]:
             file = _unpacked(path, stack)
             encoding = text.wide_encoding(file.read(400)) or "utf-8"
             file.seek(0)
-            reader = io.TextIOWrapper(
-                file, encoding, errors="surrogateescape" if encoding == "utf-8" else "replace"
-            )
+            reader = io.TextIOWrapper(file, encoding, errors="surrogateescape" if encoding == "utf-8" else "replace")
             for number in itertools.count(1):
                 line = reader.readline(text.MAX_LINE_CHARACTERS + 1)
                 if not line:

@@ -25,7 +25,5 @@ STUDIES: dict[str, list[Arm]] = {
     "phi": [Arm(phi | branches) for branches in ({}, NO_CAF) for phi in _PHIS],
     # Every two-branch run saves its scores for λ from 0 to 2. The one-branch run is the line to beat.
     "lambda": [Arm(), Arm(NO_CAF)],
-    "transfer": [
-        Arm(changes, backbone) for backbone in ("tan2d", "vslnet") for changes in (ALONE, NO_CAF, {})
-    ],
+    "transfer": [Arm(changes, backbone) for backbone in ("tan2d", "vslnet") for changes in (ALONE, NO_CAF, {})],
 }

@@ -25,12 +25,8 @@ def plan(
             with_variant = f"{spec}{',' if ':' in spec else ':'}{arm.variant}" if arm.variant else spec
             base = configuration.load_config(with_variant, overrides)
             before = configuration.flatten(base.to_dict())
-            changes = [
-                f"{key}={value}" for key, value in sorted(arm.overrides.items()) if before[key] != value
-            ]
+            changes = [f"{key}={value}" for key, value in sorted(arm.overrides.items()) if before[key] != value]
             name = re.sub(r"\W+", "-", base.name)
             folder = files.absolute(workdir) / name / (",".join(changes).lower() or "full") / f"seed_{seed}"
-            runs[folder] = PlannedRun(
-                configuration.with_overrides(base, {**arm.overrides, "seed": seed}), folder
-            )
+            runs[folder] = PlannedRun(configuration.with_overrides(base, {**arm.overrides, "seed": seed}), folder)
     return list(runs.values())

@@ -22,18 +22,12 @@ def export_analysis(job: Reevaluation, split: str, path: files.PathLike) -> None
     with files.atomic_file(path) as partial, partial.open("wb") as raw, h5py.File(raw, "w") as file:
         file.attrs.update(format_version=FORMAT_VERSION, split=split, model=json.dumps(describe(job.saved)))
         for name, field in {"qid": "qid", "video": "video", "query": "sentence"}.items():
-            file.create_dataset(
-                name, data=[str(getattr(query, field)) for query in queries], dtype=h5py.string_dtype()
-            )
+            file.create_dataset(name, data=[str(getattr(query, field)) for query in queries], dtype=h5py.string_dtype())
         file["duration"] = [query.duration for query in queries]
         file["truth"] = [query.windows[0] if labelled else (np.nan, np.nan) for query in queries]
         file["moments"] = ranked
-        file["iou"] = (
-            score_ranked(ranked, queries)["mIoU"] / 100 if labelled else np.full(len(queries), np.nan)
-        )
+        file["iou"] = score_ranked(ranked, queries)["mIoU"] / 100 if labelled else np.full(len(queries), np.nan)
         for rows, arrays in evaluator.batches(analyse, job.params, queries):
             order = np.argsort(rows)  # h5py takes rising indices only.
             for name, array in arrays.items():
-                file.require_dataset(name, (len(queries), *array.shape[1:]), np.float32)[rows[order]] = array[
-                    order
-                ]
+                file.require_dataset(name, (len(queries), *array.shape[1:]), np.float32)[rows[order]] = array[order]

@@ -15,8 +15,7 @@ def export_npz(saved: SavedModel, path: files.PathLike) -> None:
     for name, array in saved.weights.items():
         if name.startswith("encoders/"):
             arrays |= {
-                branch + name.removeprefix("encoders"): own
-                for branch, own in zip(BRANCH_NAMES, array, strict=False)
+                branch + name.removeprefix("encoders"): own for branch, own in zip(BRANCH_NAMES, array, strict=False)
             }
         else:
             arrays[name] = array

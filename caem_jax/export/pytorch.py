@@ -76,9 +76,7 @@ def _encoder_name(path: list[str], layer: tuple[int, ...]) -> str:
     if not layer:
         return f"{_INPUTS[path[0]]}.{_LEAVES[path[1]]}"
     stack, side, module, leaf = path
-    inner = _IN_A_LAYER.get(module, "attention{side}.self." + module).format(
-        side="" if side == "block" else f"_{side}"
-    )
+    inner = _IN_A_LAYER.get(module, "attention{side}.self." + module).format(side="" if side == "block" else f"_{side}")
     return f"{_STACKS[stack]}.layer.{layer[0]}.{inner}.{_LEAVES[leaf]}"
 
 
@@ -87,11 +85,7 @@ def _links(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[_Link]:
         part, *path = ours.split("/")
         stacked = 0 if part == "head" else 1 + (path[0] in _STACKS)
         for index in np.ndindex(*shape[:stacked]):
-            theirs = (
-                _head_name(path)
-                if part == "head"
-                else f"{_BRANCHES[index[0]]}.{_encoder_name(path, index[1:])}"
-            )
+            theirs = _head_name(path) if part == "head" else f"{_BRANCHES[index[0]]}.{_encoder_name(path, index[1:])}"
             own = shape[stacked:]
             yield _Link(theirs, ours, index, (1, *own) if path == ["mask"] else own[::-1])
 
@@ -103,22 +97,16 @@ def _unlearnt(config: ConfigDict, sizes: Sizes) -> StateDict:
     mask[tuple(candidates.instant_pairs(model.clips).T)] = 1
     tensors = {_CELL_MASK: mask}
     for branch in _BRANCHES:
-        tensors[f"{branch}.{_POSITIONS}"] = position_table(
-            model.position_period, model.position_period, model.hidden
-        )
+        tensors[f"{branch}.{_POSITIONS}"] = position_table(model.position_period, model.position_period, model.hidden)
         if sizes.feature_width != model.hidden:
-            tensors[f"{branch}.visual_1x1_text.weight"] = np.zeros(
-                (model.hidden, sizes.feature_width), np.float32
-            )
+            tensors[f"{branch}.visual_1x1_text.weight"] = np.zeros((model.hidden, sizes.feature_width), np.float32)
             tensors[f"{branch}.visual_1x1_text.bias"] = np.zeros(model.hidden, np.float32)
     return tensors
 
 
 def export_torch(saved: SavedModel, path: files.PathLike) -> None:
     if saved.config.model.backbone != "release" or not saved.config.caf.enabled:
-        raise CaemError(
-            "Only a two-branch :release model fits the authors' layout. Use --format=npz for this one."
-        )
+        raise CaemError("Only a two-branch :release model fits the authors' layout. Use --format=npz for this one.")
     state = _unlearnt(saved.config, saved.sizes) | saved.spare_weights
     for link in _links({name: array.shape for name, array in saved.weights.items()}):
         array = saved.weights[link.ours][link.index]
@@ -129,13 +117,9 @@ def export_torch(saved: SavedModel, path: files.PathLike) -> None:
 def _read_state(path: files.Path) -> StateDict:
     content = torch_file.load(path)
     if isinstance(content, dict):
-        content = next(
-            (content[key] for key in ("state_dict", "model") if isinstance(content.get(key), dict)), content
-        )
+        content = next((content[key] for key in ("state_dict", "model") if isinstance(content.get(key), dict)), content)
     if not isinstance(content, dict) or not all(isinstance(value, np.ndarray) for value in content.values()):
-        raise CaemError(
-            f"{path} is not a state dict. Save the model with torch.save(model.state_dict(), ...)."
-        )
+        raise CaemError(f"{path} is not a state dict. Save the model with torch.save(model.state_dict(), ...).")
     return {str(name).removeprefix("module.").removeprefix(PREFIX): array for name, array in content.items()}
 
 
@@ -159,9 +143,7 @@ def _read_sizes(state: StateDict, path: files.Path) -> tuple[dict[str, Any], Siz
         "model.hidden": hidden,
         "model.layers": depth("encoder"),
         "model.unimodal_layers": depth("vis_encoder"),
-        "model.feed_forward": size(
-            0, "vlbert.encoder.layer.0.intermediate_text.dense.bias", ".*intermediate.*"
-        ),
+        "model.feed_forward": size(0, "vlbert.encoder.layer.0.intermediate_text.dense.bias", ".*intermediate.*"),
         "model.head_hidden": size(0, "final_mlp_3.0.bias", r".*\.0\.bias"),
         "model.embedding": size(0, "project_vid.3.bias", r"proj.*\.3\..*"),
         "model.word_classes": size(0, "final_mlp.4.weight", "final_mlp.4.bias"),
@@ -180,29 +162,21 @@ def _check_tensors(state: StateDict, expected: Mapping[str, tuple[int, ...]], pa
     faults += [f"has the extra tensor {name}" for name in state if name not in expected]
     for name in (name for name in expected if name in state):
         if state[name].shape != expected[name]:
-            faults.append(
-                f"has {PREFIX}{name} of shape {state[name].shape}, where {expected[name]} is needed"
-            )
+            faults.append(f"has {PREFIX}{name} of shape {state[name].shape}, where {expected[name]} is needed")
         elif not np.isfinite(state[name]).all():
             faults.append(f"has values that are not finite in {PREFIX}{name}")
     if faults:
-        raise CaemError(
-            f"{path} {some_of(faults)}. Give a state dict of the authors' release, whole and unchanged."
-        )
+        raise CaemError(f"{path} {some_of(faults)}. Give a state dict of the authors' release, whole and unchanged.")
 
 
 def import_torch(checkpoint: files.PathLike, config: ConfigDict, wanted_words: set[str]) -> SavedModel:
     """Sizes come from the tensors, but the number of heads cannot, so that comes from `config`."""
     if config.model.backbone != "release":
-        raise CaemError(
-            "The authors' weights need their network. Add the variant, as in --config=charades_cd:release."
-        )
+        raise CaemError("The authors' weights need their network. Add the variant, as in --config=charades_cd:release.")
     path = files.absolute(checkpoint)
     state = _read_state(path)
     values, sizes = _read_sizes(state, path)
-    config = configuration.with_overrides(
-        configuration.with_absolute_paths(config), values | {"caf.enabled": True}
-    )
+    config = configuration.with_overrides(configuration.with_absolute_paths(config), values | {"caf.enabled": True})
     leaves = traverse_util.flatten_dict(param_shapes(build_model(config, sizes), sizes), sep="/")
     weights = {name: np.zeros(leaf.shape, np.float32) for name, leaf in leaves.items()}
     links, unlearnt = (

@@ -31,6 +31,4 @@ def export_stablehlo(saved: SavedModel, path: files.PathLike) -> None:
     video, text = blank_inputs(model, saved.sizes, words=saved.config.data.max_words)
     (batch,) = jax.export.symbolic_shape("batch")
     shapes = [jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype) for x in (*video, *text[:3])]
-    files.write_bytes(
-        path, bytes(jax.export.export(jax.jit(propose), platforms=PLATFORMS)(*shapes).serialize())
-    )
+    files.write_bytes(path, bytes(jax.export.export(jax.jit(propose), platforms=PLATFORMS)(*shapes).serialize()))

@@ -25,14 +25,11 @@ def analyse_batch(
 
     def as_map(values: Any) -> Array:
         side = backbone.cells.max() + 1
-        return (
-            jnp.full((len(values), side, side, *values.shape[2:]), jnp.nan).at[:, rows, columns].set(values)
-        )
+        return jnp.full((len(values), side, side, *values.shape[2:]), jnp.nan).at[:, rows, columns].set(values)
 
     best = jnp.argmax(jnp.where(fused.spans[..., 1] > fused.spans[..., 0], fused.scores, -1), axis=1)
-    events = jax.vmap(backbone.event_embedding, in_axes=(0, None))(
-        outputs, anchors[jnp.arange(len(best)), best]
-    )
+    chosen = anchors[jnp.arange(len(best)), best]
+    focused = model.apply(variables, video, text, jnp.broadcast_to(chosen, (model.branches, *chosen.shape)))
     arrays = {
         "anchors": as_map(anchors),
         "fused_scores": as_map(fused.scores),
@@ -41,7 +38,7 @@ def analyse_batch(
     for branch, name in enumerate(BRANCH_NAMES[: model.branches]):
         arrays[f"{name}_scores"] = as_map(branches.scores[branch])
         arrays[f"{name}_offsets"] = as_map(branches.spans[branch] - anchors)
-        arrays[f"{name}_event"] = losses.unit_length(events[branch])
+        arrays[f"{name}_event"] = losses.unit_length(focused.event[branch])  # type: ignore[union-attr]
         arrays[f"{name}_query"] = losses.unit_length(outputs.query[branch])  # type: ignore[union-attr]
     return arrays
 

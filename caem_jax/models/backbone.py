@@ -23,7 +23,7 @@ class Proposals(NamedTuple):
 class Backbone(abc.ABC):
     """A network's sizes and behaviour. Its fields are filled from the config keys of the same names.
 
-    `outputs` below is whatever the head returns for one branch; it has a `query` embedding [b e].
+    `outputs` below is whatever the head returns for one branch; it has the embeddings `query` and `event`.
     """
 
     hidden: int
@@ -50,15 +50,11 @@ class Backbone(abc.ABC):
 
     @abc.abstractmethod
     def head(self, name: str) -> nn.Module:
-        """Maps an encoding to outputs. The branches share it."""
+        """Maps (encoding, moment) to outputs, whose `event` embeds that moment. The branches share it."""
 
     @abc.abstractmethod
     def losses(self, outputs: Any, labels: Labels) -> dict[str, Float[Array, "*b"]]:
         """Unweighted terms, named as their weights in the config are."""
-
-    @abc.abstractmethod
-    def event_embedding(self, outputs: Any, moment: Float[Array, "b 2"]) -> Float[Array, "b e"]:
-        """The representation of the event at `moment`."""
 
     @abc.abstractmethod
     def propose(self, outputs: Any) -> Proposals:

@@ -32,9 +32,7 @@ def build_model(config: ConfigDict, sizes: Sizes) -> Counterfactual:
     values |= {"word_classes": sizes.word_classes, "max_words": config.data.max_words}
     kind = BACKBONES[config.model.backbone]
     backbone = kind(**{field.name: values[field.name] for field in dataclasses.fields(kind)})
-    return Counterfactual(
-        backbone, 2 if config.caf.enabled else 1, config.loss.temperature, config.model.dtype
-    )
+    return Counterfactual(backbone, 2 if config.caf.enabled else 1, config.loss.temperature, config.model.dtype)
 
 
 def blank_inputs(model: Counterfactual, sizes: Sizes, batch: int = 1, words: int = 1) -> tuple[Video, Text]:

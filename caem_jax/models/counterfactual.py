@@ -27,16 +27,19 @@ class Counterfactual(nn.Module):
     dtype: str = "float32"
 
     @nn.compact
-    def __call__(self, video: Video, text: Text) -> Any:
+    def __call__(self, video: Video, text: Text, moment: Float[Array, "branch b 2"] | None = None) -> Any:
         """The head's float32 outputs, with a leading axis of branches.
 
         `video` has one view a branch, or no view axis, and then every branch sees the same.
+        The outputs' `event` embeds `moment`, by default the whole video.
         """
         video, text = _cast((video, text), self.dtype)
         encoding = self._encode(video, text)
+        if moment is None:
+            moment = jnp.broadcast_to(jnp.array([0.0, 1.0]), (self.branches, text.length.shape[0], 2))
         # The head sees one batch, with an example's branches side by side so that shards stay whole.
-        joined = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), encoding)
-        outputs = _cast(self.backbone.head("head")(joined), jnp.float32)
+        joined = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), (encoding, moment))
+        outputs = _cast(self.backbone.head("head")(*joined), jnp.float32)
         return jax.tree.map(lambda x: x.reshape(-1, self.branches, *x.shape[1:]).swapaxes(0, 1), outputs)
 
     @nn.nowrap
@@ -65,22 +68,18 @@ class Counterfactual(nn.Module):
 
     def loss_terms(self, batch: Batch) -> dict[str, Float[Array, " *branch"]]:
         """Unweighted terms: one value a branch, and one for the consistency between them."""
-        outputs, labels = self(batch.video, batch.text), batch.labels
+        outputs, labels = self(batch.video, batch.text, jnp.asarray(batch.labels.moment)), batch.labels
 
         def of_branch(outputs: Any, labels: Labels) -> dict[str, Array]:
             terms = self.backbone.losses(outputs, labels)
-            return {
-                name: jnp.mean(term * labels.weight) if term.ndim else term for name, term in terms.items()
-            }
+            return {name: jnp.mean(term * labels.weight) if term.ndim else term for name, term in terms.items()}
 
         by_view = Labels(0, 0, None, None, None)  # type: ignore[arg-type]
         terms = jax.vmap(of_branch, in_axes=(0, by_view))(outputs, labels)
         if self.branches == 2:
-            events = jax.vmap(self.backbone.event_embedding)(outputs, jnp.asarray(labels.moment))
+            events = outputs.event
             event_id = jnp.asarray(labels.event_id)
-            terms["consistency"] = losses.consistency_loss(
-                events[0], events[1], event_id, self.temperature
-            ).mean()
+            terms["consistency"] = losses.consistency_loss(events[0], events[1], event_id, self.temperature).mean()
         return terms
 
     def propose(self, video: Video, text: Text) -> Proposals:

@@ -30,6 +30,4 @@ class Dropout(nn.Module):
     def __call__(self, x: Float[Array, "*n"]) -> Float[Array, "*n"]:
         if self.rate == 0 or not self.has_rng("dropout"):
             return x
-        return jnp.where(
-            keep_mask(self.make_rng("dropout"), x.shape, self.rate), x * (1 / (1 - self.rate)), 0
-        )
+        return jnp.where(keep_mask(self.make_rng("dropout"), x.shape, self.rate), x * (1 / (1 - self.rate)), 0)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from caem_jax import candidates, losses
 from caem_jax.batch import Labels
@@ -15,24 +15,33 @@ from caem_jax.models.backbone import Backbone, Proposals
 from caem_jax.spans import span_iou
 
 
+def _places(cells: Int[np.ndarray, "c 2"]) -> Int[np.ndarray, "3 c"]:
+    return np.stack([cells[:, 0], cells[:, 1], cells.sum(axis=1) // 2])
+
+
+def incidence_matrix(cells: Int[np.ndarray, "c 2"], tokens: int) -> Float[np.ndarray, "3 t c"]:
+    """1 where a token is a cell's start, end or middle."""
+    return (np.arange(tokens)[None, :, None] == _places(cells)[:, None]).astype(np.float32)
+
+
 def fill_map(parts: Float[Array, "3 t b h"], cells: Int[np.ndarray, "c 2"]) -> Float[Array, "c b h"]:
     """For each cell (i, j): part 0 at i, plus part 1 at j, plus part 2 at the middle (equation 2).
 
     Cells lead, so that neither this nor its gradient transposes the model's largest arrays.
     """
-    places = (cells[:, 0], cells[:, 1], cells.sum(axis=1) // 2)
-    incidence = np.stack([np.eye(parts.shape[1], dtype=np.float32)[place].T for place in places])
+    places, incidence = _places(cells), incidence_matrix(cells, parts.shape[1])
 
     @jax.custom_vjp
     def gather(parts: Array) -> Array:
         start, end, middle = (jnp.take(parts[n], at, axis=0, mode="clip") for n, at in enumerate(places))
         return start + end + middle
 
-    def backward(_: None, gradient: Array) -> tuple[Array]:
-        # A gather's own gradient is a scatter, far slower than this product.
-        return (jnp.tensordot(incidence.astype(gradient.dtype), gradient, axes=1),)
-
-    gather.defvjp(lambda parts: (gather(parts), None), backward)
+    # Inference fuses the gathers into what follows. Training would store each, and scatter their gradients,
+    # so there the same sum is a product with the cells' incidence matrix.
+    gather.defvjp(
+        lambda parts: (jnp.tensordot(incidence.transpose(2, 0, 1).astype(parts.dtype), parts, axes=2), None),
+        lambda _, gradient: (jnp.tensordot(incidence.astype(gradient.dtype), gradient, axes=1),),
+    )
     return gather(parts)
 
 
@@ -40,7 +49,8 @@ class MapOutputs(NamedTuple):
     logits: Float[Array, "b c"]
     offsets: Float[Array, "b c 2"]  # in steps between tokens
     boundaries: Float[Array, "b 3 t"]
-    events: Float[Array, "b c e"]
+    similarity: Float[Array, "b c"]  # the cosine of the query's and each cell's embedding
+    event: Float[Array, "b e"]
     query: Float[Array, "b e"]
     word_logits: Float[Array, "b k w"]
 
@@ -87,13 +97,15 @@ class MapBackbone(Backbone):
         terms = {
             "score": score,
             "boundary": losses.boundary_loss(outputs.boundaries, targets),
-            "contrast": losses.contrast_loss(outputs.query, outputs.events, iou, video_id, self.temperature),
+            "contrast": losses.contrast_loss(
+                outputs.query, outputs.event, outputs.similarity, iou, video_id, self.temperature
+            ),
             "word": losses.word_loss(outputs.word_logits, jnp.asarray(labels.word_class)),
         }
         return terms | ({"offset": offset} if self.offsets else {})
 
-    def event_embedding(self, outputs: MapOutputs, moment: Float[Array, "b 2"]) -> Float[Array, "b e"]:
-        return losses.target_event(outputs.events, span_iou(self.anchors(outputs), moment[:, None]))
+    def target_cell(self, moment: Float[Array, "b 2"]) -> Bool[Array, "b c"]:
+        return losses.best_cell(span_iou(moment[:, None], jnp.asarray(self.cells / self.clips, jnp.float32)[None]))
 
     def propose(self, outputs: MapOutputs) -> Proposals:
         spans = self._moved(outputs) / self.clips

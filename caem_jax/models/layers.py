@@ -102,23 +102,25 @@ class DepthwiseConvolution(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "b t h"]) -> Float[Array, "b t h"]:
-        kernel = self.param("kernel", nn.initializers.lecun_normal(), (self.width, x.shape[-1])).astype(
-            x.dtype
-        )
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), (self.width, x.shape[-1])).astype(x.dtype)
         padded = jnp.pad(x, ((0, 0), (self.width // 2,) * 2, (0, 0)))
         taps = (padded[:, tap : tap + x.shape[1]] * kernel[None, None, tap] for tap in range(self.width))
         return functools.reduce(jnp.add, taps)
 
 
-def stacked(layer: type[nn.Module], count: int, **scan: Any) -> Any:
-    """`count` layers with stacked weights, compiled once. Each maps (carry, *shared) to (carry, None)."""
+def stacked(layer: type[nn.Module], count: int, **methods: Any) -> Any:
+    """`count` layers with stacked weights, compiled once. Each maps (carry, *shared) to (carry, None).
+
+    Only matrix products are kept for the gradient. Redoing the rest is cheaper than storing it.
+    """
     return nn.scan(
-        layer,
+        nn.remat(layer, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable, **methods),
         variable_axes={"params": 0, "intermediates": 0},
         split_rngs={"params": True, "dropout": True},
         in_axes=nn.broadcast,
         length=count,
-        **scan,
+        unroll=count if count <= 2 else 1,
+        **methods,
     )
 
 

@@ -9,10 +9,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
+from caem_jax import losses
 from caem_jax.batch import Sampling, Text, Video
 from caem_jax.models import layers
 from caem_jax.models.dropout import Dropout
-from caem_jax.models.event_map import MapBackbone, MapOutputs, fill_map
+from caem_jax.models.event_map import MapBackbone, MapOutputs, fill_map, incidence_matrix
 from caem_jax.models.layers import Dense, layer_norm
 
 
@@ -45,14 +46,10 @@ class Block(nn.Module):
     size: Matcher
 
     @nn.compact
-    def __call__(
-        self, x: Float[Array, "b n h"], mask: Bool[Array, "b n"]
-    ) -> tuple[Float[Array, "b n h"], None]:
+    def __call__(self, x: Float[Array, "b n h"], mask: Bool[Array, "b n"]) -> tuple[Float[Array, "b n h"], None]:
         size = self.size
         qkv = Dense(3 * size.hidden, name="qkv")(layer_norm(x, "attention_norm"))
-        mixed = layers.Attention(size.heads, size.dropout, name="attention")(
-            [jnp.split(qkv, 3, axis=-1)], mask
-        )
+        mixed = layers.Attention(size.heads, size.dropout, name="attention")([jnp.split(qkv, 3, axis=-1)], mask)
         x += Dropout(size.dropout)(Dense(size.hidden, name="attention_output")(mixed))
         wide = nn.gelu(Dense(size.feed_forward, name="expand")(layer_norm(x, "feed_forward_norm")))
         return x + Dropout(size.dropout)(Dense(size.hidden, name="contract")(wide)), None
@@ -85,9 +82,7 @@ class Encoder(nn.Module):
     def _text(self, text: Text) -> Float[Array, "b 1+l h"]:
         width = self.size.hidden
         words = Dense(width, name="word_input")(text.vectors)
-        words = layers.hide_words(
-            words, text.masked, self.param("mask", nn.initializers.normal(1.0), (width,))
-        )
+        words = layers.hide_words(words, text.masked, self.param("mask", nn.initializers.normal(1.0), (width,)))
         cls = self.param("cls", nn.initializers.normal(1.0), (width,)).astype(words.dtype)
         x = jnp.concatenate([jnp.broadcast_to(cls, (words.shape[0], 1, width)), words], axis=1)
         return layer_norm(x, "word_norm") + layers.sinusoids(np.arange(x.shape[1]), width).astype(x.dtype)
@@ -97,21 +92,24 @@ class Head(nn.Module):
     size: Matcher
 
     @nn.compact
-    def __call__(self, encoding: Encoding) -> MapOutputs:
+    def __call__(self, encoding: Encoding, moment: Float[Array, "b 2"]) -> MapOutputs:
         size = self.size
 
-        def on_map(width: int, name: str) -> Array:
-            # A cell is a sum of three parts, so a dense layer can run on 99 parts instead of 428 cells.
-            return fill_map(Dense(width, name=name)(encoding.parts.transpose(2, 1, 0, 3)), size.cells)
-
-        hidden = Dropout(size.dropout)(nn.relu(on_map(size.head_hidden, "classifier_hidden")))
+        # A cell is a sum of three parts, so a dense layer can run on 99 parts instead of 428 cells.
+        parts = encoding.parts.transpose(2, 1, 0, 3)
+        hidden = fill_map(Dense(size.head_hidden, name="classifier_hidden")(parts), size.cells)
+        hidden = Dropout(size.dropout)(nn.relu(hidden))
+        event_parts = Dense(size.embedding, name="event_projection")(parts)
+        target = incidence_matrix(size.cells, parts.shape[1]) @ size.target_cell(moment).T.astype(parts.dtype)
+        query = Dense(size.embedding, name="query_projection")(encoding.sentence)
         cell = Dense(3, nn.initializers.normal(0.02), name="classifier_output")(hidden).swapaxes(0, 1)
         words = layers.Mlp(size.head_hidden, size.word_classes, size.dropout, name="word_classifier")
         return MapOutputs(
             logits=cell[..., 2],
             offsets=cell[..., :2],
             boundaries=Dense(3, name="boundary")(encoding.tokens).swapaxes(1, 2),
-            events=on_map(size.embedding, "event_projection").swapaxes(0, 1),
-            query=Dense(size.embedding, name="query_projection")(encoding.sentence),
+            similarity=losses.cosine(fill_map(event_parts, size.cells), query),
+            event=jnp.sum(event_parts * target[..., None], axis=(0, 1)),
+            query=query,
             word_logits=words(encoding.masked_words),
         )

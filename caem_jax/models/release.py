@@ -77,9 +77,7 @@ class OneStreamLayer(nn.Module):
     size: Release
 
     @nn.compact
-    def __call__(
-        self, x: Float[Array, "b n h"], mask: Bool[Array, "b n"]
-    ) -> tuple[Float[Array, "b n h"], None]:
+    def __call__(self, x: Float[Array, "b n h"], mask: Bool[Array, "b n"]) -> tuple[Float[Array, "b n h"], None]:
         return Side(self.size, name="block")((x, mask)), None
 
 
@@ -93,9 +91,7 @@ class TwoStreamLayer(nn.Module):
     def words_alone(self, words: Float[Array, "b l h"], mask: Bool[Array, "b l"]) -> tuple[Array, None]:
         return self.visual((words, mask), (words, mask)), None
 
-    def together(
-        self, state: tuple[Array, Array], mask: Bool[Array, "b l"]
-    ) -> tuple[tuple[Array, Array], None]:
+    def together(self, state: tuple[Array, Array], mask: Bool[Array, "b l"]) -> tuple[tuple[Array, Array], None]:
         tokens, words = (state[0], jnp.ones(state[0].shape[:2], bool)), (state[1], mask)
         return (self.visual(tokens, words), self.text(words, tokens)), None
 
@@ -111,18 +107,14 @@ class Encoder(nn.Module):
         words = _dense(size.hidden, name="word_input")(text.vectors)
         words = layers.hide_words(words, text.masked, self.param("mask", _INIT, (size.hidden,)))
         count, mask = tokens.shape[1], layers.length_mask(text.length, words.shape[1])
-        positions = position_table(count + words.shape[1], size.position_period, size.hidden).astype(
-            words.dtype
-        )
+        positions = position_table(count + words.shape[1], size.position_period, size.hidden).astype(words.dtype)
         tokens = Dropout(size.dropout)(_norm(tokens + positions[:, :count], "video_norm"))
         words = Dropout(size.dropout)(_norm(words + positions[:, count:], "word_norm"))
 
         alone = layers.stacked(OneStreamLayer, size.unimodal_layers)
         tokens, _ = alone(size, name="video_layers")(tokens, jnp.ones(tokens.shape[:2], bool))
         words, _ = alone(size, name="word_layers")(words, mask)
-        both = layers.stacked(TwoStreamLayer, size.layers, methods=["words_alone", "together"])(
-            size, name="layers"
-        )
+        both = layers.stacked(TwoStreamLayer, size.layers, methods=["words_alone", "together"])(size, name="layers")
         words, _ = both.words_alone(words, mask)
         (tokens, words), _ = both.together((tokens, words), mask)
         return Encoding(tokens, words[:, 0], layers.take_places(words, text.masked))
@@ -141,7 +133,7 @@ class CellMlp(nn.Module):
         middle: Float[Array, "b t h"],
         end: Float[Array, "b t h"],
         cells: Int[np.ndarray, "c 2"],
-    ) -> Float[Array, "b c o"]:
+    ) -> Float[Array, "c b o"]:
         size = self.size
         shape = (3 * size.hidden, size.head_hidden)
         kernel = self.param("hidden_kernel", nn.initializers.xavier_uniform(), shape).astype(start.dtype)
@@ -149,14 +141,14 @@ class CellMlp(nn.Module):
         on_start, on_middle, on_end = jnp.split(kernel, 3)
         parts = jnp.stack([start @ on_start + bias[None, None], end @ on_end, middle @ on_middle])
         hidden = Dropout(size.dropout)(nn.relu(fill_map(parts.swapaxes(1, 2), cells)))
-        return Dense(self.features, name="output")(hidden).swapaxes(0, 1)
+        return Dense(self.features, name="output")(hidden)
 
 
 class Head(nn.Module):
     size: Release
 
     @nn.compact
-    def __call__(self, encoding: Encoding) -> MapOutputs:
+    def __call__(self, encoding: Encoding, moment: Float[Array, "b 2"]) -> MapOutputs:
         size, tokens, first_word = self.size, encoding.tokens, encoding.first_word
 
         def mlp(features: int, name: str, x: Array) -> Array:
@@ -164,20 +156,19 @@ class Head(nn.Module):
 
         parts = nn.relu(Dense(3 * size.hidden, name="parts")(Dropout(size.dropout)(tokens)))
         start, end, centre = jnp.split(Dropout(size.dropout)(parts), 3, axis=-1)
-        cell = CellMlp(size, 3, name="classifier")(start, centre, end, size.cells).astype(jnp.float32)
-        similarity = losses.cosine(
-            CellMlp(size, size.embedding, name="event_concept")(start, tokens, end, size.cells).astype(
-                jnp.float32
-            ),
-            mlp(size.embedding, "query_concept", first_word).astype(jnp.float32),
-        )
+        cell = CellMlp(size, 3, name="classifier")(start, centre, end, size.cells).swapaxes(0, 1)
+        concepts = CellMlp(size, size.embedding, name="event_concept")(start, tokens, end, size.cells)
+        agreement = losses.cosine(concepts, mlp(size.embedding, "query_concept", first_word))
+        events = CellMlp(size, size.embedding, name="event_projection")(start, tokens, end, size.cells)
+        query = mlp(size.embedding, "query_projection", first_word)
         boundaries = [mlp(1, "start", start), mlp(1, "end", end), mlp(1, "centre", centre)]
         masked_words = Dropout(size.dropout)(encoding.masked_words)
         return MapOutputs(
-            logits=0.8 * cell[..., 2] + 0.2 * similarity,
+            logits=0.8 * cell[..., 2].astype(jnp.float32) + 0.2 * agreement,
             offsets=cell[..., :2],
             boundaries=jnp.stack(boundaries, axis=1)[..., 0],
-            events=CellMlp(size, size.embedding, name="event_projection")(start, tokens, end, size.cells),
-            query=mlp(size.embedding, "query_projection", first_word),
+            similarity=losses.cosine(events, query),
+            event=jnp.sum(jnp.where(size.target_cell(moment).T[..., None], events, 0), axis=0),
+            query=query,
             word_logits=mlp(size.word_classes, "word_classifier", masked_words),
         )

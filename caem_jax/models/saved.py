@@ -17,13 +17,10 @@ def flat_weights(params: Params) -> dict[str, np.ndarray]:
 def restore_model(saved: SavedModel) -> tuple[Counterfactual, Params]:
     model = build_model(saved.config, saved.sizes)
     expected = {
-        name: leaf.shape
-        for name, leaf in traverse_util.flatten_dict(param_shapes(model, saved.sizes), sep="/").items()
+        name: leaf.shape for name, leaf in traverse_util.flatten_dict(param_shapes(model, saved.sizes), sep="/").items()
     }
     actual = {name: array.shape for name, array in saved.weights.items()}
     if wrong := sorted(name for name in expected | actual if expected.get(name) != actual.get(name)):
         details = (f"{name} (expected {expected.get(name)}, found {actual.get(name)})" for name in wrong)
-        raise CaemError(
-            f"The weights do not fit the model's config: {some_of(details, 3)}. Export the model again."
-        )
+        raise CaemError(f"The weights do not fit the model's config: {some_of(details, 3)}. Export the model again.")
     return model, traverse_util.unflatten_dict(saved.weights, sep="/")

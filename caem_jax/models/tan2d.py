@@ -26,7 +26,7 @@ class Encoding(NamedTuple):
 
 class Outputs(NamedTuple):
     logits: Float[Array, "b c"]
-    events: Float[Array, "b c h"]
+    event: Float[Array, "b h"]
     query: Float[Array, "b h"]
 
 
@@ -46,24 +46,22 @@ class Tan2d(Backbone):
     def cells(self) -> Int[np.ndarray, "c 2"]:
         return candidates.sparse_clip_pairs(self.clips)
 
+    @property
+    def spans(self) -> Float[Array, "1 c 2"]:
+        return jnp.asarray((self.cells + np.array([0, 1])) / self.clips, jnp.float32)[None]
+
     def encoder(self, name: str) -> nn.Module:
         return Encoder(self, name=name)
 
     def head(self, name: str) -> nn.Module:
-        return Head(name=name)
+        return Head(self, name=name)
 
     def losses(self, outputs: Outputs, labels: Labels) -> dict[str, Float[Array, "*b"]]:
-        iou = span_iou(jnp.asarray(self.anchors(outputs)), jnp.asarray(labels.moment)[:, None])
+        iou = span_iou(self.spans, jnp.asarray(labels.moment)[:, None])
         return {"overlap": losses.overlap_loss(outputs.logits, jnp.clip(2 * iou - 1, 0, 1))}
 
-    def event_embedding(self, outputs: Outputs, moment: Float[Array, "b 2"]) -> Float[Array, "b h"]:
-        return losses.target_event(
-            outputs.events, span_iou(jnp.asarray(self.anchors(outputs)), moment[:, None])
-        )
-
     def propose(self, outputs: Outputs) -> Proposals:
-        spans = jnp.asarray((self.cells + np.array([0, 1])) / self.clips, jnp.float32)
-        return Proposals(jnp.broadcast_to(spans, (*outputs.logits.shape, 2)), jax.nn.sigmoid(outputs.logits))
+        return Proposals(jnp.broadcast_to(self.spans, (*outputs.logits.shape, 2)), jax.nn.sigmoid(outputs.logits))
 
 
 def max_pooled_map(clips: Float[Array, "b n h"]) -> Float[Array, "b n n h"]:
@@ -118,6 +116,10 @@ class Encoder(nn.Module):
 
 
 class Head(nn.Module):
+    size: Tan2d
+
     @nn.compact
-    def __call__(self, encoding: Encoding) -> Outputs:
-        return Outputs(Dense(1, name="classifier")(encoding.events)[..., 0], *encoding)
+    def __call__(self, encoding: Encoding, moment: Float[Array, "b 2"]) -> Outputs:
+        target = losses.best_cell(span_iou(self.size.spans, moment[:, None]))
+        event = jnp.sum(jnp.where(target[..., None], encoding.events, 0), axis=1)
+        return Outputs(Dense(1, name="classifier")(encoding.events)[..., 0], event, encoding.query)

@@ -31,14 +31,12 @@ class Outputs(NamedTuple):
     start_logits: Float[Array, "b t"]
     end_logits: Float[Array, "b t"]
     highlight_logits: Float[Array, "b t"]
-    clips: Float[Array, "b t h"]
+    event: Float[Array, "b h"]  # the mean of the moment's query-aware clips
     query: Float[Array, "b h"]
     length: Int[Array, " b"]
 
 
-def clip_range(
-    moment: Float[Array, "b 2"], length: Int[Array, " b"]
-) -> tuple[Int[Array, " b"], Int[Array, " b"]]:
+def clip_range(moment: Float[Array, "b 2"], length: Int[Array, " b"]) -> tuple[Int[Array, " b"], Int[Array, " b"]]:
     """The first and last clip: the clip edges nearest to the moment's ends, at least one clip apart."""
     edges = jnp.round(moment * length[:, None]).astype(jnp.int32)
     first = jnp.minimum(edges[:, 0], length - 1)
@@ -81,11 +79,6 @@ class VslNet(Backbone):
             "highlight": losses.masked_mean(errors, layers.length_mask(outputs.length, self.clips)),
         }
 
-    def event_embedding(self, outputs: Outputs, moment: Float[Array, "b 2"]) -> Float[Array, "b h"]:
-        """The mean of the moment's query-aware clips."""
-        inside = _between(*clip_range(moment, outputs.length), self.clips)[..., None]
-        return jnp.sum(outputs.clips * inside, axis=1) / inside.sum(axis=1)
-
     def propose(self, outputs: Outputs) -> Proposals:
         first, last = self.cells.T
         scores = jax.nn.softmax(outputs.start_logits)[:, first] * jax.nn.softmax(outputs.end_logits)[:, last]
@@ -99,12 +92,8 @@ class ConvolutionBlock(nn.Module):
     size: VslNet
 
     @nn.compact
-    def __call__(
-        self, x: Float[Array, "b n h"], mask: Bool[Array, "b n"]
-    ) -> tuple[Float[Array, "b n h"], None]:
-        local = layers.DepthwiseConvolution(self.size.kernel, name="filter")(
-            layer_norm(x, "norm") * mask[..., None]
-        )
+    def __call__(self, x: Float[Array, "b n h"], mask: Bool[Array, "b n"]) -> tuple[Float[Array, "b n h"], None]:
+        local = layers.DepthwiseConvolution(self.size.kernel, name="filter")(layer_norm(x, "norm") * mask[..., None])
         return x + Dropout(self.size.dropout)(nn.relu(Dense(self.size.hidden, name="mix")(local))), None
 
 
@@ -118,9 +107,7 @@ class FeatureEncoder(nn.Module):
         x += self.param("positions", nn.initializers.normal(0.02), shape)[None, : x.shape[1]].astype(x.dtype)
         x, _ = layers.stacked(ConvolutionBlock, size.layers)(size, name="convolutions")(x, mask)
         qkv = Dense(3 * size.hidden, name="qkv")(Dropout(size.dropout)(layer_norm(x, "attention_norm")))
-        mixed = layers.Attention(size.heads, size.dropout, name="attention")(
-            [jnp.split(qkv, 3, axis=-1)], mask
-        )
+        mixed = layers.Attention(size.heads, size.dropout, name="attention")([jnp.split(qkv, 3, axis=-1)], mask)
         x += Dropout(size.dropout)(mixed)
         output = Dense(size.hidden, name="output")(Dropout(size.dropout)(layer_norm(x, "output_norm")))
         return x + Dropout(size.dropout)(output)
@@ -137,9 +124,7 @@ class CharacterEncoder(nn.Module):
         pooled = []
         for width in (1, 2, 3, 4):
             windows = jnp.concatenate([padded[:, :, tap : tap + count] for tap in range(width)], axis=-1)
-            pooled.append(
-                jnp.max(nn.relu(Dense(10 * width, name=f"width_{width}")(windows)) * present, axis=2)
-            )
+            pooled.append(jnp.max(nn.relu(Dense(10 * width, name=f"width_{width}")(windows)) * present, axis=2))
         return jnp.concatenate(pooled, axis=-1)
 
 
@@ -155,9 +140,7 @@ class Encoder(nn.Module):
         size = self.size
         clip_mask = layers.length_mask(video.length, size.clips)
         word_mask = layers.length_mask(text.length, text.vectors.shape[1])
-        spelling = CharacterEncoder(size.character_embedding, name="characters")(
-            text.characters, text.vectors.dtype
-        )
+        spelling = CharacterEncoder(size.character_embedding, name="characters")(text.characters, text.vectors.dtype)
         words = Dropout(size.dropout)(jnp.concatenate([text.vectors, spelling], axis=-1))
         encode = FeatureEncoder(size, name="features")
         q = encode(Dense(size.hidden, name="word_input")(words), word_mask)
@@ -171,9 +154,7 @@ class Encoder(nn.Module):
         a, b = over_words @ q, over_words @ (over_clips.swapaxes(1, 2) @ v)
         fused = Dense(size.hidden, name="fuse")(jnp.concatenate([v, a, v * a, v * b], axis=-1))
 
-        sentence = jnp.sum(
-            q * _masked_softmax(Dense(1, name="pool")(q), word_mask[..., None], axis=1), axis=1
-        )
+        sentence = jnp.sum(q * _masked_softmax(Dense(1, name="pool")(q), word_mask[..., None], axis=1), axis=1)
         joined = jnp.concatenate([fused, jnp.broadcast_to(sentence[:, None], fused.shape)], axis=-1)
         return Encoding(Dense(size.hidden, name="join")(joined), sentence, jnp.asarray(video.length))
 
@@ -182,7 +163,7 @@ class Head(nn.Module):
     size: VslNet
 
     @nn.compact
-    def __call__(self, encoding: Encoding) -> Outputs:
+    def __call__(self, encoding: Encoding, moment: Float[Array, "b 2"]) -> Outputs:
         size = self.size
         mask = layers.length_mask(encoding.length, size.clips)
         highlight = Dense(1, name="highlight")(encoding.clips)
@@ -192,4 +173,6 @@ class Head(nn.Module):
             state = encode(state, mask)
             both = jnp.concatenate([layer_norm(state, f"{name}_norm"), x], axis=-1)
             logits.append(jnp.where(mask, layers.Mlp(size.hidden, 1, 0.0, name=name)(both)[..., 0], MASKED))
-        return Outputs(logits[0], logits[1], highlight[..., 0], *encoding)
+        inside = _between(*clip_range(moment, encoding.length), size.clips)[..., None]
+        event = jnp.sum(encoding.clips * inside, axis=1) / inside.sum(axis=1)
+        return Outputs(logits[0], logits[1], highlight[..., 0], event, encoding.query, encoding.length)

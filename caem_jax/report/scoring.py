@@ -21,9 +21,7 @@ def score_file(
     """Every query's scores, and an account of how the predictions were matched."""
     queries, depth = annotations.queries, max(metrics.RANKS)
     if not queries[0].windows:
-        raise CaemError(
-            f"{annotations.path} has no true times, so nothing can be scored. Give a labelled split."
-        )
+        raise CaemError(f"{annotations.path} has no true times, so nothing can be scored. Give a labelled split.")
     matching = match(annotations, read_predictions(path), path)
     spans, missing, unsorted = np.full((len(queries), depth, 2), np.nan), 0, 0
     for row, query in enumerate(queries):
@@ -38,9 +36,7 @@ def score_file(
     )
     notes = []
     if unsorted:
-        notes.append(
-            f"{unsorted:,} predictions are not listed by falling score; the listed order is the ranking."
-        )
+        notes.append(f"{unsorted:,} predictions are not listed by falling score; the listed order is the ranking.")
     if np.nanmax(spans, initial=0) <= 1 < np.median([query.windows[0][1] for query in queries]):
         notes.append("No predicted time is above 1. Times must be seconds, not fractions of the video.")
     account = {
@@ -62,9 +58,7 @@ def score_report(
     def with_intervals(scores: metrics.PerQuery) -> dict[str, Any]:
         return metrics.summarise(scores) | {"interval": metrics.bootstrap(scores, videos)}
 
-    (first, account), *others = (
-        score_file(annotations, path, inclusive=inclusive, clip=clip) for path in paths
-    )
+    (first, account), *others = (score_file(annotations, path, inclusive=inclusive, clip=clip) for path in paths)
     report = with_intervals(first) | account
     report |= {
         "annotations": str(annotations.path),
@@ -105,10 +99,6 @@ def describe_scores(report: dict[str, Any]) -> str:
     if report["dropped"]:
         lines.append(f"Dropped: {some_of(report['dropped'])}")
     for account in (scores for scores in columns.values() if "matched_by" in scores):
-        lines.append(
-            "{predictions}: matched by {matched_by}; {missing:,} missing, {unused:,} unused".format(**account)
-        )
+        lines.append("{predictions}: matched by {matched_by}; {missing:,} missing, {unused:,} unused".format(**account))
         lines += account["notes"]
-    return "\n".join(
-        [*lines, "Conventions:", *(f"  {name}: {rule}" for name, rule in report["conventions"].items())]
-    )
+    return "\n".join([*lines, "Conventions:", *(f"  {name}: {rule}" for name, rule in report["conventions"].items())])

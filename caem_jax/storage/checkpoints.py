@@ -28,9 +28,7 @@ def wait_for_all_processes(name: str) -> None:
 @jax.jit
 def _checksum(tree: Any) -> jax.Array:
     """The sum of all bits modulo 2³², the same under any sharding. Orbax would not notice flipped ones."""
-    return jnp.stack(
-        [jax.lax.bitcast_convert_type(leaf, jnp.uint32).sum() for leaf in jax.tree.leaves(tree)]
-    ).sum()
+    return jnp.stack([jax.lax.bitcast_convert_type(leaf, jnp.uint32).sum() for leaf in jax.tree.leaves(tree)]).sum()
 
 
 class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
@@ -79,15 +77,13 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         """`target` gives shapes and shardings, so any topology can read any checkpoint."""
         record = files.read_versioned_json(self._folder / str(step) / "record" / "metadata", FORMAT_VERSION)
         try:
-            arrays = self._manager.restore(
-                step, args=ocp.args.Composite(arrays=ocp.args.StandardRestore(target))
-            )["arrays"]
+            arrays = self._manager.restore(step, args=ocp.args.Composite(arrays=ocp.args.StandardRestore(target)))[
+                "arrays"
+            ]
             if int(_checksum(arrays)) != record["checksum"]:
                 raise ValueError("its checksum does not match")
         except Exception as error:
-            raise CaemError(
-                f"{self._folder / str(step)} is damaged ({str(error)[:200]}). Use another step."
-            ) from error
+            raise CaemError(f"{self._folder / str(step)} is damaged ({str(error)[:200]}). Use another step.") from error
         return arrays, record
 
     def restore_newest(self, target: Any) -> tuple[Any, dict[str, Any]] | None:

@@ -1,6 +1,7 @@
 """The layout of a run folder, and the rule that one folder holds one run."""
 
 import contextlib
+import json
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -11,7 +12,7 @@ from caem_jax.errors import CaemError
 FORMAT_VERSION = 1
 
 # These change no result, so they may differ when a run resumes. Paths are compared by their content.
-_FREE_KEYS = {
+FREE_KEYS = {
     "name",
     "data.cache_gb",
     "data.threads",
@@ -57,6 +58,17 @@ class RunFolder:
             {k: v for k, v in stored.items() if k not in ("format_version", "fingerprints")}
         )
 
+    def fingerprints(self) -> dict[str, str]:
+        return self._stored()["fingerprints"]
+
+    def log(self) -> list[dict[str, Any]]:
+        """The log's records, less a line that a kill cut short."""
+        records = []
+        for line in self.log_file.read_text().splitlines() if self.log_file.exists() else ():
+            with contextlib.suppress(ValueError):
+                records.append(json.loads(line))
+        return records
+
     def metrics(self) -> dict[str, Any]:
         self._stored()
         if not self.finished:
@@ -70,12 +82,8 @@ class RunFolder:
         if not self.config_file.exists():
             return
         old, new = (configuration.flatten(values.to_dict()) for values in (self.config(), config))
-        changed = [
-            key
-            for key, value in self._stored()["fingerprints"].items()
-            if (fingerprints or {}).get(key, value) != value
-        ]
-        keys = [key for key in new if old[key] != new[key] and key not in _FREE_KEYS]
+        changed = [key for key, value in self.fingerprints().items() if (fingerprints or {}).get(key, value) != value]
+        keys = [key for key in new if old[key] != new[key] and key not in FREE_KEYS]
         if changed or set(keys) - set(configuration.PATH_KEYS):
             differences = [f"{key} ({old[key]!r} there, {new[key]!r} here)" for key in keys]
             differences += [f"the content of data.{name}" for name in changed]

@@ -34,6 +34,4 @@ def load(path: files.Path) -> Any:
 def save(path: files.PathLike, arrays: Mapping[str, np.ndarray]) -> None:
     torch = import_extra("torch", "torch", f"Writing {path}")
     with files.atomic_file(path) as partial, partial.open("wb") as file:
-        torch.save(
-            {name: torch.from_numpy(np.array(array, order="C")) for name, array in arrays.items()}, file
-        )
+        torch.save({name: torch.from_numpy(np.array(array, order="C")) for name, array in arrays.items()}, file)

@@ -37,17 +37,13 @@ def median_seconds(work: Callable[[], Any], repeats: int) -> float:
 
 def matmul_gflops() -> float:
     matrix = jax.device_put(np.random.default_rng(0).standard_normal((MATMUL_SIZE, MATMUL_SIZE), np.float32))
-    return (
-        2 * MATMUL_SIZE**3 / median_seconds(functools.partial(jax.jit(jnp.matmul), matrix, matrix), 15) / 1e9
-    )
+    return 2 * MATMUL_SIZE**3 / median_seconds(functools.partial(jax.jit(jnp.matmul), matrix, matrix), 15) / 1e9
 
 
 def peak_memory_gb() -> float:
     if jax.default_backend() != "cpu":
         return max(device.memory_stats()["peak_bytes_in_use"] for device in jax.local_devices()) / 1e9
-    return (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-    )
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
 def run_benchmark(config: ConfigDict, inputs: dict[str, int], repeats: int) -> dict[str, Any]:
@@ -71,9 +67,7 @@ def run_benchmark(config: ConfigDict, inputs: dict[str, int], repeats: int) -> d
         return state
 
     train_seconds = median_seconds(train, repeats)
-    propose = jax.jit(
-        functools.partial(trainer.model.apply, method="propose"), out_shardings=placement.replicated
-    )
+    propose = jax.jit(functools.partial(trainer.model.apply, method="propose"), out_shardings=placement.replicated)
     arguments = (
         {"params": trainer.gather(state.params)},
         Video(batch.video.tokens[0], batch.video.length[0]),

@@ -17,13 +17,9 @@ from caem_jax.models.build import build_model
 from caem_jax.storage.model_folder import Sizes
 
 
-def video_store(
-    config: ConfigDict, sizes: Sizes, read: Callable[[str], pooling.Sums], videos: int
-) -> VideoStore:
+def video_store(config: ConfigDict, sizes: Sizes, read: Callable[[str], pooling.Sums], videos: int) -> VideoStore:
     sampling = build_model(config, sizes).backbone.sampling
-    return VideoStore(
-        read, sampling, width=sizes.feature_width, videos=videos, budget_gb=config.data.cache_gb
-    )
+    return VideoStore(read, sampling, width=sizes.feature_width, videos=videos, budget_gb=config.data.cache_gb)
 
 
 def batch_settings(config: ConfigDict, sizes: Sizes) -> BatchSettings:

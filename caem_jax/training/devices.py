@@ -72,9 +72,7 @@ def describe_devices() -> str:
 
 
 def warn_of_idle_gpu(device_folder: pathlib.Path = pathlib.Path("/dev")) -> None:
-    if jax.default_backend() == "cpu" and any(
-        any(device_folder.glob(name)) for name in ("nvidia[0-9]*", "kfd")
-    ):
+    if jax.default_backend() == "cpu" and any(any(device_folder.glob(name)) for name in ("nvidia[0-9]*", "kfd")):
         logger.warning(
             "This machine has a GPU, but JAX runs on the CPU. "
             'Install the cuda extra (pip install ".[cuda]" in a checkout), and check JAX_PLATFORMS.'
@@ -84,9 +82,7 @@ def warn_of_idle_gpu(device_folder: pathlib.Path = pathlib.Path("/dev")) -> None
 class Placement:
     """Batches are split over one axis of all devices. Weights are copied to each, or split too."""
 
-    def __init__(
-        self, batch_size: int, shard_weights: bool = False, devices: Sequence[Any] | None = None
-    ) -> None:
+    def __init__(self, batch_size: int, shard_weights: bool = False, devices: Sequence[Any] | None = None) -> None:
         # By process, so that each one's share of a batch is contiguous.
         devices = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
         if batch_size % (count := len(devices)):
@@ -107,9 +103,7 @@ class Placement:
         self.batch = Batch(Video(views, views), self.inputs[1], Labels(views, views, rows, rows, rows))  # type: ignore[arg-type]
 
     def along(self, axis: int | None) -> NamedSharding:
-        return NamedSharding(
-            self.mesh, PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS)
-        )
+        return NamedSharding(self.mesh, PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS))
 
     def for_weights(self, shapes: Any) -> Any:
         """With `shard_weights`, each large array is split along its longest axis that divides evenly."""
@@ -125,9 +119,7 @@ class Placement:
 
 def put(local: Any, shardings: Any) -> Any:
     """Global arrays, from this process's share of each."""
-    return jax.tree.map(
-        lambda x, sharding: jax.make_array_from_process_local_data(sharding, x), local, shardings
-    )
+    return jax.tree.map(lambda x, sharding: jax.make_array_from_process_local_data(sharding, x), local, shardings)
 
 
 def with_shardings(shapes: Any, shardings: Any) -> Any:

@@ -75,9 +75,7 @@ class Evaluator:
             branches = jax.tree.map(functools.partial(np.take, indices=range(len(rows)), axis=1), branches)
             for result, weight in zip(ranked, weights, strict=True):
                 spans, scores = fuse(branches, weight, self.config.caf.offsets)
-                top = rank_moments(
-                    np.asarray(spans), np.asarray(scores), durations[rows], self.config.eval.nms, TOP_K
-                )
+                top = rank_moments(np.asarray(spans), np.asarray(scores), durations[rows], self.config.eval.nms, TOP_K)
                 result[rows, : top.shape[1]] = top
         return ranked
 
@@ -92,9 +90,7 @@ def validation_scores(
 ) -> dict[str, float]:
     """The usual scores, and an mIoU that counts each query by how rare its position is in training."""
     scores = score_ranked(ranked, queries)
-    balanced = np.average(
-        scores["mIoU"], weights=positions.rarity(positions.fractions(queries), train_density)
-    )
+    balanced = np.average(scores["mIoU"], weights=positions.rarity(positions.fractions(queries), train_density))
     return metrics.summarise(scores) | {"balanced_mIoU": float(balanced)}
 
 
@@ -106,9 +102,7 @@ def blind_baselines(train: Sequence[Query], tests: dict[str, list[Query]]) -> di
     }
 
     def scores(window: tuple[float, float], queries: list[Query]) -> dict[str, float]:
-        return metrics.summarise(
-            score_ranked(np.array([[np.multiply(window, q.duration)] for q in queries]), queries)
-        )
+        return metrics.summarise(score_ranked(np.array([[np.multiply(window, q.duration)] for q in queries]), queries))
 
     return {
         name: {

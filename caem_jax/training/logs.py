@@ -12,15 +12,6 @@ from caem_jax import files
 from caem_jax.storage.run_folder import RunFolder
 
 
-def read_log(run: RunFolder) -> list[dict[str, Any]]:
-    """The log's records, less a line that a kill cut short."""
-    records = []
-    for line in run.log_file.read_text().splitlines() if run.log_file.exists() else ():
-        with contextlib.suppress(ValueError):
-            records.append(json.loads(line))
-    return records
-
-
 class RunLog(contextlib.AbstractContextManager["RunLog"]):
     """Starts at `step`, and forgets what a killed run logged after it."""
 
@@ -43,11 +34,9 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
             **style,
         )
         if active:
-            self._records = [record for record in read_log(run) if record["step"] <= step]
+            self._records = [record for record in run.log() if record["step"] <= step]
             self.flush()
-            self._board = tensorboardX.SummaryWriter(
-                str(run.path / "tensorboard"), purge_step=step + 1, flush_secs=10
-            )
+            self._board = tensorboardX.SummaryWriter(str(run.path / "tensorboard"), purge_step=step + 1, flush_secs=10)
 
     def __exit__(self, *_: object) -> None:
         self._bar.close()
@@ -68,9 +57,7 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
             with open(self._run.log_file, "a") as file:
                 file.write(json.dumps(self._records[-1]) + "\n")
         for name, value in values.items():
-            self._board.add_scalar(
-                f"{split}/{name.replace('@', '_at_').replace(',IoU=', '_IoU_')}", value, step
-            )
+            self._board.add_scalar(f"{split}/{name.replace('@', '_at_').replace(',IoU=', '_IoU_')}", value, step)
 
     def flush(self) -> None:
         """Rewrites the file whole, which is the only way to write to a bucket."""

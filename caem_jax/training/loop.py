@@ -89,9 +89,7 @@ class Loop:
 
     def _train_from(self, start: int, should_stop: Callable[[int], bool]) -> None:
         every, unread = self._config.train.checkpoint_every, []
-        with contextlib.closing(
-            prefetch(self._load, start, self._total, self._config.data.threads)
-        ) as batches:
+        with contextlib.closing(prefetch(self._load, start, self._total, self._config.data.threads)) as batches:
             for step, batch in enumerate(batches, start + 1):
                 self._state, report = self._trainer.step(self._state, batch)
                 unread.append((step, report))
@@ -106,17 +104,13 @@ class Loop:
                     self._save(step)
                 if stopping:
                     self._checkpoints.wait()
-                    raise Stopped(
-                        f"Stopped and saved at step {step} of {self._total}. Run the same command to resume."
-                    )
+                    raise Stopped(f"Stopped and saved at step {step} of {self._total}. Run the same command to resume.")
 
     def _record(self, step: int, report: dict[str, jax.Array]) -> None:
         values = {name: float(value) for name, value in jax.device_get(report).items()}
         if not all(map(math.isfinite, values.values())):
             steps = self._checkpoints.steps()
-            kept = (
-                f"The checkpoint of step {steps[-1]} is kept" if steps else "No checkpoint had been written"
-            )
+            kept = f"The checkpoint of step {steps[-1]} is kept" if steps else "No checkpoint had been written"
             raise Diverged(
                 f"The loss or its gradient is not finite at step {step}. {kept} in {self._run.path}. "
                 "Lower train.learning_rate or set train.clip_norm, in a new --workdir."

@@ -62,9 +62,7 @@ class Reevaluation:
         """The asked splits, or else every test split."""
         for split in asked:
             if split not in self.corpus.splits:
-                raise CaemError(
-                    f"This data has no split {split!r}. Choose among {', '.join(self.corpus.splits)}."
-                )
+                raise CaemError(f"This data has no split {split!r}. Choose among {', '.join(self.corpus.splits)}.")
         return list(asked) or self.corpus.tests or [list(self.corpus.splits)[-1]]
 
     def evaluate(self, asked: Sequence[str] = ()) -> Results:

@@ -32,9 +32,7 @@ def evaluate_splits(
         queries = corpus.splits[split]
         ranked[split], *others = evaluator.rank(params, queries, [config.caf.weight, *grid])
         if queries[0].windows:
-            scores[split], *curve = (
-                metrics.summarise(score_ranked(top, queries)) for top in (ranked[split], *others)
-            )
+            scores[split], *curve = (metrics.summarise(score_ranked(top, queries)) for top in (ranked[split], *others))
             curves[split] = dict(zip(map(str, grid), curve, strict=True))
     train = corpus.splits.get("train")
     labelled = {split: corpus.splits[split] for split in scores}
@@ -69,9 +67,7 @@ def discount_ratios(scores: dict[str, dict[str, float]]) -> dict[str, dict[str, 
 
 def write_predictions(run: run_folder.RunFolder, corpus: Corpus, results: Results) -> None:
     for split, ranked in results.ranked.items():
-        files.write_json_lines(
-            run.predictions(split), predictions.prediction_lines(corpus.splits[split], ranked)
-        )
+        files.write_json_lines(run.predictions(split), predictions.prediction_lines(corpus.splits[split], ranked))
 
 
 def keep_for_report(evaluator: Evaluator, params: Params, corpus: Corpus, results: Results) -> dict[str, Any]:
@@ -79,7 +75,5 @@ def keep_for_report(evaluator: Evaluator, params: Params, corpus: Corpus, result
     return {
         "format_version": run_folder.FORMAT_VERSION,
         "cells": evaluator.model.backbone.cells.tolist(),
-        "queries": {
-            s: examples.extreme_queries(evaluator, params, corpus.splits[s], results.ranked[s]) for s in shown
-        },
+        "queries": {s: examples.extreme_queries(evaluator, params, corpus.splits[s], results.ranked[s]) for s in shown},
     }

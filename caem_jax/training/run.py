@@ -61,9 +61,7 @@ def train_and_evaluate(config: ConfigDict, workdir: files.PathLike) -> dict[str,
             return run.metrics()
         logger.info("Training %s on %s, in %s", config.name, devices.describe_devices(), run.path)
         devices.warn_of_idle_gpu()
-        return _fit_and_score(
-            data, batches, blank, Trainer(config, sizes, batches.steps_per_epoch, placement), run
-        )
+        return _fit_and_score(data, batches, blank, Trainer(config, sizes, batches.steps_per_epoch, placement), run)
 
 
 def _fit_and_score(
@@ -77,9 +75,7 @@ def _fit_and_score(
     )
 
     def validate(weights: Params) -> dict[str, float]:
-        return validation_scores(
-            evaluator.rank(trainer.gather(weights), val, [config.caf.weight])[0], val, density
-        )
+        return validation_scores(evaluator.rank(trainer.gather(weights), val, [config.caf.weight])[0], val, density)
 
     best = Loop(config, trainer, batches, validate, run).fit()
     weights = trainer.gather(best.weights)
@@ -97,9 +93,7 @@ def _fit_and_score(
     if devices.is_first_process():
         origin = blank.origin | {"selection": selection, "notes": summary["notes"]}
         save_model(
-            dataclasses.replace(
-                blank, weights=flat_weights(weights), scores=summary["splits"], origin=origin
-            ),
+            dataclasses.replace(blank, weights=flat_weights(weights), scores=summary["splits"], origin=origin),
             run.model,
         )
         results.write_predictions(run, corpus, scored)

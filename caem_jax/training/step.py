@@ -73,9 +73,7 @@ class Trainer:
         for_weights, for_dropout = (jax.random.fold_in(jax.random.key(seed), use) for use in range(2))
         params = init_params(self.model, self._sizes, for_weights)
         average = params if self._average_steps else None
-        return TrainState(
-            jnp.int32(0), jax.random.key_data(for_dropout), params, self._optimizer.init(params), average
-        )
+        return TrainState(jnp.int32(0), jax.random.key_data(for_dropout), params, self._optimizer.init(params), average)
 
     def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Float[Array, ""]]]:
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)

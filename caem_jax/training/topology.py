@@ -26,9 +26,7 @@ def traced_step(config: ConfigDict, inputs: dict[str, int], chips: Any = None) -
     placement = devices.Placement(config.train.batch_size, config.train.shard_weights, chips)
     sizes, batches = made_up_batches(config, **inputs)
     trainer = Trainer(config, sizes, batches.steps_per_epoch, placement)
-    return trainer.step.trace(
-        trainer.abstract_state, devices.with_shardings(batches.batch(0), placement.batch)
-    )
+    return trainer.step.trace(trainer.abstract_state, devices.with_shardings(batches.batch(0), placement.batch))
 
 
 def count_collectives(hlo: str) -> dict[str, dict[str, float]]:
@@ -37,9 +35,7 @@ def count_collectives(hlo: str) -> dict[str, dict[str, float]]:
     # An asynchronous collective is printed once for each of its phases, under one channel.
     for shapes, kind, is_start, _ in {match[3]: match for match in _COLLECTIVE.findall(hlo)}.values():
         arrays = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", shapes)
-        sizes = [
-            int(bits or 8) / 8 * math.prod(map(int, filter(None, dims.split(",")))) for bits, dims in arrays
-        ]
+        sizes = [int(bits or 8) / 8 * math.prod(map(int, filter(None, dims.split(",")))) for bits, dims in arrays]
         found[kind]["count"] += 1
         found[kind]["megabytes"] += (max(sizes) if is_start and kind != "all-reduce" else sum(sizes)) / 1e6
     return dict(found)
@@ -53,9 +49,7 @@ def compile_for_tpu(config: ConfigDict, inputs: dict[str, int], topology: str) -
     try:
         chips = topologies.get_topology_desc(topology, "tpu").devices
     except (RuntimeError, ValueError) as error:
-        raise CaemError(
-            f"{topology!r} is no TPU topology ({str(error)[:200]}). Give one such as v5e:2x4."
-        ) from error
+        raise CaemError(f"{topology!r} is no TPU topology ({str(error)[:200]}). Give one such as v5e:2x4.") from error
     start = time.perf_counter()
     traced = traced_step(config, inputs, chips)
     try:

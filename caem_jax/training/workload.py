@@ -30,9 +30,7 @@ def made_up_batches(
         str(video): pooling.running_sums(random.standard_normal((rows, feature_width), np.float32), False)
         for video in range(VIDEOS)
     }
-    vocabulary = Vocabulary(
-        [f"w{n}" for n in range(500)], random.standard_normal((500, WORD_WIDTH), np.float32)
-    )
+    vocabulary = Vocabulary([f"w{n}" for n in range(500)], random.standard_normal((500, WORD_WIDTH), np.float32))
     queries = []
     for index in range(max(1024, config.train.batch_size)):
         # A quarter are long events, and half start early enough for the release's rule.

@@ -1,0 +1,29 @@
+"""The `extract` command."""
+
+from caem_jax import files
+from caem_jax.commands import process
+from caem_jax.commands.arguments import Arguments, Parser
+from caem_jax.data.extraction import extract_videos, find_videos
+from caem_jax.errors import some_of
+from caem_jax.video.pretrained import DEFAULT_MODEL
+
+
+def define(parser: Parser) -> None:
+    parser.text("videos", "A folder of video files.", required=True)
+    parser.text("output", "The HDF5 file to write. Videos that it already holds are kept.", required=True)
+    parser.text("encoder", "A SigLIP model: its name on the Hugging Face hub, or a folder.", DEFAULT_MODEL)
+    parser.positive("fps", "Feature rows a second.", 1.0)
+    parser.integer("batch_size", "Frames encoded at once.", 8)
+
+
+def run(args: Arguments) -> None:
+    flags = args.flags
+    videos = find_videos(files.absolute(flags.videos))
+    process.start_jax()
+    from caem_jax.video.extractor import Extractor
+
+    extractor = Extractor(flags.encoder, flags.fps, batch_size=flags.batch_size)
+    extracted, kept, broken = extract_videos(videos, files.absolute(flags.output), extractor)
+    print(f"{flags.output}: {len(extracted)} extracted, {len(kept)} already there, {len(broken)} broken")
+    if broken:
+        print("Broken: " + some_of((path.name for path in broken), 20))
