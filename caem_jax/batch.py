@@ -4,10 +4,8 @@ Axes: v views of a video (one a branch), b batch, t tokens, l words, k masked wo
 """
 
 import dataclasses
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
-from jax import Array
 from jaxtyping import Float, Int
 
 CHARACTERS_PER_WORD = 16
@@ -29,23 +27,23 @@ class Sampling:
 
 
 class Video(NamedTuple):
-    tokens: Float[Array | np.ndarray, "*v b t d"]
-    length: Int[Array | np.ndarray, "*v b"]
+    tokens: Float[Any, "*v b t d"]
+    length: Int[Any, "*v b"]
 
 
 class Text(NamedTuple):
-    vectors: Float[Array | np.ndarray, "b l e"]
-    length: Int[Array | np.ndarray, " b"]
-    characters: Int[Array | np.ndarray, "b l n"]  # UTF-8 bytes; 0 pads
-    masked: Int[Array | np.ndarray, "b k"]  # places of the words to hide; -1 pads
+    vectors: Float[Any, "b l e"]
+    length: Int[Any, " b"]
+    characters: Int[Any, "b l n"]  # UTF-8 bytes; 0 pads
+    masked: Int[Any, "b k"]  # places of the words to hide; -1 pads
 
 
 class Labels(NamedTuple):
-    moment: Float[Array | np.ndarray, "*v b 2"]
-    weight: Float[Array | np.ndarray, "*v b"]
-    video_id: Int[Array | np.ndarray, " b"]
-    event_id: Int[Array | np.ndarray, " b"]
-    word_class: Int[Array | np.ndarray, "b k"]  # of each masked word; -1 pads
+    moment: Float[Any, "*v b 2"]
+    weight: Float[Any, "*v b"]
+    video_id: Int[Any, " b"]
+    event_id: Int[Any, " b"]
+    word_class: Int[Any, "b k"]  # of each masked word; -1 pads
 
 
 class Batch(NamedTuple):

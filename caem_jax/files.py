@@ -5,15 +5,16 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 from etils import epath
 
 from caem_jax.errors import CaemError
 
-Path = epath.Path
+Path: TypeAlias = epath.Path
 PathLike = str | os.PathLike[str]
 
 
@@ -79,10 +80,23 @@ def atomic_file(path: PathLike) -> Iterator[Path]:
                 os.fsync(written.fileno())
         partial.replace(target)
     except OSError as error:
-        error.filename = error.filename if error.filename not in (None, str(partial)) else str(target)
+        if error.errno and error.filename in (None, str(partial)):
+            error.filename = str(target)
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def atomic_local_file(path: PathLike) -> Iterator[str]:
+    """As `atomic_file`, for libraries that can write to a local disk only."""
+    with atomic_file(path) as partial:
+        if not is_remote(partial):
+            yield os.fspath(partial)
+            return
+        with tempfile.NamedTemporaryFile() as local:
+            yield local.name
+            Path(local.name).copy(partial)
 
 
 @contextlib.contextmanager

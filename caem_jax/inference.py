@@ -78,7 +78,8 @@ class Grounder:
         if window is not None and _seconds(window, "window") < duration:
             if window < 2 * duration / len(rows):
                 raise CaemError(
-                    f"A window of {window:g} s holds under two feature rows. Give {2 * duration / len(rows):.3g} s or more."
+                    f"A window of {window:g} s holds under two feature rows. "
+                    f"Give {2 * duration / len(rows):.3g} s or more."
                 )
             size = round(len(rows) * window / duration)
             firsts = (

@@ -97,7 +97,8 @@ def _file_lines(file: dict[str, Any]) -> list[str]:
         )
     if absent := file["videos_without_features"]:
         lines.append(
-            f"  without features: {len(absent):,} videos ({some_of(absent, 3)}), {file['queries_without_features']:,} queries"
+            f"  without features: {len(absent):,} videos ({some_of(absent, 3)}), "
+            f"{file['queries_without_features']:,} queries"
         )
     return lines
 

@@ -41,10 +41,9 @@ def write_demo(folder: files.Path, videos: int, bias: float) -> None:
         duration = round(random.uniform(24, 48), 2)
         instants = (np.arange(round(duration)) + 0.5) / round(duration)
         rows = 0.5 * random.normal(size=FEATURE_WIDTH) + NOISE * random.normal(size=(len(instants), FEATURE_WIDTH))
-        shown = []
-        for (low, high), event in zip(
-            ((0, EARLY_ENDS_BY), (LATE_STARTS_AT, 1)), random.permutation(events), strict=False
-        ):
+        # The two events share no word, so that a masked word leaves the query unambiguous.
+        pair, shown = zip(random.permutation(ACTIONS), random.permutation(THINGS), strict=False), []
+        for (low, high), event in zip(((0, EARLY_ENDS_BY), (LATE_STARTS_AT, 1)), pair, strict=False):
             length = random.uniform(0.15, 0.3)
             start = random.uniform(low, high - length)
             rows[(instants >= start) & (instants < start + length)] += 0.7 * (looks[event[0]] + looks[event[1]])
@@ -53,7 +52,7 @@ def write_demo(folder: files.Path, videos: int, bias: float) -> None:
         return rows.astype(np.float32), {"duration": duration} | shown[0 if is_early else 1]
 
     with (
-        files.atomic_file(folder / FEATURES) as partial,
+        files.atomic_local_file(folder / FEATURES) as partial,
         partial.open("wb") as raw,
         h5py.File(raw, "w") as file,
     ):

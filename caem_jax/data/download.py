@@ -56,13 +56,18 @@ def _copy(url: str, target: files.Path) -> None:
         raise ValueError(f"only {received:,} of {expected:,} bytes arrived")
 
 
+def checksum(remote: Remote, path: files.Path) -> str:
+    """The file's checksum of the kind that `remote` pins."""
+    digest = hashlib.sha256() if remote.sha256 else hashlib.sha1(b"blob %d\0" % path.stat().length)
+    digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
 def _verify(remote: Remote, path: files.Path) -> None:
-    with path.open("rb") as file:
-        if remote.sha256 or remote.git_blob:
-            digest = hashlib.sha256() if remote.sha256 else hashlib.sha1(b"blob %d\0" % path.stat().length)
-            while chunk := file.read(1 << 20):
-                digest.update(chunk)
-            if digest.hexdigest() != (remote.sha256 or remote.git_blob):
-                raise ValueError("its checksum is not the published file's")
-        elif remote.url.endswith(".zip") and not zipfile.is_zipfile(file):
-            raise ValueError("it is not a whole zip archive")
+    if pinned := remote.sha256 or remote.git_blob:
+        if checksum(remote, path) != pinned:
+            raise ValueError("its checksum is not the published file's")
+    elif remote.url.endswith(".zip"):
+        with path.open("rb") as file:
+            if not zipfile.is_zipfile(file):
+                raise ValueError("it is not a whole zip archive")

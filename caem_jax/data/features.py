@@ -228,7 +228,7 @@ def _ids_of(names: list[str], path: files.Path) -> tuple[fields.VideoIds, dict[s
     """Lets `VIDEO__settings` stand for VIDEO, where only one name starts so."""
     heads: dict[str, list[str]] = {}
     for name in names:
-        if len(head := name.partition("__")[0]) > 1:
+        if (head := name.partition("__")[0]) not in ("", "v", name):
             heads.setdefault(head, []).append(name)
     aliases = {head: found[0] for head, found in heads.items() if len(found) == 1} | {name: name for name in names}
     return fields.VideoIds(aliases, path), aliases

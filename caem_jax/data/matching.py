@@ -81,7 +81,8 @@ class _Matcher:
             ):
                 raise self._refuse(
                     prediction,
-                    f"the id {quoted(query.qid)} is {quoted(query.sentence)} of {query.video} in {self._annotations.path}, "
+                    f"the id {quoted(query.qid)} is {quoted(query.sentence)} of {query.video} in "
+                    f"{self._annotations.path}, "
                     "but another query here. Use the annotations that were predicted for, or remove the ids.",
                 )
             if (first := seen.setdefault(query.qid, prediction)) is not prediction:

@@ -65,7 +65,9 @@ def masked_places(
 class TrainBatches:
     """Every host computes the same order and draws, and then loads only its own rows."""
 
-    def __init__(self, queries: Sequence[Query], sentences: Sentences, store: VideoStore, settings: BatchSettings):
+    def __init__(
+        self, queries: Sequence[Query], sentences: Sentences, store: VideoStore, settings: BatchSettings
+    ) -> None:
         self.queries, self.sentences, self.store, self.settings = queries, sentences, store, settings
         self.steps_per_epoch = max(len(queries) // settings.batch_size, 1)
         _, self._video_id, self._per_video = np.unique(

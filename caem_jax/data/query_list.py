@@ -15,7 +15,7 @@ def read_queries(path: files.PathLike) -> list[str]:
         if isinstance(items := values[0][1], list) and all(isinstance(item, str) for item in items):
             values = [(values[0][0], [{"query": item} for item in items])]
         records = layouts.json_records(path, values)
-    elif path.suffix.lower() in (".csv", ".tsv"):
+    elif str(path).lower().endswith((".csv", ".tsv")):
         records = table.read_table(path, content, ("query",))
     else:
         records = lines[1:] if "query" in fields.find_roles((lines[0][1]["query"],)) else lines

@@ -18,7 +18,7 @@ _TIMES = ("start", "end", "duration")
 
 
 def _rows(text: str, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    quoting = csv.QUOTE_MINIMAL if strict else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if strict else csv.QUOTE_NONE
     if strict:
         # The csv module allows spaces before a quoted cell, but not after it.
         text = re.sub(rf'(?<=[^\s"{separator}])" +(?=[{separator}\n])', '"', text)
@@ -47,7 +47,8 @@ def _find_header(path: files.Path, text: str, required: Sequence[str]) -> tuple[
     if found < len(required):
         lacking = [role for role in required if role not in fields.find_roles(names)]
         raise CaemError(
-            f"{path}, line {number}: no column for {', '.join(lacking)} in {quoted(text.split(chr(10), number)[number - 1])}. "
+            f"{path}, line {number}: no column for {', '.join(lacking)} in "
+            f"{quoted(text.split(chr(10), number)[number - 1])}. "
             f"A table needs a header row such as: {','.join(required)}. See docs/formats.md for other layouts."
         )
     return number, separator, names

@@ -33,7 +33,7 @@ def shift(moment: Moment, by: float) -> Edit:
     start, end = moment
     a, b, c = (start, end, end + by) if by >= 0 else (start + by, start, end)
     cuts = ((0.0, a), (b, c), (a, b), (c, 1.0))
-    return Edit(tuple(Piece(low, high, high - low) for low, high in cuts if high > low), (start + by, end + by))
+    return Edit(tuple(Piece(low, high, high - low) for low, high in cuts if high - low > 1e-12), (start + by, end + by))
 
 
 def prepend(moment: Moment, other_event: Moment, length: float) -> Edit:
@@ -41,7 +41,7 @@ def prepend(moment: Moment, other_event: Moment, length: float) -> Edit:
     total = 1 + length
     pieces = (Piece(*other_event, length / total, borrowed=True), Piece(0.0, 1.0, 1 / total))
     moved = ((moment[0] + length) / total, (moment[1] + length) / total)
-    return Edit(tuple(piece for piece in pieces if piece.share > 0), moved, total)
+    return Edit(tuple(piece for piece in pieces if piece.share > 1e-12), moved, total)
 
 
 def counterfactual(rule: str, moment: Moment, amount: float, other_event: Moment | None) -> Edit | None:

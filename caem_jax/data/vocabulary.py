@@ -24,7 +24,9 @@ def padded_length(lengths: Int[np.ndarray, "*n"], longest: int) -> Int[np.ndarra
 class Vocabulary:
     """Word vectors by word. Others are zeros, unless there is an `encoder` to make them."""
 
-    def __init__(self, words: Sequence[str], vectors: Float[np.ndarray, "w e"], encoder: WordEncoder | None = None):
+    def __init__(
+        self, words: Sequence[str], vectors: Float[np.ndarray, "w e"], encoder: WordEncoder | None = None
+    ) -> None:
         self.words, self.vectors, self._encoder = list(words), vectors, encoder
         self._known = dict(zip(words, vectors, strict=True))
 

@@ -113,7 +113,7 @@ def _unpacked(path: files.Path, stack: contextlib.ExitStack) -> IO[bytes]:
     file.seek(0)
     text.refuse_web_page(path, head)
     if head.startswith(b"\x1f\x8b"):
-        return stack.enter_context(gzip.open(file))  # type: ignore[return-value]
+        return stack.enter_context(gzip.open(file))  # type: ignore[arg-type]
     if not head.startswith(b"PK\x03\x04"):
         return file
     archive = stack.enter_context(zipfile.ZipFile(file))

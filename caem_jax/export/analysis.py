@@ -19,7 +19,7 @@ def export_analysis(job: Reevaluation, split: str, path: files.PathLike) -> None
     queries, evaluator, caf = job.corpus.splits[split], job.evaluator, job.saved.config.caf
     ranked, labelled = evaluator.rank(job.params, queries, [caf.weight])[0], bool(queries[0].windows)
     analyse = evaluator.compiled(functools.partial(analyse_batch, evaluator.model, caf.weight, caf.offsets))
-    with files.atomic_file(path) as partial, partial.open("wb") as raw, h5py.File(raw, "w") as file:
+    with files.atomic_local_file(path) as partial, h5py.File(partial, "w") as file:
         file.attrs.update(format_version=FORMAT_VERSION, split=split, model=json.dumps(describe(job.saved)))
         for name, field in {"qid": "qid", "video": "video", "query": "sentence"}.items():
             file.create_dataset(name, data=[str(getattr(query, field)) for query in queries], dtype=h5py.string_dtype())

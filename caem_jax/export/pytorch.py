@@ -56,7 +56,7 @@ class _Link(NamedTuple):
 
     theirs: str
     ours: str
-    index: tuple[int, ...]
+    place: tuple[int, ...]
     shape: tuple[int, ...]  # theirs
 
     @property
@@ -109,7 +109,7 @@ def export_torch(saved: SavedModel, path: files.PathLike) -> None:
         raise CaemError("Only a two-branch :release model fits the authors' layout. Use --format=npz for this one.")
     state = _unlearnt(saved.config, saved.sizes) | saved.spare_weights
     for link in _links({name: array.shape for name, array in saved.weights.items()}):
-        array = saved.weights[link.ours][link.index]
+        array = saved.weights[link.ours][link.place]
         state[link.theirs] = (array.T if link.is_transposed else array).reshape(link.shape)
     torch_file.save(path, {PREFIX + name: array for name, array in state.items()})
 
@@ -189,12 +189,13 @@ def import_torch(checkpoint: files.PathLike, config: ConfigDict, wanted_words: s
         path,
     )
     for link in links:
-        weights[link.ours][link.index] = state[link.theirs].T if link.is_transposed else state[link.theirs]
+        weights[link.ours][link.place] = state[link.theirs].T if link.is_transposed else state[link.theirs]
 
     vocabulary, encoder = load_vocabulary(config, wanted_words)
     if (width := vocabulary.vectors.shape[1]) != sizes.word_width:
         raise CaemError(
-            f"The word vectors have {width} numbers, but {path} needs {sizes.word_width}. Set data.word_vectors to GloVe 840B."
+            f"The word vectors have {width} numbers, but {path} needs {sizes.word_width}. "
+            "Set data.word_vectors to GloVe 840B."
         )
     return SavedModel(
         config,

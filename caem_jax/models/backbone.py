@@ -15,8 +15,8 @@ from caem_jax.batch import Labels, Sampling
 class Proposals(NamedTuple):
     """Spans as fractions of the video, not yet clipped, with scores from 0 to 1."""
 
-    spans: Float[Array | np.ndarray, "*b c 2"]
-    scores: Float[Array | np.ndarray, "*b c"]
+    spans: Float[Any, "*b c 2"]
+    scores: Float[Any, "*b c"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,6 +60,6 @@ class Backbone(abc.ABC):
     def propose(self, outputs: Any) -> Proposals:
         """Decodes outputs into a fixed number of proposals."""
 
-    def anchors(self, outputs: Any) -> Float[Array | np.ndarray, "*b c 2"]:
+    def anchors(self, outputs: Any) -> Float[Any, "*b c 2"]:
         """The proposals' spans before offsets."""
         return self.propose(outputs).spans

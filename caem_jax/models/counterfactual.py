@@ -68,17 +68,17 @@ class Counterfactual(nn.Module):
 
     def loss_terms(self, batch: Batch) -> dict[str, Float[Array, " *branch"]]:
         """Unweighted terms: one value a branch, and one for the consistency between them."""
-        outputs, labels = self(batch.video, batch.text, jnp.asarray(batch.labels.moment)), batch.labels
+        outputs, labels = self(batch.video, batch.text, batch.labels.moment), batch.labels
 
         def of_branch(outputs: Any, labels: Labels) -> dict[str, Array]:
             terms = self.backbone.losses(outputs, labels)
             return {name: jnp.mean(term * labels.weight) if term.ndim else term for name, term in terms.items()}
 
-        by_view = Labels(0, 0, None, None, None)  # type: ignore[arg-type]
+        by_view = Labels(0, 0, None, None, None)
         terms = jax.vmap(of_branch, in_axes=(0, by_view))(outputs, labels)
         if self.branches == 2:
             events = outputs.event
-            event_id = jnp.asarray(labels.event_id)
+            event_id = labels.event_id
             terms["consistency"] = losses.consistency_loss(events[0], events[1], event_id, self.temperature).mean()
         return terms
 

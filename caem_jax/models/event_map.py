@@ -80,7 +80,7 @@ class MapBackbone(Backbone):
         return self.anchors(outputs) * self.clips + (outputs.offsets if self.offsets else 0)
 
     def losses(self, outputs: MapOutputs, labels: Labels) -> dict[str, Float[Array, "*b"]]:
-        fraction = jnp.asarray(labels.moment)
+        fraction = labels.moment
         moment, moved = fraction * self.clips, self._moved(outputs)
         iou = span_iou(self.anchors(outputs), fraction[:, None])
         targets = losses.boundary_targets(moment, self.clips + 1)
@@ -93,14 +93,13 @@ class MapBackbone(Backbone):
             near = jnp.where(near.any(axis=1, keepdims=True), near, losses.best_cell(iou))
             score = losses.score_loss(outputs.logits, moved, moment)
             offset = losses.offset_loss(moved, moment, near)
-        video_id = jnp.asarray(labels.video_id)
         terms = {
             "score": score,
             "boundary": losses.boundary_loss(outputs.boundaries, targets),
             "contrast": losses.contrast_loss(
-                outputs.query, outputs.event, outputs.similarity, iou, video_id, self.temperature
+                outputs.query, outputs.event, outputs.similarity, iou, labels.video_id, self.temperature
             ),
-            "word": losses.word_loss(outputs.word_logits, jnp.asarray(labels.word_class)),
+            "word": losses.word_loss(outputs.word_logits, labels.word_class),
         }
         return terms | ({"offset": offset} if self.offsets else {})
 

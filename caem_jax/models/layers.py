@@ -16,7 +16,7 @@ from caem_jax.models.dropout import Dropout
 MASKED = -1e9
 
 
-def length_mask(length: Int[Array | np.ndarray, " b"], size: int) -> Bool[Array, "b n"]:
+def length_mask(length: Int[Any, " b"], size: int) -> Bool[Array, "b n"]:
     return jnp.arange(size)[None] < length[:, None]
 
 
@@ -27,14 +27,14 @@ def sinusoids(positions: Float[np.ndarray, " n"], width: int) -> Float[np.ndarra
     return np.where(channel % 2 == 0, np.sin(angle), np.cos(angle)).astype(np.float32)[None]
 
 
-def take_places(x: Float[Array, "b l h"], places: Int[Array | np.ndarray, "b k"]) -> Float[Array, "b k h"]:
+def take_places(x: Float[Array, "b l h"], places: Int[Any, "b k"]) -> Float[Array, "b k h"]:
     """Rows of `x` at `places`, and zeros at -1."""
     chosen = jax.nn.one_hot(places, x.shape[1], dtype=x.dtype)
     return jnp.einsum("bkl,blh->bkh", chosen, x, precision="highest")
 
 
 def hide_words(
-    words: Float[Array, "b l h"], places: Int[Array | np.ndarray, "b k"], stand_in: Float[Array, " h"]
+    words: Float[Array, "b l h"], places: Int[Any, "b k"], stand_in: Float[Array, " h"]
 ) -> Float[Array, "b l h"]:
     hidden = (jnp.arange(words.shape[1])[None, :, None] == places[:, None, :]).any(axis=-1)
     return jnp.where(hidden[..., None], stand_in.astype(words.dtype)[None, None], words)

@@ -101,7 +101,7 @@ class Encoder(nn.Module):
 
     @nn.compact
     def __call__(self, video: Video, text: Text) -> Encoding:
-        size, tokens = self.size, jnp.asarray(video.tokens)
+        size, tokens = self.size, video.tokens
         if tokens.shape[-1] != size.hidden:
             tokens = _dense(size.hidden, name="video_input")(tokens)
         words = _dense(size.hidden, name="word_input")(text.vectors)

@@ -57,7 +57,7 @@ class Tan2d(Backbone):
         return Head(self, name=name)
 
     def losses(self, outputs: Outputs, labels: Labels) -> dict[str, Float[Array, "*b"]]:
-        iou = span_iou(self.spans, jnp.asarray(labels.moment)[:, None])
+        iou = span_iou(self.spans, labels.moment[:, None])
         return {"overlap": losses.overlap_loss(outputs.logits, jnp.clip(2 * iou - 1, 0, 1))}
 
     def propose(self, outputs: Outputs) -> Proposals:
@@ -99,7 +99,7 @@ class Encoder(nn.Module):
         bins = nn.relu(Dense(size.hidden, name="video_input")(Dropout(size.dropout)(video.tokens)))
         clips = bins.reshape(-1, size.clips, size.bins // size.clips, size.hidden).mean(axis=2)
 
-        words = jnp.asarray(text.vectors)
+        words = text.vectors
         for layer in range(size.text_layers):
             words = layers.Lstm(size.hidden, name=f"lstm_{layer}")(words)
         query = Dense(size.hidden, name="sentence")(layers.take_places(words, text.length[:, None] - 1)[:, 0])

@@ -69,7 +69,7 @@ class VslNet(Backbone):
         return Head(self, name=name)
 
     def losses(self, outputs: Outputs, labels: Labels) -> dict[str, Float[Array, "*b"]]:
-        first, last = clip_range(jnp.asarray(labels.moment), outputs.length)
+        first, last = clip_range(labels.moment, outputs.length)
         margin = jnp.round(HIGHLIGHT_MARGIN * (last - first + 1)).astype(jnp.int32)
         inside = _between(first - margin, last + margin, self.clips)
         errors = optax.sigmoid_binary_cross_entropy(outputs.highlight_logits, inside) * (1 + inside)
@@ -156,7 +156,7 @@ class Encoder(nn.Module):
 
         sentence = jnp.sum(q * _masked_softmax(Dense(1, name="pool")(q), word_mask[..., None], axis=1), axis=1)
         joined = jnp.concatenate([fused, jnp.broadcast_to(sentence[:, None], fused.shape)], axis=-1)
-        return Encoding(Dense(size.hidden, name="join")(joined), sentence, jnp.asarray(video.length))
+        return Encoding(Dense(size.hidden, name="join")(joined), sentence, video.length)
 
 
 class Head(nn.Module):

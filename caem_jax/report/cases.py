@@ -15,7 +15,7 @@ def query_cases(examples: dict[str, Any], split: str) -> canvas.Figure:
         len(cases), 1 + branches, (11 / (1 + branches), 2.3), width_ratios=[2.2] + [1] * branches
     )
     for (timeline, *maps), case in zip(axes, cases, strict=True):
-        bars = [("truth", *case["truth"], canvas.TRUTH), ("prediction", *case["prediction"], canvas.PREDICTION)]
+        bars: Any = [("truth", *case["truth"], canvas.TRUTH), ("prediction", *case["prediction"], canvas.PREDICTION)]
         draw_bars(timeline, bars, case["duration"])
         title = f"{case['kind']}, IoU {case['iou']:.2f}, {case['video']}: “{case['query']}”"
         timeline.set_title(canvas.literal(title, 66), loc="left", fontsize=10)

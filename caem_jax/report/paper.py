@@ -10,7 +10,7 @@ _R = [(split, f"R@1,IoU={iou}") for iou in (0.5, 0.7) for split in ("test_iid", 
 _R_CG = [(split, f"R@1,IoU={iou}") for iou in (0.5, 0.7) for split in ("test_trivial", "novel_word")]
 
 # Each row is (method, columns, values).
-_ROWS = {
+_ROWS: dict[str, list[tuple[str, list[tuple[str, str]], tuple[float, ...]]]] = {
     "charades_cd": [
         ("CAEM", _DR + _R, (70.22, 60.57, 63.38, 48.72, 43.76, 26.36, 68.53, 54.42, 46.17, 28.29)),
         ("CAEM, no TCA / CAF", _DR, (67.60, 56.20, 58.95, 44.37, 41.85, 23.99)),

@@ -100,7 +100,7 @@ def _run_folders(path: files.Path, depth: int) -> Iterator[RunFolder]:
 
 def load_groups(paths: Sequence[files.PathLike]) -> tuple[list[Group], list[str]]:
     """The groups in or under `paths`, and warnings about them."""
-    folders = {}
+    folders: dict[files.Path, RunFolder] = {}
     for path in map(files.absolute, paths):
         if not (found := list(_run_folders(path, SEARCH_DEPTH)) if path.is_dir() else []):
             raise CaemError(f"There is no run in {path}. Give folders that `train` or `sweep` wrote.")

@@ -70,7 +70,8 @@ def score_report(
     }
     if unknown := sorted({query.video for query in annotations.queries if math.isnan(query.duration)}):
         report["notes"].append(
-            f"No duration is known for {some_of(unknown, 3)}, so ends are not clipped and dR is left out. Give --durations."
+            f"No duration is known for {some_of(unknown, 3)}, so ends are not clipped and dR is left out. "
+            "Give --durations."
         )
     for second, account in others:
         report |= {
@@ -94,7 +95,8 @@ def describe_scores(report: dict[str, Any]) -> str:
     lines = [
         aligned(rows),
         "",
-        f"n = {report['n']:,} queries of {report['videos']:,} videos; {report['clipped']:,} clipped, {len(report['dropped']):,} dropped",
+        f"n = {report['n']:,} queries of {report['videos']:,} videos; "
+        f"{report['clipped']:,} clipped, {len(report['dropped']):,} dropped",
     ]
     if report["dropped"]:
         lines.append(f"Dropped: {some_of(report['dropped'])}")

@@ -69,13 +69,16 @@ class Table(NamedTuple):
     rows: list[list[Cell]]
     notes: list[str]
 
+    def _all_rows(self) -> list[Sequence[Cell]]:
+        return [self.header, *self.rows]
+
     def markdown(self) -> str:
-        lines = ["| " + " | ".join(map(_markdown, row)) + " |" for row in (self.header, *self.rows)]
+        lines = ["| " + " | ".join(map(_markdown, row)) + " |" for row in self._all_rows()]
         lines.insert(1, "|" + "---|" * len(self.header))
         return "\n\n".join([f"### {_markdown(self.title)}", "\n".join(lines), *map(_markdown, self.notes)]) + "\n"
 
     def latex(self) -> str:
-        header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in (self.header, *self.rows))
+        header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in self._all_rows())
         caption = _latex(" ".join([self.title + ".", *self.notes]))
         opening = [
             r"\begin{table*}",

@@ -23,12 +23,12 @@ SMALLEST_SHARDED = 4096
 
 def configure_jax() -> None:
     """Process-wide settings for commands. The library alone never changes them."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "caem_jax" / "xla"
         jax.config.update("jax_compilation_cache_dir", str(cache))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-    if (platforms := jax.config.jax_platforms) and "cpu" not in platforms:
+    if (platforms := jax.config.values["jax_platforms"]) and "cpu" not in platforms:
         jax.config.update("jax_platforms", f"{platforms},cpu")  # TCA draws its numbers there.
 
 
@@ -99,8 +99,8 @@ class Placement:
         own = [place for place, device in enumerate(devices) if device.process_index == jax.process_index()]
         self.share = slice(own[0] * batch_size // count, (own[-1] + 1) * batch_size // count)
         rows, views = self.along(0), self.along(1)
-        self.inputs: Any = (Video(rows, rows), Text(rows, rows, rows, rows))  # type: ignore[arg-type]
-        self.batch = Batch(Video(views, views), self.inputs[1], Labels(views, views, rows, rows, rows))  # type: ignore[arg-type]
+        self.inputs: Any = (Video(rows, rows), Text(rows, rows, rows, rows))
+        self.batch = Batch(Video(views, views), self.inputs[1], Labels(views, views, rows, rows, rows))
 
     def along(self, axis: int | None) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS))

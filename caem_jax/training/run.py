@@ -88,7 +88,7 @@ def _fit_and_score(
         "epoch": best.step // batches.steps_per_epoch,
         "score": best.score,
     }
-    summary = scored.metrics | {"selection": selection, "devices": devices.describe_devices()}
+    summary: dict[str, Any] = scored.metrics | {"selection": selection, "devices": devices.describe_devices()}
     kept = results.keep_for_report(evaluator, weights, corpus, scored)
     if devices.is_first_process():
         origin = blank.origin | {"selection": selection, "notes": summary["notes"]}

@@ -58,7 +58,8 @@ def compile_for_tpu(config: ConfigDict, inputs: dict[str, int], topology: str) -
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise CaemError(
-            f"The step does not fit on {topology}: {str(error).splitlines()[0][:300]} Lower train.batch_size, or set train.shard_weights."
+            f"The step does not fit on {topology}: {str(error).splitlines()[0][:300]} Lower train.batch_size, "
+            "or set train.shard_weights."
         ) from error
     memory, hlo, flops = compiled.memory_analysis(), compiled.as_text(), product_flops(traced)
     resident = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes

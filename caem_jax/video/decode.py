@@ -44,7 +44,8 @@ class FrameReader:
         stream.thread_type = "AUTO"
         usual = 1 / float(stream.average_rate or FALLBACK_RATE)
         frames = container.decode(stream)
-        if (shown := next(frames, None)) is None:
+        shown: Any = next(frames, None)
+        if shown is None:
             raise ValueError("it has no frames")
         origin, given = shown.time or 0.0, 0
         for coming in itertools.chain(frames, [None]):

@@ -78,11 +78,11 @@ class Pretrained:
 
 def _download(model: str, revision: str | None) -> pathlib.Path:
     hub = import_extra("huggingface_hub", "video", f"Downloading {model}")
+    wanted = ["config.json", _WEIGHTS, "spiece.model"]
     try:
-        return pathlib.Path(
-            hub.snapshot_download(model, revision=revision, allow_patterns=["config.json", _WEIGHTS, "spiece.model"])
-        )
+        return pathlib.Path(hub.snapshot_download(model, revision=revision, allow_patterns=wanted))
     except Exception as error:  # The hub's client has no one base class for its errors.
         raise CaemError(
-            f"Could not download {model} ({str(error)[:200]}). Check the name and the network, or give a folder that holds it."
+            f"Could not download {model} ({str(error)[:200]}). "
+            "Check the name and the network, or give a folder that holds it."
         ) from error

@@ -17,7 +17,7 @@ def _dense(weights: Weights, name: str, x: Array) -> Array:
 
 
 def _norm(weights: Weights, name: str, x: Array) -> Array:
-    standard = jax.nn.standardize(x, epsilon=1e-6, algorithm="stable")
+    standard = jax.nn.standardize(x, variance=x.var(axis=-1, keepdims=True), epsilon=1e-6)
     return standard * weights[f"{name}.weight"][None, None] + weights[f"{name}.bias"][None, None]
 
 

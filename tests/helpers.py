@@ -1,0 +1,102 @@
+import json
+import pathlib
+
+import h5py
+import numpy as np
+
+from caem_jax.configuration import load_config
+
+ROOT = pathlib.Path(__file__).parent.parent
+FIXTURES = ROOT / "tests" / "fixtures"
+BACKBONES = ("", "release", "tan2d", "vslnet")
+
+# Four steps an epoch.
+TINY = {
+    "demo.videos": 32,
+    "data.max_words": 32,
+    "model.hidden": 16,
+    "model.layers": 1,
+    "model.heads": 2,
+    "model.feed_forward": 16,
+    "model.head_hidden": 16,
+    "model.embedding": 8,
+    "model.clips": 8,
+    "train.batch_size": 8,
+    "train.epochs": 3,
+    "train.log_every": 1,
+}
+
+
+def flags(overrides):
+    return [f"--config.{key}={value}" for key, value in overrides.items()]
+
+
+def tiny_config(variant="", overrides=None):
+    return load_config(f"demo:{variant}", TINY | (overrides or {}))
+
+
+def read_json(path):
+    return json.loads(pathlib.Path(path).read_text())
+
+
+def read_lines(path):
+    return [json.loads(line) for line in pathlib.Path(path).read_text().splitlines()]
+
+
+def json_lines(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def logged_losses(run):
+    return [record["loss"] for record in read_lines(run / "log.jsonl") if record["split"] == "train"]
+
+
+def predictions_of(run):
+    return {path.name: path.read_bytes() for path in (run / "predictions").glob("*.jsonl")}
+
+
+def random_rows(count, width=32, seed=0):
+    return np.random.default_rng(seed).standard_normal((count, width), np.float32)
+
+
+def write_hdf5(path, arrays):
+    with h5py.File(path, "w") as file:
+        for name, array in arrays.items():
+            file[name] = array
+    return path
+
+
+def own_data(folder, videos=10, width=6):
+    """A user's files, made up: the overrides that train on them."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rows = (
+        f"v{n},{1 + part},{4 + 3 * part},a person {verb},10\n"
+        for n in range(videos)
+        for part, verb in enumerate(("sits", "runs"))
+    )
+    (folder / "moments.csv").write_text("video,start,end,query,duration\n" + "".join(rows))
+    (folder / "vectors.txt").write_text("a 1 0 0\nperson 0 1 0\nsits 0 0 1\n")
+    write_hdf5(folder / "features.h5", {f"v{n}": random_rows(20, width, n) for n in range(videos)})
+    return {
+        "data.annotations": folder / "moments.csv",
+        "data.features": folder / "features.h5",
+        "data.word_vectors": folder / "vectors.txt",
+    }
+
+
+def untrained_model(variant="", overrides=None):
+    """A tiny SavedModel with random weights, for 32-wide features and the words w0 to w9."""
+    import jax
+
+    from caem_jax.models.build import build_model, param_shapes
+    from caem_jax.models.saved import flat_weights
+    from caem_jax.storage.model_folder import SavedModel, Sizes
+
+    config, sizes, random = tiny_config(variant, overrides), Sizes(32, 6, 11), np.random.default_rng(0)
+    params = jax.tree.map(
+        lambda leaf: 0.3 * random.standard_normal(leaf.shape, np.float32),
+        param_shapes(build_model(config, sizes), sizes),
+    )
+    weights = {name: array + name.endswith("scale") for name, array in flat_weights(params).items()}
+    features = {"name": "made up", "width": 32, "longest_video": 1000.0}
+    return SavedModel(config, sizes, weights, [f"w{n}" for n in range(10)], random_rows(10, 6), features)

@@ -1,0 +1,30 @@
+"""The real step compiles for a TPU and lowers for CUDA. Nothing here runs on either."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+
+import pytest
+
+from caem_jax.configuration import load_config
+from caem_jax.training.topology import traced_step
+from caem_jax.training.workload import usual_sizes
+
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("spec", ["anet_cd", "anet_cd:release"])]
+
+
+def test_the_step_compiles_for_eight_tpu_chips(spec):
+    if importlib.util.find_spec("libtpu") is None:
+        pytest.skip("needs the tpu extra")
+    command = [sys.executable, "-m", "caem_jax.main", "benchmark", f"--config={spec}", "--topology=v5e:2x4", "--json"]
+    result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    assert result["chips"] == 8 and result["host_transfers"] == 0 and 0 < result["memory_per_chip_gb"] < 16
+    assert result["collectives"]["all-reduce"]["megabytes"] > 10  # the gradients
+    assert result["collectives"].get("all-gather", {"megabytes": 0})["megabytes"] < 5  # never the map
+
+
+def test_the_step_lowers_for_cuda(spec):
+    config = load_config(spec)
+    program = traced_step(config, usual_sizes(config)).lower(lowering_platforms=("cuda",)).as_text()
+    assert "dot_general" in program and "callback" not in program and "xf64>" not in program

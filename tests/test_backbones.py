@@ -1,0 +1,167 @@
+"""One contract for every backbone, and the round trip of every export that applies to it."""
+
+import functools
+import json
+
+import h5py
+import jax
+import numpy as np
+import pytest
+from helpers import BACKBONES, TINY, random_rows, untrained_model, write_hdf5
+
+from caem_jax import Grounder, defaults
+from caem_jax.data.annotations import Query
+from caem_jax.data.pipeline import TrainBatches
+from caem_jax.data.pooling import running_sums
+from caem_jax.data.vocabulary import Sentences, Vocabulary
+from caem_jax.models.build import blank_inputs, build_model, param_shapes
+from caem_jax.models.counterfactual import total_loss
+from caem_jax.models.saved import flat_weights, restore_model
+from caem_jax.models.tan2d import max_pooled_map
+from caem_jax.spans import rank_moments
+from caem_jax.storage.model_folder import Sizes, save_model
+from caem_jax.training.data import batch_settings, video_store
+
+ROWS, QUERY = random_rows(6), "w1 w2"
+
+
+@pytest.fixture(scope="module", params=BACKBONES, ids=lambda variant: variant or "matcher")
+def saved(request):
+    return untrained_model(request.param, {"tca.probability": 1, "tca.rule": "paper"})
+
+
+@pytest.fixture(scope="module")
+def grounder(saved):
+    return Grounder(saved)
+
+
+@pytest.fixture(scope="module")
+def folder(saved, tmp_path_factory):
+    save_model(saved, path := tmp_path_factory.mktemp("model"))
+    return path
+
+
+def awkward_batch(saved):
+    """A moment that fills its video, one shorter than a row, a one-word query and a video of zeros."""
+    videos = {"full": random_rows(10), "sparse": random_rows(12), "zeros": np.zeros((1, 32))}
+    queries = [
+        Query(0, "full", "w1 w2 w3", 10, ((0, 10),)),
+        Query(1, "sparse", "w4 w5", 120, ((31, 33),)),
+        Query(2, "zeros", "w6", 0.4, ((0.39, 0.4),)),
+        Query(3, "full", "w7 w1", 10, ((1, 4),)),
+    ]
+    sentences = Sentences([query.sentence for query in queries], Vocabulary(saved.words, saved.word_vectors), 32)
+    store = video_store(saved.config, saved.sizes, lambda video: running_sums(videos[video], False), 3)
+    return TrainBatches(queries, sentences, store, batch_settings(saved.config, saved.sizes)).batch(0)
+
+
+def test_awkward_moments_give_finite_losses_and_both_branches_learn(saved):
+    (model, params), batch = restore_model(saved), awkward_batch(saved)
+
+    def objective(params):
+        terms = model.apply({"params": params}, batch, rngs={"dropout": jax.random.key(0)}, method="loss_terms")
+        return total_loss(terms, saved.config.loss)
+
+    gradients, terms = jax.jit(jax.grad(objective, has_aux=True))(params)
+    assert "consistency" in terms and all(0 < term < np.inf for term in terms.values())
+    for name, gradient in flat_weights(gradients).items():
+        assert np.isfinite(gradient).all(), name
+        if name.endswith("kernel"):
+            assert all(own.any() for own in (gradient if name.startswith("encoders") else [gradient])), name
+
+
+def test_encoders_are_unshared_and_the_head_is_shared(saved):
+    single = param_shapes(build_model(saved.config, saved.sizes).copy(branches=1), saved.sizes)
+    double = restore_model(saved)[1]
+    assert jax.tree.map(np.shape, double["head"]) == jax.tree.map(lambda leaf: leaf.shape, single["head"])
+    assert {len(leaf) for leaf in jax.tree.leaves(double["encoders"])} == {2}
+
+
+def test_bfloat16_computes_with_float32_weights_and_losses(saved):
+    model, params = restore_model(saved)
+    loss_terms = functools.partial(model.copy(dtype="bfloat16").apply, method="loss_terms")
+    traced = jax.jit(loss_terms).trace({"params": params}, awkward_batch(saved))
+    assert "bf16" in str(traced.jaxpr) and {leaf.dtype.name for leaf in traced.out_info.values()} == {"float32"}
+
+
+def test_an_answer_does_not_depend_on_its_batch(grounder):
+    beside_a_long_query = grounder.ground_many(ROWS, ["w3 " * 30, QUERY], duration=30)[1]
+    np.testing.assert_allclose(grounder.ground(ROWS, QUERY, duration=30), beside_a_long_query, atol=1e-4)
+
+
+@pytest.mark.parametrize(("rows", "duration"), [(1, 0.4), (2, 600), (20_000, 600)])
+def test_odd_lengths_give_valid_spans(grounder, rows, duration):
+    moments = grounder.ground(random_rows(rows), QUERY, duration=duration)
+    assert moments and all(0 <= m.start < m.end <= duration and 0 <= m.score <= 1 for m in moments)
+    assert [m.score for m in moments] == sorted((m.score for m in moments), reverse=True)
+
+
+def test_model_folder_round_trip(caem, grounder, folder, tmp_path):
+    caem("export", f"--model={folder}", f"--output={tmp_path / 'copy'}")
+    assert Grounder.load(tmp_path / "copy").ground(ROWS, QUERY, 30) == grounder.ground(ROWS, QUERY, 30)
+
+
+def test_npz_round_trip(caem, saved, folder, tmp_path):
+    caem("export", f"--model={folder}", f"--output={tmp_path / 'w.npz'}", "--format=npz")
+    arrays = np.load(tmp_path / "w.npz", allow_pickle=False)
+    for name, weight in saved.weights.items():
+        branches = [name.replace("encoders", branch, 1) for branch in ("factual", "counterfactual")]
+        np.testing.assert_array_equal(arrays[name] if name in arrays else [arrays[b] for b in branches], weight)
+    assert json.loads(str(arrays["description"]))["config"]["model"]["hidden"] == 16
+
+
+def test_stablehlo_round_trip(caem, saved, grounder, folder, tmp_path):
+    caem("export", f"--model={folder}", f"--output={tmp_path / 'f'}", "--format=stablehlo")
+    exported = jax.export.deserialize(bytearray((tmp_path / "f").read_bytes()))
+    text = Sentences([QUERY], Vocabulary(saved.words, saved.word_vectors), 32).text(
+        np.zeros(3, int), TINY["data.max_words"]
+    )
+    spans, scores = exported.call(*(x.repeat(3, axis=0) for x in grounder.encode(ROWS, 30).inputs), *text[:3])
+    top = rank_moments(np.asarray(spans), np.asarray(scores), np.full(3, 30.0), saved.config.eval.nms, 5)
+    assert exported.platforms == ("cpu", "cuda", "tpu")
+    np.testing.assert_allclose(top[2][~np.isnan(top[2, :, 0])], grounder.ground(ROWS, QUERY, 30), atol=1e-4)
+
+
+def test_analysis_round_trip(caem, saved, grounder, folder, write, tmp_path):
+    best = grounder.ground(ROWS, QUERY, 30)[0]
+    table = write(
+        "one.csv", f"video,start,end,query,duration\nv,1,2,{'w3 ' * 20},30\nv,{best.start},{best.end},{QUERY},30\n"
+    )
+    data = [
+        f"--config.data.annotations={table}",
+        f"--config.data.features={write_hdf5(tmp_path / 'f.h5', {'v': ROWS})}",
+    ]
+    caem("export", f"--model={folder}", f"--output={tmp_path / 'a.h5'}", "--format=analysis", *data)
+    one, weight = grounder.analyse(ROWS, QUERY, 30), saved.config.caf.weight
+    attention = one.pop("attention")
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert file["query"].asstr()[1] == QUERY and file["iou"][1] == pytest.approx(1, abs=1e-4)
+        for name, array in one.items():
+            np.testing.assert_allclose(file[name][1], array, atol=1e-4, err_msg=name)
+    np.testing.assert_allclose(
+        one["fused_scores"], (one["factual_scores"] + weight * one["counterfactual_scores"]) / (1 + weight), atol=1e-6
+    )
+    assert bool(attention) == (saved.config.model.backbone != "tan2d")
+    for weights in attention.values():
+        assert len(weights) == 2
+        np.testing.assert_allclose(weights.sum(axis=-1), 1, atol=1e-5)
+
+
+@pytest.mark.parametrize(("variant", "proposals"), [("", 428), ("release", 428), ("tan2d", 1104), ("vslnet", 8256)])
+def test_full_size_shapes(variant, proposals):
+    sizes = Sizes(500, 300, 10_728)
+    model = build_model(defaults.benchmark_config("anet_cd", variant), sizes)
+    propose = functools.partial(model.init_with_output, jax.random.key(0), method="propose")
+    assert jax.eval_shape(propose, *blank_inputs(model, sizes, 64, 18))[0].spans.shape == (2, 64, proposals, 2)
+
+
+def test_without_offsets_spans_stay_on_the_grid():
+    moments = Grounder(untrained_model("", {"model.offsets": False})).ground(ROWS, QUERY, duration=8)
+    assert all(moment.start.is_integer() and moment.end.is_integer() for moment in moments)
+
+
+def test_2d_tans_map_is_a_maximum_over_clips():
+    clips = np.abs(random_rows(6, 3))
+    pooled = np.asarray(max_pooled_map(clips[None]))[0]
+    for first, last in np.ndindex(6, 6):
+        np.testing.assert_array_equal(pooled[first, last], clips[first : last + 1].max(axis=0, initial=0))

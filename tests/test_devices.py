@@ -1,0 +1,32 @@
+import pytest
+from helpers import tiny_config
+
+from caem_jax.errors import CaemError
+from caem_jax.training import devices
+from caem_jax.training.topology import count_collectives
+
+
+def test_a_batch_that_the_devices_do_not_divide_is_refused():
+    import jax
+
+    with pytest.raises(CaemError, match=r"8, which 3 devices.*batch_size=9"):
+        devices.Placement(tiny_config().train.batch_size, devices=jax.devices() * 3)
+
+
+def test_an_idle_gpu_gets_a_warning(write, tmp_path, caplog):
+    devices.warn_of_idle_gpu(tmp_path)
+    assert not caplog.text
+    devices.warn_of_idle_gpu(write("nvidia0", "").parent)
+    assert "JAX runs on the CPU" in caplog.text
+
+
+def test_collectives_are_counted_once_with_their_sizes():
+    hlo = """
+    %a = (f32[1000,250]{1,0}, bf16[500000]{0}) all-reduce(%x, %y), channel_id=1, to_apply=%add
+    %b = f32[2,125000]{1,0} all-gather(%z), channel_id=2
+    %c = f32[2,125000]{1,0} all-gather(%z), channel_id=2
+    """
+    assert count_collectives(hlo) == {
+        "all-reduce": {"count": 1, "megabytes": 2},
+        "all-gather": {"count": 1, "megabytes": 1},
+    }

@@ -1,0 +1,106 @@
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+from helpers import random_rows, read_json, untrained_model, write_hdf5
+
+from caem_jax import CaemError, Grounder
+from caem_jax.storage.model_folder import load_model, save_model
+
+ROWS = random_rows(40)
+
+
+@pytest.fixture(scope="module")
+def grounder():
+    return Grounder(untrained_model())
+
+
+@pytest.fixture
+def folder(grounder, tmp_path):
+    save_model(grounder.saved, tmp_path / "model")
+    return tmp_path / "model"
+
+
+def test_an_encoded_video_answers_as_its_features_do(grounder):
+    video, queries = grounder.encode(ROWS, 40), [f"w{n % 10} w1" for n in range(20)]
+    singly = [grounder.ground(ROWS, query, duration=40, top_k=3) for query in queries]
+    np.testing.assert_allclose(grounder.ground_many(video, queries, top_k=3), singly, atol=1e-4)
+
+
+def test_query_lengths_share_compiled_programs():
+    grounder = Grounder(untrained_model())
+    for words in range(1, 13):
+        grounder.ground(random_rows(words), "w1 " * words, duration=words, top_k=words)
+    assert grounder._propose._cache_size() == 1
+
+
+def test_unknown_empty_and_overlong_queries(grounder):
+    with pytest.warns(UserWarning, match="zzqx, qqq"):
+        assert grounder.ground(ROWS, "zzqx qqq", 40)
+    with pytest.raises(CaemError, match="no words"):
+        grounder.ground(ROWS, " ?", 40)
+    with pytest.warns(UserWarning, match="200 words was cut"):
+        assert grounder.ground(ROWS, "w1 " * 200, 40) == grounder.ground(ROWS, "w1 " * 32, 40)
+
+
+def test_windows_cover_a_long_video_and_a_hint_suggests_them(grounder):
+    rows = random_rows(3600)
+    with pytest.warns(UserWarning, match="--window"):
+        grounder.encode(rows, 3600)
+    video = grounder.encode(rows, 3600, window=40)
+    assert video.windows[[0, 1, -1]].tolist() == [[0, 40], [20, 60], [3560, 3600]]
+    best = grounder.ground(video, "w1")[0]
+    alone = [(grounder.ground(rows[int(start) : int(end)], "w1", 40)[0], start) for start, end in video.windows.round()]
+    moment, start = max(alone, key=lambda pair: pair[0].score)
+    assert best == pytest.approx((moment.start + start, moment.end + start, moment.score), abs=1e-3)
+
+
+def test_predict_takes_one_query_or_a_file_and_plots(caem, grounder, folder, write, tmp_path):
+    features = write_hdf5(tmp_path / "f.h5", {"a": ROWS, "b": -ROWS})
+    command = ["predict", f"--model={folder}", f"--features={features}", "--duration=40", "--top_k=2", "--json"]
+    assert "--video_id" in caem(*command, "--query=w1", status=2).err
+    expected = [moment._asdict() for moment in grounder.ground(ROWS, "w1", 40, 2)]
+    assert json.loads(caem(*command, "--query=w1", "--video_id=a").out) == expected
+    queries = write("queries.txt", "w1\n$\\frac{ w2 $\n")
+    output = caem(*command, f"--queries={queries}", "--video_id=a", f"--plot={tmp_path / 'p.png'}")
+    assert json.loads(output.out)[0]["moments"][0] == pytest.approx(expected[0], abs=1e-4) and "no vector" in output.err
+    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_wrong_features_are_refused(caem, folder, tmp_path):
+    np.save(tmp_path / "narrow.npy", random_rows(5, 6))
+    command = ["predict", f"--model={folder}", "--query=w1"]
+    assert (
+        "narrow.npy: 6 wide, but the model needs 32"
+        in caem(*command, f"--features={tmp_path / 'narrow.npy'}", "--duration=5", status=2).err
+    )
+    assert "`caem extract` did not make" in caem(*command, "--video=a.mp4", status=2).err
+
+
+def edit_description(folder, change):
+    change(description := read_json(folder / "model.json"))
+    (folder / "model.json").write_text(json.dumps(description))
+
+
+def test_a_model_without_a_newer_config_key_answers_as_before(grounder, folder):
+    edit_description(folder, lambda description: description["config"]["model"].pop("positions"))
+    assert Grounder.load(folder).ground(ROWS, "w1", 40) == grounder.ground(ROWS, "w1", 40)
+
+
+def test_newer_and_damaged_model_folders_are_refused(folder):
+    (folder / "weights.safetensors").write_bytes(b"cut short")
+    with pytest.raises(CaemError, match=r"weights\.safetensors is damaged"):
+        Grounder.load(folder)
+    edit_description(folder, lambda description: description.update(format_version=99))
+    with pytest.raises(CaemError, match=r"format 99.*Upgrade"):
+        Grounder.load(folder)
+
+
+def test_saving_keeps_transposed_arrays_and_other_peoples_files(grounder, folder, write, tmp_path):
+    save_model(dataclasses.replace(grounder.saved, weights={"k": ROWS.T}), folder)
+    np.testing.assert_array_equal(load_model(folder).weights["k"], ROWS.T)
+    thesis = write("papers/thesis.tex", "mine")
+    with pytest.raises(CaemError, match="other than a model"):
+        save_model(grounder.saved, thesis.parent)
+    assert thesis.read_text() == "mine"

@@ -1,0 +1,63 @@
+import os
+import shlex
+import subprocess
+
+import pytest
+from helpers import ROOT
+
+AWKWARD = "--workdir=my runs/$(touch x); 'a' \"b\""
+
+
+def dry_run(script, *arguments):
+    environment = os.environ | {"CAEM_DRY_RUN": "1", "CAEM_VENV": "/env"}
+    result = subprocess.run(
+        [ROOT / "launch" / script, *arguments], env=environment, capture_output=True, text=True, check=True
+    )
+    return [shlex.split(line) for line in result.stdout.splitlines()]
+
+
+def test_local_runs_the_demo_or_passes_arguments_on():
+    assert dry_run("local.sh") == [["/env/bin/caem", "--config=demo"]]
+    assert dry_run("local.sh", "train", AWKWARD) == [["/env/bin/caem", "train", AWKWARD]]
+
+
+def test_local_processes_meet_on_loopback():
+    shared = ["/env/bin/caem", AWKWARD, "--coordinator=127.0.0.1:12355", "--num_processes=2"]
+    assert dry_run("processes.sh", "2", AWKWARD) == [[*shared, "--process_id=0"], [*shared, "--process_id=1"]]
+
+
+def test_slurm_submits_a_job_that_can_be_requeued():
+    (command,) = dry_run("slurm.sh", "--nodes=2", "--", "--config=anet_cd", AWKWARD)
+    assert command[0] == "sbatch" and {"--requeue", "--signal=TERM@120", "--nodes=2"} <= set(command)
+    assert command[-3:] == ["/env/bin/caem", "--config=anet_cd", AWKWARD]
+
+
+@pytest.mark.parametrize(
+    ("status", "state", "requeued"),
+    [(0, "RUNNING", False), (2, "RUNNING", False), (75, "RUNNING", True), (75, "COMPLETING", False)],
+)
+def test_the_slurm_job_requeues_only_after_a_clean_stop(write, tmp_path, status, state, requeued):
+    mocks = {"srun": f'printf "%s\\n" "$@"; exit {status}', "squeue": f"echo {state}", "scontrol": 'echo "$@"'}
+    for name, body in mocks.items():
+        write(name, f"#!/bin/sh\n{body}\n").chmod(0o755)
+    slurm = {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+        "SLURM_JOB_ID": "7",
+        "SLURM_NTASKS": "4",
+        "SLURM_ARRAY_TASK_ID": "3",
+    }
+    result = subprocess.run(
+        [ROOT / "launch" / "slurm_job.sh", "caem", AWKWARD], env=slurm, capture_output=True, text=True
+    )
+    assert result.returncode == status
+    assert result.stdout.splitlines() == ["caem", AWKWARD, "--distributed", "--index=3"] + ["requeue 7"] * requeued
+
+
+def test_the_tpu_command_is_quoted_for_the_remote_shell():
+    *_, ssh = dry_run("tpu.sh", "pod", "zone-a", AWKWARD)
+    assert ssh[:6] == ["gcloud", "compute", "tpus", "tpu-vm", "ssh", "pod"] and "--worker=all" in ssh
+    assert shlex.split(ssh[-1].removeprefix("--command="))[-3:] == [
+        "caem-jax/launch/local.sh",
+        AWKWARD,
+        "--distributed",
+    ]

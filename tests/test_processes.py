@@ -1,0 +1,178 @@
+"""Real processes on loopback: several devices and hosts, signals, kills and a full disk."""
+
+import os
+import resource
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from helpers import ROOT, TINY, flags, logged_losses, predictions_of, read_json
+
+pytestmark = pytest.mark.slow
+
+# Twelve steps, with a kernel large enough to be sharded.
+SETTINGS = TINY | {"model.feed_forward": 128, "train.keep_checkpoints": 0}
+LONG = SETTINGS | {"train.epochs": 1, "demo.videos": 2400, "train.checkpoint_every": 50}
+PATIENCE = 600
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    """Starts a run, and returns its processes. Each has its messages in the file `log`."""
+    started, logs = [], tmp_path_factory.mktemp("logs")
+
+    def start_run(folder, settings=SETTINGS, processes=1, devices=1, **options):
+        command = [sys.executable, "-m", "caem_jax.main", "--config=demo", *flags(settings), f"--workdir={folder}"]
+        cluster = [f"--coordinator=127.0.0.1:{free_port()}", f"--num_processes={processes}"]
+        for index in range(processes):
+            with (log := logs / str(len(started))).open("w") as file:
+                own = [*cluster, f"--process_id={index}"] * (processes > 1)
+                environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
+                started.append(subprocess.Popen(command + own, env=environment, stdout=file, stderr=file, **options))
+            started[-1].log = log
+        return started[-processes:]
+
+    yield start_run
+    for process in started:
+        process.kill()
+
+
+def finish(processes, status=0):
+    for process in processes:
+        assert process.wait(PATIENCE) == status, process.log.read_text()[-3000:]
+    return processes[0].log.read_text()
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def under_way(folder):
+    return lambda: (folder / "checkpoints" / "50").exists()
+
+
+@pytest.fixture(scope="module")
+def alone(start, tmp_path_factory):
+    finish(start(folder := tmp_path_factory.mktemp("alone")))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def two_hosts(start, tmp_path_factory):
+    log = finish(start(folder := tmp_path_factory.mktemp("two"), processes=2, devices=2))
+    assert "4 × cpu in 2 processes" in log
+    return folder
+
+
+@pytest.fixture(scope="module")
+def long_alone(start, tmp_path_factory):
+    finish(start(folder := tmp_path_factory.mktemp("long"), LONG))
+    return folder
+
+
+def assert_same_run(run, reference):
+    np.testing.assert_allclose(logged_losses(run), logged_losses(reference), atol=1e-4, rtol=0)
+    scores, expected = (read_json(folder / "metrics.json")["splits"]["test_ood"] for folder in (run, reference))
+    assert scores == pytest.approx(expected, abs=0.01)
+
+
+def test_four_devices_with_sharded_weights_equal_one(start, alone, tmp_path):
+    assert "4 × cpu" in finish(start(tmp_path, SETTINGS | {"train.shard_weights": True}, devices=4))
+    assert_same_run(tmp_path, alone)
+    assert '\\"data\\"' in (tmp_path / "checkpoints/12/arrays/_sharding").read_text().split("partition_spec", 1)[1]
+
+
+def test_two_processes_equal_one(alone, two_hosts):
+    assert_same_run(two_hosts, alone)
+
+
+@pytest.mark.parametrize(("source", "processes", "devices"), [("two_hosts", 1, 1), ("alone", 2, 2)])
+def test_a_checkpoint_resumes_on_another_topology(request, start, alone, tmp_path, source, processes, devices):
+    run = shutil.copytree(request.getfixturevalue(source), tmp_path / "run")
+    (run / "metrics.json").unlink()
+    for step in ("8", "12"):
+        shutil.rmtree(run / "checkpoints" / step)
+    assert "Resuming from step 4" in finish(start(run, processes=processes, devices=devices))
+    assert_same_run(run, alone)
+
+
+def test_kills_and_a_sigterm_change_nothing(start, long_alone, tmp_path):
+    def half_saved():
+        return list(tmp_path.glob("checkpoints/*tmp*"))
+
+    (process,) = start(tmp_path, LONG)
+    wait_until(under_way(tmp_path), process)
+    process.terminate()
+    assert "Stopped and saved" in finish([process], status=75)
+
+    (process,) = start(tmp_path, LONG)
+    wait_until(half_saved, process)
+    process.kill()
+    finish([process], status=-signal.SIGKILL)
+    assert half_saved()
+
+    (process,) = start(tmp_path, LONG)
+    wait_until((tmp_path / "checkpoints" / "200").exists, process)
+    process.kill()
+    finish([process], status=-signal.SIGKILL)
+
+    finish(start(tmp_path, LONG))
+    assert predictions_of(tmp_path) == predictions_of(long_alone) and logged_losses(tmp_path) == logged_losses(
+        long_alone
+    )
+
+
+def test_a_full_disk_loses_nothing(start, long_alone, tmp_path):
+    run = shutil.copytree(long_alone, tmp_path / "run")
+    for name in ("metrics.json", "log.jsonl"):
+        (run / name).unlink()
+    shutil.rmtree(run / "checkpoints" / "300")
+
+    def no_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))  # too little for a checkpoint
+
+    log = finish(start(run, LONG | {"train.keep_checkpoints": 1, "train.log_every": 25}, preexec_fn=no_room), status=2)
+    assert "Could not write a checkpoint" in log and "Traceback" not in log
+    assert "Resuming from step 250" in finish(start(run, LONG))
+    assert predictions_of(run) == predictions_of(long_alone)
+
+
+def test_a_sigterm_to_the_launcher_stops_every_process_after_a_save(tmp_path, write):
+    write("env/bin/caem", f'#!/bin/sh\nexec "{sys.executable}" -m caem_jax.main "$@"\n').chmod(0o755)
+    write("env/bin/pip", "#!/bin/sh\n").chmod(0o755)
+    environment = os.environ | {
+        "CAEM_VENV": str(tmp_path / "env"),
+        "CAEM_PORT": str(free_port()),
+        "JAX_NUM_CPU_DEVICES": "2",
+    }
+    command = [ROOT / "launch" / "processes.sh", "2", "--config=demo", *flags(LONG), f"--workdir={tmp_path / 'run'}"]
+    with subprocess.Popen(
+        command, env=environment | {"PYTHON": sys.executable}, stderr=subprocess.PIPE, text=True
+    ) as launcher:
+        wait_until(under_way(tmp_path / "run"), launcher)
+        launcher.terminate()
+        messages = launcher.communicate(timeout=PATIENCE)[1]
+    newest = max(int(path.name) for path in (tmp_path / "run" / "checkpoints").iterdir())
+    assert launcher.returncode == 75 and messages.count(f"Stopped and saved at step {newest} ") == 2
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_when_one_process_dies_the_other_ends(start, tmp_path, victim):
+    processes = start(tmp_path, LONG, processes=2, devices=2)
+    wait_until(under_way(tmp_path), processes[0])
+    processes[victim].kill()
+    assert processes[1 - victim].wait(60) != 0

@@ -1,0 +1,114 @@
+import csv
+import io
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+from helpers import TINY, flags, read_json
+
+from caem_jax.experiments.studies import STUDIES
+from caem_jax.experiments.sweep import plan
+from caem_jax.report import comparisons, curves
+from caem_jax.report.paper import paper_rows
+from caem_jax.report.runs import load_groups
+from caem_jax.report.tables import Estimate, Table
+
+HOSTILE = "=<script>a_b & 50% | $x$ \\input"
+
+
+@pytest.fixture
+def copy_run(tiny_run, tmp_path):
+    """A copy of the tiny run that claims another seed, score, φ or feature set."""
+
+    def copy(seed=0, score=50, features=None, phi=0.5):
+        folder = shutil.copytree(tiny_run, tmp_path / "runs" / f"{seed}_{phi}_{bool(features)}")
+        config, metrics = read_json(folder / "config.json"), read_json(folder / "metrics.json")
+        config["seed"], config["tca"]["probability"], metrics["splits"]["test_iid"]["R@1,IoU=0.5"] = seed, phi, score
+        if features:
+            metrics["features"]["name"], config["fingerprints"]["features"] = features, "other"
+        (folder / "config.json").write_text(json.dumps(config))
+        (folder / "metrics.json").write_text(json.dumps(metrics))
+        return folder
+
+    return copy
+
+
+def test_seeds_give_a_mean_and_a_deviation_and_one_seed_gives_none(copy_run):
+    runs = [copy_run(seed, score) for seed, score in enumerate((44, 46, 48))]
+    three, one = (comparisons.score_table("demo", load_groups(chosen)[0]).rows[0] for chosen in (runs, runs[:1]))
+    assert list(map(str, three[4:6])) == ["3", "46.0 ± 2.0"] and list(map(str, one[4:6])) == ["1", "44.0"]
+
+
+def test_a_report_names_both_feature_sets_and_warns(caem, copy_run, tmp_path):
+    first, _ = copy_run(), copy_run(features=HOSTILE)
+    output = caem("report", tmp_path / "runs", f"--output={tmp_path / 'report'}", f"--baseline={first}")
+    assert "different features" in output.err and "made_up_features.hdf5" in output.err and HOSTILE in output.err
+    assert "+0.0 [+0.0, +0.0]" in output.out  # the same predictions
+    page = (tmp_path / "report" / "index.html").read_text()
+    assert "<script>" not in page and "&lt;script&gt;" in page
+    names = {path.name for path in (tmp_path / "report").rglob("demo_*")}
+    assert {
+        f"demo_{table}.{kind}" for table in ("scores", "paired", "lambda") for kind in ("md", "csv", "tex")
+    } <= names
+    figures = ("densities", "lambda", "learning", "by_position", "cases_test_ood", "tca")
+    assert {f"demo_{figure}.{kind}" for figure in figures for kind in ("png", "pdf")} <= names
+
+
+def test_phi_curves_hold_the_runs_scores(copy_run):
+    groups, _ = load_groups([copy_run(score=10 * n, phi=n / 10) for n in (3, 1, 2)])
+    assert curves.phi_curves(groups).axes[0].lines[0].get_xydata().tolist() == [[0.1, 10], [0.2, 20], [0.3, 30]]
+
+
+def test_text_stays_text_in_every_format():
+    table = Table("t", "title", ["name", "score"], [[HOSTILE, Estimate(-1.0, 0.5)]], [])
+    assert r"=\<script\>a_b \& 50% \| \$x\$ \\input" in table.markdown()
+    assert r"a\_b \& 50\% \textbar{} \$x\$ \textbackslash{}input & -1.0 $\pm$ 0.5" in table.latex()
+    assert list(csv.reader(io.StringIO(table.csv()))) == [["name", "score", "score sd"], ["'" + HOSTILE, "-1.0", "0.5"]]
+
+
+@pytest.mark.parametrize(("study", "count"), list(zip(STUDIES, (3, 5, 5, 18, 2, 6), strict=True)))
+def test_studies_have_their_runs(study, count):
+    runs = plan("charades_cd:small", {}, study, [0, 1], "sweep")
+    assert len({run.folder for run in runs}) == 2 * count
+
+
+@pytest.mark.parametrize("study", ["modules", "objectives"])
+def test_each_ablation_has_its_row_in_the_paper(study):
+    rows = paper_rows([run.config for run in plan("charades_cd", {}, study, [0], "sweep")])
+    assert len(rows) == 5 and rows["CAEM"]["test_ood", "R@1,IoU=0.5"] == 54.42
+
+
+def test_a_sweep_runs_one_index_and_skips_what_is_finished(caem, tiny_run, tmp_path):
+    shutil.copytree(tiny_run, tmp_path / "demo" / "full" / "seed_0")
+    command = ["sweep", "--config=demo", *flags(TINY), "--study=lambda", "--seeds=0", f"--workdir={tmp_path}"]
+    assert [line.split("\t")[1] for line in caem(*command, "--list").out.splitlines()] == ["finished", "to do"]
+    assert "Epoch 3" in caem(*command, "--index=1").err
+    whole = caem(*command)
+    assert whole.err.count("already finished") == 2 and "demo, no CAF" in whole.out
+    assert "from 0 to 1" in caem(*command, "--index=2", status=2).err
+
+
+@pytest.mark.slow
+def test_the_page_stands_alone_in_a_browser(tiny_run, tmp_path):
+    if not (browser := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs chromium on PATH")
+    probe = "<script>onload = () => document.title = 'drawn ' + [...document.images].filter(i => i.naturalWidth).length + ' of ' + document.images.length + ', fetched ' + performance.getEntriesByType('resource').length</script>"  # noqa: E501
+    (tmp_path / "alone.html").write_text((tiny_run / "report" / "index.html").read_text() + probe)
+    options = (
+        "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
+        "--disable-component-update --disable-sync"
+    )
+    options += " --no-sandbox" * (os.geteuid() == 0)
+    command = [
+        browser,
+        *options.split(),
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+        f"--user-data-dir={tmp_path / 'profile'}",
+        "--dump-dom",
+    ]
+    page = subprocess.run(
+        [*command, (tmp_path / "alone.html").as_uri()], capture_output=True, text=True, timeout=120
+    ).stdout
+    assert "<title>drawn 7 of 7, fetched 0</title>" in page and "blind: whole video" in page
