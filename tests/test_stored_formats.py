@@ -5,10 +5,13 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import FIXTURES, flags, read_json
+from helpers import FIXTURES, logged_losses, read_json, read_lines
 
 from caem_jax import Grounder
+from caem_jax.configuration import with_overrides
 from caem_jax.storage.model_folder import load_model
+from caem_jax.storage.run_folder import RunFolder
+from caem_jax.training.run import train_and_evaluate
 
 FORMAT_1 = FIXTURES / "format_1"
 
@@ -37,8 +40,10 @@ def test_a_format_1_run_exports_reports_and_resumes(caem, run, tmp_path):
     (run / "metrics.json").unlink()
     shutil.rmtree(run / "checkpoints" / "4")
     data = {"data.annotations": "moments.csv", "data.features": "features", "data.word_vectors": "vectors.txt"}
-    settings = read_json(FORMAT_1 / "settings.json") | {key: FORMAT_1 / name for key, name in data.items()}
-    assert "Resuming from step 2" in caem("--config=custom:small", *flags(settings), f"--workdir={run}").err
+    moved = with_overrides(RunFolder(run).config(), {key: FORMAT_1 / name for key, name in data.items()})
+    train_and_evaluate(moved, run)
+    assert read_lines(run / "log.jsonl")[:3] == read_lines(FORMAT_1 / "run" / "log.jsonl")[:3]
+    assert logged_losses(run) == pytest.approx(logged_losses(FORMAT_1 / "run"), abs=1e-4)
     assert read_json(run / "metrics.json")["splits"]["test"] == pytest.approx(stored["splits"]["test"], abs=0.01)
 
 

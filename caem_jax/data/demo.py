@@ -53,8 +53,7 @@ def write_demo(folder: files.Path, videos: int, bias: float) -> None:
 
     with (
         files.atomic_local_file(folder / FEATURES) as partial,
-        partial.open("wb") as raw,
-        h5py.File(raw, "w") as file,
+        h5py.File(partial, "w") as file,
     ):
         for split, count in sizes.items():
             entries = {}
