@@ -1,6 +1,7 @@
 """Entry point: `python -m caem_jax.main [COMMAND] [flags]`, or `caem`."""
 
 import importlib
+import io
 import logging
 import os
 import sys
@@ -68,6 +69,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run() -> None:
     process.restart_with_huge_pages()
+    process.hide_late_callbacks()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A narrow locale must not lose a result.
     try:
         status = main()
     except Exception:

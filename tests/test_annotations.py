@@ -26,6 +26,7 @@ SPELLINGS = {
         [{"Video ID": "00607", "Sentence": SENTENCE, "duration": "90", "start": "65,5", "end": "70"}], indent=1
     ),
     "csv": CSV,
+    "pasted": f"// exported\n```csv\n{CSV}```\n",
     "utf8_mark_and_crlf": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "old_mac": CSV.replace("\n", "\r"),
     "windows_1252": CSV.encode("cp1252"),

@@ -13,12 +13,29 @@ import numpy as np
 import pytest
 from helpers import ROOT, TINY, flags, logged_losses, predictions_of, read_json
 
+from caem_jax.data import demo
+
 pytestmark = pytest.mark.slow
 
 # Twelve steps, with a kernel large enough to be sharded.
 SETTINGS = TINY | {"model.feed_forward": 128, "train.keep_checkpoints": 0}
 LONG = SETTINGS | {"train.epochs": 1, "demo.videos": 2400, "train.checkpoint_every": 50}
 PATIENCE = 600
+
+
+def train_flags(folder, settings):
+    """The demo's files as a user's own, which saves drawing the demo's report."""
+    data = demo.ensure_demo(settings["demo.videos"], 0.8)
+    names = {
+        "data.annotations": demo.ANNOTATIONS,
+        "data.features": demo.FEATURES,
+        "data.word_vectors": demo.WORD_VECTORS,
+    }
+    return [
+        "--config=custom:small",
+        *flags(settings | {key: data / name for key, name in names.items()}),
+        f"--workdir={folder}",
+    ]
 
 
 def free_port():
@@ -33,7 +50,7 @@ def start(tmp_path_factory):
     started, logs = [], tmp_path_factory.mktemp("logs")
 
     def start_run(folder, settings=SETTINGS, processes=1, devices=1, **options):
-        command = [sys.executable, "-m", "caem_jax.main", "--config=demo", *flags(settings), f"--workdir={folder}"]
+        command = [sys.executable, "-m", "caem_jax.main", *train_flags(folder, settings)]
         cluster = [f"--coordinator=127.0.0.1:{free_port()}", f"--num_processes={processes}"]
         for index in range(processes):
             with (log := logs / str(len(started))).open("w") as file:
@@ -159,7 +176,7 @@ def test_a_sigterm_to_the_launcher_stops_every_process_after_a_save(tmp_path, wr
         "CAEM_PORT": str(free_port()),
         "JAX_NUM_CPU_DEVICES": "2",
     }
-    command = [ROOT / "launch" / "processes.sh", "2", "--config=demo", *flags(LONG), f"--workdir={tmp_path / 'run'}"]
+    command = [ROOT / "launch" / "processes.sh", "2", *train_flags(tmp_path / "run", LONG)]
     with subprocess.Popen(
         command, env=environment | {"PYTHON": sys.executable}, stderr=subprocess.PIPE, text=True
     ) as launcher:

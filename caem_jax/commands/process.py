@@ -49,11 +49,25 @@ def restart_with_huge_pages() -> None:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
 
 
+def hide_late_callbacks() -> None:
+    """After one write of a checkpoint fails, TensorStore prints a traceback for each of the others."""
+    show = sys.excepthook
+    sys.excepthook = lambda kind, error, trace: (
+        None if str(error) == "Event loop is closed" else show(kind, error, trace)
+    )
+
+
 def define_cluster(parser: Parser) -> None:
     parser.switch("distributed", "Join the other processes of this Slurm job or TPU pod.")
     parser.text("coordinator", "HOST:PORT of process 0, to join a cluster by hand.")
     parser.integer("num_processes", "With --coordinator: how many processes there are.")
     parser.integer("process_id", "With --coordinator: which of them this is, from 0.", least=0)
+
+
+def _keep_stdout_for_results() -> None:
+    """Gloo announces its peers on standard output, which would break --json."""
+    sys.stdout = os.fdopen(os.dup(1), "w", errors="backslashreplace")
+    os.dup2(2, 1)
 
 
 def start_jax(args: Arguments | None = None) -> bool:
@@ -62,6 +76,7 @@ def start_jax(args: Arguments | None = None) -> bool:
 
     devices.configure_jax()
     if args and (args.flags.distributed or args.flags.coordinator):
+        _keep_stdout_for_results()
         devices.join_cluster(args.flags.coordinator, args.flags.num_processes, args.flags.process_id)
     if not devices.is_first_process():
         logging.getLogger("caem_jax").setLevel(logging.ERROR)

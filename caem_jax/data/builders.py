@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
+from tensorflow_datasets.core.decode import DeserializeMethod
+from tensorflow_datasets.proto import tf_example_pb2
 
 from caem_jax import files
 from caem_jax.data import pooling, sources
@@ -148,15 +150,17 @@ def open_prepared(corpus: Corpus) -> Callable[[str], pooling.Sums]:
         )
 
     try:
-        # From the folder's own metadata: a builder with other feature types would decode garbage silently.
-        records = tfds.builder_from_directory(folder).as_data_source()
+        records = tfds.builder_from_directory(folder).as_data_source(deserialize_method=DeserializeMethod.RAW_BYTES)
     except Exception as error:
         raise damaged(error) from error
 
     def read(video: str) -> pooling.Sums:
         split, index = places[video]
         try:
-            return records[split][index]["running_sums"]
+            # Only this field is decoded, which is several times faster than TFDS decoding them all.
+            sums = tf_example_pb2.Example.FromString(records[split][index]).features.feature["running_sums"]
+            shape = (corpus.scan.rows[video] + 1, corpus.scan.width)
+            return np.frombuffer(sums.bytes_list.value[0], np.float32).reshape(shape)
         except Exception as error:
             raise damaged(error) from error
 

@@ -98,7 +98,7 @@ def by_role(record: Any) -> dict[str, Any]:
 
 
 def is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and value.strip().lower() in _BLANKS)
+    return value is None or (isinstance(value, str | float) and str(value).strip().lower() in _BLANKS)
 
 
 def decimal_mark(values: Iterable[str]) -> str | None:

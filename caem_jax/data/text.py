@@ -67,6 +67,14 @@ def decode_line(line: bytes) -> str:
         return line.decode("cp1252", errors="replace")
 
 
+def _without_wrapping(text: str) -> str:
+    """Blanks the code fence and // comments around pasted data, so that line numbers hold."""
+    if opening := re.match(r"(?:[ \t]*(?:(?:```|//).*)?\n)+", text):
+        text = "\n" * opening[0].count("\n") + text[opening.end() :]
+        return text.rstrip().removesuffix("```") if "```" in opening[0] else text
+    return text
+
+
 def read_text(path: files.Path) -> str:
     """A file's text with Unix line ends, from UTF-8, -16 or -32, or else Windows-1252."""
     require_file(path)
@@ -91,6 +99,7 @@ def read_text(path: files.Path) -> str:
     text = text.rstrip("\x00\x1a")
     if "\x00" in text:
         raise CaemError(f"{path} is not a text file. Save it as UTF-8 text.")
+    text = _without_wrapping(text)
     if not text.strip():
         raise CaemError(f"{path} is empty. Check that it was saved or downloaded whole.")
     return text

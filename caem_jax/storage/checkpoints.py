@@ -45,9 +45,11 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         self._manager = ocp.CheckpointManager(folder, options=options, item_names=("arrays", "record"))
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        # Another error is already on its way, perhaps of a lost process that a save would wait for.
-        if kind is None or (jax.process_count() == 1 or issubclass(kind, CaemError)):
-            with contextlib.suppress(*([CaemError] if kind else [])), self._writing():
+        if kind is None:
+            with self._writing():
+                self._manager.close()
+        elif jax.process_count() == 1 or issubclass(kind, CaemError):  # Else a save may wait for a lost process.
+            with contextlib.suppress(OSError, ValueError):  # The first error is the one to report.
                 self._manager.close()
 
     @contextlib.contextmanager

@@ -3,13 +3,20 @@
 import contextlib
 import json
 import sys
+import time
 from typing import Any
 
-import tensorboardX
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.summary_pb2 import Summary
 from tqdm import tqdm
 
 from caem_jax import files
 from caem_jax.storage.run_folder import RunFolder
+
+FLUSH_SECONDS = 10
+# Redirected to a file, the bar is a line twice a minute.
+_BAR_IN_A_FILE = {"mininterval": 30, "maxinterval": 60, "bar_format": "{l_bar}{bar:10}{r_bar}\n"}
 
 
 class RunLog(contextlib.AbstractContextManager["RunLog"]):
@@ -17,31 +24,24 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
 
     def __init__(self, run: RunFolder, step: int, total: int, active: bool) -> None:
         self._run, self._active = run, active
-        # Redirected to a file, the bar is a line twice a minute.
-        in_file: dict[str, Any] = {
-            "mininterval": 30,
-            "maxinterval": 60,
-            "bar_format": "{l_bar}{bar:10}{r_bar}\n",
-        }
-        style = {} if sys.stderr.isatty() else in_file
+        style: dict[str, Any] = {} if sys.stderr.isatty() else _BAR_IN_A_FILE
         self._bar = tqdm(
-            desc="Training",
-            initial=step,
-            total=total,
-            unit="step",
-            smoothing=0.05,
-            disable=not active,
-            **style,
+            desc="Training", initial=step, total=total, unit="step", smoothing=0.05, disable=not active, **style
         )
-        if active:
-            self._records = [record for record in run.log() if record["step"] <= step]
-            self.flush()
-            self._board = tensorboardX.SummaryWriter(str(run.path / "tensorboard"), purge_step=step + 1, flush_secs=10)
+        if not active:
+            return
+        self._records = [record for record in run.log() if record["step"] <= step]
+        files.write_json_lines(run.log_file, self._records)
+        (run.path / "tensorboard").mkdir(exist_ok=True)
+        # Not SummaryWriter: its thread dies on a full disk, and then its queue blocks training for good.
+        self._board = EventsWriter(str(run.path / "tensorboard" / "events"))
+        self._board.write_event(Event(wall_time=time.time(), step=step + 1, session_log=SessionLog(status="START")))
+        self._flushed = time.monotonic()
 
     def __exit__(self, *_: object) -> None:
         self._bar.close()
         if self._active:
-            with contextlib.suppress(OSError):  # A full disk has its own message, from the checkpoint.
+            with contextlib.suppress(OSError):  # A full disk has had its message.
                 self.flush()
                 self._board.close()
 
@@ -56,10 +56,16 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         if not files.is_remote(self._run.path):
             with open(self._run.log_file, "a") as file:
                 file.write(json.dumps(self._records[-1]) + "\n")
-        for name, value in values.items():
-            self._board.add_scalar(f"{split}/{name.replace('@', '_at_').replace(',IoU=', '_IoU_')}", value, step)
+        tags = (f"{split}/{name.replace('@', '_at_').replace(',IoU=', '_IoU_')}" for name in values)
+        scalars = [Summary.Value(tag=tag, simple_value=value) for tag, value in zip(tags, values.values(), strict=True)]
+        self._board.write_event(Event(wall_time=time.time(), step=step, summary=Summary(value=scalars)))
+        if time.monotonic() - self._flushed > FLUSH_SECONDS:
+            self.flush()
 
     def flush(self) -> None:
-        """Rewrites the file whole, which is the only way to write to a bucket."""
-        if self._active:
+        if not self._active:
+            return
+        if files.is_remote(self._run.path):  # A bucket cannot append.
             files.write_json_lines(self._run.log_file, self._records)
+        self._board.flush()
+        self._flushed = time.monotonic()

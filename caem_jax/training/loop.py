@@ -10,7 +10,6 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from caem_jax import files
 from caem_jax.batch import Batch
 from caem_jax.data.pipeline import TrainBatches, prefetch
 from caem_jax.errors import Diverged, Stopped
@@ -133,8 +132,7 @@ class Loop:
         )
 
     def _save(self, step: int) -> None:
-        if files.is_remote(self._run.path):
-            self._log.flush()
+        self._log.flush()
         record = {
             "config": self._config.to_dict(),
             "best_step": self._best.step,
