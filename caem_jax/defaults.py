@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 from caem_jax.errors import CaemError
 
 BACKBONE_VARIANTS = ("release", "tan2d", "vslnet")
-VARIANTS = (*BACKBONE_VARIANTS, "small", "robust")
+VARIANTS = (*BACKBONE_VARIANTS, "small")
 
 # A stored config that lacks a key gets the value here, so a new key's default must keep old behaviour.
 _BASE: dict[str, Any] = {
@@ -145,7 +145,7 @@ _SMALL_TRANSFORMER = {
     "model.embedding": 32,
 }
 _SMALL_MODELS: dict[str, dict[str, Any]] = {
-    "matcher": _SMALL_TRANSFORMER,
+    "matcher": _SMALL_TRANSFORMER | {"train.learning_rate": 3e-3, "model.dropout": 0.2},
     "release": _SMALL_TRANSFORMER | {"model.word_classes": 0},
     "tan2d": {
         "model.hidden": 32,
@@ -164,11 +164,6 @@ _SMALL_MODELS: dict[str, dict[str, Any]] = {
     },
 }
 
-_ROBUST: dict[str, Any] = {
-    "model.positions": "convolution",
-    "train.select": "balanced_mIoU",
-}
-
 
 def base_config() -> ConfigDict:
     """The paper's values, locked so that a misspelt key is an error."""
@@ -183,8 +178,6 @@ def benchmark_config(benchmark: str, variant: str = "") -> ConfigDict:
     backbones = [name for name in BACKBONE_VARIANTS if name in asked]
     if len(backbones) > 1:
         raise CaemError(f"The variants {' and '.join(backbones)} each choose a backbone. Give one of them.")
-    if backbones and "robust" in asked:
-        raise CaemError(f"'robust' is a recipe for the paper's matcher. Drop it, or drop '{backbones[0]}'.")
     backbone = backbones[0] if backbones else "matcher"
 
     values = {"data.benchmark": benchmark, "model.backbone": backbone} | _BACKBONES[backbone]
@@ -192,8 +185,6 @@ def benchmark_config(benchmark: str, variant: str = "") -> ConfigDict:
         values |= _ON_ACTIVITYNET.get(backbone, {})
     if "small" in asked:
         values |= _SMALL_TRAINING | _SMALL_MODELS[backbone] | {"data.center": backbone != "release"}
-    if "robust" in asked:
-        values |= _ROBUST
     variants = ",".join(name for name in VARIANTS if name in asked)
     config = base_config()
     config.update_from_flattened_dict(values | {"name": f"{benchmark}:{variants}".rstrip(":")})

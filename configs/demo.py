@@ -14,4 +14,5 @@ def get_config(variant: str = "") -> ConfigDict:
     config.train.epochs = 12
     config.train.batch_size = 32
     config.train.learning_rate = 2e-3
+    config.model.dropout = 0.1
     return config

@@ -155,6 +155,18 @@ def test_full_size_shapes(variant, proposals):
     assert jax.eval_shape(propose, *blank_inputs(model, sizes, 64, 18))[0].spans.shape == (2, 64, proposals, 2)
 
 
+def test_a_local_convolution_is_blind_to_absolute_position():
+    def maps(positions):
+        grounder = Grounder(
+            untrained_model("", {"model.positions": positions, "model.clips": 32, "data.center": False})
+        )
+        videos = [np.pad(random_rows(8), ((at, 56 - at), (0, 0))) for at in (12, 32)]  # ten tokens apart
+        early, late = (grounder.analyse(video, QUERY, 64)["fused_scores"] for video in videos)
+        return early[6, 7:11], late[16, 17:21]
+
+    assert np.allclose(*maps("convolution"), atol=1e-5) and not np.allclose(*maps("absolute"), atol=1e-5)
+
+
 def test_without_offsets_spans_stay_on_the_grid():
     moments = Grounder(untrained_model("", {"model.offsets": False})).ground(ROWS, QUERY, duration=8)
     assert all(moment.start.is_integer() and moment.end.is_integer() for moment in moments)

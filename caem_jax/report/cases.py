@@ -32,7 +32,7 @@ def query_cases(examples: dict[str, Any], split: str) -> canvas.Figure:
                 vmin=0,
                 vmax=np.max(case["scores"]),
             )
-            panel.plot(*case["truth"], "+", color="red", markersize=11, markeredgewidth=2)
+            panel.plot(*case["truth"], "+", color="red", markersize=11, markeredgewidth=2, clip_on=False)
             panel.set(xlabel="start (s)", ylabel="end (s)")
             panel.set_title(f"{name} branch", fontsize=10)
         figure.colorbar(shown, ax=maps, label="score", shrink=0.9)

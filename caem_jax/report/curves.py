@@ -44,7 +44,7 @@ def densities(group: Group) -> canvas.Figure:
             [seed.top_spans(split)[:, 0] / [[q.duration] for q in queries] for seed in group.runs]
         )
         panels |= {f"{split}: truth": positions.fractions(queries), f"{split}: predicted": predicted}
-    figure, axes = canvas.grid(1, len(panels), (2.5, 2.8), sharey=True)
+    figure, axes = canvas.grid(1, len(panels), (2.5, 3.1), sharey=True)
     for panel, (title, moments) in zip(axes[0], panels.items(), strict=True):
         density = positions.position_density(moments)
         panel.imshow(
