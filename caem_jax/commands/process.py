@@ -1,6 +1,7 @@
 """Settings of the command-line process: messages, memory, and joining a cluster."""
 
 import contextlib
+import gc
 import logging
 import os
 import sys
@@ -72,6 +73,7 @@ def _keep_stdout_for_results() -> None:
 
 def start_jax(args: Arguments | None = None) -> bool:
     """Configures JAX and joins the cluster that `args` name. Returns whether this process prints."""
+    gc.set_threshold(100_000)  # Tracing makes many small objects, and few cycles.
     from caem_jax.training import devices
 
     devices.configure_jax()

@@ -1,5 +1,7 @@
 """Dropout whose bits come from an integer hash, which XLA fuses into the op that uses them."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -7,6 +9,7 @@ from jax import Array
 from jaxtyping import Bool, Float, PRNGKeyArray
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2))  # traced once a shape
 def keep_mask(key: PRNGKeyArray, shape: tuple[int, ...], rate: float) -> Bool[Array, "..."]:
     """True with chance 1 - rate. It hashes each element's global index, so sharding cannot change it."""
     index, stride = jnp.zeros(shape, jnp.uint32), 1
