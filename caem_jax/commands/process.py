@@ -52,10 +52,8 @@ def restart_with_huge_pages() -> None:
 
 def hide_late_callbacks() -> None:
     """After one write of a checkpoint fails, TensorStore prints a traceback for each of the others."""
-    show = sys.excepthook
-    sys.excepthook = lambda kind, error, trace: (
-        None if str(error) == "Event loop is closed" else show(kind, error, trace)
-    )
+    show = sys.unraisablehook
+    sys.unraisablehook = lambda late: None if str(late.exc_value) == "Event loop is closed" else show(late)
 
 
 def define_cluster(parser: Parser) -> None:
