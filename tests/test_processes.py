@@ -163,7 +163,7 @@ def test_a_full_disk_loses_nothing(start, long_alone, tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))  # too little for a checkpoint
 
     log = finish(start(run, LONG | {"train.keep_checkpoints": 1, "train.log_every": 25}, preexec_fn=no_room), status=2)
-    assert "Could not write a checkpoint" in log and "Traceback" not in log
+    assert "Could not write a checkpoint" in log and "(File too large)" in log and "Traceback" not in log, log
     assert "Resuming from step 250" in finish(start(run, LONG))
     assert predictions_of(run) == predictions_of(long_alone)
 

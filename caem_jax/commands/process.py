@@ -28,7 +28,8 @@ def messages_to_stderr() -> Iterator[None]:
     level, logger.propagate = logger.level, False
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
-    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax and TFDS narrate every file they write.
+    for library in ("absl", "asyncio"):  # Orbax and TFDS narrate every file, and log each error that they raise.
+        logging.getLogger(library).setLevel(logging.CRITICAL)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: logger.warning("%s", message)
@@ -52,8 +53,9 @@ def restart_with_huge_pages() -> None:
 
 def hide_late_callbacks() -> None:
     """After one write of a checkpoint fails, TensorStore prints a traceback for each of the others."""
-    show = sys.unraisablehook
-    sys.unraisablehook = lambda late: None if str(late.exc_value) == "Event loop is closed" else show(late)
+    show, show_late, closed = sys.excepthook, sys.unraisablehook, "Event loop is closed"
+    sys.excepthook = lambda kind, error, trace: None if str(error) == closed else show(kind, error, trace)
+    sys.unraisablehook = lambda late: None if str(late.exc_value) == closed else show_late(late)
 
 
 def define_cluster(parser: Parser) -> None:

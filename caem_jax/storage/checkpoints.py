@@ -57,8 +57,10 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         try:
             yield
         except (OSError, ValueError) as error:
+            # TensorStore gives a chain of paths, then the system's reason, then details in brackets.
+            reason = getattr(error, "strerror", None) or str(error).split(" [")[0].rsplit(": ", 1)[-1]
             raise CaemError(
-                f"Could not write a checkpoint in {self._folder} ({str(error)[:300]}). Earlier ones are kept. "
+                f"Could not write a checkpoint in {self._folder} ({reason}). Earlier ones are kept. "
                 "Free some space, and run the same command to resume."
             ) from error
 
