@@ -77,10 +77,7 @@ def load_corpus(config: ConfigDict, *, tolerate_missing: bool = False, whole_fil
     if not path.exists():
         raise CaemError(f"There are no annotations at {path}. Check data.annotations.")
     paths = splits.split_files(path) if path.is_dir() else {"all": path}
-    duration_files, stored = (
-        files.path_list(config.data.durations),
-        functools.cache(features.durations),
-    )
+    duration_files, stored = files.path_list(config.data.durations), functools.cache(features.durations)
     read = {
         name: read_annotations(file, duration_files=duration_files, more_durations=stored)
         for name, file in paths.items()

@@ -179,10 +179,8 @@ def import_torch(checkpoint: files.PathLike, config: ConfigDict, wanted_words: s
     config = configuration.with_overrides(configuration.with_absolute_paths(config), values | {"caf.enabled": True})
     leaves = traverse_util.flatten_dict(param_shapes(build_model(config, sizes), sizes), sep="/")
     weights = {name: np.zeros(leaf.shape, np.float32) for name, leaf in leaves.items()}
-    links, unlearnt = (
-        list(_links({name: leaf.shape for name, leaf in leaves.items()})),
-        _unlearnt(config, sizes),
-    )
+    links = list(_links({name: leaf.shape for name, leaf in leaves.items()}))
+    unlearnt = _unlearnt(config, sizes)
     _check_tensors(
         state,
         {link.theirs: link.shape for link in links} | {name: a.shape for name, a in unlearnt.items()},

@@ -90,11 +90,8 @@ class Placement:
                 f"train.batch_size is {batch_size}, which {count} devices cannot share evenly. "
                 f"The batch is global; try --config.train.batch_size={-(-batch_size // count) * count}."
             )
-        self.mesh, self.batch_size, self._shard_weights = (
-            Mesh(np.array(devices), (AXIS,)),
-            batch_size,
-            shard_weights,
-        )
+        self.mesh = Mesh(np.array(devices), (AXIS,))
+        self.batch_size, self._shard_weights = batch_size, shard_weights
         self.replicated = self.along(None)
         own = [place for place, device in enumerate(devices) if device.process_index == jax.process_index()]
         self.share = slice(own[0] * batch_size // count, (own[-1] + 1) * batch_size // count)

@@ -46,13 +46,8 @@ class Loop:
         validate: Callable[[Params], dict[str, float]],
         run: RunFolder,
     ) -> None:
-        self._config, self._trainer, self._batches, self._validate, self._run = (
-            config,
-            trainer,
-            batches,
-            validate,
-            run,
-        )
+        self._config, self._trainer, self._batches = config, trainer, batches
+        self._validate, self._run = validate, run
         self._per_epoch = batches.steps_per_epoch
         self._total = config.train.epochs * self._per_epoch
 
@@ -72,10 +67,8 @@ class Loop:
         abstract = self._trainer.abstract_state
         if restored := self._checkpoints.restore_newest(checkpoint_arrays(abstract, abstract.params)):
             arrays, record = restored
-            self._state, self._best = (
-                arrays["state"],
-                Best(arrays["best"], record["best_step"], record["best_score"]),
-            )
+            self._state = arrays["state"]
+            self._best = Best(arrays["best"], record["best_step"], record["best_score"])
             logger.info("Resuming from step %d of %d", int(self._state.step), self._total)
         else:
             self._state = self._trainer.init(self._config.seed)

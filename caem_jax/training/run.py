@@ -69,10 +69,8 @@ def _fit_and_score(
 ) -> dict[str, Any]:
     corpus, config = data.corpus, blank.config
     evaluator = Evaluator(config, trainer.model, batches.store, data.vocabulary, trainer.placement)
-    val, density = (
-        corpus.splits["val"],
-        positions.position_density(positions.fractions(corpus.splits["train"])),
-    )
+    val = corpus.splits["val"]
+    density = positions.position_density(positions.fractions(corpus.splits["train"]))
 
     def validate(weights: Params) -> dict[str, float]:
         return validation_scores(evaluator.rank(trainer.gather(weights), val, [config.caf.weight])[0], val, density)
