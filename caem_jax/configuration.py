@@ -21,7 +21,7 @@ _CHOICES = {
     "tca.rule": ("paper", "release", "anywhere"),
     "caf.offsets": ("average", "factual"),
     "train.schedule": ("constant", "cosine", "linear"),
-    "train.select": ("mIoU", "balanced_mIoU"),
+    "train.select": ("mIoU", "balanced_recall"),
 }
 _AT_MOST_ONE = ("tca.probability", "demo.bias", "loss.mask_probability", "eval.nms", "train.rarity")
 _BELOW_ONE = ("model.dropout", "data.val_fraction", "data.test_fraction")

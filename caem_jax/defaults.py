@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 from caem_jax.errors import CaemError
 
 BACKBONE_VARIANTS = ("release", "tan2d", "vslnet")
-VARIANTS = (*BACKBONE_VARIANTS, "small")
+VARIANTS = (*BACKBONE_VARIANTS, "small", "robust")
 
 # A stored config that lacks a key gets the value here, so a new key's default must keep old behaviour.
 _BASE: dict[str, Any] = {
@@ -42,6 +42,7 @@ _BASE: dict[str, Any] = {
         "clips": 32,
         "offsets": True,
         "positions": "absolute",
+        "query_gate": False,
         "word_classes": 0,
         "unimodal_layers": 1,
         "position_period": 194,
@@ -164,6 +165,15 @@ _SMALL_MODELS: dict[str, dict[str, Any]] = {
     },
 }
 
+_ROBUST: dict[str, Any] = {
+    "model.positions": "convolution",
+    "model.query_gate": True,
+    "tca.rule": "anywhere",
+    "caf.weight": 1.0,
+    "train.average_epochs": 2.0,
+    "train.select": "balanced_recall",
+}
+
 
 def base_config() -> ConfigDict:
     """The paper's values, locked so that a misspelt key is an error."""
@@ -179,12 +189,16 @@ def benchmark_config(benchmark: str, variant: str = "") -> ConfigDict:
     if len(backbones) > 1:
         raise CaemError(f"The variants {' and '.join(backbones)} each choose a backbone. Give one of them.")
     backbone = backbones[0] if backbones else "matcher"
+    if "robust" in asked and backbones:
+        raise CaemError(f"The variant robust changes the paper's matcher, which {backbone} replaces. Give one of them.")
 
     values = {"data.benchmark": benchmark, "model.backbone": backbone} | _BACKBONES[backbone]
     if benchmark.startswith("anet"):
         values |= _ON_ACTIVITYNET.get(backbone, {})
     if "small" in asked:
         values |= _SMALL_TRAINING | _SMALL_MODELS[backbone] | {"data.center": backbone != "release"}
+    if "robust" in asked:
+        values |= _ROBUST | ({"model.clips": 16} if "small" in asked else {})
     variants = ",".join(name for name in VARIANTS if name in asked)
     config = base_config()
     config.update_from_flattened_dict(values | {"name": f"{benchmark}:{variants}".rstrip(":")})

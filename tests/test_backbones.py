@@ -167,6 +167,12 @@ def test_a_local_convolution_is_blind_to_absolute_position():
     assert np.allclose(*maps("convolution"), atol=1e-5) and not np.allclose(*maps("absolute"), atol=1e-5)
 
 
+def test_the_query_gate_sees_no_padding():
+    grounder = Grounder(untrained_model("robust"))
+    beside_a_long_query = grounder.ground_many(ROWS, ["w3 " * 30, QUERY], duration=30)[1]
+    np.testing.assert_allclose(grounder.ground(ROWS, QUERY, duration=30), beside_a_long_query, atol=1e-4)
+
+
 def test_without_offsets_spans_stay_on_the_grid():
     moments = Grounder(untrained_model("", {"model.offsets": False})).ground(ROWS, QUERY, duration=8)
     assert all(moment.start.is_integer() and moment.end.is_integer() for moment in moments)

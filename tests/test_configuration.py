@@ -29,6 +29,13 @@ def test_variants_combine_in_any_order():
     assert load_config("anet_cd:release").model.position_period == 116
 
 
+def test_robust_is_a_variant_that_leaves_the_papers_values_alone():
+    robust, paper = load_config("charades_cd:robust"), load_config("charades_cd")
+    assert (robust.model.positions, robust.train.select, robust.model.clips) == ("convolution", "balanced_recall", 32)
+    assert (paper.model.positions, paper.model.query_gate, paper.train.select) == ("absolute", False, "mIoU")
+    assert load_config("demo:robust").name == "demo:robust" and load_config("demo:robust").model.clips == 16
+
+
 def test_every_key_is_documented():
     documented = set(re.findall(r"`([\w.]+)`", (ROOT / "docs" / "configuration.md").read_text()))
     assert set(flatten(defaults.base_config().to_dict())) <= documented
@@ -43,6 +50,7 @@ def test_every_key_is_documented():
         ("--config=demo --config.model.heads=7", "must divide"),
         ("--config=demo:tiny", "no variant 'tiny'"),
         ("--config=demo:tan2d,vslnet", "each choose a backbone"),
+        ("--config=demo:robust,tan2d", "which tan2d replaces"),
         ("--config=nowhere.py", "no config"),
         ("--config=custom", "data.features"),
         ("--config=demo --epochs=3", "caem train --help"),

@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 
 from caem_jax import metrics
 from caem_jax.data import positions
+from caem_jax.data.annotations import Query
 from caem_jax.spans import rank_moments, span_iou, suppress
+from caem_jax.training.evaluation import validation_scores
 
 
 def scores(predictions, truths, duration=100.0, **conventions):
@@ -79,3 +81,11 @@ def test_best_fixed_window_and_rarity():
     assert recall == 90 and span_iou(np.array(window), moments[0]) > 0.5
     weights = positions.rarity(moments, positions.position_density(moments))
     assert weights[-1] > 5 * weights[0]
+
+
+def test_balanced_recall_counts_a_rare_position_more():
+    queries = [Query(0, "v", "common", 100, ((0, 30),)), Query(1, "v", "rare", 100, ((60, 90),))]
+    density = np.zeros((20, 20))
+    density[0, 6] = 2  # weights 1/2 and, at the cap, 4
+    scored = validation_scores(np.array([[[60.0, 90, 1]]] * 2), queries, density)
+    assert scored["R@1,IoU=0.5"] == 50 and scored["balanced_recall"] == pytest.approx(100 * 4 / 4.5)

@@ -1,4 +1,4 @@
-"""The paper's studies, each a list of changes to a config."""
+"""The paper's studies and the ablation of `:robust`, each a list of changes to a config."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,6 +9,10 @@ NO_SCL = NO_CL | NO_MLM
 NO_RLM = {"model.offsets": False}
 NO_CAF = {"caf.enabled": False}
 ALONE = NO_CAF | {"tca.probability": 0.0}
+NO_GATE = {"model.query_gate": False}
+ABSOLUTE = {"model.positions": "absolute"}
+# What is left of `:robust` is its regularisation: averaged weights, the selection score and the grid.
+PAPERS_METHOD = NO_GATE | ABSOLUTE | {"tca.rule": "paper", "caf.weight": 0.6}
 
 
 class Arm(NamedTuple):
@@ -26,4 +30,5 @@ STUDIES: dict[str, list[Arm]] = {
     # Every two-branch run saves its scores for λ from 0 to 2. The one-branch run is the line to beat.
     "lambda": [Arm(), Arm(NO_CAF)],
     "transfer": [Arm(changes, backbone) for backbone in ("tan2d", "vslnet") for changes in (ALONE, NO_CAF, {})],
+    "robust": [Arm(), *(Arm(changes, "robust") for changes in (PAPERS_METHOD, NO_GATE, ABSOLUTE, {}))],
 }

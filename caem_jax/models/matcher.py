@@ -21,6 +21,7 @@ from caem_jax.models.layers import Dense, layer_norm
 class Matcher(MapBackbone):
     positions: str = "absolute"
     kernel: int = 5
+    query_gate: bool = False
 
     @property
     def sampling(self) -> Sampling:
@@ -55,13 +56,20 @@ class Block(nn.Module):
         return x + Dropout(size.dropout)(Dense(size.hidden, name="contract")(wide)), None
 
 
+def _numbered(x: Float[Array, "b n h"]) -> Float[Array, "b n h"]:
+    return x + layers.sinusoids(np.arange(x.shape[1]), x.shape[2]).astype(x.dtype)
+
+
 class Encoder(nn.Module):
     size: Matcher
 
     @nn.compact
     def __call__(self, video: Video, text: Text) -> Encoding:
         size, count = self.size, video.tokens.shape[1]
-        x = Dropout(size.dropout)(jnp.concatenate([self._video(video), self._text(text)], axis=1))
+        dropout, clips, words = Dropout(size.dropout), self._video(video), self._text(text)
+        if size.query_gate:
+            clips = self._gated(clips, words[:, 1:], text)
+        x = dropout(jnp.concatenate([self._ordered(clips), _numbered(words)], axis=1))
         mask = layers.length_mask(count + 1 + text.length, x.shape[1])
         x, _ = layers.stacked(Block, size.layers)(size, name="layers")(x, mask)
         x = layer_norm(x, "final_norm")
@@ -72,12 +80,21 @@ class Encoder(nn.Module):
     def _video(self, video: Video) -> Float[Array, "b t h"]:
         size = self.size
         x = Dense(size.hidden, name="video_input")(Dropout(size.dropout)(video.tokens))
-        x = layer_norm(x, "video_norm")
+        return layer_norm(x, "video_norm")
+
+    def _gated(self, x: Float[Array, "b t h"], words: Float[Array, "b l h"], text: Text) -> Float[Array, "b t h"]:
+        """Scales each channel by the mean word. Attention alone needs much data to learn such a product."""
+        mask = layers.length_mask(text.length, words.shape[1])
+        mean = jnp.sum(jnp.where(mask[..., None], words, 0), axis=1) / text.length[:, None].astype(x.dtype)
+        return x * Dense(self.size.hidden, name="gate")(layer_norm(mean, "gate_norm"))[:, None]
+
+    def _ordered(self, x: Float[Array, "b t h"]) -> Float[Array, "b t h"]:
+        size = self.size
         if size.positions == "convolution":
             # Order comes from neighbours alone, so there is no absolute position to be biased by.
             local = layers.DepthwiseConvolution(size.kernel, name="neighbours")(x)
             return x + Dense(size.hidden, name="neighbours_output")(nn.gelu(local))
-        return x + layers.sinusoids(np.arange(x.shape[1]), size.hidden).astype(x.dtype)
+        return _numbered(x)
 
     def _text(self, text: Text) -> Float[Array, "b 1+l h"]:
         width = self.size.hidden
@@ -85,7 +102,7 @@ class Encoder(nn.Module):
         words = layers.hide_words(words, text.masked, self.param("mask", nn.initializers.normal(1.0), (width,)))
         cls = self.param("cls", nn.initializers.normal(1.0), (width,)).astype(words.dtype)
         x = jnp.concatenate([jnp.broadcast_to(cls, (words.shape[0], 1, width)), words], axis=1)
-        return layer_norm(x, "word_norm") + layers.sinusoids(np.arange(x.shape[1]), width).astype(x.dtype)
+        return layer_norm(x, "word_norm")
 
 
 class Head(nn.Module):

@@ -88,10 +88,9 @@ def score_ranked(ranked: Float[np.ndarray, "n k _"], queries: Sequence[Query]) -
 def validation_scores(
     ranked: Ranked, queries: Sequence[Query], train_density: Float[np.ndarray, "bins bins"]
 ) -> dict[str, float]:
-    """The usual scores, and an mIoU that counts each query by how rare its position is in training."""
-    scores = score_ranked(ranked, queries)
-    balanced = np.average(scores["mIoU"], weights=positions.rarity(positions.fractions(queries), train_density))
-    return metrics.summarise(scores) | {"balanced_mIoU": float(balanced)}
+    """The usual scores, and a recall that counts each query by how rare its position is in training."""
+    scores, weights = score_ranked(ranked, queries), positions.rarity(positions.fractions(queries), train_density)
+    return metrics.summarise(scores) | {"balanced_recall": float(np.average(scores[metrics.HEADLINE], weights=weights))}
 
 
 def blind_baselines(train: Sequence[Query], tests: dict[str, list[Query]]) -> dict[str, Any]:
