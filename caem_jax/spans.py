@@ -10,7 +10,7 @@ AnyArray = TypeVar("AnyArray", bound=Any)
 
 def span_iou(a: AnyArray, b: AnyArray) -> AnyArray:
     """Overlap over union of [*n 2] NumPy or JAX spans; 0 where they are disjoint or reversed."""
-    xp = a.__array_namespace__()
+    xp = (b if isinstance(a, np.ndarray) else a).__array_namespace__()  # JAX's, if either is JAX's
     overlap = xp.minimum(a[..., 1], b[..., 1]) - xp.maximum(a[..., 0], b[..., 0])
     hull = xp.maximum(a[..., 1], b[..., 1]) - xp.minimum(a[..., 0], b[..., 0])
     return xp.maximum(overlap, 0) / xp.maximum(hull, 1e-12)

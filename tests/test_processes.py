@@ -187,6 +187,23 @@ def test_a_sigterm_to_the_launcher_stops_every_process_after_a_save(tmp_path, wr
     assert launcher.returncode == 75 and messages.count(f"Stopped and saved at step {newest} ") == 2
 
 
+LATE_PEER = """
+import sys, time, jax, numpy as np
+from caem_jax.training import devices
+devices.join_cluster(sys.argv[1], 2, int(sys.argv[2]))
+placement = devices.Placement(4)
+time.sleep(40 * jax.process_index())
+print("largest", jax.jit(lambda x: x.max())(devices.put(np.arange(4)[placement.share], placement.along(0))))
+"""
+
+
+def test_a_process_waits_for_one_that_compiles_for_longer():
+    command = [sys.executable, "-c", LATE_PEER, f"127.0.0.1:{free_port()}"]
+    options = {"env": os.environ | {"JAX_NUM_CPU_DEVICES": "2"}, "stdout": subprocess.PIPE, "text": True}
+    processes = [subprocess.Popen([*command, index], **options) for index in "01"]
+    assert all("largest 3" in output for output in [process.communicate(timeout=PATIENCE)[0] for process in processes])
+
+
 @pytest.mark.parametrize("victim", [0, 1])
 def test_when_one_process_dies_the_other_ends(start, tmp_path, victim):
     processes = start(tmp_path, LONG, processes=2, devices=2)

@@ -48,6 +48,14 @@ def join_cluster(coordinator: str | None, processes: int | None, process_id: int
             f"No cluster was found ({error}). Outside Slurm and TPU pods, give --coordinator=HOST:PORT, "
             "--num_processes and --process_id."
         ) from error
+    _connect_devices()
+
+
+def _connect_devices() -> None:
+    """Gloo allows CPU devices 30 s to meet at their first collective, and one process may compile for longer."""
+    placement = Placement(jax.device_count())
+    ones = put(np.ones(jax.local_device_count(), np.float32), placement.along(0))
+    jax.jit(lambda x: x.sum(), out_shardings=placement.replicated)(ones).block_until_ready()
 
 
 def is_first_process() -> bool:
