@@ -201,7 +201,11 @@ def test_a_process_waits_for_one_that_compiles_for_longer():
     command = [sys.executable, "-c", LATE_PEER, f"127.0.0.1:{free_port()}"]
     options = {"env": os.environ | {"JAX_NUM_CPU_DEVICES": "2"}, "stdout": subprocess.PIPE, "text": True}
     processes = [subprocess.Popen([*command, index], **options) for index in "01"]
-    assert all("largest 3" in output for output in [process.communicate(timeout=PATIENCE)[0] for process in processes])
+    try:
+        assert all("largest 3" in process.communicate(timeout=180)[0] for process in processes)
+    finally:
+        for process in processes:
+            process.kill()
 
 
 @pytest.mark.parametrize("victim", [0, 1])
