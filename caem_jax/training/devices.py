@@ -48,6 +48,9 @@ def join_cluster(coordinator: str | None, processes: int | None, process_id: int
             f"No cluster was found ({error}). Outside Slurm and TPU pods, give --coordinator=HOST:PORT, "
             "--num_processes and --process_id."
         ) from error
+    if jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 11):
+        # A program that JAX 0.12 loads from its cache deadlocks in Gloo's collectives. 0.10's do not.
+        jax.config.update("jax_enable_compilation_cache", False)
     _connect_devices()
 
 
