@@ -25,7 +25,7 @@ def cosine(events: Float[Array, "c b e"], query: Float[Array, "b e"]) -> Float[A
     return (jnp.sum(events * unit_length(query)[None], axis=-1) * inverse_norm(events)).T
 
 
-def masked_mean(values: Float[Array, "b n"], mask: Bool[Array, "b n"]) -> Float[Array, " b"]:
+def masked_mean(values: Float[Array, "*b n"], mask: Bool[Array, "*#b n"]) -> Float[Array, "*b"]:
     return jnp.sum(jnp.where(mask, values, 0), axis=-1) / jnp.maximum(jnp.sum(mask, axis=-1), 1)
 
 

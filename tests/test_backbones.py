@@ -84,9 +84,13 @@ def test_bfloat16_computes_with_float32_weights_and_losses(saved):
     assert "bf16" in str(traced.jaxpr) and {leaf.dtype.name for leaf in traced.out_info.values()} == {"float32"}
 
 
-def test_an_answer_does_not_depend_on_its_batch(grounder):
+def assert_same_answer_beside_a_long_query(grounder):
     beside_a_long_query = grounder.ground_many(ROWS, ["w3 " * 30, QUERY], duration=30)[1]
     np.testing.assert_allclose(grounder.ground(ROWS, QUERY, duration=30), beside_a_long_query, atol=1e-4)
+
+
+def test_an_answer_does_not_depend_on_its_batch(grounder):
+    assert_same_answer_beside_a_long_query(grounder)
 
 
 @pytest.mark.parametrize(("rows", "duration"), [(1, 0.4), (2, 600), (20_000, 600)])
@@ -168,9 +172,7 @@ def test_a_local_convolution_is_blind_to_absolute_position():
 
 
 def test_the_query_gate_sees_no_padding():
-    grounder = Grounder(untrained_model("robust"))
-    beside_a_long_query = grounder.ground_many(ROWS, ["w3 " * 30, QUERY], duration=30)[1]
-    np.testing.assert_allclose(grounder.ground(ROWS, QUERY, duration=30), beside_a_long_query, atol=1e-4)
+    assert_same_answer_beside_a_long_query(Grounder(untrained_model("robust")))
 
 
 def test_without_offsets_spans_stay_on_the_grid():

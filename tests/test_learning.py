@@ -30,7 +30,6 @@ def test_only_tca_finds_late_moments(tmp_path, chance, least, most):
 
 @pytest.mark.slow
 def test_the_robust_recipe_finds_late_moments_with_both_branches(tmp_path):
-    splits = train_and_evaluate(tiny_config("robust", QUICK | {"caf.enabled": True, "train.epochs": 10}), tmp_path)[
-        "splits"
-    ]
+    config = tiny_config("robust", QUICK | {"caf.enabled": True, "train.epochs": 10})
+    splits = train_and_evaluate(config, tmp_path)["splits"]
     assert splits["test_ood"]["R@1,IoU=0.5"] >= 80

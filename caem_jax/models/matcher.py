@@ -66,6 +66,7 @@ class Encoder(nn.Module):
     @nn.compact
     def __call__(self, video: Video, text: Text) -> Encoding:
         size, count = self.size, video.tokens.shape[1]
+        # Made first: Flax names modules in order, and a dropout's random bits follow its name.
         dropout, clips, words = Dropout(size.dropout), self._video(video), self._text(text)
         if size.query_gate:
             clips = self._gated(clips, words[:, 1:], text)
@@ -85,7 +86,7 @@ class Encoder(nn.Module):
     def _gated(self, x: Float[Array, "b t h"], words: Float[Array, "b l h"], text: Text) -> Float[Array, "b t h"]:
         """Scales each channel by the mean word. Attention alone needs much data to learn such a product."""
         mask = layers.length_mask(text.length, words.shape[1])
-        mean = jnp.sum(jnp.where(mask[..., None], words, 0), axis=1) / text.length[:, None].astype(x.dtype)
+        mean = losses.masked_mean(words.swapaxes(1, 2), mask[:, None])
         return x * Dense(self.size.hidden, name="gate")(layer_norm(mean, "gate_norm"))[:, None]
 
     def _ordered(self, x: Float[Array, "b t h"]) -> Float[Array, "b t h"]:

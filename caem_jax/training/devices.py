@@ -48,14 +48,16 @@ def join_cluster(coordinator: str | None, processes: int | None, process_id: int
             f"No cluster was found ({error}). Outside Slurm and TPU pods, give --coordinator=HOST:PORT, "
             "--num_processes and --process_id."
         ) from error
-    if jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 11):
+    if jax.default_backend() == "cpu":
+        _prepare_gloo()
+
+
+def _prepare_gloo() -> None:
+    """Works around two faults of the collectives between CPU processes."""
+    if jax.__version_info__ >= (0, 11):
         # A program that JAX 0.12 loads from its cache deadlocks in Gloo's collectives. 0.10's do not.
         jax.config.update("jax_enable_compilation_cache", False)
-    _connect_devices()
-
-
-def _connect_devices() -> None:
-    """Gloo allows CPU devices 30 s to meet at their first collective, and one process may compile for longer."""
+    # Devices have 30 s to meet at their first collective, and one process may compile for longer. So meet now.
     placement = Placement(jax.device_count())
     ones = put(np.ones(jax.local_device_count(), np.float32), placement.along(0))
     jax.jit(lambda x: x.sum(), out_shardings=placement.replicated)(ones).block_until_ready()
