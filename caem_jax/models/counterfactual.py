@@ -61,7 +61,7 @@ class Counterfactual(nn.Module):
             lambda module, _, view: (None, module(view, text)),
             in_axes=0 if has_views else nn.broadcast,
             length=self.branches,
-            unroll=self.branches,
+            unroll=0,  # No loop, even for one branch: in one, a convolution's gradient is 25 times slower on a CPU.
             **unshared,
         )
         return in_turn(encoder, None, video)[1]
