@@ -16,7 +16,7 @@ from caem_jax.errors import CaemError, quoted
 
 _CHOICES = {
     "model.backbone": ("matcher", *defaults.BACKBONE_VARIANTS),
-    "model.positions": ("absolute", "convolution"),
+    "model.positions": ("absolute", "convolution", "none"),
     "model.dtype": ("float32", "bfloat16"),
     "tca.rule": ("paper", "release", "anywhere"),
     "caf.offsets": ("average", "factual"),

@@ -43,6 +43,8 @@ _BASE: dict[str, Any] = {
         "offsets": True,
         "positions": "absolute",
         "query_gate": False,
+        "pooled_cells": False,
+        "consensus": False,
         "word_classes": 0,
         "unimodal_layers": 1,
         "position_period": 194,
@@ -166,12 +168,22 @@ _SMALL_MODELS: dict[str, dict[str, Any]] = {
 }
 
 _ROBUST: dict[str, Any] = {
-    "model.positions": "convolution",
+    "model.positions": "none",
     "model.query_gate": True,
+    "model.pooled_cells": True,
+    "model.consensus": True,
+    "loss.score": 2.0,
     "tca.rule": "anywhere",
     "caf.weight": 1.0,
-    "train.average_epochs": 2.0,
+    "train.average_epochs": 1.0,
     "train.select": "balanced_recall",
+}
+_SMALL_ROBUST: dict[str, Any] = {
+    "model.clips": 16,
+    "model.layers": 1,
+    "model.dropout": 0.3,
+    "train.epochs": 10,
+    "train.learning_rate": 4e-3,
 }
 
 
@@ -198,7 +210,7 @@ def benchmark_config(benchmark: str, variant: str = "") -> ConfigDict:
     if "small" in asked:
         values |= _SMALL_TRAINING | _SMALL_MODELS[backbone] | {"data.center": backbone != "release"}
     if "robust" in asked:
-        values |= _ROBUST | ({"model.clips": 16} if "small" in asked else {})
+        values |= _ROBUST | (_SMALL_ROBUST if "small" in asked else {})
     variants = ",".join(name for name in VARIANTS if name in asked)
     config = base_config()
     config.update_from_flattened_dict(values | {"name": f"{benchmark}:{variants}".rstrip(":")})

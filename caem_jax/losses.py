@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float, Int
 from caem_jax.spans import span_iou
 
 NEGATIVE_IOU = 0.1
+CHOICE_SHARPNESS = 6
 
 
 def unit_length(x: Float[Array, "*n e"]) -> Float[Array, "*n e"]:
@@ -68,6 +69,11 @@ def score_loss(
     """Focal loss against each moved span's IoU, where below 0.5 counts as 0."""
     iou = span_iou(jax.lax.stop_gradient(moved), moments[:, None])
     return masked_mean(focal(logits, jnp.where(iou < 0.5, 0, iou)), moved[..., 1] > moved[..., 0])
+
+
+def choice_loss(logits: Float[Array, "b c"], iou: Float[Array, "b c"]) -> Float[Array, " b"]:
+    """Cross-entropy of one softmax over the candidates, against shares that rise steeply with IoU."""
+    return optax.softmax_cross_entropy(logits, jax.nn.softmax(CHOICE_SHARPNESS * jnp.log(iou + 1e-9)))
 
 
 def overlap_loss(logits: Float[Array, "b c"], targets: Float[Array, "b c"]) -> Float[Array, " b"]:

@@ -7,7 +7,7 @@ import h5py
 import jax
 import numpy as np
 import pytest
-from helpers import BACKBONES, TINY, random_rows, untrained_model, write_hdf5
+from helpers import BACKBONES, TINY, random_rows, tiny_config, untrained_model, write_hdf5
 
 from caem_jax import Grounder, defaults
 from caem_jax.data.annotations import Query
@@ -16,6 +16,7 @@ from caem_jax.data.pooling import running_sums
 from caem_jax.data.vocabulary import Sentences, Vocabulary
 from caem_jax.models.build import blank_inputs, build_model, param_shapes
 from caem_jax.models.counterfactual import total_loss
+from caem_jax.models.event_map import MapOutputs
 from caem_jax.models.saved import flat_weights, restore_model
 from caem_jax.models.tan2d import max_pooled_map
 from caem_jax.spans import rank_moments
@@ -159,16 +160,26 @@ def test_full_size_shapes(variant, proposals):
     assert jax.eval_shape(propose, *blank_inputs(model, sizes, 64, 18))[0].spans.shape == (2, 64, proposals, 2)
 
 
-def test_a_local_convolution_is_blind_to_absolute_position():
+@pytest.mark.parametrize(("variant", "blind"), [("", "convolution"), ("robust", "none")])
+def test_an_encoder_can_be_blind_to_absolute_position(variant, blind):
     def maps(positions):
-        grounder = Grounder(
-            untrained_model("", {"model.positions": positions, "model.clips": 32, "data.center": False})
-        )
+        changes = {"model.positions": positions, "model.clips": 32, "model.consensus": False, "data.center": False}
+        grounder = Grounder(untrained_model(variant, changes))
         videos = [np.pad(random_rows(8), ((at, 56 - at), (0, 0))) for at in (12, 32)]  # ten tokens apart
         early, late = (grounder.analyse(video, QUERY, 64)["fused_scores"] for video in videos)
         return early[6, 7:11], late[16, 17:21]
 
-    assert np.allclose(*maps("convolution"), atol=1e-5) and not np.allclose(*maps("absolute"), atol=1e-5)
+    assert np.allclose(*maps(blind), atol=1e-5) and not np.allclose(*maps("absolute"), atol=1e-5)
+
+
+def test_consensus_scores_a_span_by_the_chance_of_a_hit():
+    backbone = build_model(tiny_config("robust"), Sizes(32, 6, 11)).backbone
+    cells, chances = list(map(tuple, backbone.cells.tolist())), {(0, 1): 0.4, (4, 6): 0.3, (5, 7): 0.3}
+    logits = np.log([[chances.get(cell, 1e-12) for cell in cells]])
+    outputs = MapOutputs(logits, np.zeros((1, len(cells), 2)), *[None] * 5)
+    scores = dict(zip(cells, backbone.propose(outputs).scores[0].tolist(), strict=True))
+    # (4, 7) has an IoU of 2/3 with both late cells. (4, 8) has exactly 1/2, which is no hit.
+    assert [scores[cell] for cell in [(0, 1), (4, 6), (4, 7), (4, 8)]] == pytest.approx([0.4, 0.3, 0.6, 0], abs=1e-6)
 
 
 def test_the_query_gate_sees_no_padding():
@@ -178,6 +189,14 @@ def test_the_query_gate_sees_no_padding():
 def test_without_offsets_spans_stay_on_the_grid():
     moments = Grounder(untrained_model("", {"model.offsets": False})).ground(ROWS, QUERY, duration=8)
     assert all(moment.start.is_integer() and moment.end.is_integer() for moment in moments)
+
+
+def test_one_branch_of_2d_tan_convolves_outside_any_loop():
+    """Inside one, XLA's CPU backend has no fast gradient for a convolution."""
+    saved = untrained_model("tan2d", {"caf.enabled": False})
+    model, params = restore_model(saved)
+    program = jax.jit(model.apply).lower({"params": params}, *blank_inputs(model, saved.sizes, words=3)).as_text()
+    assert program.count("stablehlo.while") == saved.config.model.text_layers  # the LSTM's
 
 
 def test_2d_tans_map_is_a_maximum_over_clips():

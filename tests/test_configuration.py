@@ -31,7 +31,7 @@ def test_variants_combine_in_any_order():
 
 def test_robust_is_a_variant_that_leaves_the_papers_values_alone():
     robust, paper = load_config("charades_cd:robust"), load_config("charades_cd")
-    assert (robust.model.positions, robust.train.select, robust.model.clips) == ("convolution", "balanced_recall", 32)
+    assert (robust.model.positions, robust.train.select, robust.model.clips) == ("none", "balanced_recall", 32)
     assert (paper.model.positions, paper.model.query_gate, paper.train.select) == ("absolute", False, "mIoU")
     assert load_config("demo:robust").name == "demo:robust" and load_config("demo:robust").model.clips == 16
 

@@ -8,7 +8,7 @@ import pytest
 from caem_jax import candidates, losses
 from caem_jax.models.backbone import Proposals
 from caem_jax.models.counterfactual import fuse, total_loss
-from caem_jax.models.event_map import fill_map
+from caem_jax.models.event_map import fill_map, pooling_matrix
 
 array = jnp.array
 
@@ -22,6 +22,17 @@ def test_score_loss_skips_reversed_spans_and_zeroes_low_iou():
 def test_score_loss_does_not_move_spans():
     gradient = jax.grad(lambda moved: losses.score_loss(jnp.ones((1, 1)), moved, array([[0.0, 4]]))[0])
     assert not gradient(array([[[0.5, 3.5]]])).any()
+
+
+def test_choice_loss_shares_the_target_by_iou():
+    logits, iou = jnp.log(array([[0.5, 0.25, 0.25]])), array([[0.8, 0.4, 0.0]])  # shares of 64, 1 and 0 in 65
+    assert losses.choice_loss(logits, iou)[0] == pytest.approx((64 * log(2) + log(4)) / 65)
+
+
+def test_a_pooled_cell_weighs_its_ends_by_half():
+    starts, ends, means = pooling_matrix(np.array([[0, 1], [1, 4]]), 5).swapaxes(1, 2)
+    assert starts.argmax(axis=1).tolist() == [0, 1] and ends.argmax(axis=1).tolist() == [1, 4]
+    np.testing.assert_allclose(means, [[1 / 2, 1 / 2, 0, 0, 0], [0, 1 / 6, 1 / 3, 1 / 3, 1 / 6]], atol=1e-7)
 
 
 def test_offset_losses():

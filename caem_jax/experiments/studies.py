@@ -11,8 +11,10 @@ NO_CAF = {"caf.enabled": False}
 ALONE = NO_CAF | {"tca.probability": 0.0}
 NO_GATE = {"model.query_gate": False}
 ABSOLUTE = {"model.positions": "absolute"}
-# What is left of `:robust` is its regularisation: averaged weights, the selection score and the grid.
-PAPERS_METHOD = NO_GATE | ABSOLUTE | {"tca.rule": "paper", "caf.weight": 0.6}
+NO_POOLING = {"model.pooled_cells": False}
+NO_CONSENSUS = {"model.consensus": False, "loss.score": 10.0}
+# What is left of `:robust` is its regularisation: averaged weights, the selection score and, with `:small`, its sizes.
+PAPERS_METHOD = NO_GATE | ABSOLUTE | NO_POOLING | NO_CONSENSUS | {"tca.rule": "paper", "caf.weight": 0.6}
 
 
 class Arm(NamedTuple):
@@ -30,5 +32,8 @@ STUDIES: dict[str, list[Arm]] = {
     # Every two-branch run saves its scores for λ from 0 to 2. The one-branch run is the line to beat.
     "lambda": [Arm(), Arm(NO_CAF)],
     "transfer": [Arm(changes, backbone) for backbone in ("tan2d", "vslnet") for changes in (ALONE, NO_CAF, {})],
-    "robust": [Arm(), *(Arm(changes, "robust") for changes in (PAPERS_METHOD, NO_GATE, ABSOLUTE, {}))],
+    "robust": [
+        Arm(),
+        *(Arm(changes, "robust") for changes in (PAPERS_METHOD, NO_GATE, ABSOLUTE, NO_POOLING, NO_CONSENSUS, {})),
+    ],
 }

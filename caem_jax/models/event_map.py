@@ -24,6 +24,13 @@ def incidence_matrix(cells: Int[np.ndarray, "c 2"], tokens: int) -> Float[np.nda
     return (np.arange(tokens)[None, :, None] == _places(cells)[:, None]).astype(np.float32)
 
 
+def pooling_matrix(cells: Int[np.ndarray, "c 2"], tokens: int) -> Float[np.ndarray, "3 t c"]:
+    """Like `incidence_matrix`, with the mean over the cell in place of its middle. Its two ends count half."""
+    starts, ends, _ = incidence_matrix(cells, tokens)
+    inside = np.cumsum(starts - ends, axis=0) + (ends - starts) / 2
+    return np.stack([starts, ends, inside / inside.sum(axis=0)])
+
+
 def fill_map(parts: Float[Array, "3 t b h"], cells: Int[np.ndarray, "c 2"]) -> Float[Array, "c b h"]:
     """For each cell (i, j): part 0 at i, plus part 1 at j, plus part 2 at the middle (equation 2).
 
@@ -67,6 +74,7 @@ class MapBackbone(Backbone):
     offsets: bool = True
     temperature: float = 0.1
     as_printed: bool = False
+    consensus: bool = False
 
     @property
     def cells(self) -> Int[np.ndarray, "c 2"]:
@@ -94,7 +102,7 @@ class MapBackbone(Backbone):
             score = losses.score_loss(outputs.logits, moved, moment)
             offset = losses.offset_loss(moved, moment, near)
         terms = {
-            "score": score,
+            "score": losses.choice_loss(outputs.logits, iou) if self.consensus else score,
             "boundary": losses.boundary_loss(outputs.boundaries, targets),
             "contrast": losses.contrast_loss(
                 outputs.query, outputs.event, outputs.similarity, iou, labels.video_id, self.temperature
@@ -108,4 +116,11 @@ class MapBackbone(Backbone):
 
     def propose(self, outputs: MapOutputs) -> Proposals:
         spans = self._moved(outputs) / self.clips
-        return Proposals(spans, jnp.where(spans[..., 1] > spans[..., 0], jax.nn.sigmoid(outputs.logits), 0))
+        return Proposals(spans, jnp.where(spans[..., 1] > spans[..., 0], self._scores(outputs.logits), 0))
+
+    def _scores(self, logits: Float[Array, "b c"]) -> Float[Array, "b c"]:
+        if not self.consensus:
+            return jax.nn.sigmoid(logits)
+        # The chance of a hit: every cell votes, with its probability, for those that overlap it by over half.
+        agree = span_iou(self.cells[:, None], self.cells[None]) > 0.5
+        return jnp.minimum(jnp.matmul(jax.nn.softmax(logits), agree.astype(np.float32), precision="highest"), 1)

@@ -13,8 +13,10 @@ from caem_jax import losses
 from caem_jax.batch import Sampling, Text, Video
 from caem_jax.models import layers
 from caem_jax.models.dropout import Dropout
-from caem_jax.models.event_map import MapBackbone, MapOutputs, fill_map, incidence_matrix
+from caem_jax.models.event_map import MapBackbone, MapOutputs, fill_map, incidence_matrix, pooling_matrix
 from caem_jax.models.layers import Dense, layer_norm
+
+_SMALL_WEIGHTS = nn.initializers.normal(0.02)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,6 +24,7 @@ class Matcher(MapBackbone):
     positions: str = "absolute"
     kernel: int = 5
     query_gate: bool = False
+    pooled_cells: bool = False
 
     @property
     def sampling(self) -> Sampling:
@@ -31,7 +34,7 @@ class Matcher(MapBackbone):
         return Encoder(self, name=name)
 
     def head(self, name: str) -> nn.Module:
-        return Head(self, name=name)
+        return (PooledHead if self.pooled_cells else Head)(self, name=name)
 
 
 class Encoding(NamedTuple):
@@ -91,6 +94,8 @@ class Encoder(nn.Module):
 
     def _ordered(self, x: Float[Array, "b t h"]) -> Float[Array, "b t h"]:
         size = self.size
+        if size.positions == "none":
+            return x
         if size.positions == "convolution":
             # Order comes from neighbours alone, so there is no absolute position to be biased by.
             local = layers.DepthwiseConvolution(size.kernel, name="neighbours")(x)
@@ -115,19 +120,43 @@ class Head(nn.Module):
 
         # A cell is a sum of three parts, so a dense layer can run on 99 parts instead of 428 cells.
         parts = encoding.parts.transpose(2, 1, 0, 3)
-        hidden = fill_map(Dense(size.head_hidden, name="classifier_hidden")(parts), size.cells)
-        hidden = Dropout(size.dropout)(nn.relu(hidden))
+        cell = self._classify(parts).swapaxes(0, 1)
         event_parts = Dense(size.embedding, name="event_projection")(parts)
-        target = incidence_matrix(size.cells, parts.shape[1]) @ size.target_cell(moment).T.astype(parts.dtype)
+        target = self._shares() @ size.target_cell(moment).T.astype(parts.dtype)
         query = Dense(size.embedding, name="query_projection")(encoding.sentence)
-        cell = Dense(3, nn.initializers.normal(0.02), name="classifier_output")(hidden).swapaxes(0, 1)
         words = layers.Mlp(size.head_hidden, size.word_classes, size.dropout, name="word_classifier")
         return MapOutputs(
             logits=cell[..., 2],
             offsets=cell[..., :2],
             boundaries=Dense(3, name="boundary")(encoding.tokens).swapaxes(1, 2),
-            similarity=losses.cosine(fill_map(event_parts, size.cells), query),
+            similarity=losses.cosine(self._fill(event_parts), query),
             event=jnp.sum(event_parts * target[..., None], axis=(0, 1)),
             query=query,
             word_logits=words(encoding.masked_words),
         )
+
+    def _shares(self) -> Float[np.ndarray, "3 t c"]:
+        return incidence_matrix(self.size.cells, self.size.clips + 1)
+
+    def _fill(self, parts: Float[Array, "3 t b h"]) -> Float[Array, "c b h"]:
+        return fill_map(parts, self.size.cells)
+
+    def _classify(self, parts: Float[Array, "3 t b h"]) -> Float[Array, "c b 3"]:
+        hidden = nn.relu(self._fill(Dense(self.size.head_hidden, name="classifier_hidden")(parts)))
+        return Dense(3, _SMALL_WEIGHTS, name="classifier_output")(Dropout(self.size.dropout)(hidden))
+
+
+class PooledHead(Head):
+    """Linear in a cell's start, end, mean and length. Tokens without positions could not tell it the last two."""
+
+    def _shares(self) -> Float[np.ndarray, "3 t c"]:
+        return pooling_matrix(self.size.cells, self.size.clips + 1)
+
+    def _fill(self, parts: Float[Array, "3 t b h"]) -> Float[Array, "c b h"]:
+        return jnp.tensordot(self._shares().transpose(2, 0, 1).astype(parts.dtype), parts, axes=2)
+
+    def _classify(self, parts: Float[Array, "3 t b h"]) -> Float[Array, "c b 3"]:
+        size = self.size
+        lengths = layers.sinusoids(np.diff(size.cells)[:, 0], size.head_hidden).swapaxes(0, 1)
+        by_length = Dense(3, _SMALL_WEIGHTS, name="length_output")(jnp.asarray(lengths, parts.dtype))
+        return self._fill(Dense(3, _SMALL_WEIGHTS, name="classifier_output")(parts)) + by_length

@@ -49,6 +49,8 @@ def compile_for_tpu(config: ConfigDict, inputs: dict[str, int], topology: str) -
     try:
         chips = topologies.get_topology_desc(topology, "tpu").devices
     except (RuntimeError, ValueError) as error:
+        if "lockfile" in str(error) or "already in use" in str(error):
+            raise CaemError("Another process is using libtpu, which allows one at a time. Wait for it.") from error
         raise CaemError(f"{topology!r} is no TPU topology ({str(error)[:200]}). Give one such as v5e:2x4.") from error
     start = time.perf_counter()
     traced = traced_step(config, inputs, chips)

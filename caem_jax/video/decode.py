@@ -41,7 +41,7 @@ class FrameReader:
     def _sample(self, container: Any) -> Iterator[UInt8[np.ndarray, "h w 3"]]:
         # Containers may report no frame count or duration, and rates vary, so only frame times are used.
         stream = container.streams.video[0]
-        stream.thread_type = "AUTO"
+        stream.codec_context.thread_type = "AUTO"
         usual = 1 / float(stream.average_rate or FALLBACK_RATE)
         frames = container.decode(stream)
         shown: Any = next(frames, None)
