@@ -56,8 +56,7 @@ def run_benchmark(config: ConfigDict, inputs: dict[str, int], repeats: int) -> d
     del batches
 
     start = time.perf_counter()
-    traced = trainer.step.trace(trainer.abstract_state, batch)
-    step = traced.lower().compile()
+    step = trainer.step.lower(trainer.abstract_state, batch).compile()
     compile_seconds = time.perf_counter() - start
     state = trainer.init(config.seed)
 
@@ -91,7 +90,7 @@ def run_benchmark(config: ConfigDict, inputs: dict[str, int], repeats: int) -> d
         "parameters": sum(leaf.size for leaf in jax.tree.leaves(state.params)),
         "train_step_seconds": train_seconds,
         "train_examples_per_second": config.train.batch_size / train_seconds,
-        "train_step_gflop": product_flops(traced) / 1e9,
+        "train_step_gflop": product_flops(trainer.fresh_step.trace(trainer.abstract_state, batch)) / 1e9,
         "inference_step_seconds": inference_seconds,
         "inference_step_gflop": product_flops(propose.trace(*arguments)) / 1e9,
         "compile_seconds": compile_seconds,

@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 AXIS = "data"
 HEARTBEAT_SECONDS = 30
 SMALLEST_SHARDED = 4096
+# A step is some 2,000 kernels bound by memory, which these passes take long over and do not speed up.
+_SKIPPED_CPU_PASSES = "xla_cpu_disable_loop_unrolling,xla_cpu_disable_slp_vectorizer,xla_cpu_disable_tiled_emitter"
 
 
 def configure_jax() -> None:
@@ -28,6 +30,8 @@ def configure_jax() -> None:
         jax.config.update("jax_compilation_cache_dir", str(cache))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    if "xla_backend_extra_options" not in (flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_backend_extra_options={_SKIPPED_CPU_PASSES}".strip()
     if (platforms := jax.config.values["jax_platforms"]) and "cpu" not in platforms:
         jax.config.update("jax_platforms", f"{platforms},cpu")  # TCA draws its numbers there.
 

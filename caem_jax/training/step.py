@@ -14,6 +14,7 @@ from caem_jax.batch import Batch
 from caem_jax.models.build import Params, build_model, init_params
 from caem_jax.models.counterfactual import total_loss
 from caem_jax.storage.model_folder import Sizes
+from caem_jax.training import traces
 from caem_jax.training.devices import Placement, with_shardings
 
 
@@ -60,12 +61,16 @@ class Trainer:
         shardings = placement.for_weights(shapes)
         self.abstract_state: TrainState = with_shardings(shapes, shardings)
         self.init = jax.jit(self._init, out_shardings=shardings)
-        self.step = jax.jit(
-            self._step,
+        jit_step = functools.partial(
+            jax.jit,
             in_shardings=(shardings, placement.batch),
             out_shardings=(shardings, placement.replicated),
             donate_argnums=0,
         )
+        self.step = self.fresh_step = jit_step(self._step)
+        if folder := traces.folder_for(list(placement.replicated.device_set)):
+            settings = [config.to_dict() | {"seed": None}, repr(sizes), steps_per_epoch]
+            self.step = jit_step(traces.kept(self._step, folder, settings))
         self.copy = jax.jit(functools.partial(jax.tree.map, jnp.copy), out_shardings=shardings.params)
         self.gather = jax.jit(lambda params: params, out_shardings=placement.replicated)
 

@@ -26,7 +26,7 @@ def traced_step(config: ConfigDict, inputs: dict[str, int], chips: Any = None) -
     placement = devices.Placement(config.train.batch_size, config.train.shard_weights, chips)
     sizes, batches = made_up_batches(config, **inputs)
     trainer = Trainer(config, sizes, batches.steps_per_epoch, placement)
-    return trainer.step.trace(trainer.abstract_state, devices.with_shardings(batches.batch(0), placement.batch))
+    return trainer.fresh_step.trace(trainer.abstract_state, devices.with_shardings(batches.batch(0), placement.batch))
 
 
 def count_collectives(hlo: str) -> dict[str, dict[str, float]]:
