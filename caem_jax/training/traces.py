@@ -41,7 +41,7 @@ def kept(step: Step, folder: files.Path, settings: Any) -> Step:
         arrays, structure = jax.tree.flatten((state, batch))
 
         def flat_step(*arrays: jax.Array) -> tuple[list[jax.Array], dict[str, jax.Array]]:
-            state, report = step(*structure.unflatten(arrays))
+            state, report = step(*jax.tree.unflatten(structure, arrays))
             return jax.tree.leaves(state), report
 
         shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
@@ -52,7 +52,7 @@ def kept(step: Step, folder: files.Path, settings: Any) -> Step:
             with contextlib.suppress(OSError, CaemError):  # A cache that cannot be written only costs time.
                 files.write_bytes(path, files.digest_bytes(program).encode() + b"\n" + program)
         leaves, report = jax.export.deserialize(bytearray(program)).call(*arrays)
-        return jax.tree.structure(state).unflatten(leaves), report
+        return jax.tree.unflatten(jax.tree.structure(state), leaves), report
 
     return kept_step
 
