@@ -18,7 +18,7 @@ from caem_jax.models.build import blank_inputs, build_model, param_shapes
 from caem_jax.models.counterfactual import total_loss
 from caem_jax.models.event_map import MapOutputs
 from caem_jax.models.saved import flat_weights, restore_model
-from caem_jax.models.tan2d import max_pooled_map
+from caem_jax.models.tan2d import damp_while_short, max_pooled_map
 from caem_jax.spans import rank_moments
 from caem_jax.storage.model_folder import Sizes, save_model
 from caem_jax.training.data import batch_settings, video_store
@@ -197,6 +197,13 @@ def test_one_branch_of_2d_tan_convolves_outside_any_loop():
     model, params = restore_model(saved)
     program = jax.jit(model.apply).lower({"params": params}, *blank_inputs(model, saved.sizes, words=3)).as_text()
     assert program.count("stablehlo.while") == saved.config.model.text_layers  # the LSTM's
+
+
+def test_a_short_event_keeps_its_value_and_gets_a_damped_gradient():
+    events = np.float32([[0.3, 0.4], [3, 4]])
+    values, back = jax.vjp(damp_while_short, events)
+    np.testing.assert_array_equal(values, events)
+    np.testing.assert_allclose(back(np.ones_like(events))[0], [[0.25, 0.25], [1, 1]], rtol=1e-6)
 
 
 def test_2d_tans_map_is_a_maximum_over_clips():

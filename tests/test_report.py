@@ -61,6 +61,14 @@ def test_phi_curves_hold_the_runs_scores(copy_run):
     assert curves.phi_curves(groups).axes[0].lines[0].get_xydata().tolist() == [[0.1, 10], [0.2, 20], [0.3, 30]]
 
 
+def test_a_label_names_only_what_is_unusual(copy_run):
+    usual, other = copy_run(), copy_run(phi=0.3)
+    groups, _ = load_groups([usual, other, copy_run(features="other")])
+    assert ["tca.probability" in group.label for group in groups] == [False, True, False]
+    assert len({group.label for group in groups}) == 3
+    assert all("tca.probability" in group.label for group in load_groups([usual, other])[0])
+
+
 def test_text_stays_text_in_every_format():
     table = Table("t", "title", ["name", "score"], [[HOSTILE, Estimate(-1.0, 0.5)]], [])
     assert r"=\<script\>a_b \& 50% \| \$x\$ \\input" in table.markdown()

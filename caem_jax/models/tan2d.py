@@ -75,6 +75,15 @@ def max_pooled_map(clips: Float[Array, "b n h"]) -> Float[Array, "b n n h"]:
     return pooled
 
 
+def damp_while_short(x: Float[Array, "b h"]) -> Float[Array, "b h"]:
+    """The same values, with the gradient scaled by the squared length, up to 1.
+
+    Cells start near zero, where a cosine's gradient is so large that L_CCL would drown the overlap loss.
+    """
+    fixed = jax.lax.stop_gradient(x)
+    return fixed + (x - fixed) * jnp.minimum(jnp.sum(fixed * fixed, axis=-1, keepdims=True), 1)
+
+
 class MapConvolution(nn.Module):
     """An unpadded convolution and ReLU, divided by the number of valid cells under the kernel."""
 
@@ -122,4 +131,4 @@ class Head(nn.Module):
     def __call__(self, encoding: Encoding, moment: Float[Array, "b 2"]) -> Outputs:
         target = losses.best_cell(span_iou(self.size.spans, moment[:, None]))
         event = jnp.sum(jnp.where(target[..., None], encoding.events, 0), axis=1)
-        return Outputs(Dense(1, name="classifier")(encoding.events)[..., 0], event, encoding.query)
+        return Outputs(Dense(1, name="classifier")(encoding.events)[..., 0], damp_while_short(event), encoding.query)

@@ -137,13 +137,13 @@ def _feature_warnings(groups: list[Group]) -> list[str]:
 
 
 def _label(run: Run, all_runs: list[Run]) -> str:
-    """The config's name, the parts that are off, and whatever else sets it apart from its namesakes."""
+    """The config's name, the parts that are off, and whatever else sets it apart from most of its namesakes."""
     own = run.settings()
     off = parts_off(run.config)
     namesakes = [other.settings() for other in all_runs if other.config.name == run.config.name]
     parts = [run.config.name, *(["no " + " / ".join(off).replace("L_cl / L_mlm", "SCL")] if off else [])]
     for key, value in own.items():
-        values = {other[key] for other in namesakes if key not in _SWITCHES or other[key]}
-        if len(values) > 1 and (key not in _SWITCHES or value):
+        values = [other[key] for other in namesakes if key not in _SWITCHES or other[key]]
+        if 2 * values.count(value) <= len(values) and (key not in _SWITCHES or value):
             parts.append(f"{key}={value}" if "." in key else f"{key} {value[:6]}")
     return ", ".join(parts)
