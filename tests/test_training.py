@@ -119,11 +119,13 @@ def test_ctrl_c_saves_and_the_run_resumes_exactly(tiny_run, tmp_path, monkeypatc
     assert logged_losses(tmp_path) == logged_losses(tiny_run) and predictions_of(tmp_path) == predictions_of(tiny_run)
 
 
-def flip_a_byte(checkpoint):
-    largest = max(checkpoint.rglob("d/*"), key=lambda path: path.stat().st_size)
-    content = bytearray(largest.read_bytes())
-    content[len(content) // 2] ^= 0xFF
-    largest.write_bytes(content)
+def flip_a_bit(checkpoint):
+    """Through the store, since much of its files is dead space, where a flip harms nothing."""
+    import tensorstore
+
+    store = {"driver": "ocdbt", "base": f"file://{checkpoint}/arrays/", "path": "state.key"}
+    key = tensorstore.open({"driver": "zarr", "kvstore": store}).result()
+    key[0] = key[0].read().result() ^ 1
 
 
 def cut_every_file(checkpoint):
@@ -131,7 +133,7 @@ def cut_every_file(checkpoint):
         path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
 
 
-@pytest.mark.parametrize("damage", [flip_a_byte, cut_every_file])
+@pytest.mark.parametrize("damage", [flip_a_bit, cut_every_file])
 def test_a_damaged_newest_checkpoint_falls_back(caem, tiny_run, unfinished, damage):
     damage(unfinished / "checkpoints" / "12")
     assert "step 12 is damaged" in caem(*train_flags(unfinished)).err
