@@ -31,6 +31,11 @@ def pooling_matrix(cells: Int[np.ndarray, "c 2"], tokens: int) -> Float[np.ndarr
     return np.stack([starts, ends, inside / inside.sum(axis=0)])
 
 
+def mix_parts(parts: Float[Array, "3 t b h"], shares: Float[np.ndarray, "3 t c"]) -> Float[Array, "c b h"]:
+    """For each cell, the sum of all parts weighted by its shares."""
+    return jnp.tensordot(shares.transpose(2, 0, 1).astype(parts.dtype), parts, axes=2)
+
+
 def fill_map(parts: Float[Array, "3 t b h"], cells: Int[np.ndarray, "c 2"]) -> Float[Array, "c b h"]:
     """For each cell (i, j): part 0 at i, plus part 1 at j, plus part 2 at the middle (equation 2).
 
@@ -46,7 +51,7 @@ def fill_map(parts: Float[Array, "3 t b h"], cells: Int[np.ndarray, "c 2"]) -> F
     # Inference fuses the gathers into what follows. Training would store each, and scatter their gradients,
     # so there the same sum is a product with the cells' incidence matrix.
     gather.defvjp(
-        lambda parts: (jnp.tensordot(incidence.transpose(2, 0, 1).astype(parts.dtype), parts, axes=2), None),
+        lambda parts: (mix_parts(parts, incidence), None),
         lambda _, gradient: (jnp.tensordot(incidence.astype(gradient.dtype), gradient, axes=1),),
     )
     return gather(parts)

@@ -13,7 +13,7 @@ from caem_jax import losses
 from caem_jax.batch import Sampling, Text, Video
 from caem_jax.models import layers
 from caem_jax.models.dropout import Dropout
-from caem_jax.models.event_map import MapBackbone, MapOutputs, fill_map, incidence_matrix, pooling_matrix
+from caem_jax.models.event_map import MapBackbone, MapOutputs, fill_map, incidence_matrix, mix_parts, pooling_matrix
 from caem_jax.models.layers import Dense, layer_norm
 
 _SMALL_WEIGHTS = nn.initializers.normal(0.02)
@@ -153,7 +153,7 @@ class PooledHead(Head):
         return pooling_matrix(self.size.cells, self.size.clips + 1)
 
     def _fill(self, parts: Float[Array, "3 t b h"]) -> Float[Array, "c b h"]:
-        return jnp.tensordot(self._shares().transpose(2, 0, 1).astype(parts.dtype), parts, axes=2)
+        return mix_parts(parts, self._shares())
 
     def _classify(self, parts: Float[Array, "3 t b h"]) -> Float[Array, "c b 3"]:
         size = self.size
