@@ -49,14 +49,14 @@ def start(tmp_path_factory):
     """Starts a run, and returns its processes. Each has its messages in the file `log`."""
     started, logs = [], tmp_path_factory.mktemp("logs")
 
-    def start_run(folder, settings=SETTINGS, processes=1, devices=1, **options):
+    def start_run(folder, settings=SETTINGS, processes=1, devices=1):
         command = [sys.executable, "-m", "caem_jax.main", *train_flags(folder, settings)]
         cluster = [f"--coordinator=127.0.0.1:{free_port()}", f"--num_processes={processes}"]
         for index in range(processes):
             with (log := logs / str(len(started))).open("w") as file:
                 own = [*cluster, f"--process_id={index}"] * (processes > 1)
                 environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
-                started.append(subprocess.Popen(command + own, env=environment, stdout=file, stderr=file, **options))
+                started.append(subprocess.Popen(command + own, env=environment, stdout=file, stderr=file))
             started[-1].log = log
         return started[-processes:]
 
@@ -159,10 +159,9 @@ def test_a_full_disk_loses_nothing(start, long_alone, tmp_path):
         (run / name).unlink()
     shutil.rmtree(run / "checkpoints" / "300")
 
-    def no_room():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))  # too little for a checkpoint
-
-    log = finish(start(run, LONG | {"train.keep_checkpoints": 1, "train.log_every": 25}, preexec_fn=no_room), status=2)
+    (process,) = start(run, LONG | {"train.keep_checkpoints": 1, "train.log_every": 25})
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (30_000, 30_000))  # too little for a checkpoint
+    log = finish([process], status=2)
     assert "Could not write a checkpoint" in log and "(File too large)" in log and "Traceback" not in log, log
     assert "Resuming from step 250" in finish(start(run, LONG))
     assert predictions_of(run) == predictions_of(long_alone)
