@@ -164,6 +164,9 @@ _SMALL_MODELS: dict[str, dict[str, Any]] = {
         "model.layers": 2,
         "model.heads": 2,
         "model.character_embedding": 8,
+        "model.dropout": 0.1,
+        "train.batch_size": 16,
+        "train.learning_rate": 3e-3,
     },
 }
 
