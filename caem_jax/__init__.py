@@ -2,12 +2,15 @@
 
 from typing import TYPE_CHECKING, Any
 
+from caem_jax import _released
 from caem_jax.errors import CaemError
 
 if TYPE_CHECKING:
     from caem_jax.inference import Grounder, Moment
 
 __all__ = ["CaemError", "Grounder", "Moment"]
+
+_released.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -18,6 +18,8 @@ _CHOICES = {
     "model.backbone": ("matcher", *defaults.BACKBONE_VARIANTS),
     "model.positions": ("absolute", "convolution", "none"),
     "model.dtype": ("float32", "bfloat16"),
+    "model.precision": ("default", "high", "highest"),
+    "data.placement": ("auto", "host", "device"),
     "tca.rule": ("paper", "release", "anywhere"),
     "caf.offsets": ("average", "factual"),
     "train.schedule": ("constant", "cosine", "linear"),

@@ -26,6 +26,7 @@ _BASE: dict[str, Any] = {
         "test_fraction": 0.1,
         "max_words": 96,
         "extra_words": 50_000,
+        "placement": "auto",
         "cache_gb": 4.0,
         "threads": 2,
     },
@@ -53,6 +54,7 @@ _BASE: dict[str, Any] = {
         "text_layers": 3,
         "character_embedding": 50,
         "dtype": "float32",
+        "precision": "default",
     },
     "loss": {
         "score": 10.0,

@@ -17,6 +17,10 @@ class Diverged(CaemError):
     exit_status = 3
 
 
+class DoesNotFit(CaemError):
+    """The data or the seeds need more memory than a device has."""
+
+
 class Stopped(CaemError):
     """A signal ended the run after a save; the same command resumes it."""
 

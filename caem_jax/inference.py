@@ -13,12 +13,13 @@ from jaxtyping import Float
 
 from caem_jax import configuration, files
 from caem_jax.batch import Text, Video
-from caem_jax.data import pooling
 from caem_jax.data.features import as_rows
+from caem_jax.data.sums import running_sums
 from caem_jax.data.tokens import tokenise
 from caem_jax.data.vocabulary import Sentences, padded_length
 from caem_jax.data.words import saved_vocabulary
 from caem_jax.errors import CaemError, quoted, some_of
+from caem_jax.inputs import pooling
 from caem_jax.models.analysis import analyse_batch, attention_weights
 from caem_jax.models.counterfactual import fuse
 from caem_jax.models.saved import restore_model
@@ -27,7 +28,16 @@ from caem_jax.storage.model_folder import SavedModel, load_model
 
 BATCH = 16
 LONG_VIDEO = 3
-_CHANGEABLE = ("data.", "demo.", "eval.", "caf.weight", "caf.offsets", "model.dtype", "train.batch_size")
+_CHANGEABLE = (
+    "data.",
+    "demo.",
+    "eval.",
+    "caf.weight",
+    "caf.offsets",
+    "model.dtype",
+    "model.precision",
+    "train.batch_size",
+)
 _PART_OF_THE_MODEL = ("data.center", "data.max_words", "data.text_encoder")
 
 
@@ -94,7 +104,7 @@ class Grounder:
                     f"Short events may be missed; search it in parts with --window={longest:.0f} (window= in Python).",
                     stacklevel=2,
                 )
-        sums = (pooling.running_sums(rows[first : first + size], self.config.data.center) for first in firsts)
+        sums = (running_sums(rows[first : first + size], self.config.data.center) for first in firsts)
         tokens, lengths = zip(*(pooling.pool(part, self._model.backbone.sampling) for part in sums), strict=True)
         windows = np.column_stack([firsts, firsts + size]) / len(rows) * duration
         return EncodedVideo(duration, windows, Video(np.stack(tokens), np.array(lengths, np.int32)))

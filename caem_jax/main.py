@@ -68,9 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run() -> None:
-    process.restart_with_huge_pages()
     process.hide_late_callbacks()
-    os.environ.setdefault("CAEM_KEEP_TRACES", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A narrow locale must not lose a result.
     try:

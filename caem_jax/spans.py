@@ -17,19 +17,29 @@ def span_iou(a: AnyArray, b: AnyArray) -> AnyArray:
 
 
 def suppress(
-    spans: Float[np.ndarray, "b c 2"], scores: Float[np.ndarray, "b c"], threshold: float, top_k: int
-) -> Float[np.ndarray, "b k 3"]:
-    """Greedy NMS for a whole batch: (start, end, score), best first, and NaN where spans run out."""
-    rows = np.arange(len(spans))
-    remaining = np.where((spans[..., 1] > spans[..., 0]) & np.isfinite(scores), scores, -np.inf)
-    kept = np.full((len(spans), min(top_k, spans.shape[1]), 3), np.nan)
-    for rank in range(kept.shape[1]):
-        best = remaining.argmax(axis=1)
-        found = np.isfinite(remaining[rows, best])
-        kept[found, rank] = np.column_stack([spans[rows, best], scores[rows, best]])[found]
-        remaining[span_iou(spans, spans[rows, best, None]) > threshold] = -np.inf
-        remaining[rows, best] = -np.inf
-    return kept
+    spans: Float[Any, "b c 2"], scores: Float[Any, "b c"], threshold: float, top_k: int
+) -> Float[Any, "b k 3"]:
+    """Greedy NMS for a batch of NumPy or JAX spans: (start, end, score), best first, and NaN where spans run out."""
+    xp = spans.__array_namespace__()
+    moments = xp.concatenate([spans, scores[..., None]], axis=2, dtype=float)
+    remaining = xp.where((spans[..., 1] > spans[..., 0]) & xp.isfinite(scores), scores, -xp.inf)
+    kept = []
+    for _ in range(min(top_k, spans.shape[1])):
+        best = remaining.argmax(axis=1, keepdims=True)
+        moment = xp.take_along_axis(moments, best[..., None], axis=1)
+        kept.append(xp.where(xp.isfinite(remaining.max(axis=1))[:, None, None], moment, xp.nan))
+        overlap = span_iou(spans, xp.take_along_axis(spans, best[..., None], axis=1))
+        remaining = xp.where((overlap > threshold) | (xp.arange(spans.shape[1])[None] == best), -xp.inf, remaining)
+    return xp.concatenate(kept, axis=1) if kept else moments[:, :0]
+
+
+def in_seconds(top: Float[np.ndarray, "b k 3"], durations: Float[np.ndarray, " b"]) -> Float[np.ndarray, "b k 3"]:
+    """Converts what `suppress` kept of spans that are fractions of the video."""
+    ranked = top.astype(np.float64)
+    # An untrained model can reverse every span. The whole video is then the honest answer.
+    ranked[np.isnan(ranked[:, 0, 0]), 0] = (0, 1, 0)
+    ranked[..., :2] *= durations[:, None, None]
+    return ranked
 
 
 def rank_moments(
@@ -40,8 +50,5 @@ def rank_moments(
     top_k: int,
 ) -> Float[np.ndarray, "b k 3"]:
     """Clips proposals to the video, applies NMS and converts to seconds."""
-    ranked = suppress(np.clip(fractions.astype(np.float64), 0, 1), scores, nms, top_k)
-    # An untrained model can reverse every span. The whole video is then the honest answer.
-    ranked[np.isnan(ranked[:, 0, 0]), 0] = (0, 1, 0)
-    ranked[..., :2] *= durations[:, None, None]
-    return ranked
+    clipped = np.clip(np.asarray(fractions, np.float64), 0, 1)
+    return in_seconds(suppress(clipped, np.asarray(scores), nms, top_k), durations)

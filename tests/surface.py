@@ -39,7 +39,11 @@ def members(kind):
         (tree,) = ast.parse(inspect.getsource(base)).body
         names.update(_defined_names(tree.body))
         for node in ast.walk(tree):
-            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+            if (
+                isinstance(node, ast.Attribute)
+                and isinstance(node.ctx, ast.Store)
+                and ast.unparse(node.value) == "self"
+            ):
                 names.add(node.attr)
     return sorted(name for name in names if not name.startswith("_") or name == "__call__")
 
@@ -50,7 +54,11 @@ def _describe(value):
     if not inspect.isclass(value):
         return {"parameters": parameters(value)}
     methods = {name: getattr(value, name, None) for name in members(value)}
-    described = {"members": {name: parameters(m) if inspect.isroutine(m) and callable(m) else None for name, m in methods.items()}}
+    described = {
+        "members": {
+            name: parameters(m) if inspect.isroutine(m) and callable(m) else None for name, m in methods.items()
+        }
+    }
     if issubclass(value, tuple):
         described["fields"] = list(value._fields)
     return described if issubclass(value, Exception) else described | {"parameters": parameters(value)}
@@ -97,7 +105,9 @@ def configs():
 if __name__ == "__main__":
     parts = {"names": names(), "flags": flags(), "configs": configs()}
     blocks = (
-        f'"{part}": {{\n' + ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items()) + "\n}"
+        f'"{part}": {{\n'
+        + ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
+        + "\n}"
         for part, entries in parts.items()
     )
     print("{\n" + ",\n".join(blocks) + "\n}")

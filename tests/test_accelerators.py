@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from caem_jax.configuration import load_config
-from caem_jax.training.topology import traced_step
-from caem_jax.training.workload import usual_sizes
+from caem_jax.profiling.topology import traced_step
+from caem_jax.profiling.workload import usual_sizes
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("spec", ["anet_cd", "anet_cd:release"])]
 

@@ -11,9 +11,10 @@ from helpers import BACKBONES, TINY, random_rows, tiny_config, untrained_model, 
 
 from caem_jax import Grounder, defaults
 from caem_jax.data.annotations import Query
-from caem_jax.data.pipeline import TrainBatches
-from caem_jax.data.pooling import running_sums
+from caem_jax.data.sums import running_sums
 from caem_jax.data.vocabulary import Sentences, Vocabulary
+from caem_jax.inputs.assembly import batch_settings, video_store
+from caem_jax.inputs.pipeline import TrainBatches
 from caem_jax.models.build import blank_inputs, build_model, param_shapes
 from caem_jax.models.counterfactual import total_loss
 from caem_jax.models.event_map import MapOutputs
@@ -21,7 +22,6 @@ from caem_jax.models.saved import flat_weights, restore_model
 from caem_jax.models.tan2d import damp_while_short, max_pooled_map
 from caem_jax.spans import rank_moments
 from caem_jax.storage.model_folder import Sizes, save_model
-from caem_jax.training.data import batch_settings, video_store
 
 ROWS, QUERY = random_rows(6), "w1 w2"
 

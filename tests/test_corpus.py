@@ -10,7 +10,7 @@ from helpers import flags, own_data, random_rows, write_hdf5
 from caem_jax.configuration import load_config
 from caem_jax.data import builders
 from caem_jax.data.corpus import load_corpus
-from caem_jax.data.pooling import running_sums
+from caem_jax.data.sums import running_sums
 
 
 @pytest.fixture

@@ -4,10 +4,12 @@ import pytest
 
 from caem_jax.batch import Sampling
 from caem_jax.data.annotations import Query
-from caem_jax.data.pipeline import BatchSettings, TrainBatches, masked_places, prefetch
-from caem_jax.data.pooling import running_sums
-from caem_jax.data.videos import VideoStore
+from caem_jax.data.sums import running_sums
 from caem_jax.data.vocabulary import Sentences, Vocabulary
+from caem_jax.inputs.masking import masked_places
+from caem_jax.inputs.pipeline import BatchSettings, TrainBatches
+from caem_jax.inputs.prefetching import prefetch
+from caem_jax.inputs.videos import VideoStore
 from caem_jax.models.dropout import keep_mask
 
 

@@ -188,7 +188,7 @@ def test_a_sigterm_to_the_launcher_stops_every_process_after_a_save(tmp_path, wr
 
 LATE_PEER = """
 import sys, time, jax, numpy as np
-from caem_jax.training import devices
+from caem_jax import devices
 devices.join_cluster(sys.argv[1], 2, int(sys.argv[2]))
 placement = devices.Placement(4)
 time.sleep(40 * jax.process_index())

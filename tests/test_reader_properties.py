@@ -17,7 +17,7 @@ from caem_jax.data.features import Features
 from caem_jax.data.query_list import read_queries
 from caem_jax.data.word_vectors import read_word_vectors
 from caem_jax.errors import CaemError
-from caem_jax.report.scoring import score_report
+from caem_jax.evaluation.scoring import score_report
 
 KEYS = (
     "qid vid query duration relevant_windows pred_relevant_windows results sentences timestamps timestamp start "

@@ -11,7 +11,7 @@ from caem_jax.data.annotations import read_annotations
 from caem_jax.data.durations import read_durations
 from caem_jax.data.features import Features
 from caem_jax.data.predictions import read_predictions
-from caem_jax.training.evaluation import blind_baselines
+from caem_jax.evaluation.evaluator import blind_baselines
 
 # Rows, and rows dropped, for each split in order.
 COUNTS = {

@@ -12,8 +12,9 @@ from helpers import read_json, untrained_model
 
 from caem_jax import losses
 from caem_jax.batch import Batch, Labels, Sampling, Text, Video
-from caem_jax.data.pooling import pool, running_sums
+from caem_jax.data.sums import running_sums
 from caem_jax.export.pytorch import export_torch
+from caem_jax.inputs.pooling import pool
 from caem_jax.main import main
 from caem_jax.models.counterfactual import fuse
 from caem_jax.models.release import Release

@@ -42,7 +42,9 @@ def breaks(name, released):
         if member not in present:
             yield f"{member} is gone"
         elif parameters is not None:
-            yield from (f"{member}: {why}" for why in broken_calls(parameters, surface.parameters(getattr(value, member))))
+            yield from (
+                f"{member}: {why}" for why in broken_calls(parameters, surface.parameters(getattr(value, member)))
+            )
 
 
 def test_every_released_name_takes_the_released_calls():

@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from caem_jax.batch import Sampling
-from caem_jax.data import tca
-from caem_jax.data.pooling import pool, running_sums
+from caem_jax.data.sums import running_sums
+from caem_jax.inputs import tca
+from caem_jax.inputs.pooling import pool
 
 ROWS = running_sums(np.eye(10), center=False)  # Each row is its own channel.
 amounts = st.floats(0, 0.999)

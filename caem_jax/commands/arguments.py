@@ -50,7 +50,7 @@ class Parser:
         flags.DEFINE_float(name, default, help, flag_values=self._flags)
         flags.register_validator(name, lambda x: x is None or 0 < x < 1e9, "it must be above 0", self._flags)
 
-    def switch(self, name: str, help: str, default: bool = False) -> None:
+    def switch(self, name: str, help: str, default: bool | None = False) -> None:
         flags.DEFINE_bool(name, default, help, flag_values=self._flags)
 
     def choice(self, name: str, help: str, choices: list[str], required: bool = False) -> None:
@@ -112,3 +112,9 @@ def _split_overrides(argv: list[str]) -> tuple[dict[str, str], list[str]]:
         else:
             rest.append(word)
     return overrides, rest
+
+
+def parse_seeds(text: str) -> list[int]:
+    if not all(seed.strip().isdecimal() for seed in text.split(",")):
+        raise CaemError(f"--seeds must be whole numbers joined by commas, as in 0,1,2, not {text!r}.")
+    return [int(seed) for seed in text.split(",")]

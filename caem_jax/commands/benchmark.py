@@ -3,10 +3,10 @@
 import os
 from typing import Any
 
+from caem_jax.columns import aligned
 from caem_jax.commands import process
 from caem_jax.commands.arguments import Arguments, Parser
 from caem_jax.configuration import flatten
-from caem_jax.report.summary import aligned
 
 
 def define(parser: Parser) -> None:
@@ -25,7 +25,7 @@ def run(args: Arguments) -> None:
     if flags.topology:
         os.environ["JAX_PLATFORMS"] = "cpu"
     prints = process.start_jax(args)
-    from caem_jax.training import benchmark, topology, workload
+    from caem_jax.profiling import benchmark, topology, workload
 
     inputs = {name: getattr(flags, name, None) or usual for name, usual in workload.usual_sizes(config).items()}
     if flags.topology:

@@ -24,8 +24,8 @@ def run(args: Arguments) -> None:
     if output and output.config_file.exists():
         raise CaemError(f"{output.path} is a run folder, whose results must stay as they are. Choose another --output.")
     prints = process.start_jax(args)
-    from caem_jax.training.reevaluation import Reevaluation
-    from caem_jax.training.results import write_predictions
+    from caem_jax.evaluation.reevaluation import Reevaluation
+    from caem_jax.evaluation.results import write_predictions
 
     job = Reevaluation.open(saved, args.overrides)
     with job.corpus.features:

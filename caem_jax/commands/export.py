@@ -19,10 +19,10 @@ def run(args: Arguments) -> None:
     if flags.split and flags.format != "analysis":
         raise CaemError("--split goes with --format=analysis. Add that, or remove it.")
     process.start_jax()
+    from caem_jax.evaluation.reevaluation import Reevaluation
     from caem_jax.export import analysis, checkpoint, npz, pytorch, stablehlo
     from caem_jax.inference import with_inference_overrides
     from caem_jax.storage.model_folder import load_model, save_model
-    from caem_jax.training.reevaluation import Reevaluation
 
     saved = checkpoint.model_at_step(flags.model, flags.step) if flags.step else load_model(flags.model)
     if flags.format == "analysis":

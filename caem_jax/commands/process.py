@@ -1,7 +1,6 @@
-"""Settings of the command-line process: messages, memory, and joining a cluster."""
+"""Settings of the command-line process: messages, and joining a cluster."""
 
 import contextlib
-import gc
 import logging
 import os
 import sys
@@ -10,8 +9,6 @@ from collections.abc import Iterator
 
 from caem_jax.commands.arguments import Arguments, Parser
 from caem_jax.errors import Diverged, Stopped
-
-_HUGE_PAGES = "glibc.malloc.hugetlb"
 
 
 class _Handler(logging.Handler):
@@ -40,17 +37,6 @@ def messages_to_stderr() -> Iterator[None]:
         logger.propagate = True
 
 
-def restart_with_huge_pages() -> None:
-    """XLA maps fresh memory for each step on a CPU, and faulting in small pages takes a third of the time.
-
-    glibc reads the setting only at start-up. A user's own value, such as 0, is respected.
-    """
-    tunables = os.environ.get("GLIBC_TUNABLES", "")
-    if sys.platform == "linux" and _HUGE_PAGES not in tunables and "jax" not in sys.modules and not sys.gettrace():
-        environment = os.environ | {"GLIBC_TUNABLES": f"{tunables}:{_HUGE_PAGES}=1".lstrip(":")}
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
-
-
 def hide_late_callbacks() -> None:
     """After one write of a checkpoint fails, TensorStore prints a traceback for each of the others."""
     show, show_late, closed = sys.excepthook, sys.unraisablehook, "Event loop is closed"
@@ -73,8 +59,7 @@ def _keep_stdout_for_results() -> None:
 
 def start_jax(args: Arguments | None = None) -> bool:
     """Configures JAX and joins the cluster that `args` name. Returns whether this process prints."""
-    gc.set_threshold(100_000)  # Tracing makes many small objects, and few cycles.
-    from caem_jax.training import devices
+    from caem_jax import devices
 
     devices.configure_jax()
     if args and (args.flags.distributed or args.flags.coordinator):

@@ -3,25 +3,39 @@
 import os
 import re
 
+from ml_collections import ConfigDict
+
 from caem_jax.commands import process
-from caem_jax.commands.arguments import Arguments, Parser
+from caem_jax.commands.arguments import Arguments, Parser, parse_seeds
 from caem_jax.data import sources
-from caem_jax.report.summary import run_summary
+from caem_jax.errors import CaemError, Diverged
+from caem_jax.report.summary import run_summary, seeds_summary
 
 
 def define(parser: Parser) -> None:
     parser.config()
     parser.text("workdir", "The run folder. The default is runs/NAME, after the config.")
+    parser.text("seeds", "Train these seeds together, as in 0,1,2, into WORKDIR/seed_0 and so on.")
     process.define_cluster(parser)
 
 
 def run(args: Arguments) -> None:
     config = args.config()
+    seeds = None if args.flags.seeds is None else parse_seeds(args.flags.seeds)
+    if seeds and "seed" in args.overrides:
+        raise CaemError("--seeds and --config.seed both choose the seed. Give one of them.")
     sources.feature_paths(config)  # Missing features are reported before anything slow.
     prints = process.start_jax(args)
+    workdir = args.flags.workdir or os.path.join("runs", re.sub(r"\W+", "-", config.name))
+    if seeds:
+        _train_seeds(config, seeds, workdir, prints)
+    else:
+        _train_one(config, workdir, prints)
+
+
+def _train_one(config: ConfigDict, workdir: str, prints: bool) -> None:
     from caem_jax.training.run import train_and_evaluate
 
-    workdir = args.flags.workdir or os.path.join("runs", re.sub(r"\W+", "-", config.name))
     metrics = train_and_evaluate(config, workdir)
     if not prints:
         return
@@ -31,3 +45,15 @@ def run(args: Arguments) -> None:
         from caem_jax.commands import demo
 
         demo.finish(config, workdir)
+
+
+def _train_seeds(config: ConfigDict, seeds: list[int], workdir: str, prints: bool) -> None:
+    from caem_jax.training.run import train_seeds
+
+    outcomes = train_seeds(config, seeds, workdir)
+    finished = [outcome for outcome in outcomes.values() if not isinstance(outcome, Diverged)]
+    if prints and finished:
+        print(seeds_summary(finished))
+        print("\nRun folders: " + ", ".join(os.path.join(workdir, f"seed_{run['seed']}") for run in finished))
+    if failures := [str(outcome) for outcome in outcomes.values() if isinstance(outcome, Diverged)]:
+        raise Diverged("\n".join(failures))

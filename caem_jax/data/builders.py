@@ -14,9 +14,10 @@ from tensorflow_datasets.core.decode import DeserializeMethod
 from tensorflow_datasets.proto import tf_example_pb2
 
 from caem_jax import files
-from caem_jax.data import pooling, sources
+from caem_jax.data import sources
 from caem_jax.data.annotations import Query
 from caem_jax.data.corpus import Corpus
+from caem_jax.data.sums import Sums, running_sums
 from caem_jax.errors import CaemError
 
 logger = logging.getLogger(__name__)
@@ -83,7 +84,7 @@ class CaemCustom(tfds.core.dataset_builder.ShardBasedBuilder):
             record = {
                 "video": queries[0].video,
                 "duration": queries[0].duration,
-                "running_sums": pooling.running_sums(rows, self._corpus.config.data.center),
+                "running_sums": running_sums(rows, self._corpus.config.data.center),
                 "sentences": [query.sentence for query in queries],
                 "moments": np.array([q.windows[0] if q.windows else (np.nan, np.nan) for q in queries], np.float32),
             }
@@ -135,7 +136,7 @@ def prepare(corpus: Corpus) -> files.Path:
     return folder
 
 
-def open_prepared(corpus: Corpus) -> Callable[[str], pooling.Sums]:
+def open_prepared(corpus: Corpus) -> Callable[[str], Sums]:
     """A function from a video's id to its running sums."""
     folder = prepare(corpus)
     places = {
@@ -154,7 +155,7 @@ def open_prepared(corpus: Corpus) -> Callable[[str], pooling.Sums]:
     except Exception as error:
         raise damaged(error) from error
 
-    def read(video: str) -> pooling.Sums:
+    def read(video: str) -> Sums:
         split, index = places[video]
         try:
             # Only this field is decoded, which is several times faster than TFDS decoding them all.

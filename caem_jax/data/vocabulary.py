@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -15,9 +16,13 @@ LENGTH_BUCKETS = (12, 18, 28, 48)
 WordEncoder = Callable[[list[str]], Float[np.ndarray, "w e"]]
 
 
+def length_buckets(longest: int) -> list[int]:
+    return [*(size for size in LENGTH_BUCKETS if size < longest), longest]
+
+
 def padded_length(lengths: Int[np.ndarray, "*n"], longest: int) -> Int[np.ndarray, "*n"]:
     """The bucket of each length, where the last bucket is `longest`."""
-    buckets = np.array([*(size for size in LENGTH_BUCKETS if size < longest), longest])
+    buckets = np.array(length_buckets(longest))
     return buckets[np.searchsorted(buckets, lengths)]
 
 
@@ -40,6 +45,16 @@ class Vocabulary:
         return np.stack([self._known.get(word, zeros) for word in words])
 
 
+class TextTable(NamedTuple):
+    """What a model reads of each word, by its id. The arrays are NumPy's or JAX's."""
+
+    vectors: Float[Any, "w e"]
+    characters: Int[Any, "w n"]
+
+    def text(self, ids: Int[Any, "b l"], length: Int[Any, " b"], masked: Int[Any, "b k"]) -> Text:
+        return Text(self.vectors[ids], length, self.characters[ids], masked)
+
+
 class Sentences:
     """Tokenised sentences, from which any batch is a few array lookups."""
 
@@ -52,9 +67,9 @@ class Sentences:
         self.lengths = np.array([len(words) for words in tokenised], np.int32)
         self._ids = np.array([ids[word] for words in tokenised for word in words], np.int32)
         self._starts = np.cumsum(self.lengths) - self.lengths
-        self._vectors = np.pad(vocabulary.lookup(self.words[1:]), ((1, 0), (0, 0)))
+        vectors = np.pad(vocabulary.lookup(self.words[1:]), ((1, 0), (0, 0)))
         spelt = np.array([word.encode(errors="replace") for word in self.words], f"S{CHARACTERS_PER_WORD}")
-        self._characters = spelt.view(np.uint8).reshape(-1, CHARACTERS_PER_WORD)
+        self.table = TextTable(vectors, spelt.view(np.uint8).reshape(-1, CHARACTERS_PER_WORD))
 
     def word_ids(self, rows: Int[np.ndarray, " b"], size: int) -> Int[np.ndarray, "b l"]:
         place = np.arange(size)[None]
@@ -62,10 +77,4 @@ class Sentences:
         return np.where(place < self.lengths[rows, None], ids, 0)
 
     def text(self, rows: Int[np.ndarray, " b"], size: int) -> Text:
-        ids = self.word_ids(rows, size)
-        return Text(
-            self._vectors[ids],
-            self.lengths[rows],
-            self._characters[ids],
-            np.full((len(rows), 1), -1, np.int32),
-        )
+        return self.table.text(self.word_ids(rows, size), self.lengths[rows], np.full((len(rows), 1), -1, np.int32))

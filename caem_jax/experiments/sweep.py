@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 
 from caem_jax import configuration, files
 from caem_jax.experiments.studies import STUDIES
+from caem_jax.storage.seeds_folder import seed_folder
 
 
 class PlannedRun(NamedTuple):
@@ -27,6 +28,6 @@ def plan(
             before = configuration.flatten(base.to_dict())
             changes = [f"{key}={value}" for key, value in sorted(arm.overrides.items()) if before[key] != value]
             name = re.sub(r"\W+", "-", base.name)
-            folder = files.absolute(workdir) / name / (",".join(changes).lower() or "full") / f"seed_{seed}"
+            folder = seed_folder(files.absolute(workdir) / name / (",".join(changes).lower() or "full"), seed)
             runs[folder] = PlannedRun(configuration.with_overrides(base, {**arm.overrides, "seed": seed}), folder)
     return list(runs.values())

@@ -7,10 +7,10 @@ import h5py
 import numpy as np
 
 from caem_jax import files
+from caem_jax.evaluation.evaluator import score_ranked
+from caem_jax.evaluation.reevaluation import Reevaluation
 from caem_jax.models.analysis import analyse_batch
 from caem_jax.storage.model_folder import describe
-from caem_jax.training.evaluation import score_ranked
-from caem_jax.training.reevaluation import Reevaluation
 
 FORMAT_VERSION = 1
 

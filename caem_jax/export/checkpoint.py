@@ -5,13 +5,13 @@ import dataclasses
 import jax
 
 from caem_jax import files
+from caem_jax.devices import Placement
 from caem_jax.errors import CaemError
 from caem_jax.models.saved import flat_weights
 from caem_jax.storage.checkpoints import Checkpoints
 from caem_jax.storage.model_folder import SavedModel, load_model
 from caem_jax.storage.run_folder import RunFolder
-from caem_jax.training.devices import Placement
-from caem_jax.training.loop import checkpoint_arrays
+from caem_jax.training.seed_run import checkpoint_arrays
 from caem_jax.training.step import Trainer
 
 

@@ -30,6 +30,7 @@ class Backbone(abc.ABC):
     layers: int
     clips: int
     dropout: float
+    precision: str = "default"  # of float32 products; the wrapper applies it
 
     # Otherwise the branches run one after the other.
     vectorises_well: ClassVar[bool] = True

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from caem_jax import losses
 from caem_jax.batch import Batch, Labels, Text, Video
 from caem_jax.models.backbone import Backbone, Proposals
+from caem_jax.precision import products_at
 
 
 def _cast(tree: Any, dtype: Any) -> Any:
@@ -34,12 +35,14 @@ class Counterfactual(nn.Module):
         The outputs' `event` embeds `moment`, by default the whole video.
         """
         video, text = _cast((video, text), self.dtype)
-        encoding = self._encode(video, text)
+        with products_at(self.backbone.precision):
+            encoding = self._encode(video, text)
         if moment is None:
             moment = jnp.broadcast_to(jnp.array([0.0, 1.0]), (self.branches, text.length.shape[0], 2))
         # The head sees one batch, with an example's branches side by side so that shards stay whole.
         joined = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), (encoding, moment))
-        outputs = _cast(self.backbone.head("head")(*joined), jnp.float32)
+        with products_at(self.backbone.precision):
+            outputs = _cast(self.backbone.head("head")(*joined), jnp.float32)
         return jax.tree.map(lambda x: x.reshape(-1, self.branches, *x.shape[1:]).swapaxes(0, 1), outputs)
 
     @nn.nowrap

@@ -91,7 +91,8 @@ class Attention(nn.Module):
         logits = logits.astype(jnp.float32) * values.shape[-1] ** -0.5
         weights = jax.nn.softmax(jnp.where(key_mask[:, None, None], logits, MASKED))
         self.sow("intermediates", "weights", weights)
-        mixed = jnp.einsum("bnqk,bknd->bqnd", Dropout(self.dropout)(weights).astype(values.dtype), values)
+        weights = Dropout(self.dropout)(weights, tuple(k.shape[1] for _, k, _ in split))
+        mixed = jnp.einsum("bnqk,bknd->bqnd", weights.astype(values.dtype), values)
         return mixed.reshape(*mixed.shape[:2], -1)
 
 

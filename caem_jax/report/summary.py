@@ -1,9 +1,11 @@
 """Scores as plain text, for the terminal."""
 
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
 from caem_jax import metrics
+from caem_jax.columns import aligned
 
 _COLUMNS = (
     "R@1,IoU=0.3",
@@ -14,28 +16,34 @@ _COLUMNS = (
     "R@5,IoU=0.5",
     "mIoU",
 )
+_HEADER = ["split", "method", "n", *(name.replace(",IoU=", " ") for name in _COLUMNS)]
 
 
-def aligned(rows: Sequence[Sequence[str]], left: int = 1) -> str:
-    """Columns padded to one width: the first `left` to the left, the others to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    padded = (
-        [cell.ljust(w) if at < left else cell.rjust(w) for at, (cell, w) in enumerate(zip(row, widths, strict=True))]
-        for row in rows
-    )
-    return "\n".join("  ".join(row).rstrip() for row in padded)
+def _shown_splits(summary: dict[str, Any]) -> list[str]:
+    return [split for split in summary["splits"] if split != "val"] or list(summary["splits"])
+
+
+def _row(split: str, method: str, scores: dict[str, float]) -> list[str]:
+    return [split, method, f"{scores['n']:,}", *(f"{scores[column]:.2f}" for column in _COLUMNS)]
+
+
+def _blind_rows(summary: dict[str, Any], split: str) -> list[list[str]]:
+    return [
+        _row(split, "blind: {} [{:g}, {:g}]".format(name, *blind["window"]), blind["splits"][split])
+        for name, blind in summary["baselines"].items()
+    ]
+
+
+def _precision_lines(summaries: Sequence[dict[str, Any]]) -> list[str]:
+    line = "Precision: {dtype} values, with products in {products}."
+    return sorted({line.format(**summary["precision"]) for summary in summaries if "precision" in summary})
 
 
 def run_summary(summary: dict[str, Any]) -> str:
     """Every test split beside the blind baselines, and what the scores rest on."""
-    rows = [["split", "method", "n", *(name.replace(",IoU=", " ") for name in _COLUMNS)]]
-    for split in [split for split in summary["splits"] if split != "val"] or list(summary["splits"]):
-        methods = {summary["name"]: summary["splits"][split]}
-        for name, blind in summary["baselines"].items():
-            methods["blind: {} [{:g}, {:g}]".format(name, *blind["window"])] = blind["splits"][split]
-        rows += [
-            [split, name, f"{s['n']:,}", *(f"{s[column]:.2f}" for column in _COLUMNS)] for name, s in methods.items()
-        ]
+    rows = [_HEADER]
+    for split in _shown_splits(summary):
+        rows += [_row(split, summary["name"], summary["splits"][split]), *_blind_rows(summary, split)]
     lines = [aligned(rows, left=2), ""]
     for split, ratios in summary["discount_ratio"].items():
         if ratios[metrics.HEADLINE] is not None:
@@ -43,4 +51,27 @@ def run_summary(summary: dict[str, Any]) -> str:
     lines.append("Features: {name}, {width} wide.".format(**summary["features"]) + f" Seed {summary['seed']}.")
     if selection := summary.get("selection"):
         lines.append("Checkpoint: epoch {epoch}, chosen on val by {metric} ({score:.2f}).".format(**selection))
-    return "\n".join(lines + summary["notes"])
+    return "\n".join(lines + _precision_lines([summary]) + summary["notes"])
+
+
+def seeds_summary(summaries: Sequence[dict[str, Any]]) -> str:
+    """As `run_summary`, for runs that differ only in their seed, with their mean and standard deviation."""
+    first, rows = summaries[0], [_HEADER]
+    for split in _shown_splits(first):
+        scores = [summary["splits"][split] for summary in summaries]
+        rows += [_row(split, f"{first['name']}, seed {s['seed']}", s["splits"][split]) for s in summaries]
+        if len(scores) > 1:
+            for name, of in (
+                (f"mean of {len(scores)} seeds", statistics.fmean),
+                ("standard deviation", statistics.stdev),
+            ):
+                rows.append(_row(split, name, scores[0] | {key: of([s[key] for s in scores]) for key in _COLUMNS}))
+        rows += _blind_rows(first, split)
+    epochs = ", ".join(str(summary["selection"]["epoch"]) for summary in summaries)
+    lines = [
+        aligned(rows, left=2),
+        "",
+        "Features: {name}, {width} wide.".format(**first["features"]),
+        f"Checkpoints, chosen on val by {first['selection']['metric']}: epoch {epochs}.",
+    ]
+    return "\n".join(lines + _precision_lines(summaries) + first["notes"])

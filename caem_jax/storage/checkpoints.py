@@ -68,7 +68,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         return sorted(self._manager.all_steps())
 
     def save(self, step: int, arrays: Any, record: dict[str, Any]) -> None:
-        record = record | {"format_version": FORMAT_VERSION, "checksum": int(_checksum(arrays))}
+        record = record | {"format_version": FORMAT_VERSION, "checksum": int(jax.device_get(_checksum(arrays)))}
         items = ocp.args.Composite(arrays=ocp.args.StandardSave(arrays), record=ocp.args.JsonSave(record))
         with self._writing():
             self._manager.save(step, args=items, force=True)
@@ -84,7 +84,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
             arrays = self._manager.restore(step, args=ocp.args.Composite(arrays=ocp.args.StandardRestore(target)))[
                 "arrays"
             ]
-            if int(_checksum(arrays)) != record["checksum"]:
+            if int(jax.device_get(_checksum(arrays))) != record["checksum"]:
                 raise ValueError("its checksum does not match")
         except Exception as error:
             raise CaemError(f"{self._folder / str(step)} is damaged ({str(error)[:200]}). Use another step.") from error

@@ -15,6 +15,7 @@ FORMAT_VERSION = 1
 FREE_KEYS = {
     "name",
     "data.cache_gb",
+    "data.placement",
     "data.threads",
     "train.shard_weights",
     "train.log_every",

@@ -1,1 +1,1 @@
-"""The training step, its loop, evaluation and devices."""
+"""The training step, its loop, and the runs that it writes."""

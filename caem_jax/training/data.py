@@ -1,38 +1,17 @@
 """Assembles what a run reads: the checked corpus, its words, the prepared videos and the batches."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from caem_jax import files
-from caem_jax.data import pooling
 from caem_jax.data.corpus import Corpus, load_corpus, require_trainable
-from caem_jax.data.pipeline import BatchSettings, TrainBatches
-from caem_jax.data.videos import VideoStore
 from caem_jax.data.vocabulary import Sentences, Vocabulary
 from caem_jax.data.words import load_vocabulary, words_of
-from caem_jax.models.build import build_model
+from caem_jax.inputs.assembly import batch_settings, video_store
+from caem_jax.inputs.pipeline import TrainBatches
 from caem_jax.storage.model_folder import Sizes
-
-
-def video_store(config: ConfigDict, sizes: Sizes, read: Callable[[str], pooling.Sums], videos: int) -> VideoStore:
-    sampling = build_model(config, sizes).backbone.sampling
-    return VideoStore(read, sampling, width=sizes.feature_width, videos=videos, budget_gb=config.data.cache_gb)
-
-
-def batch_settings(config: ConfigDict, sizes: Sizes) -> BatchSettings:
-    return BatchSettings(
-        seed=config.seed,
-        batch_size=config.train.batch_size,
-        branches=2 if config.caf.enabled else 1,
-        word_classes=sizes.word_classes,
-        tca_probability=config.tca.probability,
-        tca_rule=config.tca.rule,
-        mask_probability=config.loss.mask_probability if config.loss.word else 0.0,
-        rarity=config.train.rarity,
-    )
 
 
 @dataclasses.dataclass(frozen=True)

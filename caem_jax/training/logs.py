@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import sys
 import time
 from typing import Any
@@ -22,11 +23,17 @@ _BAR_IN_A_FILE = {"mininterval": 30, "maxinterval": 60, "bar_format": "{l_bar}{b
 class RunLog(contextlib.AbstractContextManager["RunLog"]):
     """Starts at `step`, and forgets what a killed run logged after it."""
 
-    def __init__(self, run: RunFolder, step: int, total: int, active: bool) -> None:
-        self._run, self._active = run, active
+    def __init__(self, run: RunFolder, step: int, total: int, active: bool, with_bar: bool = True) -> None:
+        self._run, self._active, self._loss = run, active, math.nan
         style: dict[str, Any] = {} if sys.stderr.isatty() else _BAR_IN_A_FILE
         self._bar = tqdm(
-            desc="Training", initial=step, total=total, unit="step", smoothing=0.05, disable=not active, **style
+            desc="Training",
+            initial=step,
+            total=total,
+            unit="step",
+            smoothing=0.05,
+            disable=not (active and with_bar),
+            **style,
         )
         if not active:
             return
@@ -46,7 +53,9 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
                 self._board.close()
 
     def advance(self, loss: float) -> None:
-        self._bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+        if loss != self._loss and not math.isnan(loss):
+            self._bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+        self._loss = loss
         self._bar.update()
 
     def write(self, split: str, step: int, epoch: float, values: dict[str, float]) -> None:

@@ -1,134 +1,105 @@
-"""The training loop: steps, validation, checkpoints and clean stops."""
+"""The training loop. It queues steps ahead of the devices, and reads from them only to log, validate or save."""
 
+import collections
 import contextlib
-import dataclasses
 import logging
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
-from ml_collections import ConfigDict
+import numpy as np
 
-from caem_jax.batch import Batch
-from caem_jax.data.pipeline import TrainBatches, prefetch
-from caem_jax.errors import Diverged, Stopped
-from caem_jax.models.build import Params
-from caem_jax.storage.checkpoints import Checkpoints
-from caem_jax.storage.run_folder import RunFolder
-from caem_jax.training import devices
+from caem_jax.errors import Stopped
+from caem_jax.inputs.feeds import Feed
+from caem_jax.training.group import Progress, SeedGroup
 from caem_jax.training.logs import RunLog
 from caem_jax.training.preemption import stop_requests
-from caem_jax.training.step import Trainer, TrainState
+from caem_jax.training.seed_run import SeedRun
+from caem_jax.training.tally import Tally
 
 logger = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass
-class Best:
-    """The weights with the best val score so far. Every checkpoint carries them, so it stands alone."""
-
-    weights: Params
-    step: int = 0
-    score: float = -1.0
+def steps_ahead() -> int:
+    """Enough for an accelerator's short steps to outlast a pause of the host. A stop waits for them all."""
+    return 1 if jax.default_backend() == "cpu" else 8
 
 
-def checkpoint_arrays(state: TrainState, best_weights: Params) -> dict[str, Any]:
-    return {"state": state, "best": best_weights}
+def fit(group: SeedGroup, feed: Feed, seeds: Sequence[SeedRun]) -> None:
+    """Trains each seed from its newest checkpoint to the end. It then has its `best` weights, or a `failure`."""
+    with stop_requests() as should_stop, contextlib.ExitStack() as stack:
+        for seed in seeds:
+            stack.enter_context(seed.checkpoints_open())
+        resumed = {lane: seed.resume() for lane, seed in enumerate(seeds)}
+        logs = [stack.enter_context(seed.log_open(seed is min(seeds, key=lambda s: s.start))) for seed in seeds]
+        _Steps(group, seeds, resumed, logs).run(feed, should_stop)
 
 
-class Loop:
+class _Steps:
+    """All seeds take each step together, each in its lane of the group's arrays.
+
+    A seed whose checkpoint is ahead waits until the others reach it. Its lane, like that of a seed that has diverged,
+    computes values that nobody reads. So the program, and with it every bit, is that of a run that never stopped.
+    """
+
     def __init__(
-        self,
-        config: ConfigDict,
-        trainer: Trainer,
-        batches: TrainBatches,
-        validate: Callable[[Params], dict[str, float]],
-        run: RunFolder,
+        self, group: SeedGroup, seeds: Sequence[SeedRun], resumed: dict[int, Progress], logs: Sequence[RunLog]
     ) -> None:
-        self._config, self._trainer, self._batches = config, trainer, batches
-        self._validate, self._run = validate, run
-        self._per_epoch = batches.steps_per_epoch
-        self._total = config.train.epochs * self._per_epoch
+        self._group, self._seeds, self._waiting, self._logs = group, seeds, resumed, logs
+        self._unread: collections.deque[tuple[int, Tally, bool]] = collections.deque()
+        self._loss = math.nan
 
-    def fit(self) -> Best:
-        """Trains from the newest checkpoint, or from the start, and returns the weights chosen on val."""
-        with (
-            stop_requests() as should_stop,
-            Checkpoints(self._run.checkpoints, self._config.train.keep_checkpoints) as saved,
-        ):
-            self._checkpoints = saved
-            start = self._resume()
-            with RunLog(self._run, start, self._total, devices.is_first_process()) as self._log:
-                self._train_from(start, should_stop)
-        return self._best
-
-    def _resume(self) -> int:
-        abstract = self._trainer.abstract_state
-        if restored := self._checkpoints.restore_newest(checkpoint_arrays(abstract, abstract.params)):
-            arrays, record = restored
-            self._state = arrays["state"]
-            self._best = Best(arrays["best"], record["best_step"], record["best_score"])
-            logger.info("Resuming from step %d of %d", int(self._state.step), self._total)
-        else:
-            self._state = self._trainer.init(self._config.seed)
-            self._best = Best(self._trainer.copy(self._state.weights))
-        return int(self._state.step)
-
-    def _load(self, step: int) -> Batch:
-        placement = self._trainer.placement
-        return devices.put(self._batches.batch(step, placement.share), placement.batch)
-
-    def _train_from(self, start: int, should_stop: Callable[[int], bool]) -> None:
-        every, unread = self._config.train.checkpoint_every, []
-        with contextlib.closing(prefetch(self._load, start, self._total, self._config.data.threads)) as batches:
-            for step, batch in enumerate(batches, start + 1):
-                self._state, report = self._trainer.step(self._state, batch)
-                unread.append((step, report))
-                stopping, ends_epoch = should_stop(step) and step < self._total, step % self._per_epoch == 0
-                saving = stopping or ends_epoch or (every and step % every == 0)
-                # Reading a loss waits for its step, so the newest stays unread while the device works on it.
-                while len(unread) > (0 if saving else 1):
-                    self._record(*unread.pop(0))
-                if ends_epoch:
-                    self._choose(step)
+    def run(self, feed: Feed, should_stop: Callable[[int], bool]) -> None:
+        group, seeds, ahead = self._group, self._seeds, steps_ahead()
+        start, total = min(seed.start for seed in seeds), seeds[0].total
+        if start == total:
+            return
+        store, progress = feed.store, group.stack(list(self._waiting.values()))
+        self._admit(start)
+        with contextlib.closing(feed.steps(start, total)) as inputs:
+            for step, sent in enumerate(inputs, start + 1):
+                progress = group.step(*progress, sent, store)
+                stopping = should_stop(step) and step < total
+                saving = stopping or seeds[0].saves_at(step)
+                self._unread.append((step, progress[1], saving or seeds[0].logs_at(step)))
+                while len(self._unread) > (0 if saving else ahead):
+                    self._read(*self._unread.popleft())
                 if saving:
-                    self._save(step)
+                    self._save(step, progress)
+                if all(seed.failure or seed.start == total for seed in seeds):
+                    return
                 if stopping:
-                    self._checkpoints.wait()
-                    raise Stopped(f"Stopped and saved at step {step} of {self._total}. Run the same command to resume.")
+                    for seed in seeds:
+                        seed.checkpoints.wait()
+                    raise Stopped(f"Stopped and saved at step {step} of {total}. Run the same command to resume.")
+                if joining := self._admit(step):
+                    progress = group.stack([joining.get(n) or group.pick(progress, n) for n in range(group.size)])
 
-    def _record(self, step: int, report: dict[str, jax.Array]) -> None:
-        values = {name: float(value) for name, value in jax.device_get(report).items()}
-        if not all(map(math.isfinite, values.values())):
-            steps = self._checkpoints.steps()
-            kept = f"The checkpoint of step {steps[-1]} is kept" if steps else "No checkpoint had been written"
-            raise Diverged(
-                f"The loss or its gradient is not finite at step {step}. {kept} in {self._run.path}. "
-                "Lower train.learning_rate or set train.clip_norm, in a new --workdir."
-            )
-        self._log.advance(values["loss"])
-        if step % self._config.train.log_every == 0 or step in (1, self._total):
-            self._log.write("train", step, step / self._per_epoch, values)
+    def _admit(self, step: int) -> dict[int, Progress]:
+        """The seeds whose checkpoint is of this step, by lane."""
+        return {lane: self._waiting.pop(lane) for lane in list(self._waiting) if self._seeds[lane].start == step}
 
-    def _choose(self, step: int) -> None:
-        scores, metric = self._validate(self._state.weights), self._config.train.select
-        if scores[metric] > self._best.score:
-            self._best = Best(self._trainer.copy(self._state.weights), step, scores[metric])
-        self._log.write("val", step, step / self._per_epoch, scores)
-        logger.info(
-            "Epoch %d: val %s %.2f (best %.2f)",
-            step // self._per_epoch,
-            metric,
-            scores[metric],
-            self._best.score,
-        )
+    def _read(self, step: int, tally: Tally, is_wanted: bool) -> None:
+        if is_wanted:
+            losses = []
+            for seed, own in zip(self._seeds, self._group.fetch(tally), strict=True):
+                if seed.trains_at(step):
+                    seed.read(step, own)
+                    if seed.failure is None:
+                        losses.append(own.means(self._group.trainer.metric_names)["loss"])
+                    elif not all(other.failure for other in self._seeds):
+                        logger.warning(
+                            "Seed %d diverged at step %d. The others go on.", seed.config.seed, own.diverged_at
+                        )
+            self._loss = float(np.mean(losses or [self._loss]))
+        else:
+            tally.steps.block_until_ready()  # Nothing is fetched. It only keeps the queue short.
+        for log in self._logs:
+            log.advance(self._loss)
 
-    def _save(self, step: int) -> None:
-        self._log.flush()
-        record = {
-            "config": self._config.to_dict(),
-            "best_step": self._best.step,
-            "best_score": self._best.score,
-        }
-        self._checkpoints.save(step, checkpoint_arrays(self._state, self._best.weights), record)
+    def _save(self, step: int, progress: Progress) -> None:
+        for lane, seed in enumerate(self._seeds):
+            if seed.trains_at(step):
+                seed.save(step, self._group.pick(progress, lane)[0])
+                if jax.process_count() > 1 and self._group.size > 1:
+                    seed.checkpoints.wait()  # Two saves in the background would meet at each other's barriers.

@@ -1,4 +1,4 @@
-"""The training state, the optimiser and the one jitted step."""
+"""The training state, the optimiser and one step of them."""
 
 import functools
 from typing import Any, NamedTuple
@@ -11,11 +11,11 @@ from jaxtyping import Float, Int, UInt32
 from ml_collections import ConfigDict
 
 from caem_jax.batch import Batch
+from caem_jax.devices import Placement, with_shardings
 from caem_jax.models.build import Params, build_model, init_params
 from caem_jax.models.counterfactual import total_loss
+from caem_jax.precision import describe_precision, products_at
 from caem_jax.storage.model_folder import Sizes
-from caem_jax.training import traces
-from caem_jax.training.devices import Placement, with_shardings
 
 
 class TrainState(NamedTuple):
@@ -51,6 +51,8 @@ class Trainer:
         train = config.train
         self.model, self.placement, self._sizes = build_model(config, sizes), placement, sizes
         self._loss_weights = config.loss.to_dict()
+        # A step reports some of these.
+        self.metric_names = sorted([*self._loss_weights, "loss", "gradient_norm", "learning_rate"])
         self._schedule = learning_rate(train, steps_per_epoch)
         self._optimizer = optax.chain(
             optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity(),
@@ -61,16 +63,12 @@ class Trainer:
         shardings = placement.for_weights(shapes)
         self.abstract_state: TrainState = with_shardings(shapes, shardings)
         self.init = jax.jit(self._init, out_shardings=shardings)
-        jit_step = functools.partial(
-            jax.jit,
+        self.step = self.fresh_step = jax.jit(
+            self.update,
             in_shardings=(shardings, placement.batch),
             out_shardings=(shardings, placement.replicated),
             donate_argnums=0,
         )
-        self.step = self.fresh_step = jit_step(self._step)
-        if folder := traces.folder_for(list(placement.replicated.device_set)):
-            settings = [config.to_dict() | {"seed": None}, repr(sizes), steps_per_epoch]
-            self.step = jit_step(traces.kept(self._step, folder, settings))
         self.copy = jax.jit(functools.partial(jax.tree.map, jnp.copy), out_shardings=shardings.params)
         self.gather = jax.jit(lambda params: params, out_shardings=placement.replicated)
 
@@ -80,16 +78,25 @@ class Trainer:
         average = params if self._average_steps else None
         return TrainState(jnp.int32(0), jax.random.key_data(for_dropout), params, self._optimizer.init(params), average)
 
-    def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Float[Array, ""]]]:
+    @functools.cached_property
+    def precision(self) -> dict[str, Any]:
+        return describe_precision(self.model.dtype, self.model.backbone.precision)
+
+    def loss_terms(self, state: TrainState, params: Params, batch: Batch) -> Any:
+        """With the dropout of the state's step."""
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
+        return self.model.apply({"params": params}, batch, rngs={"dropout": key}, method="loss_terms")
+
+    def update(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Float[Array, ""]]]:
+        """One step and its metrics, as a pure function."""
 
         def objective(params: Params) -> tuple[Array, dict[str, Array]]:
-            terms = self.model.apply({"params": params}, batch, rngs={"dropout": key}, method="loss_terms")
-            return total_loss(terms, self._loss_weights)  # type: ignore[arg-type]
+            return total_loss(self.loss_terms(state, params, batch), self._loss_weights)
 
         # Sharded weights are gathered once, so that activations stay split by example.
         whole = jax.lax.with_sharding_constraint(state.params, self.placement.replicated)
-        (loss, terms), gradients = jax.value_and_grad(objective, has_aux=True)(whole)
+        with products_at(self.model.backbone.precision):
+            (loss, terms), gradients = jax.value_and_grad(objective, has_aux=True)(whole)
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
         params, average = optax.apply_updates(state.params, updates), state.average
         if average is not None:

@@ -3,12 +3,12 @@
 import numpy as np
 from ml_collections import ConfigDict
 
-from caem_jax.data import pooling
 from caem_jax.data.annotations import Query
-from caem_jax.data.pipeline import TrainBatches
+from caem_jax.data.sums import running_sums
 from caem_jax.data.vocabulary import Sentences, Vocabulary
+from caem_jax.inputs.assembly import batch_settings, video_store
+from caem_jax.inputs.pipeline import TrainBatches
 from caem_jax.storage.model_folder import Sizes
-from caem_jax.training.data import batch_settings, video_store
 
 VIDEOS = 32
 WORD_WIDTH = 300
@@ -27,7 +27,7 @@ def made_up_batches(
     random = np.random.default_rng(0)
     sizes = Sizes(feature_width, WORD_WIDTH, config.model.word_classes or word_classes)
     sums = {
-        str(video): pooling.running_sums(random.standard_normal((rows, feature_width), np.float32), False)
+        str(video): running_sums(random.standard_normal((rows, feature_width), np.float32), False)
         for video in range(VIDEOS)
     }
     vocabulary = Vocabulary([f"w{n}" for n in range(500)], random.standard_normal((500, WORD_WIDTH), np.float32))

@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
+from caem_jax import devices
 from caem_jax.batch import Video
 from caem_jax.models.counterfactual import fuse
+from caem_jax.profiling.flops import product_flops
+from caem_jax.profiling.workload import made_up_batches
 from caem_jax.spans import rank_moments
-from caem_jax.training import devices
-from caem_jax.training.flops import product_flops
 from caem_jax.training.step import Trainer
-from caem_jax.training.workload import made_up_batches
 
 MATMUL_SIZE = 2048
 

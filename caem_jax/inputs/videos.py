@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 
 import cachetools
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from caem_jax.batch import Sampling, Video
-from caem_jax.data import pooling
+from caem_jax.data.sums import Sums
+from caem_jax.inputs import pooling, tca
+from caem_jax.inputs.segments import cut
 
 
 class VideoStore:
@@ -16,14 +18,14 @@ class VideoStore:
 
     def __init__(
         self,
-        read: Callable[[str], pooling.Sums],
+        read: Callable[[str], Sums],
         sampling: Sampling,
         *,
         width: int,
         videos: int,
         budget_gb: float,
     ) -> None:
-        self.sampling, self.width = sampling, width
+        self.read, self.sampling, self.width = read, sampling, width
         budget, each = int(budget_gb * 1e9), 4 * sampling.tokens * width
         # Every example reads its tokens and only an edited one its sums, so tokens get their room first.
         for_tokens = min(videos * each, budget // 2)
@@ -38,3 +40,15 @@ class VideoStore:
     def batch(self, videos: Sequence[str]) -> Video:
         tokens, lengths = zip(*map(self.tokens, videos), strict=True)
         return Video(np.stack(tokens), np.array(lengths, np.int32))
+
+    def pool_edits(
+        self, edits: tca.Edits, videos: Sequence[Sequence[str]], tokens: Sequence[Float[np.ndarray, "t d"]]
+    ) -> Int[np.ndarray, " b"]:
+        """Fills `tokens`, and returns how many are not padding. Each edit has its own video and one to borrow from."""
+        sums = [self.sums(video) for pair in videos for video in pair]
+        rows = np.array([len(video) - 1 for video in sums]).reshape(-1, 2)
+        cuts, filled = cut(edits, self.sampling, np.arange(rows.size).reshape(-1, 2), rows), -1
+        for example, added in pooling.pool_cuts(cuts, self.sampling, sums.__getitem__):
+            tokens[example][:] = tokens[example] + added if example == filled else added
+            filled = example
+        return cuts.length

@@ -7,20 +7,19 @@ from typing import Any
 
 import jax
 
-from caem_jax import files
-from caem_jax.data import pooling
+from caem_jax import devices, files
 from caem_jax.data.corpus import Corpus, load_corpus
+from caem_jax.data.sums import Sums, running_sums
 from caem_jax.data.vocabulary import Vocabulary
 from caem_jax.data.words import load_vocabulary, saved_vocabulary, words_of
 from caem_jax.errors import CaemError, some_of
+from caem_jax.evaluation.evaluator import Evaluator
+from caem_jax.evaluation.results import Results, evaluate_splits
 from caem_jax.inference import require_width, with_inference_overrides
+from caem_jax.inputs.assembly import video_store
 from caem_jax.models.build import Params
 from caem_jax.models.saved import restore_model
 from caem_jax.storage.model_folder import SavedModel
-from caem_jax.training import devices
-from caem_jax.training.data import video_store
-from caem_jax.training.evaluation import Evaluator
-from caem_jax.training.results import Results, evaluate_splits
 
 logger = logging.getLogger(__name__)
 
@@ -46,8 +45,8 @@ class Reevaluation:
         vocabulary = _vocabulary(saved, corpus, reread="data.word_vectors" in overrides)
         model, params = restore_model(saved)
 
-        def read(video: str) -> pooling.Sums:
-            return pooling.running_sums(corpus.features.read(video), config.data.center)
+        def read(video: str) -> Sums:
+            return running_sums(corpus.features.read(video), config.data.center)
 
         evaluator = Evaluator(
             config,

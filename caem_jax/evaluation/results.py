@@ -6,10 +6,11 @@ from typing import Any
 from caem_jax import files, metrics
 from caem_jax.data import predictions
 from caem_jax.data.corpus import Corpus
+from caem_jax.evaluation import examples
+from caem_jax.evaluation.evaluator import Evaluator, Ranked, blind_baselines, score_ranked
 from caem_jax.models.build import Params
+from caem_jax.precision import describe_precision
 from caem_jax.storage import run_folder
-from caem_jax.training import examples
-from caem_jax.training.evaluation import Evaluator, Ranked, blind_baselines, score_ranked
 
 LAMBDA_GRID = tuple(round(0.2 * step, 1) for step in range(11))
 _SHIFTS = {"test_ood": "test_iid", "novel_composition": "test_trivial", "novel_word": "test_trivial"}
@@ -45,6 +46,7 @@ def evaluate_splits(
         "baselines": blind_baselines(train, labelled) if train and train[0].windows else {},
         "lambda": config.caf.weight if config.caf.enabled else None,
         "features": corpus.describe_features(),
+        "precision": describe_precision(config.model.dtype, config.model.precision),
         "conventions": metrics.conventions(),
         "notes": corpus.caveats()
         + [f"{split} has no labels, so it has no scores." for split in splits if split not in scores],

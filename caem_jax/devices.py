@@ -1,10 +1,9 @@
 """Processes, the device mesh, and where arrays live on it."""
 
-import contextlib
 import logging
 import os
 import pathlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -19,8 +18,6 @@ logger = logging.getLogger(__name__)
 AXIS = "data"
 HEARTBEAT_SECONDS = 30
 SMALLEST_SHARDED = 4096
-# A step is some 2,000 kernels bound by memory, which these passes take long over and do not speed up.
-_SKIPPED_CPU_PASSES = "xla_cpu_disable_loop_unrolling,xla_cpu_disable_slp_vectorizer,xla_cpu_disable_tiled_emitter"
 
 
 def configure_jax() -> None:
@@ -30,8 +27,6 @@ def configure_jax() -> None:
         jax.config.update("jax_compilation_cache_dir", str(cache))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-    if "xla_backend_extra_options" not in (flags := os.environ.get("XLA_FLAGS", "")):
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_backend_extra_options={_SKIPPED_CPU_PASSES}".strip()
     if (platforms := jax.config.values["jax_platforms"]) and "cpu" not in platforms:
         jax.config.update("jax_platforms", f"{platforms},cpu")  # TCA draws its numbers there.
 
@@ -69,18 +64,6 @@ def _prepare_gloo() -> None:
 
 def is_first_process() -> bool:
     return jax.process_index() == 0
-
-
-@contextlib.contextmanager
-def first_process_first(name: str) -> Iterator[None]:
-    """The others wait, and then find the first one's work done."""
-    from caem_jax.storage.checkpoints import wait_for_all_processes
-
-    if not is_first_process():
-        wait_for_all_processes(name)
-    yield
-    if is_first_process():
-        wait_for_all_processes(name)
 
 
 def describe_devices() -> str:
@@ -132,11 +115,25 @@ class Placement:
 
 
 def put(local: Any, shardings: Any) -> Any:
-    """Global arrays, from this process's share of each."""
-    return jax.tree.map(lambda x, sharding: jax.make_array_from_process_local_data(sharding, x), local, shardings)
+    """Global arrays, from this process's share of each. `local` may also be a list of trees that fit `shardings`."""
+    if isinstance(local, list) and not isinstance(shardings, list):
+        shardings = [shardings] * len(local)
+    return jax.make_array_from_process_local_data(jax.tree.broadcast(shardings, local), local)
 
 
 def with_shardings(shapes: Any, shardings: Any) -> Any:
     return jax.tree.map(
-        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes, shardings
+        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        shapes,
+        jax.tree.broadcast(shardings, shapes),
     )
+
+
+def with_leading_axis(shardings: Any) -> Any:
+    """The shardings of stacked arrays, whose new first axis is not split."""
+    return jax.tree.map(lambda sharding: NamedSharding(sharding.mesh, PartitionSpec(None, *sharding.spec)), shardings)
+
+
+def memory_limit() -> int | None:
+    """The bytes that JAX may use on one accelerator. A CPU has no memory of its own."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from caem_jax import files, metrics
+from caem_jax.columns import aligned
 from caem_jax.data.annotations import Annotations
 from caem_jax.data.matching import match
 from caem_jax.data.predictions import read_predictions
 from caem_jax.errors import CaemError, some_of
-from caem_jax.report.summary import aligned
 
 
 def score_file(

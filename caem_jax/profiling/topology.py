@@ -10,11 +10,11 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
+from caem_jax import devices
 from caem_jax.errors import CaemError, import_extra
-from caem_jax.training import devices
-from caem_jax.training.flops import product_flops
+from caem_jax.profiling.flops import product_flops
+from caem_jax.profiling.workload import made_up_batches
 from caem_jax.training.step import Trainer
-from caem_jax.training.workload import made_up_batches
 
 _COLLECTIVE = re.compile(
     r"= (.+?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(-start)?\(.*?channel_id=(\d+)"

@@ -1,0 +1,144 @@
+"""Runs a model over a split, sharded like training, and scores the ranked moments."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+from ml_collections import ConfigDict
+
+from caem_jax import devices, metrics
+from caem_jax.batch import Text, Video
+from caem_jax.data import positions
+from caem_jax.data.annotations import Query
+from caem_jax.data.vocabulary import Sentences, Vocabulary, padded_length
+from caem_jax.inputs.prefetching import prefetch
+from caem_jax.inputs.videos import VideoStore
+from caem_jax.models.backbone import Proposals
+from caem_jax.models.build import Params
+from caem_jax.models.counterfactual import Counterfactual, fuse
+from caem_jax.spans import in_seconds, suppress
+
+TOP_K = max(metrics.RANKS)
+Ranked = Float[np.ndarray, "n k 3"]
+Inputs = tuple[Int[np.ndarray, " b"], tuple[Video, Text]]
+
+
+class Evaluator:
+    def __init__(
+        self,
+        config: ConfigDict,
+        model: Counterfactual,
+        store: VideoStore,
+        vocabulary: Vocabulary,
+        placement: devices.Placement,
+    ) -> None:
+        self.config, self.model, self.store = config, model, store
+        self._vocabulary, self._placement = vocabulary, placement
+        self.propose = self.compiled(
+            lambda variables, video, text: model.apply(variables, video, text, method="propose")
+        )
+        self._top = self.compiled(self._fuse_and_suppress)
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Jits a function so that every process gets its whole result."""
+        return jax.jit(function, out_shardings=self._placement.replicated)
+
+    def _groups(self, queries: Sequence[Query]) -> tuple[Sentences, list[Int[np.ndarray, " b"]], list[int]]:
+        """Batches of queries of like length: their indices, and their places for words."""
+        limit, size = self.config.data.max_words, self._placement.batch_size
+        sentences = Sentences((query.sentence for query in queries), self._vocabulary, limit)
+        buckets = padded_length(sentences.lengths, limit)
+        groups = np.split(np.argsort(buckets, kind="stable"), range(size, len(queries), size))
+        return sentences, groups, [int(buckets[rows].max()) for rows in groups]
+
+    def input_bytes(self, queries: Sequence[Query]) -> int:
+        """What all of `inputs(queries)` take on each device."""
+        sentences, _, sizes = self._groups(queries)
+        video, word = 4 * self.store.sampling.tokens * self.store.width, sum(part[0].nbytes for part in sentences.table)
+        return sum(video + size * word for size in sizes) * self._placement.batch_size // self._placement.mesh.size
+
+    def inputs(self, queries: Sequence[Query]) -> Iterator[Inputs]:
+        """Each batch's query indices and inputs. The last batch is padded, so it can have fewer indices."""
+        (sentences, groups, sizes), placement = self._groups(queries), self._placement
+
+        def of_batch(index: int) -> Inputs:
+            own = np.resize(groups[index], placement.batch_size)[placement.share]
+            local = (self.store.batch([queries[row].video for row in own]), sentences.text(own, sizes[index]))
+            return groups[index], devices.put(local, placement.inputs)
+
+        return prefetch(of_batch, 0, len(groups), self.config.data.threads)
+
+    def batches(
+        self, function: Callable[..., Any], params: Params, queries: Sequence[Query]
+    ) -> Iterator[tuple[Int[np.ndarray, " b"], Any]]:
+        """Each batch's query indices, and the results of a function that `compiled` gave."""
+        return _results(functools.partial(function, {"params": params}), self.inputs(queries))
+
+    def rank(
+        self, params: Params, queries: Sequence[Query], weights: Sequence[float], inputs: Iterable[Inputs] | None = None
+    ) -> list[Ranked]:
+        """The top moments in seconds, for each λ in `weights`, from one pass of the model.
+
+        Only they leave the devices. `inputs` are those of `queries`, if the caller keeps them there.
+        """
+        ranked = [np.full((len(queries), TOP_K, 3), np.nan) for _ in weights]
+        durations = np.array([query.duration for query in queries])
+        lambdas = [devices.put(np.float32(weight), self._placement.replicated) for weight in weights]
+
+        def top_moments(video: Video, text: Text) -> list[jax.Array]:
+            branches = self.propose({"params": params}, video, text)
+            return [self._top(branches, weight) for weight in lambdas]
+
+        for rows, tops in _results(top_moments, self.inputs(queries) if inputs is None else inputs):
+            for result, top in zip(ranked, tops, strict=True):
+                result[rows, : top.shape[1]] = in_seconds(top[: len(rows)], durations[rows])
+        return ranked
+
+    def _fuse_and_suppress(self, branches: Proposals, weight: Any) -> Float[jax.Array, "b k 3"]:
+        spans, scores = fuse(branches, weight, self.config.caf.offsets)
+        return suppress(spans.clip(0, 1), scores, self.config.eval.nms, TOP_K)
+
+
+def _results(function: Callable[..., Any], inputs: Iterable[Inputs]) -> Iterator[tuple[Int[np.ndarray, " b"], Any]]:
+    """Fetches a batch's results only once the next batch is queued, so that the devices do not wait."""
+    queued = []
+    for rows, batch in inputs:
+        queued.append((rows, function(*batch)))
+        if len(queued) > 1:
+            yield jax.device_get(queued.pop(0))
+    yield from jax.device_get(queued)
+
+
+def score_ranked(ranked: Float[np.ndarray, "n k _"], queries: Sequence[Query]) -> metrics.PerQuery:
+    durations = np.array([query.duration for query in queries])
+    return metrics.score_queries(ranked[..., :2], [query.windows for query in queries], durations)
+
+
+def validation_scores(
+    ranked: Ranked, queries: Sequence[Query], train_density: Float[np.ndarray, "bins bins"]
+) -> dict[str, float]:
+    """The usual scores, and a recall that counts each query by how rare its position is in training."""
+    scores, weights = score_ranked(ranked, queries), positions.rarity(positions.fractions(queries), train_density)
+    return metrics.summarise(scores) | {"balanced_recall": float(np.average(scores[metrics.HEADLINE], weights=weights))}
+
+
+def blind_baselines(train: Sequence[Query], tests: dict[str, list[Query]]) -> dict[str, Any]:
+    """What bias alone earns: the whole video, and the fixed window that does best on train."""
+    windows = {
+        "whole video": (0.0, 1.0),
+        "best fixed window": positions.best_fixed_window(positions.fractions(train))[0],
+    }
+
+    def scores(window: tuple[float, float], queries: list[Query]) -> dict[str, float]:
+        return metrics.summarise(score_ranked(np.array([[np.multiply(window, q.duration)] for q in queries]), queries))
+
+    return {
+        name: {
+            "window": window,
+            "splits": {split: scores(window, queries) for split, queries in tests.items()},
+        }
+        for name, window in windows.items()
+    }

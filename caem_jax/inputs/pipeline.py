@@ -1,0 +1,168 @@
+"""Plans training batches, each a pure function of the seed and the step, and builds them on the host."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from caem_jax.batch import Batch, Video
+from caem_jax.data import positions
+from caem_jax.data.annotations import Query
+from caem_jax.data.vocabulary import Sentences, length_buckets, padded_length
+from caem_jax.inputs import tca
+from caem_jax.inputs.masking import masked_places
+from caem_jax.inputs.plan import Examples, Plan
+from caem_jax.inputs.videos import VideoStore
+
+BATCHES_PER_GROUP = 32
+_DRAWS_BEFORE_WORDS = 4  # whether to edit, by how much, which other video, and which window
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BatchSettings:
+    seed: int
+    batch_size: int
+    branches: int
+    word_classes: int
+    tca_probability: float
+    tca_rule: str
+    mask_probability: float
+    rarity: float = 0.0
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _uniform(seed: jax.Array, steps: Int[jax.Array, " s"], shape: tuple[int, int]) -> Float[jax.Array, "s b n"]:
+    key = jax.random.fold_in(jax.random.key(seed), 2)
+    return jax.vmap(lambda step: jax.random.uniform(jax.random.fold_in(key, step), shape))(steps)
+
+
+class TrainBatches:
+    """Every host computes the same order and draws, and then plans and loads only its own rows."""
+
+    def __init__(
+        self, queries: Sequence[Query], sentences: Sentences, store: VideoStore, settings: BatchSettings
+    ) -> None:
+        self.queries, self.sentences, self.store, self.settings = queries, sentences, store, settings
+        self.steps_per_epoch = max(len(queries) // settings.batch_size, 1)
+        names, self._video_id, self._per_video = np.unique(
+            np.array([query.video for query in queries], object), return_inverse=True, return_counts=True
+        )
+        self.videos: list[str] = names.tolist()  # A plan numbers them in this order.
+        self._by_video = np.argsort(self._video_id, kind="stable")
+        self._video_start = np.cumsum(self._per_video) - self._per_video
+
+        events: dict[tuple[str, tca.Moment], int] = {}
+        windows = [(query, window) for query in queries for window in query.windows]
+        self._event_id = np.array(
+            [events.setdefault((q.video, window), len(events)) for q, window in windows], np.int32
+        )
+        self._moments = np.array([w for _, w in windows]) / np.array([[query.duration] for query, _ in windows])
+        self._window_count = np.array([len(query.windows) for query in queries])
+        self._first_window = np.cumsum(self._window_count) - self._window_count
+
+        moments = self._moments[self._first_window]
+        self._density = positions.position_density(moments)
+        self._mean_weight = np.mean(positions.rarity(moments, self._density) ** settings.rarity)
+        self._cpu = jax.local_devices(backend="cpu")[0]
+        self._seed = jax.device_put(np.uint32(settings.seed), self._cpu)
+        self._longest = int(sentences.lengths.max())
+        self.buckets = length_buckets(self._longest)  # the lengths to which a batch may be padded
+        self._padded = padded_length(sentences.lengths, self._longest)
+        self.epoch_order = functools.lru_cache(maxsize=2)(self._epoch_order)
+
+    def with_settings(self, settings: BatchSettings) -> "TrainBatches":
+        """The same data, as another seed sees it."""
+        return self if settings == self.settings else TrainBatches(self.queries, self.sentences, self.store, settings)
+
+    def _epoch_order(self, epoch: int) -> Int[np.ndarray, "steps b"]:
+        """Shuffled batches of queries of like length, so that few are padded far."""
+        random, size = np.random.default_rng([self.settings.seed, epoch]), self.settings.batch_size
+        rows = np.resize(random.permutation(len(self.queries)), self.steps_per_epoch * size)
+        group = np.arange(len(rows)) // (size * BATCHES_PER_GROUP)
+        rows = rows[np.lexsort((self._padded[rows], group))]
+        return random.permutation(rows.reshape(-1, size))
+
+    def _rows(self, steps: Sequence[int]) -> Int[np.ndarray, "s b"]:
+        return np.stack([self.epoch_order(step // self.steps_per_epoch)[step % self.steps_per_epoch] for step in steps])
+
+    def padded_lengths(self, steps: Sequence[int]) -> Int[np.ndarray, " s"]:
+        """The places for words that each step's global batch needs."""
+        return self._padded[self._rows(steps)].max(axis=1)
+
+    def _edit(
+        self,
+        rows: Int[np.ndarray, " b"],
+        moment: tca.Moments,
+        wanted: Bool[np.ndarray, " b"],
+        amount: Float[np.ndarray, " b"],
+        other_draw: Float[np.ndarray, " b"],
+    ) -> tuple[tca.Edits, Bool[np.ndarray, " b"], Int[np.ndarray, "b 2"]]:
+        """A plan's edits, which are real ones, and their videos."""
+        own = self._video_id[rows]
+        # A training query drawn evenly from those of the other videos.
+        others = len(self.queries) - self._per_video[own]
+        place = (other_draw * others).astype(int)
+        other = self._by_video.take(place + self._per_video[own] * (place >= self._video_start[own]), mode="clip")
+        event = np.where(others[:, None] > 0, self._moments[self._first_window[other]], np.nan)
+        edits, applies = tca.counterfactuals(self.settings.tca_rule, moment, amount, event)
+        edits = tca.where(wanted & applies, edits, tca.unedited(moment))
+        borrowed = np.where(edits.borrowed.any(axis=1), self._video_id[other], own)
+        return edits, wanted & applies, np.stack([own, borrowed], axis=1)
+
+    def plan(self, steps: Sequence[int], share: slice = slice(None), size: int | None = None) -> Plan:
+        """The rows `share` of each step's global batch, one step after another, with `size` places for words."""
+        settings, size = self.settings, size or int(self.padded_lengths(steps).max())
+        shape = (settings.batch_size, _DRAWS_BEFORE_WORDS + self._longest)
+        drawn = jax.device_get(_uniform(self._seed, jax.device_put(np.array(steps, np.uint32), self._cpu), shape))
+        rows, drawn = self._rows(steps)[:, share].ravel(), drawn[:, share, : _DRAWS_BEFORE_WORDS + size]
+        drawn = drawn.reshape(len(rows), -1).astype(np.float64)
+        chance, amount, other, which_window = drawn[:, :_DRAWS_BEFORE_WORDS].T
+
+        window = self._first_window[rows] + (which_window * self._window_count[rows]).astype(int)
+        moment = self._moments[window]
+        edits, is_edited, videos = self._edit(rows, moment, chance < settings.tca_probability, amount, other)
+        # A single branch trains on TCA's output.
+        moments = np.stack([moment, edits.moment][-settings.branches :], axis=1).astype(np.float32)
+        weight = (positions.rarity(moments, self._density) ** settings.rarity / self._mean_weight).astype(np.float32)
+
+        words, count = self.sentences.word_ids(rows, size), self.sentences.lengths[rows]
+        masked = masked_places(drawn[:, _DRAWS_BEFORE_WORDS:], count, settings.mask_probability)
+        classes = np.take_along_axis(words, masked, axis=1)
+        classes = np.where(masked < 0, -1, np.where(classes < settings.word_classes, classes, 0)).astype(np.int32)
+        video_id = videos[:, 0].astype(np.int32)
+        examples = Examples(words, count, masked, classes, moments, weight, video_id, self._event_id[window])
+        return Plan(examples, edits, is_edited, videos)
+
+    def build(self, plan: Plan) -> Batch:
+        """Reads and pools what a plan names, on the host."""
+        examples, store = plan.examples, self.store
+        views = (self.settings.branches, len(plan.videos))
+        video = Video(np.empty((*views, store.sampling.tokens, store.width), np.float32), np.empty(views, np.int32))
+        for slot, (own, is_edited) in enumerate(zip(plan.videos[:, 0], plan.is_edited, strict=True)):
+            if as_it_is := views[0] - int(is_edited):
+                video.tokens[:as_it_is, slot], video.length[:as_it_is, slot] = store.tokens(self.videos[own])
+        if len(slots := np.flatnonzero(plan.is_edited)):
+            edits = tca.Edits(*(field[slots] for field in plan.edits))
+            names = [[self.videos[number] for number in pair] for pair in plan.videos[slots]]
+            video.length[-1, slots] = store.pool_edits(edits, names, [video.tokens[-1, slot] for slot in slots])
+        return Batch(
+            video, self.sentences.table.text(examples.words, examples.word_count, examples.masked), examples.labels()
+        )
+
+    def batch(self, step: int, share: slice = slice(None)) -> Batch:
+        """The rows `share` of the global batch of `step`."""
+        return self.build(self.plan([step], share))
+
+    def edited(
+        self, row: int, moment: tca.Moment, amount: float, other_draw: float
+    ) -> tuple[Float[np.ndarray, "t d"], int, tca.Moment] | None:
+        """The tokens, their count and the label of a query's counterfactual, if the rule gives one."""
+        edits, applies, videos = self._edit(*(np.array([value]) for value in (row, moment, True, amount, other_draw)))
+        if not applies[0]:
+            return None
+        tokens = np.empty((self.store.sampling.tokens, self.store.width), np.float32)
+        (count,) = self.store.pool_edits(edits, [[self.videos[number] for number in videos[0]]], [tokens])
+        return tokens, int(count), tuple(edits.moment[0].tolist())
