@@ -40,6 +40,24 @@ def hide_words(
     return jnp.where(hidden[..., None], stand_in.astype(words.dtype)[None, None], words)
 
 
+@jax.custom_vjp
+def project(x: Float[Array, "*n i"], kernel: Float[Array, "i o"]) -> Float[Array, "*n o"]:
+    """x @ kernel. JAX's own rule transposes the kernel's gradient, and XLA then takes a slow routine on a CPU."""
+    return jnp.tensordot(x, kernel, axes=1)
+
+
+def _project_back(inputs: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    (x, kernel), rows = inputs, list(range(gradient.ndim - 1))
+    if kernel.shape[0] <= kernel.shape[1]:
+        for_kernel = jnp.tensordot(x, gradient, axes=(rows, rows))
+    else:
+        for_kernel = jax.lax.optimization_barrier(jnp.tensordot(gradient, x, axes=(rows, rows))).T
+    return jnp.tensordot(gradient, kernel, axes=(-1, 1)), for_kernel
+
+
+project.defvjp(lambda x, kernel: (jnp.tensordot(x, kernel, axes=1), (x, kernel)), _project_back)
+
+
 class Dense(nn.Module):
     """A dense layer with float32 weights that computes in the input's type."""
 
@@ -50,7 +68,7 @@ class Dense(nn.Module):
     def __call__(self, x: Float[Array, "*n i"]) -> Float[Array, "*n o"]:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
-        y = jnp.tensordot(x, kernel.astype(x.dtype), axes=1)
+        y = project(x, kernel.astype(x.dtype))
         return y + jnp.broadcast_to(bias.astype(x.dtype), y.shape)
 
 

@@ -139,7 +139,7 @@ class CellMlp(nn.Module):
         kernel = self.param("hidden_kernel", nn.initializers.xavier_uniform(), shape).astype(start.dtype)
         bias = self.param("hidden_bias", nn.initializers.zeros, shape[1:]).astype(start.dtype)
         on_start, on_middle, on_end = jnp.split(kernel, 3)
-        parts = jnp.stack([start @ on_start + bias[None, None], end @ on_end, middle @ on_middle])
+        parts = jnp.stack([layers.project(start, on_start) + bias[None, None], layers.project(end, on_end), layers.project(middle, on_middle)])
         hidden = Dropout(size.dropout)(nn.relu(fill_map(parts.swapaxes(1, 2), cells)))
         return Dense(self.features, name="output")(hidden)
 
