@@ -103,14 +103,15 @@ class Attention(nn.Module):
     def __call__(
         self, streams: Sequence[Sequence[Float[Array, "b _ h"]]], key_mask: Bool[Array, "b k"]
     ) -> Float[Array, "b q h"]:
-        split = [[x.reshape(*x.shape[:2], self.heads, -1) for x in stream] for stream in streams]
-        logits = jnp.concatenate([jnp.einsum("bqnd,bknd->bnqk", q, k) for q, k, _ in split], axis=-1)
-        values = jnp.concatenate([v for _, _, v in split], axis=1)
+        # Heads first, so that every transpose moves whole runs of channels.
+        split = [[x.reshape(*x.shape[:2], self.heads, -1).swapaxes(1, 2) for x in stream] for stream in streams]
+        logits = jnp.concatenate([jnp.einsum("bnqd,bnkd->bnqk", q, k) for q, k, _ in split], axis=-1)
+        values = jnp.concatenate([v for _, _, v in split], axis=2)
         logits = logits.astype(jnp.float32) * values.shape[-1] ** -0.5
         weights = jax.nn.softmax(jnp.where(key_mask[:, None, None], logits, MASKED))
         self.sow("intermediates", "weights", weights)
-        weights = Dropout(self.dropout)(weights, tuple(k.shape[1] for _, k, _ in split))
-        mixed = jnp.einsum("bnqk,bknd->bqnd", weights.astype(values.dtype), values)
+        weights = Dropout(self.dropout)(weights, tuple(k.shape[2] for _, k, _ in split))
+        mixed = (weights.astype(values.dtype) @ values).swapaxes(1, 2)
         return mixed.reshape(*mixed.shape[:2], -1)
 
 

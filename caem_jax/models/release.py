@@ -5,6 +5,7 @@ import functools
 from typing import NamedTuple
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -44,6 +45,11 @@ def position_table(count: int, period: int, width: int) -> Float[np.ndarray, "1 
     return layers.sinusoids(2 * np.pi * np.arange(count) / period, width)
 
 
+def _gelu(x: Float[Array, "*n"]) -> Float[Array, "*n"]:
+    """The exact GELU, through erf as in PyTorch. JAX's goes through erfc, which takes several times as long."""
+    return 0.5 * x * (1 + jax.lax.erf(x * 2**-0.5))
+
+
 class Encoding(NamedTuple):
     tokens: Float[Array, "b t h"]
     first_word: Float[Array, "b h"]
@@ -69,7 +75,7 @@ class Side(nn.Module):
         mixed = layers.Attention(size.heads, size.dropout, name="attention")(streams, mask)
         x += Dropout(size.dropout)(_dense(size.hidden, name="attention_output")(mixed))
         x = _norm(x, "attention_norm")
-        wide = nn.gelu(_dense(size.feed_forward, name="expand")(x), approximate=False)
+        wide = _gelu(_dense(size.feed_forward, name="expand")(x))
         return _norm(x + Dropout(size.dropout)(_dense(size.hidden, name="contract")(wide)), "output_norm")
 
 
