@@ -52,7 +52,9 @@ class Counterfactual(nn.Module):
             "variable_axes": {"params": 0, "intermediates": 0},
             "split_rngs": {"params": True, "dropout": True},
         }
-        if self.backbone.vectorises_well:
+        # On a CPU, mapped branches answer a third slower. Random bits follow the mapping, so training keeps it.
+        answers_on_cpu = jax.default_backend() == "cpu" and not self.has_rng("params") and not self.has_rng("dropout")
+        if self.backbone.vectorises_well and not answers_on_cpu:
             both = nn.vmap(
                 lambda module, view: module(view, text),
                 in_axes=0 if has_views else None,
