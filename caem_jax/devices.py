@@ -90,7 +90,7 @@ class Placement:
                 f"train.batch_size is {batch_size}, which {count} devices cannot share evenly. "
                 f"The batch is global; try --config.train.batch_size={-(-batch_size // count) * count}."
             )
-        self.mesh = Mesh(np.array(devices), (AXIS,))
+        self.mesh, self.platform = Mesh(np.array(devices), (AXIS,)), devices[0].platform
         self.batch_size, self._shard_weights = batch_size, shard_weights
         self.replicated = self.along(None)
         own = [place for place, device in enumerate(devices) if device.process_index == jax.process_index()]

@@ -6,7 +6,7 @@ from jax import Array
 
 from caem_jax import files
 from caem_jax.batch import Text, Video
-from caem_jax.models.build import blank_inputs
+from caem_jax.models.build import blank_inputs, build_model
 from caem_jax.models.counterfactual import fuse
 from caem_jax.models.saved import restore_model
 from caem_jax.storage.model_folder import SavedModel
@@ -16,7 +16,8 @@ PLATFORMS = ("cpu", "cuda", "tpu")
 
 def export_stablehlo(saved: SavedModel, path: files.PathLike) -> None:
     """Any batch size; queries are padded to `data.max_words`. docs/exports.md lists the arguments."""
-    (model, params), caf = restore_model(saved), saved.config.caf
+    params, caf = restore_model(saved)[1], saved.config.caf
+    model = build_model(saved.config, saved.sizes, platform="any")
 
     def propose(
         tokens: Array, token_count: Array, vectors: Array, word_count: Array, characters: Array

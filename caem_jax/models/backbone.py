@@ -31,6 +31,7 @@ class Backbone(abc.ABC):
     clips: int
     dropout: float
     precision: str = "default"  # of float32 products; the wrapper applies it
+    on_cpu: bool = False  # It may choose another order of the same arithmetic.
 
     # Otherwise the branches run one after the other.
     vectorises_well: ClassVar[bool] = True

@@ -27,9 +27,11 @@ BACKBONES: dict[str, type[Backbone]] = {
 Params = dict[str, Any]
 
 
-def build_model(config: ConfigDict, sizes: Sizes) -> Counterfactual:
+def build_model(config: ConfigDict, sizes: Sizes, platform: str | None = None) -> Counterfactual:
+    """`platform` is where the model will run fastest, by default JAX's own. It runs on any."""
     values = config.loss.to_dict() | config.model.to_dict()
     values |= {"word_classes": sizes.word_classes, "max_words": config.data.max_words}
+    values["on_cpu"] = (platform or jax.default_backend()) == "cpu"
     kind = BACKBONES[config.model.backbone]
     backbone = kind(**{field.name: values[field.name] for field in dataclasses.fields(kind)})
     return Counterfactual(backbone, 2 if config.caf.enabled else 1, config.loss.temperature, config.model.dtype)

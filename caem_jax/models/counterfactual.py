@@ -53,7 +53,7 @@ class Counterfactual(nn.Module):
             "split_rngs": {"params": True, "dropout": True},
         }
         # On a CPU, mapped branches answer a third slower. Random bits follow the mapping, so training keeps it.
-        answers_on_cpu = jax.default_backend() == "cpu" and not self.has_rng("params") and not self.has_rng("dropout")
+        answers_on_cpu = self.backbone.on_cpu and not self.has_rng("params") and not self.has_rng("dropout")
         if self.backbone.vectorises_well and not answers_on_cpu:
             both = nn.vmap(
                 lambda module, view: module(view, text),

@@ -14,8 +14,9 @@ from jaxtyping import Bool, Float, Int
 from caem_jax import losses
 from caem_jax.batch import Sampling, Text, Video
 from caem_jax.models import layers
+from caem_jax.models.cells import through_cells
 from caem_jax.models.dropout import Dropout
-from caem_jax.models.event_map import MapBackbone, MapOutputs, fill_map
+from caem_jax.models.event_map import MapBackbone, MapOutputs
 from caem_jax.models.layers import Dense
 
 _INIT = nn.initializers.normal(0.02)
@@ -145,9 +146,14 @@ class CellMlp(nn.Module):
         kernel = self.param("hidden_kernel", nn.initializers.xavier_uniform(), shape).astype(start.dtype)
         bias = self.param("hidden_bias", nn.initializers.zeros, shape[1:]).astype(start.dtype)
         on_start, on_middle, on_end = jnp.split(kernel, 3)
-        parts = jnp.stack([layers.project(start, on_start) + bias[None, None], layers.project(end, on_end), layers.project(middle, on_middle)])
-        hidden = Dropout(size.dropout)(nn.relu(fill_map(parts.swapaxes(1, 2), cells)))
-        return Dense(self.features, name="output")(hidden)
+        parts = jnp.stack(
+            [
+                layers.project(start, on_start) + bias[None, None],
+                layers.project(end, on_end),
+                layers.project(middle, on_middle),
+            ]
+        )
+        return through_cells(size, cells, parts.swapaxes(1, 2), Dense(self.features, name="output"))
 
 
 class Head(nn.Module):

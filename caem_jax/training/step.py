@@ -49,7 +49,7 @@ class Trainer:
 
     def __init__(self, config: ConfigDict, sizes: Sizes, steps_per_epoch: int, placement: Placement) -> None:
         train = config.train
-        self.model, self.placement, self._sizes = build_model(config, sizes), placement, sizes
+        self.model, self.placement, self._sizes = build_model(config, sizes, placement.platform), placement, sizes
         self._loss_weights = config.loss.to_dict()
         # A step reports some of these.
         self.metric_names = sorted([*self._loss_weights, "loss", "gradient_norm", "learning_rate"])
