@@ -1,5 +1,6 @@
 """Processes, the device mesh, and where arrays live on it."""
 
+import ctypes
 import logging
 import os
 import pathlib
@@ -82,7 +83,14 @@ def warn_of_idle_gpu(device_folder: pathlib.Path = pathlib.Path("/dev")) -> None
 class Placement:
     """Batches are split over one axis of all devices. Weights are copied to each, or split too."""
 
-    def __init__(self, batch_size: int, shard_weights: bool = False, devices: Sequence[Any] | None = None) -> None:
+    def __init__(
+        self,
+        batch_size: int,
+        shard_weights: bool = False,
+        devices: Sequence[Any] | None = None,
+        platform: str | None = None,
+    ) -> None:
+        """`platform` names another than the devices' own, for a program that is only lowered."""
         # By process, so that each one's share of a batch is contiguous.
         devices = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
         if batch_size % (count := len(devices)):
@@ -90,7 +98,7 @@ class Placement:
                 f"train.batch_size is {batch_size}, which {count} devices cannot share evenly. "
                 f"The batch is global; try --config.train.batch_size={-(-batch_size // count) * count}."
             )
-        self.mesh, self.platform = Mesh(np.array(devices), (AXIS,)), devices[0].platform
+        self.mesh, self.platform = Mesh(np.array(devices), (AXIS,)), platform or devices[0].platform
         self.batch_size, self._shard_weights = batch_size, shard_weights
         self.replicated = self.along(None)
         own = [place for place, device in enumerate(devices) if device.process_index == jax.process_index()]
@@ -137,3 +145,9 @@ def with_leading_axis(shardings: Any) -> Any:
 def memory_limit() -> int | None:
     """The bytes that JAX may use on one accelerator. A CPU has no memory of its own."""
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+
+
+def release_free_memory() -> None:
+    """glibc keeps what the compiler has freed, half a gigabyte for a large model, unless it is asked to return it."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

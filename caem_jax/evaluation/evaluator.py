@@ -16,7 +16,6 @@ from caem_jax.data.annotations import Query
 from caem_jax.data.vocabulary import Sentences, Vocabulary, padded_length
 from caem_jax.inputs.prefetching import prefetch
 from caem_jax.inputs.videos import VideoStore
-from caem_jax.models.backbone import Proposals
 from caem_jax.models.build import Params
 from caem_jax.models.counterfactual import Counterfactual, fuse
 from caem_jax.spans import in_seconds, suppress
@@ -24,6 +23,12 @@ from caem_jax.spans import in_seconds, suppress
 TOP_K = max(metrics.RANKS)
 Ranked = Float[np.ndarray, "n k 3"]
 Inputs = tuple[Int[np.ndarray, " b"], tuple[Video, Text]]
+
+
+def top_moments(config: ConfigDict, branches: Any, weight: Any) -> Float[jax.Array, "b k 3"]:
+    """Fuses the branches' proposals with λ = `weight` and applies NMS, on the device. Times are fractions."""
+    spans, scores = fuse(branches, weight, config.caf.offsets)
+    return suppress(spans.clip(0, 1), scores, config.eval.nms, TOP_K)
 
 
 class Evaluator:
@@ -40,7 +45,7 @@ class Evaluator:
         self.propose = self.compiled(
             lambda variables, video, text: model.apply(variables, video, text, method="propose")
         )
-        self._top = self.compiled(self._fuse_and_suppress)
+        self._top = self.compiled(functools.partial(top_moments, config))
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Jits a function so that every process gets its whole result."""
@@ -88,18 +93,14 @@ class Evaluator:
         durations = np.array([query.duration for query in queries])
         lambdas = [devices.put(np.float32(weight), self._placement.replicated) for weight in weights]
 
-        def top_moments(video: Video, text: Text) -> list[jax.Array]:
+        def of_batch(video: Video, text: Text) -> list[jax.Array]:
             branches = self.propose({"params": params}, video, text)
             return [self._top(branches, weight) for weight in lambdas]
 
-        for rows, tops in _results(top_moments, self.inputs(queries) if inputs is None else inputs):
+        for rows, tops in _results(of_batch, self.inputs(queries) if inputs is None else inputs):
             for result, top in zip(ranked, tops, strict=True):
                 result[rows, : top.shape[1]] = in_seconds(top[: len(rows)], durations[rows])
         return ranked
-
-    def _fuse_and_suppress(self, branches: Proposals, weight: Any) -> Float[jax.Array, "b k 3"]:
-        spans, scores = fuse(branches, weight, self.config.caf.offsets)
-        return suppress(spans.clip(0, 1), scores, self.config.eval.nms, TOP_K)
 
 
 def _results(function: Callable[..., Any], inputs: Iterable[Inputs]) -> Iterator[tuple[Int[np.ndarray, " b"], Any]]:

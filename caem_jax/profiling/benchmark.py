@@ -5,24 +5,37 @@ import itertools
 import resource
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from ml_collections import ConfigDict
 
 from caem_jax import devices
 from caem_jax.batch import Video
-from caem_jax.models.counterfactual import fuse
+from caem_jax.configuration import with_overrides
+from caem_jax.evaluation.evaluator import top_moments
+from caem_jax.inputs.feeds import Feed
+from caem_jax.inputs.pipeline import TrainBatches
+from caem_jax.precision import products_at
 from caem_jax.profiling.flops import product_flops
-from caem_jax.profiling.workload import made_up_batches
-from caem_jax.spans import rank_moments
-from caem_jax.training.step import Trainer
+from caem_jax.profiling.workload import made_up_group
+from caem_jax.storage.run_folder import RunFolder
+from caem_jax.storage.seeds_folder import seed_folder
+from caem_jax.training.group import SeedGroup
+from caem_jax.training.loop import fit
+from caem_jax.training.residence import choose_feed
+from caem_jax.training.seed_run import SeedRun
+from caem_jax.training.step import TrainState
+from caem_jax.training.tally import Tally
 
 MATMUL_SIZE = 2048
+LARGEST_MATMUL = 16384
+SHORTEST_MATMUL_SECONDS = 0.01  # Below that, starting the product would be timed too.
+LOOP_SECONDS = 2
 
 
 def median_seconds(work: Callable[[], Any], repeats: int) -> float:
@@ -35,9 +48,20 @@ def median_seconds(work: Callable[[], Any], repeats: int) -> float:
     return statistics.median(times[1:])
 
 
+def time_product(dtype: str = "float32", precision: str = "default") -> tuple[int, float]:
+    """The side of a square product that is large enough to keep one device busy, and its GFLOP/s."""
+    size = MATMUL_SIZE
+    while True:
+        matrix = jax.random.normal(jax.random.key(0), (size, size), jnp.dtype(dtype))
+        with products_at(precision):
+            seconds = median_seconds(functools.partial(jax.jit(jnp.matmul), matrix, matrix), 15)
+        if seconds >= SHORTEST_MATMUL_SECONDS or size == LARGEST_MATMUL:
+            return size, 2 * size**3 / seconds / 1e9
+        size *= 2
+
+
 def matmul_gflops() -> float:
-    matrix = jax.device_put(np.random.default_rng(0).standard_normal((MATMUL_SIZE, MATMUL_SIZE), np.float32))
-    return 2 * MATMUL_SIZE**3 / median_seconds(functools.partial(jax.jit(jnp.matmul), matrix, matrix), 15) / 1e9
+    return time_product()[1]
 
 
 def peak_memory_gb() -> float:
@@ -46,55 +70,126 @@ def peak_memory_gb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
-def run_benchmark(config: ConfigDict, inputs: dict[str, int], repeats: int) -> dict[str, Any]:
-    placement = devices.Placement(config.train.batch_size, config.train.shard_weights)
-    sizes, batches = made_up_batches(config, **inputs)
-    steps = itertools.count()
-    pipeline_seconds = median_seconds(lambda: batches.batch(next(steps), placement.share), 30)
-    batch = devices.put(batches.batch(0, placement.share), placement.batch)
-    trainer = Trainer(config, sizes, batches.steps_per_epoch, placement)
-    del batches
+def _feed_seconds(feed: Feed) -> float:
+    """The processor time, over all threads, of planning, building and sending one step's input."""
+    steps = 16 * feed.steps_at_once
 
+    def round_(number: int) -> float:
+        start = time.process_time()
+        for sent in feed.steps(number * steps, (number + 1) * steps):
+            jax.block_until_ready(sent)
+        return (time.process_time() - start) / steps
+
+    return statistics.median([round_(number) for number in range(6)][1:])  # The first fills the caches.
+
+
+def _time_steps(group: SeedGroup, feed: Feed, repeats: int) -> tuple[float, float, float]:
+    """The seconds of compiling, of a step on an input that is already there, and of the host's call of that step."""
+    trainer, sent, store = group.trainer, feed.send(0)[0], feed.store
     start = time.perf_counter()
-    step = trainer.step.lower(trainer.abstract_state, batch).compile()
+    group.compiled(sent, store)
     compile_seconds = time.perf_counter() - start
-    state = trainer.init(config.seed)
+    blank = devices.put(Tally.from_record(trainer.metric_names, {}), trainer.placement.replicated)
+    progress, calls = group.stack([(trainer.init(seed), blank) for seed in range(group.size)]), []
 
-    def train() -> Any:
-        nonlocal state
-        state, _ = step(state, batch)
-        return state
+    def step() -> Any:
+        nonlocal progress
+        start = time.thread_time()
+        progress = group.step(progress, sent, store)
+        calls.append(time.thread_time() - start)
+        return progress
 
-    train_seconds = median_seconds(train, repeats)
-    propose = jax.jit(functools.partial(trainer.model.apply, method="propose"), out_shardings=placement.replicated)
-    arguments = (
-        {"params": trainer.gather(state.params)},
-        Video(batch.video.tokens[0], batch.video.length[0]),
-        batch.text,
-    )
+    return compile_seconds, median_seconds(step, repeats), statistics.median(calls[1:])
 
-    def infer() -> Any:
-        spans, scores = map(
-            np.asarray, fuse(jax.device_get(propose(*arguments)), config.caf.weight, config.caf.offsets)
-        )
-        return rank_moments(spans, scores, np.ones(len(spans)), config.eval.nms, 5)
 
-    inference_seconds = median_seconds(infer, repeats)
+def _time_inference(config: ConfigDict, group: SeedGroup, batches: TrainBatches, repeats: int) -> tuple[float, float]:
+    """The seconds and the FLOPs of ranking one batch's moments."""
+    trainer, placement = group.trainer, group.trainer.placement
+    batch = batches.batch(0, placement.share)
+    inputs = devices.put((Video(batch.video.tokens[0], batch.video.length[0]), batch.text), placement.inputs)
+    variables = {"params": trainer.gather(trainer.init(config.seed).params)}
+
+    @functools.partial(jax.jit, out_shardings=placement.replicated)
+    def rank(*arguments: Any) -> Any:
+        return top_moments(config, trainer.model.apply(*arguments, method="propose"), config.caf.weight)
+
+    seconds = median_seconds(lambda: jax.device_get(rank(variables, *inputs)), repeats)
+    return seconds, product_flops(rank.trace(variables, *inputs))
+
+
+class _TimedSeed(SeedRun):
+    """Notes when its first and last step end, and neither validates nor saves."""
+
+    def read(self, step: int, tally: Tally) -> None:
+        super().read(step, tally)
+        self.read_at = time.perf_counter()
+        if step == 1:
+            self.first_read_at = self.read_at
+
+    def save(self, step: int, state: TrainState) -> None:
+        pass
+
+
+def _loop_seconds(config: ConfigDict, group: SeedGroup, feed: Feed, steps: int) -> float:
+    """The time for each step of the loop that `train` runs, logs included, after its first step."""
+    with tempfile.TemporaryDirectory() as folder:
+        seeds = [
+            _TimedSeed(
+                with_overrides(config, {"seed": seed, "train.epochs": 1}),
+                RunFolder(seed_folder(folder, seed)),
+                group.trainer,
+                steps + 1,
+                lambda _: {},
+            )
+            for seed in range(group.size)
+        ]
+        fit(group, feed, seeds, with_bar=False)
+    if failure := seeds[0].failure:
+        raise failure
+    return (seeds[0].read_at - seeds[0].first_read_at) / steps
+
+
+def run_benchmark(config: ConfigDict, inputs: dict[str, int], repeats: int, seeds: int = 1) -> dict[str, Any]:
+    """Rates count the examples of all seeds. Those of the host are for this process's share of them."""
+    placement = devices.Placement(config.train.batch_size, config.train.shard_weights)
+    sizes, group, batches = made_up_group(config, inputs, placement, seeds)
+    feed = choose_feed(config, group, batches, dict.fromkeys(batches[0].videos, inputs["rows"]), val_bytes=0)
+    examples, own_rows = seeds * config.train.batch_size, placement.share.stop - placement.share.start
+    steps = itertools.count()
+    pipeline_seconds = median_seconds(lambda: batches[0].batch(next(steps), placement.share), 30)
+    feed_seconds = _feed_seconds(feed)
+
+    compile_seconds, train_seconds, call_seconds = _time_steps(group, feed, repeats)
+    inference_seconds, inference_flops = _time_inference(config, group, batches[0], repeats)
+    peak = peak_memory_gb()
+    # Every process must take the same number of steps, so with several the clock has no say.
+    loop_steps = max(repeats, round(LOOP_SECONDS / train_seconds) if jax.process_count() == 1 else 100)
+    loop_seconds = _loop_seconds(config, group, feed, loop_steps)
+    size, gflops = time_product(config.model.dtype, config.model.precision)
     return {
         "config": config.name,
         "devices": devices.describe_devices(),
         "dtype": config.model.dtype,
+        "products": group.trainer.precision["products"],
+        "placement": feed.name,
+        "seeds": seeds,
         "batch_size": config.train.batch_size,
         **inputs,
         "word_classes": sizes.word_classes,
-        "parameters": sum(leaf.size for leaf in jax.tree.leaves(state.params)),
+        "parameters": sum(leaf.size for leaf in jax.tree.leaves(group.trainer.abstract_state.params)),
         "train_step_seconds": train_seconds,
-        "train_examples_per_second": config.train.batch_size / train_seconds,
-        "train_step_gflop": product_flops(trainer.fresh_step.trace(trainer.abstract_state, batch)) / 1e9,
+        "train_examples_per_second": examples / train_seconds,
+        "loop_examples_per_second": examples / loop_seconds,
+        "train_step_gflop": product_flops(group.trace(feed)) / 1e9,
         "inference_step_seconds": inference_seconds,
-        "inference_step_gflop": product_flops(propose.trace(*arguments)) / 1e9,
+        "inference_step_gflop": inference_flops / 1e9,
         "compile_seconds": compile_seconds,
-        "peak_memory_gb": peak_memory_gb(),
-        "pipeline_examples_per_second": (placement.share.stop - placement.share.start) / pipeline_seconds,
-        "matmul_gflops": matmul_gflops(),
+        "peak_memory_gb": peak,
+        "host_examples_per_second": seeds * own_rows / (feed_seconds + call_seconds),
+        "host_input_seconds": feed_seconds,
+        "host_call_seconds": call_seconds,
+        "host_bytes_per_step": sum(x.nbytes for x in jax.tree.leaves(feed.make(range(1), placement.share))),
+        "pipeline_examples_per_second": own_rows / pipeline_seconds,
+        "matmul_size": size,
+        "matmul_gflops": gflops,
     }

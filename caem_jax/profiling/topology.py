@@ -8,13 +8,16 @@ import time
 from typing import Any
 
 import jax
+import numpy as np
 from ml_collections import ConfigDict
 
 from caem_jax import devices
+from caem_jax.configuration import with_overrides
 from caem_jax.errors import CaemError, import_extra
+from caem_jax.inputs.feeds import DeviceFeed, HostFeed
 from caem_jax.profiling.flops import product_flops
-from caem_jax.profiling.workload import made_up_batches
-from caem_jax.training.step import Trainer
+from caem_jax.profiling.workload import made_up_group, usual_videos
+from caem_jax.training.residence import program_bytes
 
 _COLLECTIVE = re.compile(
     r"= (.+?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(-start)?\(.*?channel_id=(\d+)"
@@ -22,11 +25,15 @@ _COLLECTIVE = re.compile(
 _HOST_CALLS = re.compile(r"\b(infeed|outfeed)\(|is_host_transfer=true|python_\w*callback")
 
 
-def traced_step(config: ConfigDict, inputs: dict[str, int], chips: Any = None) -> Any:
-    placement = devices.Placement(config.train.batch_size, config.train.shard_weights, chips)
-    sizes, batches = made_up_batches(config, **inputs)
-    trainer = Trainer(config, sizes, batches.steps_per_epoch, placement)
-    return trainer.fresh_step.trace(trainer.abstract_state, devices.with_shardings(batches.batch(0), placement.batch))
+def traced_step(
+    config: ConfigDict, inputs: dict[str, int], chips: Any = None, *, seeds: int = 1, platform: str | None = None
+) -> Any:
+    """Unless `data.placement` is host, the step reads a store of the benchmark's usual size, which is never made."""
+    placement = devices.Placement(config.train.batch_size, config.train.shard_weights, chips, platform)
+    _, group, batches = made_up_group(config, inputs, placement, seeds)
+    if config.data.placement == "host":
+        return group.trace(HostFeed(batches, placement, config.data.threads))
+    return group.trace(DeviceFeed(batches, placement, np.full(usual_videos(config), inputs["rows"])))
 
 
 def count_collectives(hlo: str) -> dict[str, dict[str, float]]:
@@ -41,7 +48,7 @@ def count_collectives(hlo: str) -> dict[str, dict[str, float]]:
     return dict(found)
 
 
-def compile_for_tpu(config: ConfigDict, inputs: dict[str, int], topology: str) -> dict[str, Any]:
+def compile_for_tpu(config: ConfigDict, inputs: dict[str, int], topology: str, seeds: int = 1) -> dict[str, Any]:
     import_extra("libtpu", "tpu", "Compiling for a TPU")
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # Otherwise libtpu asks the cloud where it runs.
     from jax.experimental import topologies
@@ -52,31 +59,40 @@ def compile_for_tpu(config: ConfigDict, inputs: dict[str, int], topology: str) -
         if "lockfile" in str(error) or "already in use" in str(error):
             raise CaemError("Another process is using libtpu, which allows one at a time. Wait for it.") from error
         raise CaemError(f"{topology!r} is no TPU topology ({str(error)[:200]}). Give one such as v5e:2x4.") from error
+    return compile_for(config, inputs, chips, topology, seeds)
+
+
+def compile_for(
+    config: ConfigDict, inputs: dict[str, int], chips: Any, topology: str, seeds: int = 1
+) -> dict[str, Any]:
     start = time.perf_counter()
-    traced = traced_step(config, inputs, chips)
+    traced = traced_step(config, inputs, chips, seeds=seeds)
     try:
         compiled = traced.lower().compile()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
+        if config.data.placement == "auto":
+            return compile_for(with_overrides(config, {"data.placement": "host"}), inputs, chips, topology, seeds)
         raise CaemError(
             f"The step does not fit on {topology}: {str(error).splitlines()[0][:300]} Lower train.batch_size, "
-            "or set train.shard_weights."
+            "or set train.shard_weights or data.placement=host."
         ) from error
-    memory, hlo, flops = compiled.memory_analysis(), compiled.as_text(), product_flops(traced)
-    resident = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    hlo, flops = compiled.as_text(), product_flops(traced)
     return {
         "config": config.name,
         "topology": topology,
         "ran": False,
         "chips": len(chips),
         "dtype": config.model.dtype,
+        "placement": "host" if config.data.placement == "host" else "device",
+        "seeds": seeds,
         "batch_size": config.train.batch_size,
         **inputs,
         "compile_seconds": time.perf_counter() - start,
         "train_step_gflop": flops / 1e9,
         "gflop_per_chip": flops / len(chips) / 1e9,
-        "memory_per_chip_gb": (resident + memory.temp_size_in_bytes) / 1e9,
+        "memory_per_chip_gb": program_bytes(compiled) / 1e9,
         "collectives": count_collectives(hlo),
         "host_transfers": len(_HOST_CALLS.findall(hlo)),
     }

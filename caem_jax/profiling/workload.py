@@ -1,14 +1,19 @@
 """Made-up inputs of a benchmark's usual sizes, through the real host pipeline."""
 
+import dataclasses
+
 import numpy as np
 from ml_collections import ConfigDict
 
 from caem_jax.data.annotations import Query
 from caem_jax.data.sums import running_sums
 from caem_jax.data.vocabulary import Sentences, Vocabulary
+from caem_jax.devices import Placement
 from caem_jax.inputs.assembly import batch_settings, video_store
 from caem_jax.inputs.pipeline import TrainBatches
 from caem_jax.storage.model_folder import Sizes
+from caem_jax.training.group import SeedGroup
+from caem_jax.training.step import Trainer
 
 VIDEOS = 32
 WORD_WIDTH = 300
@@ -19,6 +24,11 @@ def usual_sizes(config: ConfigDict) -> dict[str, int]:
     if config.data.benchmark.startswith("anet"):
         return {"feature_width": 500, "words": 18, "rows": 450, "word_classes": 10_728}
     return {"feature_width": 1024, "words": 11, "rows": 48, "word_classes": 1290}
+
+
+def usual_videos(config: ConfigDict) -> int:
+    """The training videos of ActivityNet-CD or of Charades-CD."""
+    return 10_984 if config.data.benchmark.startswith("anet") else 4_564
 
 
 def made_up_batches(
@@ -45,3 +55,12 @@ def made_up_batches(
         video_store(config, sizes, sums.__getitem__, VIDEOS),
         batch_settings(config, sizes),
     )
+
+
+def made_up_group(
+    config: ConfigDict, inputs: dict[str, int], placement: Placement, seeds: int
+) -> tuple[Sizes, SeedGroup, list[TrainBatches]]:
+    sizes, batches = made_up_batches(config, **inputs)
+    by_seed = [batches.with_settings(dataclasses.replace(batches.settings, seed=seed)) for seed in range(seeds)]
+    trainer = Trainer(config, sizes, batches.steps_per_epoch, placement)
+    return sizes, SeedGroup(trainer, by_seed, config.train.log_every), by_seed

@@ -35,9 +35,20 @@ class SeedGroup:
             step = self._mapped if trainer.model.backbone.vectorises_well else self._in_turn
         self.abstract: Progress = devices.with_shardings(alone, shardings)
         # The tally is not donated, since the loop reads it some steps later.
-        self.step = jax.jit(step, out_shardings=shardings, donate_argnums=0)
+        self._jitted = jax.jit(step, out_shardings=shardings, donate_argnums=0)
+        self._compiled: dict[Any, Any] = {}
         self._stack = jax.jit(_stacked, out_shardings=shardings)
         self._pick = jax.jit(_picked, out_shardings=self._own_shardings)
+
+    def compiled(self, sent: Any, store: DeviceStore | None) -> Any:
+        """The step for inputs of these shapes: one program for each padded length, whatever the seeds."""
+        if (key := tuple(array.shape for array in jax.tree.leaves(sent))) not in self._compiled:
+            self._compiled[key] = self._jitted.lower(*self.abstract, sent, store).compile()
+            devices.release_free_memory()
+        return self._compiled[key]
+
+    def step(self, progress: Progress, sent: Any, store: DeviceStore | None) -> Progress:
+        return self.compiled(sent, store)(*progress, sent, store)
 
     def stack(self, seeds: Sequence[Progress]) -> Progress:
         return seeds[0] if self.size == 1 else self._stack(list(seeds))
@@ -54,7 +65,7 @@ class SeedGroup:
 
     def trace(self, feed: Feed) -> Any:
         """The step for the longest queries, from shapes alone."""
-        return self.step.trace(*self.abstract, feed.longest_input(), feed.abstract_store)
+        return self._jitted.trace(*self.abstract, feed.longest_input(), feed.abstract_store)
 
     def _step(self, state: TrainState, tally: Tally, sent: Any, store: DeviceStore | None) -> Progress:
         batch = sent if store is None else store.build(sent)

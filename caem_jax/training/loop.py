@@ -25,13 +25,14 @@ def steps_ahead() -> int:
     return 1 if jax.default_backend() == "cpu" else 8
 
 
-def fit(group: SeedGroup, feed: Feed, seeds: Sequence[SeedRun]) -> None:
+def fit(group: SeedGroup, feed: Feed, seeds: Sequence[SeedRun], with_bar: bool = True) -> None:
     """Trains each seed from its newest checkpoint to the end. It then has its `best` weights, or a `failure`."""
     with stop_requests() as should_stop, contextlib.ExitStack() as stack:
         for seed in seeds:
             stack.enter_context(seed.checkpoints_open())
         resumed = {lane: seed.resume() for lane, seed in enumerate(seeds)}
-        logs = [stack.enter_context(seed.log_open(seed is min(seeds, key=lambda s: s.start))) for seed in seeds]
+        furthest_behind = min(seeds, key=lambda seed: seed.start)
+        logs = [stack.enter_context(seed.log_open(with_bar and seed is furthest_behind)) for seed in seeds]
         _Steps(group, seeds, resumed, logs).run(feed, should_stop)
 
 
@@ -58,7 +59,7 @@ class _Steps:
         self._admit(start)
         with contextlib.closing(feed.steps(start, total)) as inputs:
             for step, sent in enumerate(inputs, start + 1):
-                progress = group.step(*progress, sent, store)
+                progress = group.step(progress, sent, store)
                 stopping = should_stop(step) and step < total
                 saving = stopping or seeds[0].saves_at(step)
                 self._unread.append((step, progress[1], saving or seeds[0].logs_at(step)))

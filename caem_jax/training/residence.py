@@ -42,25 +42,22 @@ def program_bytes(compiled: Any) -> int:
 def _model_bytes(group: SeedGroup, feed: Feed) -> float:
     """What training needs on a device beside the data: the step, a copy of the state to save, and the best weights."""
     try:
-        step = program_bytes(group.trace(feed).lower().compile())
+        step = program_bytes(group.compiled(feed.longest_input(), feed.abstract_store))
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         return math.inf
-    return step + bytes_on_a_device((group.trainer.abstract_state, group.abstract[0].params))
+    beside = bytes_on_a_device((group.trainer.abstract_state, group.abstract[0].params))
+    return step - bytes_on_a_device(feed.abstract_store) + beside
 
 
-def _room(config: ConfigDict, group: SeedGroup, on_host: HostFeed) -> tuple[float, str]:
+def _room(config: ConfigDict, group: SeedGroup, feed: DeviceFeed, needed: int) -> tuple[float, str]:
     """The bytes that the data may take on each device, and where that figure comes from."""
     if (limit := devices.memory_limit()) is None:
         return config.data.cache_gb * 1e9 / jax.local_device_count(), "which data.cache_gb sets on a CPU"
-    model = _model_bytes(group, on_host)
-    if group.size > 1 and _on_any_process(model > limit):
-        raise DoesNotFit(
-            f"{group.size} seeds together need {'more' if math.isinf(model) else describe_bytes(model)} on a device "
-            f"that has {describe_bytes(limit)}. Give fewer --seeds at a time, in the same --workdir."
-        )
-    return max(USABLE_SHARE * limit - model, 0), f"beside the model on a device of {describe_bytes(limit)}"
+    if needed > USABLE_SHARE * limit:  # No need to compile.
+        return USABLE_SHARE * limit, "even without the model"
+    return max(USABLE_SHARE * limit - _model_bytes(group, feed), 0), "beside the model"
 
 
 def _on_any_process(condition: bool) -> bool:
@@ -68,25 +65,38 @@ def _on_any_process(condition: bool) -> bool:
     return condition if jax.process_count() == 1 else bool(multihost_utils.process_allgather(np.array(condition)).any())
 
 
+def _require_room_for_seeds(group: SeedGroup, feed: Feed) -> None:
+    if group.size == 1 or (limit := devices.memory_limit()) is None:
+        return
+    if _on_any_process((needed := _model_bytes(group, feed)) > limit):
+        raise DoesNotFit(
+            f"{group.size} seeds together need {'more' if math.isinf(needed) else describe_bytes(needed)} on a device "
+            f"that has {describe_bytes(limit)}. Give fewer --seeds at a time, in the same --workdir."
+        )
+
+
 def choose_feed(
     config: ConfigDict, group: SeedGroup, seeds: Sequence[TrainBatches], rows: Mapping[str, int], val_bytes: int
 ) -> Feed:
     """`rows` gives each video's length, and `val_bytes` what the val split's inputs would add on a device."""
-    asked, placement = config.data.placement, group.trainer.placement
-    on_host = HostFeed(seeds, placement, config.data.threads)
-    room, source = _room(config, group, on_host)
-    if asked == "host":
-        logger.info("data.placement=host: batches are built on the host.")
-        return on_host
-    on_device = DeviceFeed(seeds, placement, np.array([rows[video] for video in seeds[0].videos]))
-    needed = bytes_on_a_device(on_device.abstract_store) + val_bytes
-    sizes = f"the data takes {describe_bytes(needed)} on each device, and there is room for {describe_bytes(room)}"
-    chosen = on_host if _on_any_process(needed > room) else on_device
-    if asked == "device" and chosen is on_host:
-        raise DoesNotFit(
-            f"data.placement=device does not fit: {sizes}, {source}. "
-            "Use --config.data.placement=host, which takes data of any size."
+    asked, placement, reason = config.data.placement, group.trainer.placement, "batches are built on the host"
+    feed: Feed = HostFeed(seeds, placement, config.data.threads)
+    if asked != "host":
+        on_device = DeviceFeed(seeds, placement, np.array([rows[video] for video in seeds[0].videos]))
+        needed = bytes_on_a_device(on_device.abstract_store) + val_bytes
+        room, source = _room(config, group, on_device, needed)
+        reason = (
+            f"the data takes {describe_bytes(needed)} on each device, "
+            f"and there is room for {describe_bytes(room)}, {source}"
         )
-    picked = f" picked {chosen.name}" if asked == "auto" else ""
-    logger.info("data.placement=%s%s: %s, %s.", asked, picked, sizes, source)
-    return chosen
+        if not _on_any_process(needed > room):
+            feed = on_device
+        elif asked == "device":
+            raise DoesNotFit(
+                f"data.placement=device does not fit: {reason}. "
+                "Use --config.data.placement=host, which takes data of any size."
+            )
+    if feed.name == "host":
+        _require_room_for_seeds(group, feed)
+    logger.info("data.placement=%s%s: %s.", asked, f" picked {feed.name}" if asked == "auto" else "", reason)
+    return feed
