@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Bool, Float, Int
 
 from caem_jax.models.dropout import Dropout
 
 MASKED = -1e9
+_KEPT = "dense"
 
 
 def length_mask(length: Int[Any, " b"], size: int) -> Bool[Array, "b n"]:
@@ -68,7 +70,7 @@ class Dense(nn.Module):
     def __call__(self, x: Float[Array, "*n i"]) -> Float[Array, "*n o"]:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
-        y = project(x, kernel.astype(x.dtype))
+        y = checkpoint_name(project(x, kernel.astype(x.dtype)), _KEPT)
         return y + jnp.broadcast_to(bias.astype(x.dtype), y.shape)
 
 
@@ -131,10 +133,10 @@ class DepthwiseConvolution(nn.Module):
 def stacked(layer: type[nn.Module], count: int, **methods: Any) -> Any:
     """`count` layers with stacked weights, compiled once. Each maps (carry, *shared) to (carry, None).
 
-    Only matrix products are kept for the gradient. Redoing the rest is cheaper than storing it.
+    Only the products of `Dense` are kept for the gradient. Redoing the rest is cheaper than storing it.
     """
     return nn.scan(
-        nn.remat(layer, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable, **methods),
+        nn.remat(layer, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names(_KEPT), **methods),
         variable_axes={"params": 0, "intermediates": 0},
         split_rngs={"params": True, "dropout": True},
         in_axes=nn.broadcast,
