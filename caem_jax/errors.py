@@ -11,6 +11,12 @@ class CaemError(Exception):
     exit_status = 2
 
 
+class CheckFailed(CaemError):
+    """This machine did not compute what it should have."""
+
+    exit_status = 1
+
+
 class Diverged(CaemError):
     """The loss stopped being finite."""
 

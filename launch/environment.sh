@@ -8,6 +8,11 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=${CAEM_VENV:-$root/.venv}
 
+# On a CPU, XLA maps fresh memory for each step, and faulting in small pages is slow. Your own value is kept.
+if [[ ${GLIBC_TUNABLES:-} != *glibc.malloc.hugetlb* ]]; then
+  export GLIBC_TUNABLES=${GLIBC_TUNABLES:+$GLIBC_TUNABLES:}glibc.malloc.hugetlb=1
+fi
+
 quoted() {
   local line
   printf -v line '%q ' "$@"

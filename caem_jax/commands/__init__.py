@@ -13,4 +13,5 @@ COMMANDS = {
     "sweep": "Runs one of the paper's studies over seeds.",
     "report": "Writes tables, figures and a web page from run folders.",
     "benchmark": "Measures speed and memory here, or compiles for a TPU.",
+    "verify": "Checks that this machine's devices compute, learn and resume, and times them.",
 }

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from caem_jax import devices
 from caem_jax.batch import Batch
 from caem_jax.inputs import tca
-from caem_jax.inputs.pipeline import TrainBatches
+from caem_jax.inputs.pipeline import STEPS_PER_PLAN, TrainBatches
 from caem_jax.inputs.prefetching import prefetch
 from caem_jax.inputs.resident import DeviceStore, Order, Packed, upload_sums
 from caem_jax.inputs.segments import Cuts, cut
@@ -85,20 +85,22 @@ class HostFeed(Feed):
         return self._placement.batch
 
     def _of_seed(self, batches: TrainBatches, steps: range, sizes: list[int], share: slice) -> list[Batch]:
-        return [batches.build(batches.plan([step], share, size)) for step, size in zip(steps, sizes, strict=True)]
+        return [batches.batch(step, share, size) for step, size in zip(steps, sizes, strict=True)]
 
 
 class DeviceFeed(Feed):
     """Sends only plans. `rows` gives the length of each of the batches' videos."""
 
     name = "device"
-    steps_at_once = 16  # NumPy's cost for each call would otherwise outweigh its work.
+    steps_at_once = STEPS_PER_PLAN
 
     def __init__(
         self, seeds: Sequence[TrainBatches], placement: devices.Placement, rows: Int[np.ndarray, " videos"]
     ) -> None:
         super().__init__(seeds, placement, threads=1)
         self._rows, batches = rows, seeds[0]
+        twice = np.arange(len(rows))[:, None].repeat(2, axis=1)
+        self._whole = cut(tca.unedited(np.zeros((len(rows), 2))), batches.store.sampling, twice, rows[twice])
         first_row = (np.cumsum(rows + 1) - (rows + 1)).astype(np.int32)
         sums = jax.ShapeDtypeStruct((int(np.sum(rows + 1)), batches.store.width), np.float32)
         self._unloaded = DeviceStore(sums, first_row, batches.sentences.table, batches.store.sampling)
@@ -120,9 +122,11 @@ class DeviceFeed(Feed):
 
     def _of_seed(self, batches: TrainBatches, steps: range, sizes: list[int], share: slice) -> list[Packed]:
         plan = batches.plan(steps, share, max(sizes))
-        views = [tca.unedited(plan.edits.moment), plan.edits][-batches.settings.branches :]
-        by_view = (cut(edits, batches.store.sampling, plan.videos, self._rows[plan.videos]) for edits in views)
-        cuts = Cuts(*(np.stack(field, axis=1) for field in zip(*by_view, strict=True)))
+        views = [
+            Cuts(*(field[plan.videos[:, 0]] for field in self._whole)),
+            cut(plan.edits, batches.store.sampling, plan.videos, self._rows[plan.videos]),
+        ]
+        cuts = Cuts(*(np.stack(field, axis=1) for field in zip(*views[-batches.settings.branches :], strict=True)))
         packed = {size: Packed.of(Order(plan.examples.shortened(size), cuts)) for size in set(sizes)}
         return [
             Packed(packed[size].words.reshape(len(steps), -1, packed[size].words.shape[1])[number], packed[size].layout)

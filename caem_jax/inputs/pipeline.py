@@ -18,6 +18,7 @@ from caem_jax.inputs.plan import Examples, Plan
 from caem_jax.inputs.videos import VideoStore
 
 BATCHES_PER_GROUP = 32
+STEPS_PER_PLAN = 32  # NumPy's cost for each call would outweigh the work of planning one step.
 _DRAWS_BEFORE_WORDS = 4  # whether to edit, by how much, which other video, and which window
 
 
@@ -72,6 +73,7 @@ class TrainBatches:
         self.buckets = length_buckets(self._longest)  # the lengths to which a batch may be padded
         self._padded = padded_length(sentences.lengths, self._longest)
         self.epoch_order = functools.lru_cache(maxsize=2)(self._epoch_order)
+        self._plan_of_block = functools.lru_cache(maxsize=2)(self._plan_block)
 
     def with_settings(self, settings: BatchSettings) -> "TrainBatches":
         """The same data, as another seed sees it."""
@@ -152,9 +154,15 @@ class TrainBatches:
             video, self.sentences.table.text(examples.words, examples.word_count, examples.masked), examples.labels()
         )
 
-    def batch(self, step: int, share: slice = slice(None)) -> Batch:
-        """The rows `share` of the global batch of `step`."""
-        return self.build(self.plan([step], share))
+    def batch(self, step: int, share: slice = slice(None), size: int | None = None) -> Batch:
+        """The rows `share` of the global batch of `step`, built on the host."""
+        block, place = divmod(step, STEPS_PER_PLAN)
+        plan = self._plan_of_block(block, share.start, share.stop, share.step)
+        plan = jax.tree.map(lambda array: array.reshape(STEPS_PER_PLAN, -1, *array.shape[1:])[place], plan)
+        return self.build(plan._replace(examples=plan.examples.shortened(size or self.padded_lengths([step])[0])))
+
+    def _plan_block(self, block: int, *share: int | None) -> Plan:
+        return self.plan(range(block * STEPS_PER_PLAN, (block + 1) * STEPS_PER_PLAN), slice(*share), self._longest)
 
     def edited(
         self, row: int, moment: tca.Moment, amount: float, other_draw: float

@@ -1,10 +1,9 @@
 """Pools feature rows into tokens on the host, through running sums, so the cost does not grow with a video's length."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
-import scipy.sparse
 from jaxtyping import Float, Int
 
 from caem_jax.batch import Sampling
@@ -12,6 +11,8 @@ from caem_jax.data.sums import Sums
 from caem_jax.inputs import tca
 from caem_jax.inputs.segments import Cuts, cut, segments_of
 from caem_jax.inputs.tca import WHOLE_VIDEO, Piece
+
+_BAND = 17  # Tokens for each product. More would multiply mostly zeros.
 
 
 def _terms(cuts: Cuts, sampling: Sampling) -> tuple[Int[np.ndarray, "4 n"], Float[np.ndarray, " n"]]:
@@ -27,9 +28,8 @@ def _terms(cuts: Cuts, sampling: Sampling) -> tuple[Int[np.ndarray, "4 n"], Floa
     low, high = segments.first_row[example, segment], segments.last_row[example, segment]
     video = segments.video[example, segment]
     shape = (len(bins), video.max() + 1, sampling.tokens, high.max() + 2)
-    keys = np.ravel_multi_index((example, video, token, low), shape) + np.stack(
-        [0 * low, 0 * low + 1, high - low, high - low + 1]
-    )
+    rows = np.stack([low, low + 1, high, high + 1])
+    keys = np.ravel_multi_index((example, video, token, 0), shape) + rows
     keys, which = np.unique(keys.ravel(), return_inverse=True)
     # Neighbouring bins cancel here, before any row is read.
     weights = np.bincount(which, np.concatenate([-first, first - between, between - last, last]))
@@ -38,22 +38,32 @@ def _terms(cuts: Cuts, sampling: Sampling) -> tuple[Int[np.ndarray, "4 n"], Floa
 
 
 def pool_cuts(
-    cuts: Cuts, sampling: Sampling, sums_of: Callable[[int], Sums]
-) -> Iterator[tuple[int, Float[np.ndarray, "t d"]]]:
-    """Yields an example's number with what one video adds to its tokens. Sums cancel, so this works in float64."""
+    cuts: Cuts, sampling: Sampling, sums_of: Callable[[int], Sums], tokens: Sequence[Float[np.ndarray, "t d"]]
+) -> None:
+    """Fills each example's `tokens`, by one small product for each video and each band of tokens that reads it."""
     (example, video, token, row), weights = _terms(cuts, sampling)
-    begins = (np.diff(example, prepend=-1) != 0) | (np.diff(video, prepend=-1) != 0)
-    for low, high in itertools.pairwise([*np.flatnonzero(begins).tolist(), len(row)]):
-        sums = sums_of(video[low])
-        is_read = np.zeros(len(sums), bool)
-        is_read[row[low:high]] = True
-        read = sums[is_read].astype(np.float64)
-        column = (np.cumsum(is_read) - 1)[row[low:high]]
-        firsts = np.searchsorted(token[low:high], np.arange(sampling.tokens + 1))
-        yield (
-            example[low],
-            scipy.sparse.csr_array((weights[low:high], column, firsts), (sampling.tokens, len(read))) @ read,
-        )
+    band, token = np.divmod(token, _BAND)
+    begins = np.diff([example, video, band], prepend=-1).any(axis=0)
+    product, height = np.cumsum(begins) - 1, row.max() + 1
+    read, column = np.unique(product * height + row, return_inverse=True)
+    bounds = np.searchsorted(read, np.arange(product[-1] + 2) * height)
+    dense = np.zeros((len(bounds) - 1, min(sampling.tokens, _BAND), np.diff(bounds).max()))
+    dense[product, token, column - bounds[product]] = weights
+    # Running sums are large and close. Their differences are exact, where weighted sums of them would cancel.
+    of_differences, read = -np.cumsum(dense, axis=2).astype(np.float32), read % height
+
+    unfilled = set(itertools.product(range(len(tokens)), range(0, sampling.tokens, _BAND)))
+    places = np.stack([example[begins], video[begins], band[begins] * _BAND, bounds[:-1], bounds[1:]], axis=1)
+    for shares, (slot, source, first, low, high) in zip(of_differences, places.tolist(), strict=True):
+        sums, target = sums_of(source)[read[low:high]], tokens[slot][first : first + _BAND]
+        factors = shares[: len(target), : len(sums) - 1], sums[1:] - sums[:-1]
+        if (slot, first) in unfilled:
+            unfilled.remove((slot, first))
+            np.matmul(*factors, out=target)
+        else:
+            target += np.matmul(*factors)
+    for slot, first in unfilled:
+        tokens[slot][first : first + _BAND] = 0
 
 
 def pool(
@@ -67,7 +77,6 @@ def pool(
     videos = (sums, np.zeros_like(sums[:2]) if borrowed is None else borrowed)
     edit = tca.repeated(pieces, np.zeros((1, 2)), stretch)
     cuts = cut(edit, sampling, np.array([[0, 1]]), np.array([[len(video) - 1 for video in videos]]))
-    tokens = np.zeros((sampling.tokens, sums.shape[1]), np.float32)
-    for _, added in pool_cuts(cuts, sampling, videos.__getitem__):
-        tokens += added
+    tokens = np.empty((sampling.tokens, sums.shape[1]), np.float32)
+    pool_cuts(cuts, sampling, videos.__getitem__, [tokens])
     return tokens, int(cuts.length[0])

@@ -64,22 +64,37 @@ class DeviceStore:
 
     def pool(self, cuts: Cuts) -> Float[Array, "b t d"]:
         segments = segments_of(cuts, self.sampling)
-        offset = self.first_row[segments.video]
-        rows = (segments.first_row, segments.first_row + 1, segments.last_row, segments.last_row + 1)
-        a, b, c, d = (
-            self.sums.at[offset + row].get(mode="promise_in_bounds", wrap_negative_indices=False) for row in rows
+        rows = jnp.stack([segments.first_row, segments.first_row + 1, segments.last_row, segments.last_row + 1])
+        rows += self.first_row[segments.video][None]
+
+        def add(tokens: Array, part: tuple[Array, Array, Array]) -> tuple[Array, None]:
+            a, b, c, d = (
+                self.sums.at[row].get(mode="promise_in_bounds", wrap_negative_indices=False) for row in part[0]
+            )
+            # Running sums are large and close. Their differences are exact, where weighted sums of them would cancel.
+            first, between, last = part[1][..., None]
+            pooled = first * (b - a) + between * (c - b) + last * (d - c)
+            shares = (segments.token_bins[..., None] == part[2][:, None, None]).mean(axis=2)
+            return tokens + jnp.einsum("bts,bsd->btd", shares, pooled, precision="highest"), None
+
+        # The authors' sampling has eight bins a token. Read at once, their rows would be the step's largest arrays.
+        parts = jax.tree.map(
+            lambda x: _in_equal_parts(x, segments.token_bins.shape[2]), (rows, segments.weights, segments.bin)
         )
-        # Running sums are large and close. Their differences are exact, where weighted sums of them would cancel.
-        first, between, last = segments.weights[..., None]
-        pooled = first * (b - a) + between * (c - b) + last * (d - c)
-        shares = (segments.token_bins[..., None] == segments.bin[:, None, None]).mean(axis=2)
-        return jnp.einsum("bts,bsd->btd", shares, pooled, precision="highest")
+        blank = jnp.zeros((len(cuts.units), self.sampling.tokens, self.sums.shape[1]))
+        return jax.lax.scan(add, blank, parts)[0]
 
     def build(self, packed: Packed) -> Batch:
         examples, cuts = packed.order()
         tokens = jax.vmap(self.pool, in_axes=1)(cuts)
         text = self.text.text(examples.words, examples.word_count, examples.masked)
         return Batch(Video(tokens, cuts.length.T), text, examples.labels())
+
+
+def _in_equal_parts(x: Array, count: int) -> Array:
+    """Splits the last axis, padded with zeros, along a new first one."""
+    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % count)])
+    return jnp.stack(jnp.split(padded, count, axis=-1))
 
 
 def _in_parts(videos: Iterable[Sums], rows: int) -> Iterator[Float[np.ndarray, "rows d"]]:

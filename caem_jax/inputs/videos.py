@@ -47,8 +47,6 @@ class VideoStore:
         """Fills `tokens`, and returns how many are not padding. Each edit has its own video and one to borrow from."""
         sums = [self.sums(video) for pair in videos for video in pair]
         rows = np.array([len(video) - 1 for video in sums]).reshape(-1, 2)
-        cuts, filled = cut(edits, self.sampling, np.arange(rows.size).reshape(-1, 2), rows), -1
-        for example, added in pooling.pool_cuts(cuts, self.sampling, sums.__getitem__):
-            tokens[example][:] = tokens[example] + added if example == filled else added
-            filled = example
+        cuts = cut(edits, self.sampling, np.arange(rows.size).reshape(-1, 2), rows)
+        pooling.pool_cuts(cuts, self.sampling, sums.__getitem__, tokens)
         return cuts.length

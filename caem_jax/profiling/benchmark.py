@@ -19,7 +19,7 @@ from caem_jax.batch import Video
 from caem_jax.configuration import with_overrides
 from caem_jax.evaluation.evaluator import top_moments
 from caem_jax.inputs.feeds import Feed
-from caem_jax.inputs.pipeline import TrainBatches
+from caem_jax.inputs.pipeline import STEPS_PER_PLAN, TrainBatches
 from caem_jax.precision import products_at
 from caem_jax.profiling.flops import product_flops
 from caem_jax.profiling.workload import made_up_group
@@ -84,22 +84,24 @@ def _feed_seconds(feed: Feed) -> float:
 
 
 def _time_steps(group: SeedGroup, feed: Feed, repeats: int) -> tuple[float, float, float]:
-    """The seconds of compiling, of a step on an input that is already there, and of the host's call of that step."""
+    """The seconds of compiling, of a step on an input that is already there, and of a call that computes nothing."""
     trainer, sent, store = group.trainer, feed.send(0)[0], feed.store
+    blank = devices.put(Tally.from_record(trainer.metric_names, {}), trainer.placement.replicated)
+    progress = group.stack([(trainer.init(seed), blank) for seed in range(group.size)])
     start = time.perf_counter()
     group.compiled(sent, store)
     compile_seconds = time.perf_counter() - start
-    blank = devices.put(Tally.from_record(trainer.metric_names, {}), trainer.placement.replicated)
-    progress, calls = group.stack([(trainer.init(seed), blank) for seed in range(group.size)]), []
 
-    def step() -> Any:
-        nonlocal progress
-        start = time.thread_time()
-        progress = group.step(progress, sent, store)
-        calls.append(time.thread_time() - start)
-        return progress
+    def timed(step: Callable[..., Any], repeats: int) -> float:
+        def once() -> Any:
+            nonlocal progress
+            progress = step(progress, sent, store)
+            return progress[1]
 
-    return compile_seconds, median_seconds(step, repeats), statistics.median(calls[1:])
+        return median_seconds(once, repeats)
+
+    empty = jax.jit(lambda progress, *_: progress, donate_argnums=0, keep_unused=True)
+    return compile_seconds, timed(group.step, repeats), timed(empty, 100)
 
 
 def _time_inference(config: ConfigDict, group: SeedGroup, batches: TrainBatches, repeats: int) -> tuple[float, float]:
@@ -155,8 +157,13 @@ def run_benchmark(config: ConfigDict, inputs: dict[str, int], repeats: int, seed
     sizes, group, batches = made_up_group(config, inputs, placement, seeds)
     feed = choose_feed(config, group, batches, dict.fromkeys(batches[0].videos, inputs["rows"]), val_bytes=0)
     examples, own_rows = seeds * config.train.batch_size, placement.share.stop - placement.share.start
-    steps = itertools.count()
-    pipeline_seconds = median_seconds(lambda: batches[0].batch(next(steps), placement.share), 30)
+    firsts = itertools.count(step=STEPS_PER_PLAN)
+
+    def build_on_host() -> None:
+        for step in range(first := next(firsts), first + STEPS_PER_PLAN):
+            batches[0].batch(step, placement.share)
+
+    pipeline_seconds = median_seconds(build_on_host, 3) / STEPS_PER_PLAN
     feed_seconds = _feed_seconds(feed)
 
     compile_seconds, train_seconds, call_seconds = _time_steps(group, feed, repeats)
@@ -185,9 +192,8 @@ def run_benchmark(config: ConfigDict, inputs: dict[str, int], repeats: int, seed
         "inference_step_gflop": inference_flops / 1e9,
         "compile_seconds": compile_seconds,
         "peak_memory_gb": peak,
-        "host_examples_per_second": seeds * own_rows / (feed_seconds + call_seconds),
-        "host_input_seconds": feed_seconds,
-        "host_call_seconds": call_seconds,
+        "host_examples_per_second": seeds * own_rows / feed_seconds,
+        "empty_call_seconds": call_seconds,
         "host_bytes_per_step": sum(x.nbytes for x in jax.tree.leaves(feed.make(range(1), placement.share))),
         "pipeline_examples_per_second": own_rows / pipeline_seconds,
         "matmul_size": size,
