@@ -100,3 +100,30 @@ def untrained_model(variant="", overrides=None):
     weights = {name: array + name.endswith("scale") for name, array in flat_weights(params).items()}
     features = {"name": "made up", "width": 32, "longest_video": 1000.0}
     return SavedModel(config, sizes, weights, [f"w{n}" for n in range(10)], random_rows(10, 6), features)
+
+
+def mixed_batches(variant="", overrides=None, longest=16):
+    """A config, sizes and made-up batches: videos of 1 to 2,000 rows, long and short events, and long queries too."""
+    from caem_jax.data.pipeline import TrainBatches
+    from caem_jax.data.pooling import running_sums
+
+    from caem_jax.data.annotations import Query
+    from caem_jax.data.vocabulary import Sentences, Vocabulary
+    from caem_jax.storage.model_folder import Sizes
+    from caem_jax.training.data import batch_settings, video_store
+
+    random = np.random.RandomState(0)  # Its stream is frozen.
+    sums = {f"v{n}": running_sums(random.randn(n, 3), False) for n in (1, 5, 48, 63, 300, 2000)}
+    vocabulary = Vocabulary([f"w{n}" for n in range(30)], random.randn(30, 4).astype(np.float32))
+    queries = []
+    for index in range(48):
+        windows = tuple(tuple(np.sort(30 * random.rand(2) ** 2).tolist()) for _ in range(1 + index % 2))
+        sentence = " ".join(random.choice(vocabulary.words, random.randint(1, 12 if index % 3 else longest + 1)))
+        queries.append(Query(index, list(sums)[index % 6], sentence, 30.0, windows))
+    config = tiny_config(
+        variant, {"seed": 3, "tca.probability": 0.8, "train.rarity": 0.5, "model.dropout": 0.2} | (overrides or {})
+    )
+    sizes = Sizes(feature_width=3, word_width=4, word_classes=20)
+    sentences = Sentences([query.sentence for query in queries], vocabulary, config.data.max_words)
+    store = video_store(config, sizes, sums.__getitem__, 6)
+    return config, sizes, TrainBatches(queries, sentences, store, batch_settings(config, sizes))

@@ -24,7 +24,13 @@ def test_the_step_compiles_for_eight_tpu_chips(spec):
     assert result["collectives"].get("all-gather", {"megabytes": 0})["megabytes"] < 5  # never the map
 
 
-def test_the_step_lowers_for_cuda(spec):
+@pytest.mark.parametrize(("platform", "seeds"), [("cuda", 1), ("cuda", 8), ("tpu", 1)])
+def test_the_step_lowers(spec, platform, seeds):
     config = load_config(spec)
-    program = traced_step(config, usual_sizes(config)).lower(lowering_platforms=("cuda",)).as_text()
-    assert "dot_general" in program and "callback" not in program and "xf64>" not in program
+    traced = traced_step(config, usual_sizes(config), seeds=seeds, platform=platform)
+    program = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert "tensor<4953784x500xf32>" in program  # the running sums of 10,984 videos of 450 rows
+    assert "callback" not in program and "xf64>" not in program
+    assert any(
+        "dot_general" in line and "HIGHEST" in line and "33x500xf32" in line for line in program.splitlines()
+    )  # pooling

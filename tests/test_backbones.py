@@ -15,9 +15,11 @@ from caem_jax.data.sums import running_sums
 from caem_jax.data.vocabulary import Sentences, Vocabulary
 from caem_jax.inputs.assembly import batch_settings, video_store
 from caem_jax.inputs.pipeline import TrainBatches
+from caem_jax.models import cells
 from caem_jax.models.build import blank_inputs, build_model, param_shapes
 from caem_jax.models.counterfactual import total_loss
 from caem_jax.models.event_map import MapOutputs
+from caem_jax.models.layers import project
 from caem_jax.models.saved import flat_weights, restore_model
 from caem_jax.models.tan2d import damp_while_short, max_pooled_map
 from caem_jax.spans import rank_moments
@@ -211,3 +213,35 @@ def test_2d_tans_map_is_a_maximum_over_clips():
     pooled = np.asarray(max_pooled_map(clips[None]))[0]
     for first, last in np.ndindex(6, 6):
         np.testing.assert_array_equal(pooled[first, last], clips[first : last + 1].max(axis=0, initial=0))
+
+
+def test_a_cpu_runs_the_cells_in_parts_with_the_same_result(monkeypatch):
+    monkeypatch.setattr(cells, "_CACHED_VALUES", 1)
+    saved = untrained_model("release", {"caf.enabled": False})
+    params, batch = restore_model(saved)[1], awkward_batch(saved)
+
+    def loss_and_gradients(platform):
+        def objective(params):
+            model = build_model(saved.config, saved.sizes, platform)
+            terms = model.apply({"params": params}, batch, rngs={"dropout": jax.random.key(0)}, method="loss_terms")
+            return total_loss(terms, saved.config.loss)[0]
+
+        return jax.jit(jax.value_and_grad(objective))(params)
+
+    close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4)
+    jax.tree.map(close, loss_and_gradients("cpu"), loss_and_gradients("gpu"))
+
+
+def test_an_accelerators_order_of_work_gives_the_same_answer(saved):
+    params, batch = restore_model(saved)[1], awkward_batch(saved)
+    inputs = ({"params": params}, jax.tree.map(lambda views: views[0], batch.video), batch.text)
+    answers = (jax.jit(build_model(saved.config, saved.sizes, platform).apply)(*inputs) for platform in ("cpu", "gpu"))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4), *answers)
+
+
+@pytest.mark.parametrize("width", [2, 5])
+def test_a_projection_has_the_gradients_of_a_product(width):
+    x, kernel, weights = random_rows(8, 3).reshape(2, 4, 3), random_rows(3, width, 1), random_rows(8, width, 2)
+    for_x, for_kernel = jax.vjp(project, x, kernel)[1](weights.reshape(2, 4, width))
+    np.testing.assert_allclose(for_x.reshape(8, 3), weights @ kernel.T, atol=1e-5)
+    np.testing.assert_allclose(for_kernel, x.reshape(8, 3).T @ weights, atol=1e-5)

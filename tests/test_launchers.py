@@ -1,6 +1,7 @@
 import os
 import shlex
 import subprocess
+import sys
 
 import pytest
 from helpers import ROOT
@@ -61,3 +62,33 @@ def test_the_tpu_command_is_quoted_for_the_remote_shell():
         AWKWARD,
         "--distributed",
     ]
+
+
+def test_the_launchers_ask_for_huge_pages_unless_the_user_has_chosen():
+    def tunables(given):
+        script = f'source "{ROOT}/launch/environment.sh"; printenv GLIBC_TUNABLES'
+        return subprocess.check_output(
+            ["bash", "-c", script], env=os.environ | {"GLIBC_TUNABLES": given}, text=True
+        ).strip()
+
+    assert tunables("") == "glibc.malloc.hugetlb=1" and tunables("a=1") == "a=1:glibc.malloc.hugetlb=1"
+    assert tunables("glibc.malloc.hugetlb=0") == "glibc.malloc.hugetlb=0"
+
+
+@pytest.mark.slow
+def test_the_accelerator_check_passes_on_a_cpu(write, tmp_path):
+    write("env/bin/caem", f'#!/bin/sh\nexec "{sys.executable}" -m caem_jax.main "$@"\n').chmod(0o755)
+    write("env/bin/pip", "#!/bin/sh\n").chmod(0o755)
+    environment = os.environ | {"CAEM_VENV": str(tmp_path / "env"), "PYTHON": sys.executable}
+    output = subprocess.check_output([ROOT / "launch" / "check_accelerator.sh", "--small"], env=environment, text=True)
+    assert output.count("| passed |") == 5 and "identical predictions" in output
+    assert all(row in output for row in ("| host | float32 | float32 | 1 |", "| device | float32 | float32 | 2 |"))
+
+
+def test_a_failed_check_fails_the_command(caem, monkeypatch):
+    from caem_jax.profiling import verification
+
+    monkeypatch.setattr(verification, "run_checks", lambda _: [verification.Check("it adds", False, "1 + 1 is 3")])
+    monkeypatch.setattr(verification, "run_benchmarks", lambda _: [])
+    output = caem("verify", "--json", status=1)
+    assert "1 + 1 is 3" in output.out and "These checks failed: it adds" in output.err

@@ -49,8 +49,8 @@ def start(tmp_path_factory):
     """Starts a run, and returns its processes. Each has its messages in the file `log`."""
     started, logs = [], tmp_path_factory.mktemp("logs")
 
-    def start_run(folder, settings=SETTINGS, processes=1, devices=1):
-        command = [sys.executable, "-m", "caem_jax.main", *train_flags(folder, settings)]
+    def start_run(folder, settings=SETTINGS, processes=1, devices=1, more=()):
+        command = [sys.executable, "-m", "caem_jax.main", *train_flags(folder, settings), *more]
         cluster = [f"--coordinator=127.0.0.1:{free_port()}", f"--num_processes={processes}"]
         for index in range(processes):
             with (log := logs / str(len(started))).open("w") as file:
@@ -115,6 +115,14 @@ def test_four_devices_with_sharded_weights_equal_one(start, alone, tmp_path):
 
 def test_two_processes_equal_one(alone, two_hosts):
     assert_same_run(two_hosts, alone)
+    assert read_json(two_hosts / "metrics.json")["placement"] == "device"
+
+
+@pytest.mark.parametrize("placement", ["host", "device"])
+def test_seeds_train_together_on_two_processes(start, alone, tmp_path, placement):
+    settings = SETTINGS | {"data.placement": placement, "train.shard_weights": placement == "device"}
+    finish(start(tmp_path, settings, processes=2, devices=2, more=["--seeds=1,0"]))
+    assert_same_run(tmp_path / "seed_0", alone)
 
 
 @pytest.mark.parametrize(("source", "processes", "devices"), [("two_hosts", 1, 1), ("alone", 2, 2)])

@@ -46,6 +46,7 @@ def import_flags(checkpoint, folder, heads, width):
         "import",
         "--config=charades_cd:release",
         f"--config.model.heads={heads}",
+        "--config.model.precision=highest",
         f"--output={folder / 'model'}",
         *sources,
     ]

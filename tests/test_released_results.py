@@ -9,45 +9,24 @@ import jax
 import numpy as np
 import pytest
 from caem_jax.data.pipeline import TrainBatches
-from helpers import FIXTURES, tiny_config
+from helpers import FIXTURES, mixed_batches
 
-from caem_jax.data import pooling, tca
-from caem_jax.data.annotations import Query
-from caem_jax.data.vocabulary import Sentences, Vocabulary
-from caem_jax.storage.model_folder import Sizes
+from caem_jax.data import tca
 from caem_jax.training import devices
-from caem_jax.training.data import batch_settings, video_store
 from caem_jax.training.step import Trainer
 
 VARIANTS = ("", "release", "tan2d", "vslnet", "robust")
-SIZES = Sizes(feature_width=3, word_width=4, word_classes=20)
-
-
-def made_up(variant):
-    """Videos of 1 to 2,000 rows, long and short events, several windows, and queries of two padded lengths."""
-    random = np.random.RandomState(0)  # Its stream is frozen.
-    sums = {f"v{n}": pooling.running_sums(random.randn(n, 3), False) for n in (1, 5, 48, 63, 300, 2000)}
-    vocabulary = Vocabulary([f"w{n}" for n in range(30)], random.randn(30, 4).astype(np.float32))
-    queries = []
-    for index in range(48):
-        windows = tuple(tuple(np.sort(30 * random.rand(2) ** 2).tolist()) for _ in range(1 + index % 2))
-        sentence = " ".join(random.choice(vocabulary.words, random.randint(1, 12 if index % 3 else 17)))
-        queries.append(Query(index, list(sums)[index % 6], sentence, 30.0, windows))
-    config = tiny_config(variant, {"seed": 3, "tca.probability": 0.8, "train.rarity": 0.5, "model.dropout": 0.2})
-    sentences = Sentences([query.sentence for query in queries], vocabulary, 32)
-    store = video_store(config, SIZES, sums.__getitem__, 6)
-    return config, TrainBatches(queries, sentences, store, batch_settings(config, SIZES))
 
 
 def batch_arrays(variant):
-    batches = made_up(variant)[1]
+    batches = mixed_batches(variant)[2]
     leaves = [jax.tree.leaves(batches.batch(step)) for step in (0, 1, 5, 6, 40)]
     return {f"{variant}/{n}": np.concatenate(arrays, axis=None) for n, arrays in enumerate(zip(*leaves, strict=True))}
 
 
 def first_losses(variant):
-    config, batches = made_up(variant)
-    trainer, losses = Trainer(config, SIZES, batches.steps_per_epoch, devices.Placement(8)), []
+    config, sizes, batches = mixed_batches(variant)
+    trainer, losses = Trainer(config, sizes, batches.steps_per_epoch, devices.Placement(8)), []
     state, batch = trainer.init(config.seed), devices.put(batches.batch(0), trainer.placement.batch)
     for _ in range(3):
         state, report = trainer.step(state, batch)
@@ -91,6 +70,16 @@ def test_tca_for_one_example():
     assert tca.prepend((0, 0.5), (0.25, 0.5), 1) == (((0.25, 0.5, 0.5, True), (0, 1, 0.5, False)), (0.5, 0.75), 2)
     assert tca.counterfactual("paper", (0, 0.5), 0.5, None) is None
     assert tca.counterfactual("release", (0, 0.5), 0, None) == tca.shift((0, 0.5), 0.1)
+
+
+def test_the_loop_of_one_seed(tmp_path):
+    from caem_jax.storage.run_folder import RunFolder
+    from caem_jax.training.loop import Loop
+
+    config, sizes, batches = mixed_batches("", {"caf.enabled": False, "data.max_words": 12})
+    trainer, scores = Trainer(config, sizes, batches.steps_per_epoch, devices.Placement(8)), iter([1.0, 3.0, 2.0])
+    best = Loop(config, trainer, batches, lambda _: {"mIoU": next(scores)}, RunFolder(tmp_path)).fit()
+    assert (best.step, best.score) == (12, 3)
 
 
 if __name__ == "__main__":

@@ -183,7 +183,7 @@ def test_benchmark(caem):
     result = json.loads(caem("benchmark", "--config=charades_cd:small", *flags(TINY), "--repeats=1", "--json").out)
     measured = (
         "train_step_seconds inference_step_seconds compile_seconds peak_memory_gb pipeline_examples_per_second "
-        "matmul_gflops"
+        "matmul_gflops host_examples_per_second host_bytes_per_step loop_examples_per_second"
     )
     assert all(result[name] > 0 for name in measured.split()) and (result["feature_width"], result["words"]) == (
         1024,

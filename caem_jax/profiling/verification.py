@@ -25,7 +25,7 @@ LEAST_RECALL = 80
 RESUMED_LOSS_TOLERANCE = 0.01
 
 _SMALL_NETWORK = {"model.layers": 1, "model.hidden": 32, "model.clips": 8, "caf.enabled": False}
-_SMALL_DEMO = _SMALL_NETWORK | {"model.query_gate": True, "train.epochs": 6, "train.learning_rate": 8e-3}
+_SMALL_DEMO = _SMALL_NETWORK | {"model.query_gate": True, "train.epochs": 3, "train.learning_rate": 8e-3}
 
 
 class Check(NamedTuple):

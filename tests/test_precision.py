@@ -1,0 +1,47 @@
+import jax
+import numpy as np
+import pytest
+from helpers import read_json
+
+from caem_jax import precision
+from caem_jax.configuration import load_config
+from caem_jax.profiling import recorded
+from caem_jax.profiling.topology import traced_step
+
+
+def test_a_run_records_what_precision_ran(tiny_run):
+    expected = {"dtype": "float32", "setting": "default", "products": "float32"}
+    assert read_json(tiny_run / "metrics.json")["precision"] == expected
+    assert read_json(tiny_run / "checkpoints/12/record/metadata")["precision"] == expected
+
+
+@pytest.mark.parametrize(("bits", "name"), [(7, "bfloat16"), (10, "TF32"), (15, "15 fraction bits"), (23, "float32")])
+def test_the_probe_names_the_format_that_a_product_rounds_to(monkeypatch, bits, name):
+    monkeypatch.setattr(jax.numpy, "matmul", lambda a, b: jax.lax.reduce_precision(a, 8, bits) @ b)
+    assert precision.measure_products("float32", "default") == name
+
+
+def test_bfloat16_values_have_bfloat16_products():
+    assert precision.measure_products("bfloat16", "highest") == "bfloat16"
+
+
+@pytest.mark.parametrize("variant", ["", "release", "tan2d"])
+def test_the_chosen_precision_reaches_every_product(variant):
+    config = load_config(f"demo:{variant}", {"model.precision": "highest"})
+    inputs = {"feature_width": 8, "words": 4, "rows": 8, "word_classes": 10}
+    lines = traced_step(config, inputs, platform="tpu").lower(lowering_platforms=("tpu",)).as_text().splitlines()
+    products = [line for line in lines if "stablehlo.dot_general" in line or "stablehlo.convolution" in line]
+    assert len(products) > 20 and all("HIGHEST" in line for line in products)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("network", recorded.NETWORKS)
+def test_the_recorded_outputs_hold(network):
+    assert recorded.output_error(network) < 2e-5 and recorded.pooling_error(network) < 1e-5
+
+
+@pytest.mark.parametrize("spoil", [lambda x: x * 1.001, lambda x: x * np.nan])
+def test_a_wrong_output_is_seen(monkeypatch, spoil):
+    values = read_json(recorded.__file__.replace(".py", ".json"))["matcher"]
+    monkeypatch.setattr(recorded, "outputs", lambda *_: values | {"scores": spoil(np.array(values["scores"]))})
+    assert not recorded.output_error("matcher") <= 1e-4
