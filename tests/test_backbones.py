@@ -245,3 +245,12 @@ def test_a_projection_has_the_gradients_of_a_product(width):
     for_x, for_kernel = jax.vjp(project, x, kernel)[1](weights.reshape(2, 4, width))
     np.testing.assert_allclose(for_x.reshape(8, 3), weights @ kernel.T, atol=1e-5)
     np.testing.assert_allclose(for_kernel, x.reshape(8, 3).T @ weights, atol=1e-5)
+
+
+def test_answers_can_be_differentiated_in_forward_mode():
+    saved = untrained_model("vslnet")
+    model, params = restore_model(saved)
+    propose = functools.partial(model.apply, method="propose")
+    inputs = blank_inputs(model, saved.sizes)
+    _, change = jax.eval_shape(lambda p: jax.jvp(lambda p: propose({"params": p}, *inputs), (p,), (p,)), params)
+    assert change.scores.shape == (2, 1, len(model.backbone.cells))

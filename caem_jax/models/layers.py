@@ -50,6 +50,7 @@ def project(x: Float[Array, "*n i"], kernel: Float[Array, "i o"]) -> Float[Array
 
 def _project_back(inputs: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
     (x, kernel), rows = inputs, list(range(gradient.ndim - 1))
+    # The first factor is transposed in memory, so it should be the narrower one.
     if kernel.shape[0] <= kernel.shape[1]:
         for_kernel = jnp.tensordot(x, gradient, axes=(rows, rows))
     else:
@@ -70,7 +71,9 @@ class Dense(nn.Module):
     def __call__(self, x: Float[Array, "*n i"]) -> Float[Array, "*n o"]:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
-        y = checkpoint_name(project(x, kernel.astype(x.dtype)), _KEPT)
+        # Only in training, since JAX cannot differentiate `project` in forward mode.
+        product = project if self.has_rng("dropout") else functools.partial(jnp.tensordot, axes=1)
+        y = checkpoint_name(product(x, kernel.astype(x.dtype)), _KEPT)
         return y + jnp.broadcast_to(bias.astype(x.dtype), y.shape)
 
 
