@@ -130,7 +130,9 @@ def _unmet_rule(key: str, value: Any) -> str | None:
 def validate(config: ConfigDict) -> None:
     for key, value in flatten(config.to_dict()).items():
         if rule := _unmet_rule(key, value):
-            raise CaemError(f"The config key {key} must be {rule}, not {quoted(value)}.")
+            is_dtype = key == "model.precision" and value in _CHOICES["model.dtype"]
+            hint = " That is a value of model.dtype." if is_dtype else ""
+            raise CaemError(f"The config key {key} must be {rule}, not {quoted(value)}.{hint}")
     model = config.model
     if model.backbone != "tan2d" and model.hidden % model.heads:
         raise CaemError(f"model.heads ({model.heads}) must divide model.hidden ({model.hidden}). Change one.")

@@ -48,6 +48,7 @@ def test_every_key_is_documented():
         ("--config=demo --config.train.epochs=many", "whole number"),
         ("--config=demo --config.tca.probability 1.5", "from 0 to 1"),
         ("--config=demo --config.model.heads=7", "must divide"),
+        ("--config=demo --config.model.precision=bfloat16", "a value of model.dtype"),
         ("--config=demo:tiny", "no variant 'tiny'"),
         ("--config=demo:tan2d,vslnet", "each choose a backbone"),
         ("--config=demo:robust,tan2d", "which tan2d replaces"),

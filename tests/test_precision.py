@@ -9,10 +9,12 @@ from caem_jax.profiling import recorded
 from caem_jax.profiling.topology import traced_step
 
 
-def test_a_run_records_what_precision_ran(tiny_run):
+def test_a_run_records_what_precision_ran(caem, tiny_run, tmp_path):
     expected = {"dtype": "float32", "setting": "default", "products": "float32"}
     assert read_json(tiny_run / "metrics.json")["precision"] == expected
     assert read_json(tiny_run / "checkpoints/12/record/metadata")["precision"] == expected
+    caem("export", f"--model={tiny_run}", "--step=8", f"--output={tmp_path}")
+    assert read_json(tmp_path / "model.json")["origin"]["precision"] == expected
 
 
 @pytest.mark.parametrize(("bits", "name"), [(7, "bfloat16"), (10, "TF32"), (15, "15 fraction bits"), (23, "float32")])

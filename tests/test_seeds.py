@@ -117,6 +117,8 @@ def test_mistaken_seeds_and_folders_are_refused(caem, together, tiny_run, tmp_pa
         (command(tmp_path, "0,9999999999"), "seed must be from 0"),
         (command(tmp_path, overrides={"seed": 1}), "Give one of them"),
         (command(tiny_run), "holds a single run"),
+        (command(together / "seed_1"), f"give {together} as --workdir"),
+        (["evaluate", f"--model={together}"], f"such as {together / 'seed_0'}"),
         (command(together)[:-1], "Add --seeds=0,1"),
         (command(together, "2,1", {"train.epochs": 4}), "train.epochs (3 there, 4 here)"),
     ]:

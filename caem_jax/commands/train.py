@@ -10,12 +10,16 @@ from caem_jax.commands.arguments import Arguments, Parser, parse_seeds
 from caem_jax.data import sources
 from caem_jax.errors import CaemError, Diverged
 from caem_jax.report.summary import run_summary, seeds_summary
+from caem_jax.storage.seeds_folder import SeedsFolder
 
 
 def define(parser: Parser) -> None:
     parser.config()
     parser.text("workdir", "The run folder. The default is runs/NAME, after the config.")
-    parser.text("seeds", "Train these seeds together, as in 0,1,2, into WORKDIR/seed_0 and so on.")
+    parser.text(
+        "seeds",
+        "Train these seeds together, as in 0,1,2, into WORKDIR/seed_0 and so on. For one run, use --config.seed.",
+    )
     process.define_cluster(parser)
 
 
@@ -25,8 +29,10 @@ def run(args: Arguments) -> None:
     if seeds and "seed" in args.overrides:
         raise CaemError("--seeds and --config.seed both choose the seed. Give one of them.")
     sources.feature_paths(config)  # Missing features are reported before anything slow.
-    prints = process.start_jax(args)
     workdir = args.flags.workdir or os.path.join("runs", re.sub(r"\W+", "-", config.name))
+    if seeds:
+        SeedsFolder(workdir).run_folders(seeds)  # So are repeated seeds and a taken folder.
+    prints = process.start_jax(args)
     if seeds:
         _train_seeds(config, seeds, workdir, prints)
     else:

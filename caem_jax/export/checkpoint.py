@@ -27,7 +27,6 @@ def model_at_step(folder: files.PathLike, step: int) -> SavedModel:
     blank = load_model(run.assets)
     state = Trainer(config, blank.sizes, 1, Placement(1, devices=jax.local_devices()[:1])).abstract_state
     with Checkpoints(run.checkpoints, read_only=True) as checkpoints:
-        arrays, _ = checkpoints.restore(step, checkpoint_arrays(state, state.params))
-    return dataclasses.replace(
-        blank, weights=flat_weights(arrays["state"].weights), origin=blank.origin | {"step": step}
-    )
+        arrays, record = checkpoints.restore(step, checkpoint_arrays(state, state.params))
+    origin = blank.origin | {"step": step} | {key: record[key] for key in ("precision",) if key in record}
+    return dataclasses.replace(blank, weights=flat_weights(arrays["state"].weights), origin=origin)

@@ -35,7 +35,7 @@ def _blind_rows(summary: dict[str, Any], split: str) -> list[list[str]]:
 
 
 def _precision_lines(summaries: Sequence[dict[str, Any]]) -> list[str]:
-    line = "Precision: {dtype} values, with products in {products}."
+    line = "Precision: {dtype} values, with products in {products} (model.precision={setting})."
     return sorted({line.format(**summary["precision"]) for summary in summaries if "precision" in summary})
 
 
@@ -67,11 +67,11 @@ def seeds_summary(summaries: Sequence[dict[str, Any]]) -> str:
             ):
                 rows.append(_row(split, name, scores[0] | {key: of([s[key] for s in scores]) for key in _COLUMNS}))
         rows += _blind_rows(first, split)
-    epochs = ", ".join(str(summary["selection"]["epoch"]) for summary in summaries)
+    epochs = ", ".join(f"epoch {summary['selection']['epoch']} for seed {summary['seed']}" for summary in summaries)
     lines = [
         aligned(rows, left=2),
         "",
         "Features: {name}, {width} wide.".format(**first["features"]),
-        f"Checkpoints, chosen on val by {first['selection']['metric']}: epoch {epochs}.",
+        f"Chosen on val by {first['selection']['metric']}: {epochs}.",
     ]
     return "\n".join(lines + _precision_lines(summaries) + first["notes"])

@@ -97,6 +97,8 @@ def _locate(folder: files.Path) -> files.Path:
     if folder.is_dir() and (folder / "config.json").exists():
         raise CaemError(
             f"The run in {folder} has not finished. Run its train command again, "
-            "or take a checkpoint with `caem export --step=N`."
+            f"or export a step of {folder / 'checkpoints'} with `caem export --step=N --model=... --output=...`."
         )
+    if folder.is_dir() and (seeds := sorted(folder.glob("seed_*"))):
+        raise CaemError(f"{folder} holds a run for each seed. Give one of them, such as {seeds[0]}.")
     raise CaemError(f"There is no model in {folder}. Give a run folder or an exported model folder.")

@@ -28,6 +28,8 @@ class SeedsFolder:
             )
         if self.path.exists() and not self.path.is_dir():
             raise CaemError(f"{self.path} is a file. Give a folder as --workdir.")
+        if SeedsFolder(self.path.parent)._marker.exists() and self.path.name.startswith("seed_"):
+            raise CaemError(f"{self.path} is one seed's run. With --seeds, give {self.path.parent} as --workdir.")
         if RunFolder(self.path).config_file.exists():
             raise CaemError(
                 f"{self.path} holds a single run, and --seeds needs a folder for seed_{seeds[0]} and the others. "

@@ -94,7 +94,8 @@ def choose_feed(
         elif asked == "device":
             raise DoesNotFit(
                 f"data.placement=device does not fit: {reason}. "
-                "Use --config.data.placement=host, which takes data of any size."
+                "Use --config.data.placement=host, which takes data of any size"
+                + (", or raise data.cache_gb." if devices.memory_limit() is None else ".")
             )
     if feed.name == "host":
         _require_room_for_seeds(group, feed)

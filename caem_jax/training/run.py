@@ -116,7 +116,11 @@ class _Job:
         logger.info("Training %s on %s, in %s", config.name, devices.describe_devices(), where)
         devices.warn_of_idle_gpu()
         self._trainer = Trainer(config, sizes, batches.steps_per_epoch, placement)
-        logger.info("Precision: {dtype} values, with products in {products}.".format(**self._trainer.precision))
+        logger.info(
+            "Precision: {dtype} values, with products in {products} (model.precision={setting}).".format(
+                **self._trainer.precision
+            )
+        )
         self._evaluator = Evaluator(config, self._trainer.model, batches.store, data.vocabulary, placement)
         seeds = [batches.with_settings(batch_settings(run.config, sizes)) for run in runs]
         self._group = SeedGroup(self._trainer, seeds, config.train.log_every)
