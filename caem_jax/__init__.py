@@ -6,7 +6,7 @@ from caem_jax import _released
 from caem_jax.errors import CaemError
 
 if TYPE_CHECKING:
-    from caem_jax.inference import Grounder, Moment
+    from caem_jax.inference.grounder import Grounder, Moment
 
 __all__ = ["CaemError", "Grounder", "Moment"]
 
@@ -18,5 +18,5 @@ def __getattr__(name: str) -> Any:
     if name in ("Grounder", "Moment"):
         import importlib
 
-        return getattr(importlib.import_module("caem_jax.inference"), name)
+        return getattr(importlib.import_module("caem_jax.inference.grounder"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,8 +7,8 @@ The paper's R@1 at IoU 0.5, with C3D features: 51.55 on test_iid and 28.98 on te
 
 from ml_collections import ConfigDict
 
-from caem_jax import defaults
+from caem_jax.config import variants
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return defaults.benchmark_config("anet_cd", variant)
+    return variants.benchmark_config("anet_cd", variant)

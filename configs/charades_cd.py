@@ -7,8 +7,8 @@ The paper's R@1 at IoU 0.5, with I3D features: 68.53 on test_iid and 54.42 on te
 
 from ml_collections import ConfigDict
 
-from caem_jax import defaults
+from caem_jax.config import variants
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return defaults.benchmark_config("charades_cd", variant)
+    return variants.benchmark_config("charades_cd", variant)

@@ -7,8 +7,8 @@ The paper's R@1 at IoU 0.5, with I3D features: 62.27 on test_trivial and 54.10 o
 
 from ml_collections import ConfigDict
 
-from caem_jax import defaults
+from caem_jax.config import variants
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return defaults.benchmark_config("charades_cg", variant)
+    return variants.benchmark_config("charades_cg", variant)

@@ -5,8 +5,8 @@ python -m caem_jax.main --config=configs/charades_sta.py --config.data.annotatio
 
 from ml_collections import ConfigDict
 
-from caem_jax import defaults
+from caem_jax.config import variants
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return defaults.benchmark_config("charades_sta", variant)
+    return variants.benchmark_config("charades_sta", variant)

@@ -5,8 +5,8 @@ caem --config=custom:small --config.data.annotations=moments.csv --config.data.f
 
 from ml_collections import ConfigDict
 
-from caem_jax import defaults
+from caem_jax.config import variants
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return defaults.benchmark_config("custom", variant)
+    return variants.benchmark_config("custom", variant)

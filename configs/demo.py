@@ -5,11 +5,11 @@ caem --config=demo
 
 from ml_collections import ConfigDict
 
-from caem_jax import defaults
+from caem_jax.config import variants
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    config = defaults.benchmark_config("demo", f"small,{variant}")
+    config = variants.benchmark_config("demo", f"small,{variant}")
     config.name = config.name.replace(":small,", ":").replace(",small", "").replace(":small", "")
     config.train.epochs = 12
     config.train.batch_size = 32

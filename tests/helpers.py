@@ -4,7 +4,7 @@ import pathlib
 import h5py
 import numpy as np
 
-from caem_jax.configuration import load_config
+from caem_jax.config.loading import load_config
 
 ROOT = pathlib.Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -107,8 +107,8 @@ def mixed_batches(variant="", overrides=None, longest=16):
     from caem_jax.data.pipeline import TrainBatches
     from caem_jax.data.pooling import running_sums
 
-    from caem_jax.data.annotations import Query
     from caem_jax.data.vocabulary import Sentences, Vocabulary
+    from caem_jax.readers.annotations import Query
     from caem_jax.storage.model_folder import Sizes
     from caem_jax.training.data import batch_settings, video_store
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from caem_jax.configuration import load_config
+from caem_jax.config.loading import load_config
 from caem_jax.profiling.topology import traced_step
 from caem_jax.profiling.workload import usual_sizes
 

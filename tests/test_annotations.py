@@ -4,10 +4,10 @@ import math
 import pytest
 from helpers import json_lines
 
-from caem_jax.data import fields, text
-from caem_jax.data.annotations import read_annotations
-from caem_jax.data.query_list import read_queries
 from caem_jax.errors import CaemError
+from caem_jax.readers import fields, text
+from caem_jax.readers.annotations import read_annotations
+from caem_jax.readers.query_list import read_queries
 
 SENTENCE = "a café door opens"
 CSV = f"video,start,end,query,duration\n00607,65.5,70,{SENTENCE},90\n"

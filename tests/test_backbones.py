@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from helpers import BACKBONES, TINY, random_rows, tiny_config, untrained_model, write_hdf5
 
-from caem_jax import Grounder, defaults
-from caem_jax.data.annotations import Query
+from caem_jax import Grounder
+from caem_jax.config import variants
 from caem_jax.data.sums import running_sums
 from caem_jax.data.vocabulary import Sentences, Vocabulary
 from caem_jax.inputs.assembly import batch_settings, video_store
@@ -22,6 +22,7 @@ from caem_jax.models.event_map import MapOutputs
 from caem_jax.models.layers import project
 from caem_jax.models.saved import flat_weights, restore_model
 from caem_jax.models.tan2d import damp_while_short, max_pooled_map
+from caem_jax.readers.annotations import Query
 from caem_jax.spans import rank_moments
 from caem_jax.storage.model_folder import Sizes, save_model
 
@@ -157,7 +158,7 @@ def test_analysis_round_trip(caem, saved, grounder, folder, write, tmp_path):
 @pytest.mark.parametrize(("variant", "proposals"), [("", 428), ("release", 428), ("tan2d", 1104), ("vslnet", 8256)])
 def test_full_size_shapes(variant, proposals):
     sizes = Sizes(500, 300, 10_728)
-    model = build_model(defaults.benchmark_config("anet_cd", variant), sizes)
+    model = build_model(variants.benchmark_config("anet_cd", variant), sizes)
     propose = functools.partial(model.init_with_output, jax.random.key(0), method="propose")
     assert jax.eval_shape(propose, *blank_inputs(model, sizes, 64, 18))[0].spans.shape == (2, 64, proposals, 2)
 

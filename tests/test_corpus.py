@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from helpers import flags, own_data, random_rows, write_hdf5
 
-from caem_jax.configuration import load_config
+from caem_jax.config.loading import load_config
 from caem_jax.data import builders
 from caem_jax.data.corpus import load_corpus
 from caem_jax.data.sums import running_sums

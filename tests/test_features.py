@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from helpers import random_rows, write_hdf5
 
-from caem_jax.data.features import Features, unit_rows
 from caem_jax.errors import CaemError
+from caem_jax.readers.features import Features, unit_rows
 
 ROWS = random_rows(7, 4).astype(np.float16).astype(np.float32)
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from caem_jax import metrics
 from caem_jax.data import positions
-from caem_jax.data.annotations import Query
 from caem_jax.evaluation.evaluator import validation_scores
+from caem_jax.readers.annotations import Query
 from caem_jax.spans import rank_moments, span_iou, suppress
 
 

@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 
 from caem_jax.batch import Sampling
-from caem_jax.data.annotations import Query
 from caem_jax.data.sums import running_sums
 from caem_jax.data.vocabulary import Sentences, Vocabulary
 from caem_jax.inputs.masking import masked_places
@@ -11,6 +10,7 @@ from caem_jax.inputs.pipeline import BatchSettings, TrainBatches
 from caem_jax.inputs.prefetching import prefetch
 from caem_jax.inputs.videos import VideoStore
 from caem_jax.models.dropout import keep_mask
+from caem_jax.readers.annotations import Query
 
 
 def own_channel(video, rows=20):

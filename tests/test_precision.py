@@ -4,7 +4,7 @@ import pytest
 from helpers import read_json
 
 from caem_jax import precision
-from caem_jax.configuration import load_config
+from caem_jax.config.loading import load_config
 from caem_jax.profiling import recorded
 from caem_jax.profiling.topology import traced_step
 

@@ -11,13 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from caem_jax import files
-from caem_jax.data.annotations import read_annotations
-from caem_jax.data.durations import read_durations
-from caem_jax.data.features import Features
-from caem_jax.data.query_list import read_queries
-from caem_jax.data.word_vectors import read_word_vectors
 from caem_jax.errors import CaemError
 from caem_jax.evaluation.scoring import score_report
+from caem_jax.readers.annotations import read_annotations
+from caem_jax.readers.durations import read_durations
+from caem_jax.readers.features import Features
+from caem_jax.readers.query_list import read_queries
+from caem_jax.readers.word_vectors import read_word_vectors
 
 KEYS = (
     "qid vid query duration relevant_windows pred_relevant_windows results sentences timestamps timestamp start "

@@ -7,11 +7,11 @@ import pytest
 
 from caem_jax import files
 from caem_jax.data import benchmarks, download, splits
-from caem_jax.data.annotations import read_annotations
-from caem_jax.data.durations import read_durations
-from caem_jax.data.features import Features
-from caem_jax.data.predictions import read_predictions
 from caem_jax.evaluation.evaluator import blind_baselines
+from caem_jax.readers.annotations import read_annotations
+from caem_jax.readers.durations import read_durations
+from caem_jax.readers.features import Features
+from caem_jax.readers.predictions import read_predictions
 
 # Rows, and rows dropped, for each split in order.
 COUNTS = {

@@ -6,7 +6,7 @@ import pytest
 import surface
 from helpers import FIXTURES, read_json
 
-from caem_jax.configuration import flatten, load_config
+from caem_jax.config.loading import flatten, load_config
 
 RELEASED = read_json(FIXTURES / "released" / "surface.json")
 

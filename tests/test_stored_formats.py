@@ -8,7 +8,7 @@ import pytest
 from helpers import FIXTURES, logged_losses, read_json, read_lines
 
 from caem_jax import Grounder
-from caem_jax.configuration import with_overrides
+from caem_jax.config.loading import with_overrides
 from caem_jax.storage.model_folder import load_model
 from caem_jax.storage.run_folder import RunFolder
 from caem_jax.training.run import train_and_evaluate

@@ -8,11 +8,11 @@ from helpers import FIXTURES, TINY, flags, read_json
 from safetensors.numpy import save_file
 
 from caem_jax import CaemError, Grounder
-from caem_jax.video import siglip
+from caem_jax.encoders import siglip
+from caem_jax.encoders.extractor import Extractor
+from caem_jax.encoders.pretrained import DEFAULT_MODEL, Pretrained
+from caem_jax.encoders.text_encoder import TextEncoder
 from caem_jax.video.decode import FrameReader
-from caem_jax.video.extractor import Extractor
-from caem_jax.video.pretrained import DEFAULT_MODEL, Pretrained
-from caem_jax.video.text_encoder import TextEncoder
 
 av = pytest.importorskip("av", reason="needs the video extra")
 sentencepiece = pytest.importorskip("sentencepiece", reason="needs the video extra")

@@ -5,10 +5,10 @@ import zipfile
 import pytest
 
 from caem_jax import files
-from caem_jax.data import word_vectors
-from caem_jax.data.tokens import tokenise
-from caem_jax.data.word_vectors import load_word_vectors
 from caem_jax.errors import CaemError
+from caem_jax.readers import word_vectors
+from caem_jax.readers.tokens import tokenise
+from caem_jax.readers.word_vectors import load_word_vectors
 
 GLOVE = ". . . 9 9\n. 1 2\nDoor 8 8\nat\u00a0home 7 7\ndoor 3 4\nat 5 6\nParis 0.5 0\n"
 

@@ -20,7 +20,7 @@ class Arguments:
     positional: list[str]
 
     def config(self) -> "ConfigDict":
-        from caem_jax.configuration import load_config
+        from caem_jax.config.loading import load_config
 
         return load_config(self.flags.config, self.overrides)
 

@@ -6,7 +6,7 @@ from typing import Any
 from caem_jax.columns import aligned
 from caem_jax.commands import process
 from caem_jax.commands.arguments import Arguments, Parser, parse_seeds
-from caem_jax.configuration import flatten
+from caem_jax.config.loading import flatten
 
 
 def define(parser: Parser) -> None:

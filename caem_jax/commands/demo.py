@@ -3,9 +3,9 @@
 from ml_collections import ConfigDict
 
 from caem_jax.data import sources
-from caem_jax.data.annotations import read_annotations
-from caem_jax.data.features import Features
-from caem_jax.inference import Grounder
+from caem_jax.inference.grounder import Grounder
+from caem_jax.readers.annotations import read_annotations
+from caem_jax.readers.features import Features
 from caem_jax.report.page import write_report
 from caem_jax.storage.run_folder import RunFolder
 

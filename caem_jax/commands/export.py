@@ -21,7 +21,7 @@ def run(args: Arguments) -> None:
     process.start_jax()
     from caem_jax.evaluation.reevaluation import Reevaluation
     from caem_jax.export import analysis, checkpoint, npz, pytorch, stablehlo
-    from caem_jax.inference import with_inference_overrides
+    from caem_jax.inference.grounder import with_inference_overrides
     from caem_jax.storage.model_folder import load_model, save_model
 
     saved = checkpoint.model_at_step(flags.model, flags.step) if flags.step else load_model(flags.model)

@@ -4,8 +4,8 @@ from caem_jax import files
 from caem_jax.commands import process
 from caem_jax.commands.arguments import Arguments, Parser
 from caem_jax.data.extraction import extract_videos, find_videos
+from caem_jax.encoders.pretrained import DEFAULT_MODEL
 from caem_jax.errors import some_of
-from caem_jax.video.pretrained import DEFAULT_MODEL
 
 
 def define(parser: Parser) -> None:
@@ -20,7 +20,7 @@ def run(args: Arguments) -> None:
     flags = args.flags
     videos = find_videos(files.absolute(flags.videos))
     process.start_jax()
-    from caem_jax.video.extractor import Extractor
+    from caem_jax.encoders.extractor import Extractor
 
     extractor = Extractor(flags.encoder, flags.fps, batch_size=flags.batch_size)
     extracted, kept, broken = extract_videos(videos, files.absolute(flags.output), extractor)

@@ -12,9 +12,9 @@ def define(parser: Parser) -> None:
 
 def run(args: Arguments) -> None:
     from caem_jax.data import splits
-    from caem_jax.data.annotations import read_annotations
     from caem_jax.data.words import words_of
     from caem_jax.export.pytorch import import_torch
+    from caem_jax.readers.annotations import read_annotations
     from caem_jax.storage.model_folder import save_model
 
     config, words = args.config(), set()

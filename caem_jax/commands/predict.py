@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 from caem_jax import files
 from caem_jax.commands import process
 from caem_jax.commands.arguments import Arguments, Parser
-from caem_jax.data.features import Features
-from caem_jax.data.query_list import read_queries
 from caem_jax.errors import CaemError
+from caem_jax.readers.features import Features
+from caem_jax.readers.query_list import read_queries
 
 if TYPE_CHECKING:
-    from caem_jax.inference import EncodedVideo, Grounder
+    from caem_jax.inference.grounder import EncodedVideo, Grounder
 
 
 def define(parser: Parser) -> None:
@@ -36,7 +36,7 @@ def run(args: Arguments) -> None:
         raise CaemError(f"--plot must end in .png, .pdf or .svg, unlike {flags.plot!r}.")
     queries = [flags.query] if flags.queries is None else read_queries(flags.queries)
     process.start_jax()
-    from caem_jax.inference import Grounder, with_inference_overrides
+    from caem_jax.inference.grounder import Grounder, with_inference_overrides
     from caem_jax.storage.model_folder import load_model
 
     grounder = Grounder(with_inference_overrides(load_model(flags.model), args.overrides))

@@ -2,9 +2,9 @@
 
 from caem_jax import files
 from caem_jax.commands.arguments import Arguments, Parser
-from caem_jax.data.annotations import read_annotations
 from caem_jax.errors import CaemError
 from caem_jax.evaluation.scoring import describe_scores, score_report
+from caem_jax.readers.annotations import read_annotations
 
 
 def define(parser: Parser) -> None:

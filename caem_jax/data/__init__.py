@@ -1,1 +1,1 @@
-"""Readers, prepared data, TCA and batches."""
+"""Benchmarks, their checked splits, and prepared data."""

@@ -15,10 +15,10 @@ from tensorflow_datasets.proto import tf_example_pb2
 
 from caem_jax import files
 from caem_jax.data import sources
-from caem_jax.data.annotations import Query
 from caem_jax.data.corpus import Corpus
 from caem_jax.data.sums import Sums, running_sums
 from caem_jax.errors import CaemError
+from caem_jax.readers.annotations import Query
 
 logger = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from caem_jax.data import positions
-from caem_jax.data.annotations import Query
 from caem_jax.data.corpus import Corpus
-from caem_jax.data.tokens import tokenise
 from caem_jax.data.vocabulary import Vocabulary
 from caem_jax.errors import some_of
+from caem_jax.readers.annotations import Query
+from caem_jax.readers.tokens import tokenise
 
 
 def check_corpus(corpus: Corpus, vocabulary: Vocabulary) -> dict[str, Any]:

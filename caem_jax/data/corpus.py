@@ -11,10 +11,10 @@ from ml_collections import ConfigDict
 
 from caem_jax import files
 from caem_jax.data import sources, splits
-from caem_jax.data.annotations import Annotations, Query, read_annotations
-from caem_jax.data.features import Features
 from caem_jax.data.scan import Scan, scan_features
 from caem_jax.errors import CaemError, some_of
+from caem_jax.readers.annotations import Annotations, Query, read_annotations
+from caem_jax.readers.features import Features
 
 logger = logging.getLogger(__name__)
 

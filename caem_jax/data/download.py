@@ -10,8 +10,8 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from caem_jax import files
-from caem_jax.data import text
 from caem_jax.errors import CaemError
+from caem_jax.readers import text
 
 logger = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ import h5py
 from tqdm import tqdm
 
 from caem_jax import files
-from caem_jax.data.fields import VIDEO_SUFFIXES
 from caem_jax.errors import CaemError, some_of
+from caem_jax.readers.fields import VIDEO_SUFFIXES
 
 if TYPE_CHECKING:
-    from caem_jax.video.extractor import Extractor
+    from caem_jax.encoders.extractor import Extractor
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from caem_jax import metrics
-from caem_jax.data.annotations import Query
+from caem_jax.readers.annotations import Query
 from caem_jax.spans import span_iou
 
 WINDOW_GRID = 20

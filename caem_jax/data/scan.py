@@ -10,8 +10,8 @@ import numpy as np
 from tqdm import tqdm
 
 from caem_jax import files
-from caem_jax.data.features import Features
 from caem_jax.errors import CaemError
+from caem_jax.readers.features import Features
 
 
 @dataclasses.dataclass(frozen=True)

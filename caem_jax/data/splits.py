@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 
 from caem_jax import files
-from caem_jax.data.annotations import Query
-from caem_jax.data.durations import is_durations_file
 from caem_jax.errors import CaemError, some_of
+from caem_jax.readers.annotations import Query
+from caem_jax.readers.durations import is_durations_file
 
 _SUFFIXES = (".json", ".jsonl", ".txt", ".csv", ".tsv")
 # The first pattern that a name holds decides. By custom, ActivityNet Captions' val_2 is its test split.

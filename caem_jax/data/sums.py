@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float
 
-from caem_jax.data.features import unit_rows
+from caem_jax.readers.features import unit_rows
 
 Sums = Float[np.ndarray, "n+1 d"]
 

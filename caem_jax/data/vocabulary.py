@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from caem_jax.batch import CHARACTERS_PER_WORD, Text
-from caem_jax.data.tokens import tokenise
+from caem_jax.readers.tokens import tokenise
 
 # A batch is padded to the first of these that holds its longest query. Each costs one compilation.
 LENGTH_BUCKETS = (12, 18, 28, 48)

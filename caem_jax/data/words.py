@@ -7,9 +7,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from caem_jax.data import sources
-from caem_jax.data.tokens import tokenise
 from caem_jax.data.vocabulary import Vocabulary
-from caem_jax.data.word_vectors import WordVectors, cached, load_word_vectors
+from caem_jax.readers.tokens import tokenise
+from caem_jax.readers.word_vectors import WordVectors, cached, load_word_vectors
 from caem_jax.storage.model_folder import SavedModel
 
 
@@ -21,7 +21,7 @@ def load_vocabulary(config: ConfigDict, wanted: set[str]) -> tuple[Vocabulary, d
     """Vectors for the wanted words, and the text encoder's name and revision if one made them."""
     if not config.data.text_encoder:
         return Vocabulary(*load_word_vectors(sources.word_vectors_path(config), wanted, config.data.extra_words)), None
-    from caem_jax.video.text_encoder import TextEncoder
+    from caem_jax.encoders.text_encoder import TextEncoder
 
     encoder, words = TextEncoder(config.data.text_encoder), sorted(wanted)
     table = cached([encoder.description, words], lambda: WordVectors(words, encoder.encode(words)))
@@ -35,7 +35,7 @@ def saved_vocabulary(saved: SavedModel) -> Vocabulary:
 
     @functools.cache
     def encoder() -> Any:
-        from caem_jax.video.text_encoder import TextEncoder
+        from caem_jax.encoders.text_encoder import TextEncoder
 
         return TextEncoder(description["model"], description["revision"])
 

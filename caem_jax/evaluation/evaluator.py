@@ -12,12 +12,12 @@ from ml_collections import ConfigDict
 from caem_jax import devices, metrics
 from caem_jax.batch import Text, Video
 from caem_jax.data import positions
-from caem_jax.data.annotations import Query
 from caem_jax.data.vocabulary import Sentences, Vocabulary, padded_length
 from caem_jax.inputs.prefetching import prefetch
 from caem_jax.inputs.videos import VideoStore
 from caem_jax.models.build import Params
 from caem_jax.models.counterfactual import Counterfactual, fuse
+from caem_jax.readers.annotations import Query
 from caem_jax.spans import in_seconds, suppress
 
 TOP_K = max(metrics.RANKS)

@@ -7,12 +7,12 @@ import numpy as np
 from jaxtyping import Float
 
 from caem_jax.data import positions
-from caem_jax.data.annotations import Query
-from caem_jax.data.features import unit_rows
 from caem_jax.evaluation.evaluator import Evaluator, Ranked, score_ranked
 from caem_jax.inputs.pipeline import TrainBatches
 from caem_jax.inputs.tca import LONG_EVENT
 from caem_jax.models.build import Params
+from caem_jax.readers.annotations import Query
+from caem_jax.readers.features import unit_rows
 
 OF_EACH_KIND = 2
 

@@ -15,7 +15,7 @@ from caem_jax.data.words import load_vocabulary, saved_vocabulary, words_of
 from caem_jax.errors import CaemError, some_of
 from caem_jax.evaluation.evaluator import Evaluator
 from caem_jax.evaluation.results import Results, evaluate_splits
-from caem_jax.inference import require_width, with_inference_overrides
+from caem_jax.inference.grounder import require_width, with_inference_overrides
 from caem_jax.inputs.assembly import video_store
 from caem_jax.models.build import Params
 from caem_jax.models.saved import restore_model

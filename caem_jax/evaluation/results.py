@@ -4,12 +4,12 @@ import dataclasses
 from typing import Any
 
 from caem_jax import files, metrics
-from caem_jax.data import predictions
 from caem_jax.data.corpus import Corpus
 from caem_jax.evaluation import examples
 from caem_jax.evaluation.evaluator import Evaluator, Ranked, blind_baselines, score_ranked
 from caem_jax.models.build import Params
 from caem_jax.precision import describe_precision
+from caem_jax.readers import predictions
 from caem_jax.storage import run_folder
 
 LAMBDA_GRID = tuple(round(0.2 * step, 1) for step in range(11))

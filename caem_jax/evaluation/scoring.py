@@ -9,10 +9,10 @@ import numpy as np
 
 from caem_jax import files, metrics
 from caem_jax.columns import aligned
-from caem_jax.data.annotations import Annotations
-from caem_jax.data.matching import match
-from caem_jax.data.predictions import read_predictions
 from caem_jax.errors import CaemError, some_of
+from caem_jax.readers.annotations import Annotations
+from caem_jax.readers.matching import match
+from caem_jax.readers.predictions import read_predictions
 
 
 def score_file(

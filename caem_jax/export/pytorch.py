@@ -8,7 +8,8 @@ import numpy as np
 from flax import traverse_util
 from ml_collections import ConfigDict
 
-from caem_jax import candidates, configuration, files
+from caem_jax import candidates, files
+from caem_jax.config import loading
 from caem_jax.data.words import load_vocabulary
 from caem_jax.errors import CaemError, some_of
 from caem_jax.models.build import build_model, param_shapes
@@ -176,7 +177,7 @@ def import_torch(checkpoint: files.PathLike, config: ConfigDict, wanted_words: s
     path = files.absolute(checkpoint)
     state = _read_state(path)
     values, sizes = _read_sizes(state, path)
-    config = configuration.with_overrides(configuration.with_absolute_paths(config), values | {"caf.enabled": True})
+    config = loading.with_overrides(loading.with_absolute_paths(config), values | {"caf.enabled": True})
     leaves = traverse_util.flatten_dict(param_shapes(build_model(config, sizes), sizes), sep="/")
     weights = {name: np.zeros(leaf.shape, np.float32) for name, leaf in leaves.items()}
     links = list(_links({name: leaf.shape for name, leaf in leaves.items()}))

@@ -10,12 +10,12 @@ from jaxtyping import Bool, Float, Int
 
 from caem_jax.batch import Batch, Video
 from caem_jax.data import positions
-from caem_jax.data.annotations import Query
 from caem_jax.data.vocabulary import Sentences, length_buckets, padded_length
 from caem_jax.inputs import tca
 from caem_jax.inputs.masking import masked_places
 from caem_jax.inputs.plan import Examples, Plan
 from caem_jax.inputs.videos import VideoStore
+from caem_jax.readers.annotations import Query
 
 BATCHES_PER_GROUP = 32
 STEPS_PER_PLAN = 32  # NumPy's cost for each call would outweigh the work of planning one step.

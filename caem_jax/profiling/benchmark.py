@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 
 from caem_jax import devices
 from caem_jax.batch import Video
-from caem_jax.configuration import with_overrides
+from caem_jax.config.loading import with_overrides
 from caem_jax.evaluation.evaluator import top_moments
 from caem_jax.inputs.feeds import Feed
 from caem_jax.inputs.pipeline import STEPS_PER_PLAN, TrainBatches

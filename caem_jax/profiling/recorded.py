@@ -9,9 +9,9 @@ import numpy as np
 import optax
 from ml_collections import ConfigDict
 
-from caem_jax import configuration, devices, files
+from caem_jax import devices, files
 from caem_jax.batch import Batch, Video
-from caem_jax.data.annotations import Query
+from caem_jax.config import loading
 from caem_jax.data.sums import running_sums
 from caem_jax.data.vocabulary import Sentences, Vocabulary
 from caem_jax.inputs.assembly import batch_settings, video_store
@@ -21,6 +21,7 @@ from caem_jax.inputs.resident import DeviceStore
 from caem_jax.models.build import Params, build_model, param_shapes
 from caem_jax.models.counterfactual import total_loss
 from caem_jax.precision import products_at
+from caem_jax.readers.annotations import Query
 from caem_jax.storage.model_folder import Sizes
 
 FORMAT_VERSION = 1
@@ -32,7 +33,7 @@ _SMALLER = {"model.clips": 8, "model.layers": 1, "train.batch_size": 4, "tca.pro
 
 
 def _config(network: str, precision: str) -> ConfigDict:
-    return configuration.load_config(f"custom:small,{NETWORKS[network]}", _SMALLER | {"model.precision": precision})
+    return loading.load_config(f"custom:small,{NETWORKS[network]}", _SMALLER | {"model.precision": precision})
 
 
 def _batches(config: ConfigDict) -> TrainBatches:

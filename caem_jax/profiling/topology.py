@@ -12,7 +12,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from caem_jax import devices
-from caem_jax.configuration import with_overrides
+from caem_jax.config.loading import with_overrides
 from caem_jax.errors import CaemError, import_extra
 from caem_jax.inputs.feeds import DeviceFeed, HostFeed
 from caem_jax.profiling.flops import product_flops

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import jax
 from ml_collections import ConfigDict
 
-from caem_jax import configuration, files, metrics
+from caem_jax import files, metrics
+from caem_jax.config import loading
 from caem_jax.errors import Diverged, Stopped
 from caem_jax.profiling import recorded
 from caem_jax.profiling.benchmark import run_benchmark
@@ -41,11 +42,11 @@ def run_checks(small: bool = False) -> Iterator[Check]:
         yield Check(f"{network} pools as the host does", error <= POOLING_TOLERANCE, f"largest error {error:.1e}")
         error = recorded.output_error(network)
         yield Check(f"{network} gives the recorded outputs", error <= OUTPUT_TOLERANCE, f"largest error {error:.1e}")
-    config = configuration.load_config("demo", {"data.placement": "device"} | (_SMALL_DEMO if small else {}))
+    config = loading.load_config("demo", {"data.placement": "device"} | (_SMALL_DEMO if small else {}))
     with tempfile.TemporaryDirectory() as folder:
         runs = {name: RunFolder(files.Path(folder) / name) for name in ("float32", "bfloat16", "stopped")}
         for dtype in ("float32", "bfloat16"):
-            yield _learns(configuration.with_overrides(config, {"model.dtype": dtype}), runs[dtype])
+            yield _learns(loading.with_overrides(config, {"model.dtype": dtype}), runs[dtype])
         if runs["float32"].finished:
             yield _resumes(config, runs["stopped"], runs["float32"])
 
@@ -105,5 +106,5 @@ def run_benchmarks(small: bool = False) -> Iterator[dict[str, Any]]:
     settings = [("host", "float32", 1), ("device", "float32", 1), ("device", "float32", 2 if small else 8)]
     for placement, dtype, seeds in settings if small else [*settings, ("device", "bfloat16", 1)]:
         changes = {"data.placement": placement, "model.dtype": dtype} | (_SMALL_NETWORK if small else {})
-        config = configuration.load_config(spec, changes)
+        config = loading.load_config(spec, changes)
         yield run_benchmark(config, usual_sizes(config) | ({"feature_width": 64} if small else {}), 5, seeds)

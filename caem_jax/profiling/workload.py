@@ -5,12 +5,12 @@ import dataclasses
 import numpy as np
 from ml_collections import ConfigDict
 
-from caem_jax.data.annotations import Query
 from caem_jax.data.sums import running_sums
 from caem_jax.data.vocabulary import Sentences, Vocabulary
 from caem_jax.devices import Placement
 from caem_jax.inputs.assembly import batch_settings, video_store
 from caem_jax.inputs.pipeline import TrainBatches
+from caem_jax.readers.annotations import Query
 from caem_jax.storage.model_folder import Sizes
 from caem_jax.training.group import SeedGroup
 from caem_jax.training.step import Trainer

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from caem_jax import configuration, files, metrics
-from caem_jax.data.annotations import Annotations, read_annotations
-from caem_jax.data.predictions import read_predictions
+from caem_jax import files, metrics
+from caem_jax.config import loading
 from caem_jax.errors import CaemError
+from caem_jax.readers.annotations import Annotations, read_annotations
+from caem_jax.readers.predictions import read_predictions
 from caem_jax.report.tables import Estimate
 from caem_jax.storage.run_folder import FREE_KEYS, RunFolder
 
@@ -27,7 +28,7 @@ _SWITCHES = {
 
 
 def parts_off(config: ConfigDict) -> list[str]:
-    flat = configuration.flatten(config.to_dict())
+    flat = loading.flatten(config.to_dict())
     return [name for key, name in _SWITCHES.items() if not flat[key]]
 
 
@@ -39,8 +40,8 @@ class Run:
 
     def settings(self) -> dict[str, Any]:
         """All that decides the result, but for the seed."""
-        flat = configuration.flatten(self.config.to_dict())
-        ignored = {"seed", *FREE_KEYS, *configuration.PATH_KEYS}
+        flat = loading.flatten(self.config.to_dict())
+        ignored = {"seed", *FREE_KEYS, *loading.PATH_KEYS}
         return {key: value for key, value in flat.items() if key not in ignored} | self.folder.fingerprints()
 
     def _truth(self, split: str) -> Annotations:

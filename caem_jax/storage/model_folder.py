@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Float
 from ml_collections import ConfigDict
 
-from caem_jax import configuration, files
+from caem_jax import files
+from caem_jax.config import loading
 from caem_jax.errors import CaemError
 from caem_jax.storage import tensors
 
@@ -72,7 +73,7 @@ def load_model(folder: files.PathLike) -> SavedModel:
     spare = path / "spare.safetensors"
     try:
         model = SavedModel(
-            config=configuration.from_stored(stored["config"]),
+            config=loading.from_stored(stored["config"]),
             sizes=Sizes(**stored["sizes"]),
             weights=tensors.load(path / "weights.safetensors"),
             words=json.loads((path / "words.json").read_bytes()),

@@ -6,7 +6,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from caem_jax import configuration, files
+from caem_jax import files
+from caem_jax.config import loading
 from caem_jax.errors import CaemError
 
 FORMAT_VERSION = 1
@@ -55,9 +56,7 @@ class RunFolder:
 
     def config(self) -> ConfigDict:
         stored = self._stored()
-        return configuration.from_stored(
-            {k: v for k, v in stored.items() if k not in ("format_version", "fingerprints")}
-        )
+        return loading.from_stored({k: v for k, v in stored.items() if k not in ("format_version", "fingerprints")})
 
     def fingerprints(self) -> dict[str, str]:
         return self._stored()["fingerprints"]
@@ -82,10 +81,10 @@ class RunFolder:
             raise CaemError(f"{self.path} is a file. Give a folder as --workdir.")
         if not self.config_file.exists():
             return
-        old, new = (configuration.flatten(values.to_dict()) for values in (self.config(), config))
+        old, new = (loading.flatten(values.to_dict()) for values in (self.config(), config))
         changed = [key for key, value in self.fingerprints().items() if (fingerprints or {}).get(key, value) != value]
         keys = [key for key in new if old[key] != new[key] and key not in FREE_KEYS]
-        if changed or set(keys) - set(configuration.PATH_KEYS):
+        if changed or set(keys) - set(loading.PATH_KEYS):
             differences = [f"{key} ({old[key]!r} there, {new[key]!r} here)" for key in keys]
             differences += [f"the content of data.{name}" for name in changed]
             raise CaemError(

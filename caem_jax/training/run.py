@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from caem_jax import configuration, devices, files
-from caem_jax.data import check, positions, predictions
+from caem_jax import devices, files
+from caem_jax.config import loading
+from caem_jax.data import check, positions
 from caem_jax.errors import Diverged
 from caem_jax.evaluation import examples, results
 from caem_jax.evaluation.evaluator import Evaluator, validation_scores
@@ -17,6 +18,7 @@ from caem_jax.inputs.assembly import batch_settings
 from caem_jax.inputs.pipeline import TrainBatches
 from caem_jax.models.build import Params
 from caem_jax.models.saved import flat_weights
+from caem_jax.readers import predictions
 from caem_jax.storage.checkpoints import wait_for_all_processes
 from caem_jax.storage.model_folder import SavedModel, Sizes, save_model
 from caem_jax.storage.run_folder import RunFolder
@@ -58,10 +60,8 @@ def train_together(
     config: ConfigDict, folders: dict[int, files.PathLike], parent: SeedsFolder | None = None
 ) -> dict[int, Outcome]:
     """As `train_seeds`, with any run folder for each seed."""
-    config = configuration.with_absolute_paths(config)
-    runs = [
-        _Run(configuration.with_overrides(config, {"seed": seed}), RunFolder(path)) for seed, path in folders.items()
-    ]
+    config = loading.with_absolute_paths(config)
+    runs = [_Run(loading.with_overrides(config, {"seed": seed}), RunFolder(path)) for seed, path in folders.items()]
     for run in runs:
         run.folder.refuse_another_run(run.config)
     placement = devices.Placement(config.train.batch_size, config.train.shard_weights)

@@ -1,1 +1,1 @@
-"""Video decoding and the SigLIP encoders."""
+"""Reads and writes video files."""

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from caem_jax import files
-from caem_jax.data import durations, fields, layouts, text
-from caem_jax.data.layouts import Row, Window
-from caem_jax.data.tokens import tokenise
 from caem_jax.errors import CaemError, quoted
+from caem_jax.readers import durations, fields, layouts, text
+from caem_jax.readers.layouts import Row, Window
+from caem_jax.readers.tokens import tokenise
 
 DURATION_TOLERANCE = 0.05
 

@@ -10,10 +10,10 @@ import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files
+from caem_jax.encoders import siglip
+from caem_jax.encoders.pretrained import DEFAULT_MODEL, Pretrained
 from caem_jax.errors import import_extra
-from caem_jax.video import siglip
 from caem_jax.video.decode import FrameReader
-from caem_jax.video.pretrained import DEFAULT_MODEL, Pretrained
 
 
 class Extractor:

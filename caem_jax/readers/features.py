@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files
-from caem_jax.data import fields, text
 from caem_jax.errors import CaemError, some_of
+from caem_jax.readers import fields, text
 from caem_jax.storage import torch_file
 
 MAX_VALUES = 1 << 30

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from caem_jax import files
-from caem_jax.data import fields, layouts, table, text
 from caem_jax.errors import CaemError, quoted
+from caem_jax.readers import fields, layouts, table, text
 
 
 def is_durations_file(path: files.Path) -> bool:

@@ -11,11 +11,12 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from caem_jax import defaults, files
+from caem_jax import files
+from caem_jax.config import variants
 from caem_jax.errors import CaemError, quoted
 
 _CHOICES = {
-    "model.backbone": ("matcher", *defaults.BACKBONE_VARIANTS),
+    "model.backbone": ("matcher", *variants.BACKBONE_VARIANTS),
     "model.positions": ("absolute", "convolution", "none"),
     "model.dtype": ("float32", "bfloat16"),
     "model.precision": ("default", "high", "highest"),
@@ -40,7 +41,7 @@ PATH_KEYS = ("data.annotations", "data.durations", "data.features", "data.word_v
 
 
 def _bundled_configs() -> dict[str, pathlib.Path]:
-    package = pathlib.Path(__file__).parent
+    package = pathlib.Path(__file__).parent.parent
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.py"))}
 
@@ -64,12 +65,12 @@ def load_config(spec: str, overrides: Mapping[str, Any] | None = None) -> Config
             f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}. "
             "A config file defines get_config(variant); see configs/custom.py."
         ) from error
-    return with_overrides(defaults.base_config(), flatten(values) | dict(overrides or {}))
+    return with_overrides(variants.base_config(), flatten(values) | dict(overrides or {}))
 
 
 def from_stored(values: Mapping[str, Any]) -> ConfigDict:
     """A stored config. Keys added since it was written take their defaults."""
-    return with_overrides(defaults.base_config(), flatten(values))
+    return with_overrides(variants.base_config(), flatten(values))
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -81,7 +82,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
     """A checked copy of `config`. Text is converted to each key's type."""
-    known = flatten(defaults.base_config().to_dict())
+    known = flatten(variants.base_config().to_dict())
     config = copy.deepcopy(config)
     for key, value in overrides.items():
         if key not in known:

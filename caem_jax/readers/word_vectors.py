@@ -15,9 +15,9 @@ from jaxtyping import Float
 from tqdm import tqdm
 
 from caem_jax import files
-from caem_jax.data import text
-from caem_jax.data.tokens import tokenise
 from caem_jax.errors import CaemError, quoted, some_of
+from caem_jax.readers import text
+from caem_jax.readers.tokens import tokenise
 from caem_jax.storage import tensors
 
 

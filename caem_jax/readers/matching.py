@@ -7,10 +7,10 @@ import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from caem_jax.data import fields
-from caem_jax.data.annotations import Annotations, Query
-from caem_jax.data.predictions import Prediction
 from caem_jax.errors import CaemError, quoted
+from caem_jax.readers import fields
+from caem_jax.readers.annotations import Annotations, Query
+from caem_jax.readers.predictions import Prediction
 
 RESPELLING = 0.6  # Sentences less alike than this are different sentences.
 

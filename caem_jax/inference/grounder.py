@@ -11,11 +11,10 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from caem_jax import configuration, files
+from caem_jax import files
 from caem_jax.batch import Text, Video
-from caem_jax.data.features import as_rows
+from caem_jax.config import loading
 from caem_jax.data.sums import running_sums
-from caem_jax.data.tokens import tokenise
 from caem_jax.data.vocabulary import Sentences, padded_length
 from caem_jax.data.words import saved_vocabulary
 from caem_jax.errors import CaemError, quoted, some_of
@@ -23,6 +22,8 @@ from caem_jax.inputs import pooling
 from caem_jax.models.analysis import analyse_batch, attention_weights
 from caem_jax.models.counterfactual import fuse
 from caem_jax.models.saved import restore_model
+from caem_jax.readers.features import as_rows
+from caem_jax.readers.tokens import tokenise
 from caem_jax.spans import rank_moments, suppress
 from caem_jax.storage.model_folder import SavedModel, load_model
 
@@ -120,7 +121,7 @@ class Grounder:
 
     @functools.cached_property
     def _extractor(self) -> Any:
-        from caem_jax.video.extractor import Extractor
+        from caem_jax.encoders.extractor import Extractor
 
         return Extractor.from_description(self.saved.features["extractor"])
 
@@ -217,8 +218,8 @@ class Grounder:
 
 def with_inference_overrides(saved: SavedModel, overrides: Mapping[str, Any]) -> SavedModel:
     """Applies the overrides that need no retraining, and refuses the others."""
-    config = configuration.with_overrides(saved.config, overrides)
-    old, new = configuration.flatten(saved.config.to_dict()), configuration.flatten(config.to_dict())
+    config = loading.with_overrides(saved.config, overrides)
+    old, new = loading.flatten(saved.config.to_dict()), loading.flatten(config.to_dict())
     for key in overrides:
         if old[key] != new[key] and (not key.startswith(_CHANGEABLE) or key in _PART_OF_THE_MODEL):
             raise CaemError(

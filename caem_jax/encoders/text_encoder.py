@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Float
 from tqdm import tqdm
 
+from caem_jax.encoders import siglip
+from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.errors import import_extra
-from caem_jax.video import siglip
-from caem_jax.video.pretrained import Pretrained
 
 BATCH = 8
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)

@@ -7,10 +7,10 @@ import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files
-from caem_jax.data import fields, layouts, table, text
-from caem_jax.data.annotations import Query
-from caem_jax.data.fields import BadValue
 from caem_jax.errors import CaemError, quoted
+from caem_jax.readers import fields, layouts, table, text
+from caem_jax.readers.annotations import Query
+from caem_jax.readers.fields import BadValue
 
 
 class Prediction(NamedTuple):

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from caem_jax import files
-from caem_jax.data import fields, table, text
-from caem_jax.data.fields import BadValue
 from caem_jax.errors import CaemError, quoted
+from caem_jax.readers import fields, table, text
+from caem_jax.readers.fields import BadValue
 
 MAX_WORDS = 2_000
 Window = tuple[float, float]

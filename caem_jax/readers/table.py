@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from caem_jax import files
-from caem_jax.data import fields
-from caem_jax.data.text import MAX_LINE_CHARACTERS, numbered_lines
 from caem_jax.errors import CaemError, quoted
+from caem_jax.readers import fields
+from caem_jax.readers.text import MAX_LINE_CHARACTERS, numbered_lines
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 30

@@ -1,8 +1,8 @@
 """Reads a file of queries about one video."""
 
 from caem_jax import files
-from caem_jax.data import fields, layouts, table, text
 from caem_jax.errors import CaemError
+from caem_jax.readers import fields, layouts, table, text
 
 
 def read_queries(path: files.PathLike) -> list[str]:

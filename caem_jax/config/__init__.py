@@ -1,0 +1,1 @@
+"""Config keys, variants, loading, and the parts that a config names."""

@@ -1,0 +1,1 @@
+"""Pretrained encoders of sentences and of frames."""

@@ -1,0 +1,30 @@
+"""What the rest of the package asks of an encoder."""
+
+import abc
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+
+class EncodedSentences(NamedTuple):
+    """What a text encoder gives for b sentences of up to l tokens.
+
+    Attributes:
+        tokens: [b, l, e], each token's vector in its context.
+        mask: [b, l], true for a token and false for padding.
+        sentence: [b, s], one vector for each sentence.
+    """
+
+    tokens: Float[np.ndarray, "b l e"]
+    mask: Bool[np.ndarray, "b l"]
+    sentence: Float[np.ndarray, "b s"]
+
+
+class SentenceEncoder(abc.ABC):
+    """A frozen text encoder. Name a subclass in `data.text_encoder`; as a dataclass, its fields are its options."""
+
+    @abc.abstractmethod
+    def encode(self, sentences: Sequence[str]) -> EncodedSentences:
+        """Encodes any number of sentences. A sentence's vectors must not depend on the others."""

@@ -1,0 +1,1 @@
+"""Answers queries: proposes, fuses and ranks moments."""
