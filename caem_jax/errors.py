@@ -17,6 +17,10 @@ class CheckFailed(CaemError):
     exit_status = 1
 
 
+class CheckpointNotWritten(CaemError):
+    """The disk or the bucket refused a checkpoint."""
+
+
 class Diverged(CaemError):
     """The loss stopped being finite."""
 

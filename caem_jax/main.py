@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Sequence
 
 from caem_jax.commands import COMMANDS, arguments, process
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, CheckpointNotWritten
 
 logger = logging.getLogger("caem_jax")
 INTERRUPTED = 130
@@ -50,6 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             _dispatch(list(sys.argv[1:] if argv is None else argv))
         except CaemError as error:
+            if isinstance(error, CheckpointNotWritten):
+                process.hide_late_callbacks()
             logger.error("%s", error)
             return error.exit_status
         except BrokenPipeError:
@@ -68,7 +70,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run() -> None:
-    process.hide_late_callbacks()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A narrow locale must not lose a result.
     try:
