@@ -25,8 +25,9 @@ class Extractor:
         self.description = {"kind": "siglip", **self._pretrained.description, "rows_per_second": rate}
 
     @classmethod
-    def from_description(cls, description: dict[str, Any]) -> "Extractor":
-        return cls(description["model"], description["rows_per_second"], revision=description["revision"])
+    def from_description(cls, description: dict[str, Any], model: str | None = None) -> "Extractor":
+        """The extractor that `description` records. `model` is its folder's new place, if that has moved."""
+        return cls(model or description["model"], description["rows_per_second"], revision=description["revision"])
 
     @functools.cached_property
     def _weights(self) -> Any:

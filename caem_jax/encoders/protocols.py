@@ -2,10 +2,10 @@
 
 import abc
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, UInt8
 
 
 class EncodedSentences(NamedTuple):
@@ -28,3 +28,21 @@ class SentenceEncoder(abc.ABC):
     @abc.abstractmethod
     def encode(self, sentences: Sequence[str]) -> EncodedSentences:
         """Encodes any number of sentences. A sentence's vectors must not depend on the others."""
+
+
+class FrameEncoder(abc.ABC):
+    """A frozen image encoder, which turns each frame into one feature row.
+
+    Attributes:
+        width: The width of a row.
+    """
+
+    width: int
+
+    @abc.abstractmethod
+    def prepare(self, picture: Any) -> UInt8[np.ndarray, "s s 3"]:
+        """Resizes and crops an upright RGB `PIL.Image`. It runs on the thread that decodes."""
+
+    @abc.abstractmethod
+    def encode(self, frames: UInt8[np.ndarray, "b s s 3"]) -> Float[np.ndarray, "b d"]:
+        """Encodes prepared frames. A frame's row must not depend on the others."""

@@ -1,0 +1,84 @@
+"""The two towers of CLIP (Radford et al., 2021). X-CLIP's text tower is read as CLIP's."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float, UInt8
+
+from caem_jax.encoders.pretrained import Pretrained
+from caem_jax.encoders.text_tower import TextTower
+from caem_jax.encoders.transformer import Design, Weights, embed_patches, norm, pre_norm_layers, project
+from caem_jax.encoders.vision_tower import VisionTower
+
+_TEXT_DESIGN = Design(heads=8, epsilon=1e-5, activation="quick_gelu")
+_VISION_DESIGN = _TEXT_DESIGN._replace(heads=12)
+_WIDTH = 512
+_PIXELS = {"image_mean": (0.48145466, 0.4578275, 0.40821073), "image_std": (0.26862954, 0.26130258, 0.27577711)}
+
+
+@functools.partial(jax.jit, static_argnames="design")
+def _encode_text(
+    weights: Weights, embedded: Float[Array, "b n h"], mask: Bool[Array, "b n"], design: Design
+) -> tuple[Float[Array, "b n h"], Float[Array, "b s"]]:
+    """A token sees only those before it, so padding changes nothing, and the end token sums up the sentence."""
+    x = embedded + weights["embeddings.position_embedding.weight"][None, : mask.shape[1]]
+    x = norm(weights, "final_layer_norm", pre_norm_layers(weights["layers"], x, design, causal=True), design)
+    end = jnp.take_along_axis(x, mask.sum(axis=1)[:, None, None] - 1, axis=1)
+    return x, project(end, weights["projection"])[:, 0]
+
+
+@functools.partial(jax.jit, static_argnames="design")
+def _encode_images(weights: Weights, images: UInt8[Array, "b s s 3"], design: Design) -> Float[Array, "b d"]:
+    patches = embed_patches(weights, (images / 255 - weights["image_mean"]) / weights["image_std"])
+    first = jnp.broadcast_to(weights["embeddings.class_embedding"], (len(images), 1, patches.shape[-1]))
+    x = jnp.concatenate([first, patches], axis=1) + weights["embeddings.position_embedding.weight"][None]
+    x = pre_norm_layers(weights["layers"], norm(weights, "pre_layrnorm", x, design), design)  # So it is spelt there.
+    return project(norm(weights, "post_layernorm", x[:, :1], design), weights["projection"])[:, 0]
+
+
+class ClipText(TextTower):
+    def __init__(self, pretrained: Pretrained) -> None:
+        super().__init__(pretrained)
+        config = pretrained.tower_config("text")
+        self._design = _TEXT_DESIGN.updated(config)
+        self.width = pretrained.config.get("projection_dim", _WIDTH)
+        self.token_width = config.get("hidden_size", _WIDTH)
+        self.length = config.get("max_position_embeddings", 77)
+
+    def _read_weights(self) -> Weights:
+        return super()._read_weights() | {"projection": self._pretrained.tensor("text_projection.weight")}
+
+    def _apply(
+        self, embedded: Float[Array, "b n h"], mask: Bool[Array, "b n"]
+    ) -> tuple[Float[Array, "b n h"], Float[Array, "b s"]]:
+        return _encode_text(self._weights, embedded, mask, self._design)
+
+
+class ClipVision(VisionTower):
+    """Sees the square in the middle of the frame."""
+
+    def __init__(self, pretrained: Pretrained, dtype: str | None = None) -> None:
+        super().__init__(pretrained, dtype)
+        config = pretrained.tower_config("vision")
+        self._design = _VISION_DESIGN.updated(config)
+        self._side, self.width = config.get("image_size", 224), pretrained.config.get("projection_dim", _WIDTH)
+
+    def prepare(self, picture: Any) -> UInt8[np.ndarray, "s s 3"]:
+        width, height = (length * self._side // min(picture.size) for length in picture.size)
+        left, top = (width - self._side) // 2, (height - self._side) // 2
+        resized = picture.resize((width, height), self._resample)
+        return np.asarray(resized.crop((left, top, left + self._side, top + self._side)))
+
+    def _read_weights(self) -> Weights:
+        pixels = {
+            name: np.array(self._preprocessing.get(name, usual), np.float32).reshape(1, 1, 1, -1)
+            for name, usual in _PIXELS.items()
+        }
+        return super()._read_weights() | pixels | {"projection": self._pretrained.tensor("visual_projection.weight")}
+
+    def _apply(self, frames: UInt8[Array, "b s s 3"]) -> Float[Array, "b d"]:
+        return _encode_images(self._weights, frames, self._design)

@@ -1,0 +1,61 @@
+"""Downloads a checkpoint from the Hugging Face hub, or finds it in the hub's cache."""
+
+import contextlib
+import logging
+import pathlib
+from collections.abc import Iterator
+from typing import Any
+
+from caem_jax.errors import CaemError, import_extra
+
+logger = logging.getLogger(__name__)
+
+# In order of preference. OpenAI's first CLIP models were published in PyTorch's format alone.
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_SMALL_FILES = [
+    "config.json",
+    "preprocessor_config.json",
+    "spiece.model",
+    "tokenizer.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "1_Pooling/config.json",
+]
+
+
+@contextlib.contextmanager
+def _client(model: str) -> Iterator[Any]:
+    hub = import_extra("huggingface_hub", "video", f"Downloading {model}")
+    try:
+        yield hub
+    except Exception as error:  # The hub's client has no one base class for its errors.
+        reason = " ".join(str(error).split())[:200]
+        raise CaemError(
+            f"Could not download {model} ({reason}). Check the name and the network. Or run "
+            f"`hf download {model} --local-dir FOLDER` where the hub can be reached, and give that folder "
+            "in place of the name."
+        ) from error
+
+
+def cached_file(model: str, name: str, revision: str | None) -> pathlib.Path:
+    """One file in its snapshot folder, which is named after the commit. A cached file of a commit needs no network."""
+    with _client(model) as hub:
+        return pathlib.Path(hub.hf_hub_download(model, name, revision=revision))
+
+
+def download_rest(model: str, snapshot: pathlib.Path) -> None:
+    """Completes a snapshot folder. The weights come last, so a folder that has them has everything it needs."""
+    has_weights = any((snapshot / name).is_file() for name in WEIGHT_FILES)
+    has_tokenizer = (snapshot / "tokenizer.json").is_file() or (snapshot / "spiece.model").is_file()
+    if has_weights and has_tokenizer:
+        return
+    with _client(model) as hub:
+        listing = hub.model_info(model, revision=snapshot.name)
+        offered = {file.rfilename for file in listing.siblings}
+        weights = next((name for name in WEIGHT_FILES if name in offered), WEIGHT_FILES[0])
+        if not has_weights:
+            size = hub.get_hf_file_metadata(hub.hf_hub_url(model, weights, revision=snapshot.name)).size
+            licence = getattr(listing.card_data, "license", None) or "none stated"
+            logger.info("Downloading %s once: %.2g GB, licence %s.", model, size / 1e9, licence)
+        for name in [*(name for name in _SMALL_FILES if name in offered), weights]:
+            hub.hf_hub_download(model, name, revision=snapshot.name)

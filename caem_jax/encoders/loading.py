@@ -1,0 +1,42 @@
+"""Chooses the tower that reads a checkpoint."""
+
+from caem_jax.encoders.bert import BertText
+from caem_jax.encoders.clip import ClipText, ClipVision
+from caem_jax.encoders.pretrained import DEFAULT_MODEL, Pretrained
+from caem_jax.encoders.siglip import SiglipText, SiglipVision
+from caem_jax.encoders.siglip2 import Siglip2Text
+from caem_jax.encoders.text_tower import TextTower
+from caem_jax.encoders.vision_tower import VisionTower
+from caem_jax.errors import CaemError
+
+
+def load_text_encoder(model: str, revision: str | None = None) -> TextTower:
+    """The text tower of a CLIP, X-CLIP, SigLIP, SigLIP 2 or BERT-like model.
+
+    Args:
+        model: A name on the Hugging Face hub, or a folder.
+        revision: The hub commit or the folder's checksum, from an earlier `description`. A folder may have moved since.
+    """
+    return text_tower(Pretrained(model, revision))
+
+
+def load_frame_encoder(model: str, revision: str | None = None, dtype: str | None = None) -> VisionTower:
+    """The vision tower of a CLIP, SigLIP or SigLIP 2 model. `dtype` is as in `VisionTower`."""
+    return vision_tower(Pretrained(model, revision), dtype)
+
+
+def text_tower(pretrained: Pretrained) -> TextTower:
+    if pretrained.family == "siglip":
+        # Only the tokenizer's file tells the two generations apart.
+        return SiglipText(pretrained) if pretrained.has("spiece.model") else Siglip2Text(pretrained)
+    return ClipText(pretrained) if pretrained.family == "clip" else BertText(pretrained)
+
+
+def vision_tower(pretrained: Pretrained, dtype: str | None = None) -> VisionTower:
+    kind = pretrained.config["model_type"]
+    if kind not in ("clip", "siglip"):
+        raise CaemError(
+            f"{pretrained.description['model']} ({kind}) can encode text here, but not frames. "
+            f"Give a CLIP, SigLIP or SigLIP 2 model of a fixed resolution, such as {DEFAULT_MODEL}."
+        )
+    return ClipVision(pretrained, dtype) if kind == "clip" else SiglipVision(pretrained, dtype)

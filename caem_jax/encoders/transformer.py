@@ -1,0 +1,89 @@
+"""The layers that the towers share, as pure functions of weights under their published names."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float
+
+from caem_jax.errors import CaemError
+
+Weights = dict[str, Any]
+
+_ACTIVATIONS = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+    "relu": jax.nn.relu,
+}
+
+
+class Design(NamedTuple):
+    """What the weights' shapes do not tell of a tower."""
+
+    heads: int
+    epsilon: float
+    activation: str
+
+    def updated(self, config: dict[str, Any]) -> "Design":
+        """With the values of a config.json, which leaves out those that are its family's default."""
+        activation = config.get("hidden_act", self.activation)
+        if activation not in _ACTIVATIONS:
+            raise CaemError(f"The encoder uses the activation {activation}. Give one with {', '.join(_ACTIVATIONS)}.")
+        return Design(
+            config.get("num_attention_heads", self.heads), config.get("layer_norm_eps", self.epsilon), activation
+        )
+
+
+def dense(weights: Weights, name: str, x: Float[Array, "b n i"]) -> Float[Array, "b n o"]:
+    return project(x, weights[f"{name}.weight"]) + weights[f"{name}.bias"][None, None]
+
+
+def project(x: Float[Array, "b n i"], kernel: Any) -> Float[Array, "b n o"]:
+    """The product runs in the kernel's type. Its sum, like everything between products, stays float32."""
+    return jnp.einsum("bni,oi->bno", x.astype(kernel.dtype), kernel, preferred_element_type=jnp.float32)
+
+
+def norm(weights: Weights, name: str, x: Float[Array, "b n h"], design: Design) -> Float[Array, "b n h"]:
+    standard = jax.nn.standardize(x, variance=x.var(axis=-1, keepdims=True), epsilon=design.epsilon)
+    return standard * weights[f"{name}.weight"][None, None] + weights[f"{name}.bias"][None, None]
+
+
+def mlp(weights: Weights, name: str, x: Float[Array, "b n h"], design: Design) -> Float[Array, "b n h"]:
+    return dense(weights, f"{name}.fc2", _ACTIVATIONS[design.activation](dense(weights, f"{name}.fc1", x)))
+
+
+def attend(q: Array, k: Array, v: Array, design: Design, mask: Array | None = None, causal: bool = False) -> Array:
+    q_heads, k_heads, v_heads = (x.reshape(*x.shape[:2], design.heads, -1) for x in (q, k, v))
+    visible = None if mask is None else mask[:, None, None]
+    return jax.nn.dot_product_attention(q_heads, k_heads, v_heads, mask=visible, is_causal=causal).reshape(q.shape)
+
+
+def self_attention(
+    weights: Weights, x: Float[Array, "b n h"], design: Design, mask: Bool[Array, "b n"] | None, causal: bool
+) -> Float[Array, "b n h"]:
+    q, k, v = (dense(weights, f"self_attn.{name}_proj", x) for name in "qkv")
+    return dense(weights, "self_attn.out_proj", attend(q, k, v, design, mask, causal))
+
+
+def pre_norm_layers(
+    layers: Weights, x: Float[Array, "b n h"], design: Design, causal: bool = False
+) -> Float[Array, "b n h"]:
+    """The encoder of CLIP and SigLIP, whose layers normalise their input."""
+
+    def layer(x: Array, weights: Weights) -> tuple[Array, None]:
+        x += self_attention(weights, norm(weights, "layer_norm1", x, design), design, None, causal)
+        return x + mlp(weights, "mlp", norm(weights, "layer_norm2", x, design), design), None
+
+    return jax.lax.scan(layer, x, layers)[0]
+
+
+def embed_patches(weights: Weights, pixels: Float[Array, "b s s 3"]) -> Float[Array, "b n h"]:
+    kernel = weights["embeddings.patch_embedding.weight"]
+    batch, patch = len(pixels), kernel.shape[-1]
+    across = pixels.shape[1] // patch
+    grid = pixels[:, : across * patch, : across * patch].reshape(batch, across, patch, across, patch, 3)
+    return project(grid.transpose(0, 1, 3, 5, 2, 4).reshape(batch, across**2, -1), kernel.reshape(len(kernel), -1))
