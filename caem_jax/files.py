@@ -23,7 +23,14 @@ def is_remote(path: PathLike) -> bool:
 
 
 def absolute(path: PathLike) -> Path:
-    return Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+    if not is_remote(path):
+        return Path(os.path.abspath(os.path.expanduser(path)))
+    import fsspec.config
+
+    # gcsfs would keep each listing for ever, and so miss what other hosts and TensorStore write.
+    # It reads this setting when the first gs:// path is used.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    return Path(path)
 
 
 def path_list(value: str) -> list[Path]:
@@ -41,6 +48,33 @@ def data_dir() -> Path:
 def visible_files(folder: Path) -> list[Path]:
     """A folder's entries by name, without hidden ones and office lock files."""
     return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$")))
+
+
+def size(path: Path) -> int:
+    """A file's bytes. `Path.stat` also looks up a local file's owner, who may have no name in a container."""
+    return path.stat().length if is_remote(path) else os.path.getsize(path)
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    """Every file at any depth. `Path.walk` drops the gs:// from a bucket's paths."""
+    for entry in sorted(folder.iterdir()):
+        if entry.is_dir():
+            yield from files_under(entry)
+        else:
+            yield entry
+
+
+def move_folder(source: Path, target: Path) -> None:
+    """A bucket cannot rename a folder, so there all its files are copied before any is deleted."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if not is_remote(source):
+        source.rename(target)
+        return
+    for path in files_under(source):
+        copy = target / path.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        path.copy(copy)
+    source.rmtree()
 
 
 def signature(path: Path) -> tuple[Any, ...]:

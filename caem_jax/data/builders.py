@@ -2,10 +2,10 @@
 
 import collections
 import contextlib
-import functools
 import io
 import logging
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,10 +23,13 @@ from caem_jax.readers.annotations import Query
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = "1.0.0"
-SHARD_BYTES = 128 << 20  # TFDS holds one shard in memory while it writes it.
+SHARD_BYTES = 128 << 20
+_WRITTEN_LAST = "dataset_info.json"  # A folder that has it is whole.
 
-# Every new builder would otherwise ask Google Storage for its metadata.
-tfds.core.utils.gcs_utils._is_gcs_disabled = True
+
+class _OfflineInfo(tfds.core.DatasetInfo):
+    def initialize_from_bucket(self) -> None:
+        """Every new builder would otherwise ask Google Storage for its metadata."""
 
 
 def _by_video(queries: list[Query]) -> dict[str, list[Query]]:
@@ -36,18 +39,18 @@ def _by_video(queries: list[Query]) -> dict[str, list[Query]]:
     return grouped
 
 
-class CaemCustom(tfds.core.dataset_builder.ShardBasedBuilder):
+class CaemCustom(tfds.core.dataset_builder.FileReaderBuilder):
     """Queries and running sums of video features. The config's name is a fingerprint of the sources."""
 
     VERSION = tfds.core.Version(FORMAT_VERSION)
 
-    def __init__(self, corpus: Corpus) -> None:
+    def __init__(self, corpus: Corpus, data_dir: files.PathLike | None = None) -> None:
         self._corpus = corpus
         videos = {split: list(_by_video(queries)) for split, queries in corpus.splits.items()}
         config = tfds.core.BuilderConfig(
             name="sources_" + files.digest([corpus.fingerprints(), corpus.config.data.center, videos])
         )
-        super().__init__(data_dir=files.data_dir(), config=config, file_format="array_record")
+        super().__init__(data_dir=data_dir or files.data_dir(), config=config, file_format="array_record")
 
     def _info(self) -> tfds.core.DatasetInfo:
         def matrix(width: int) -> tfds.features.Tensor:
@@ -61,34 +64,45 @@ class CaemCustom(tfds.core.dataset_builder.ShardBasedBuilder):
             "moments": matrix(2),
         }
         title = sources.benchmark_of(self._corpus.config).title
-        return tfds.core.DatasetInfo(
+        return _OfflineInfo(
             builder=self,
             description=f"Temporal sentence grounding on {title}, with {self._corpus.features.name}.",
             features=tfds.features.FeaturesDict(features),
             disable_shuffling=True,
         )
 
-    def _shard_iterators_per_split(self, dl_manager: Any) -> dict[str, list[Callable[[], Iterator[Any]]]]:
-        scan, by_split = self._corpus.scan, {}
+    def _download_and_prepare(self, dl_manager: Any, download_config: Any = None) -> None:
+        """As TFDS's ShardBasedBuilder, which fails if the user has no name, as in many containers."""
+        writer, splits = tfds.core.ExampleWriter(self.info.file_format), []
         for split, queries in self._corpus.splits.items():
-            shards, written = collections.defaultdict(list), 0
-            for video, own in _by_video(queries).items():
-                shards[written // SHARD_BYTES].append(own)
-                written += 4 * scan.width * (scan.rows[video] + 1)
-            by_split[split] = [functools.partial(self._records, shard) for shard in shards.values()]
-        return by_split  # type: ignore[return-value]
+            template = tfds.core.ShardedFileTemplate(
+                data_dir=self.data_path, dataset_name=self.name, split=split, filetype_suffix="array_record"
+            )
+            shards = self._shards(queries)
+            paths = template.sharded_filepaths(len(shards))
+            for path, videos in zip(paths, shards, strict=True):
+                writer.write(path, enumerate(map(self._record, videos)))
+            splits.append(tfds.core.SplitInfo(split, list(map(len, shards)), sum(map(files.size, paths)), template))
+        self.info.set_splits(tfds.core.SplitDict(splits))
 
-    def _records(self, videos: list[list[Query]]) -> Iterator[tuple[int, dict[str, Any]]]:
-        for index, queries in enumerate(videos):
-            rows = self._corpus.features.read(queries[0].video)
-            record = {
-                "video": queries[0].video,
-                "duration": queries[0].duration,
-                "running_sums": running_sums(rows, self._corpus.config.data.center),
-                "sentences": [query.sentence for query in queries],
-                "moments": np.array([q.windows[0] if q.windows else (np.nan, np.nan) for q in queries], np.float32),
-            }
-            yield index, record
+    def _shards(self, queries: list[Query]) -> list[list[list[Query]]]:
+        """For each shard, the queries of each of its videos."""
+        scan, shards, written = self._corpus.scan, collections.defaultdict(list), 0
+        for video, own in _by_video(queries).items():
+            shards[written // SHARD_BYTES].append(own)
+            written += 4 * scan.width * (scan.rows[video] + 1)
+        return list(shards.values())
+
+    def _record(self, queries: list[Query]) -> bytes:
+        rows = self._corpus.features.read(queries[0].video)
+        record = {
+            "video": queries[0].video,
+            "duration": queries[0].duration,
+            "running_sums": running_sums(rows, self._corpus.config.data.center),
+            "sentences": [query.sentence for query in queries],
+            "moments": np.array([q.windows[0] if q.windows else (np.nan, np.nan) for q in queries], np.float32),
+        }
+        return self.info.features.serialize_example(record)
 
 
 class CaemCharadesCd(CaemCustom):
@@ -107,32 +121,38 @@ class CaemAnetCg(CaemCustom):
     """ActivityNet-CG (Li et al.)."""
 
 
-_BUILDERS = {
-    "charades_cd": CaemCharadesCd,
-    "anet_cd": CaemAnetCd,
-    "charades_cg": CaemCharadesCg,
-    "anet_cg": CaemAnetCg,
-}
+def _build(builder: CaemCustom) -> None:
+    with contextlib.redirect_stdout(io.StringIO()):  # TFDS prints its progress there.
+        builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+
+
+def _build_and_upload(kind: type[CaemCustom], corpus: Corpus, folder: files.Path) -> None:
+    """ArrayRecord reads from a bucket, but cannot write to one."""
+    with tempfile.TemporaryDirectory(prefix="caem_") as scratch:
+        _build(builder := kind(corpus, scratch))
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in sorted(builder.data_path.iterdir(), key=lambda path: path.name == _WRITTEN_LAST):
+            path.copy(folder / path.name, overwrite=True)
 
 
 def prepare(corpus: Corpus) -> files.Path:
     """Builds the data set unless these very sources have been built, and returns its folder."""
-    kind = _BUILDERS.get(corpus.config.data.benchmark, CaemCustom)
+    name = f"caem_{corpus.config.data.benchmark}"
+    kind = next((kind for kind in CaemCustom.__subclasses__() if kind.name == name), CaemCustom)
     folder = files.Path(kind(corpus).data_dir)
     with files.locked(folder.parent.with_name(f".{folder.parent.name}.lock")):
-        if not (folder / "dataset_info.json").exists():
+        if not (folder / _WRITTEN_LAST).exists():
             logger.info("Preparing %s videos in %s", f"{len(corpus.scan.rows):,}", folder)
             for leftover in folder.parent.glob("incomplete.*"):
                 leftover.rmtree()
             try:
-                with contextlib.redirect_stdout(io.StringIO()):  # TFDS prints its progress there.
-                    kind(corpus).download_and_prepare(
-                        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
-                    )
+                if files.is_remote(folder):
+                    _build_and_upload(kind, corpus, folder)
+                else:
+                    _build(kind(corpus))
             except RuntimeError as error:
-                raise CaemError(
-                    f"Could not write {folder} ({error}). Free some space, or set TFDS_DATA_DIR."
-                ) from error
+                variable = "TMPDIR, where it is built first" if files.is_remote(folder) else "TFDS_DATA_DIR"
+                raise CaemError(f"Could not write {folder} ({error}). Free some space, or set {variable}.") from error
     return folder
 
 

@@ -58,9 +58,9 @@ def _copy(url: str, target: files.Path) -> None:
 
 def checksum(remote: Remote, path: files.Path) -> str:
     """The file's checksum of the kind that `remote` pins."""
-    digest = hashlib.sha256() if remote.sha256 else hashlib.sha1(b"blob %d\0" % path.stat().length)
-    digest.update(path.read_bytes())
-    return digest.hexdigest()
+    start = hashlib.sha256() if remote.sha256 else hashlib.sha1(b"blob %d\0" % files.size(path))
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: start).hexdigest()  # type: ignore[arg-type]
 
 
 def _verify(remote: Remote, path: files.Path) -> None:

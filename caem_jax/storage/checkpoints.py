@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -11,12 +12,29 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 
 from caem_jax import files
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, CheckpointNotWritten
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 DAY = 24 * 3600
+# What TensorStore reports for a file that is missing, cut short or overwritten.
+_DAMAGE_STATUSES = ("DATA_LOSS", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "NOT_FOUND", "OUT_OF_RANGE")
+
+
+class _Damaged(CaemError):
+    """The checkpoint's own files are at fault, so reading it again cannot help."""
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    return _first_cause(error.__cause__) if error.__cause__ else error
+
+
+def _shows_damage(error: BaseException) -> bool:
+    """Whether a file is missing or cannot be parsed. A timeout, or a lack of memory or permission, shows neither."""
+    if isinstance(error, ValueError) and (status := re.match(r"([A-Z_]+): ", str(error))):
+        return status[1] in _DAMAGE_STATUSES
+    return isinstance(error, FileNotFoundError | KeyError | TypeError | ValueError)
 
 
 def wait_for_all_processes(name: str) -> None:
@@ -59,7 +77,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         except (OSError, ValueError) as error:
             # TensorStore gives a chain of paths, then the system's reason, then details in brackets.
             reason = getattr(error, "strerror", None) or str(error).split(" [")[0].rsplit(": ", 1)[-1]
-            raise CaemError(
+            raise CheckpointNotWritten(
                 f"Could not write a checkpoint in {self._folder} ({reason}). Earlier ones are kept. "
                 "Free some space, and run the same command to resume."
             ) from error
@@ -79,15 +97,24 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
 
     def restore(self, step: int, target: Any) -> tuple[Any, dict[str, Any]]:
         """`target` gives shapes and shardings, so any topology can read any checkpoint."""
-        record = files.read_versioned_json(self._folder / str(step) / "record" / "metadata", FORMAT_VERSION)
+        folder = self._folder / str(step)
         try:
-            arrays = self._manager.restore(step, args=ocp.args.Composite(arrays=ocp.args.StandardRestore(target)))[
-                "arrays"
-            ]
+            record = files.read_versioned_json(folder / "record" / "metadata", FORMAT_VERSION)
+            items = ocp.args.Composite(arrays=ocp.args.StandardRestore(target))
+            arrays = self._manager.restore(step, args=items)["arrays"]
             if int(jax.device_get(_checksum(arrays))) != record["checksum"]:
                 raise ValueError("its checksum does not match")
         except Exception as error:
-            raise CaemError(f"{self._folder / str(step)} is damaged ({str(error)[:200]}). Use another step.") from error
+            cause = _first_cause(error)
+            reason = str(cause)[:200] or type(cause).__name__
+            if isinstance(cause, CaemError):  # A newer release wrote it.
+                raise
+            if _shows_damage(cause):
+                raise _Damaged(f"{folder} is damaged ({reason}). Use another step.") from error
+            raise CaemError(
+                f"Could not read {folder} ({reason}). It is left as it is. "
+                "Check the free memory, the permissions and the network, and run the same command again."
+            ) from error
         return arrays, record
 
     def restore_newest(self, target: Any) -> tuple[Any, dict[str, Any]] | None:
@@ -96,7 +123,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         for step in reversed(steps):
             try:
                 restored = self.restore(step, target)
-            except (CaemError, OSError):
+            except _Damaged:
                 damaged.append(step)
                 continue
             if damaged:
@@ -118,7 +145,6 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
                 aside,
                 good,
             )
-            aside.mkdir(exist_ok=True)
-            (self._folder / str(step)).rename(aside / f"{step}_{uuid.uuid4().hex[:6]}")
+            files.move_folder(self._folder / str(step), aside / f"{step}_{uuid.uuid4().hex[:6]}")
         wait_for_all_processes("damage_moved")
         self._manager.reload()
