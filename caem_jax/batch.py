@@ -6,7 +6,7 @@ Axes: v views of a video (one a branch), b batch, t tokens, l words, k masked wo
 import dataclasses
 from typing import Any, Literal, NamedTuple
 
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Integer
 
 CHARACTERS_PER_WORD = 16
 ALPHABET_SIZE = 256
@@ -14,12 +14,13 @@ ALPHABET_SIZE = 256
 
 @dataclasses.dataclass(frozen=True)
 class Sampling:
-    """How a backbone wants feature rows pooled into `tokens` tokens.
+    """How a backbone wants feature rows pooled into tokens.
 
-    instants: token k is the mean around the instant k / (tokens - 1).
-    release: the same instants, through the authors' bins.
-    clips: equal parts of the video.
-    padded: one token a row, and equal parts only when the rows are too many.
+    Attributes:
+        kind: With "clips", tokens are equal parts of the video. With "padded", each row is a token, and parts are
+            pooled only when the rows are too many. With "instants", token k is the mean around the instant
+            k / (tokens - 1), and "release" reaches the same instants through the authors' bins.
+        tokens: How many tokens a video has, padding included.
     """
 
     kind: Literal["instants", "release", "clips", "padded"]
@@ -27,23 +28,49 @@ class Sampling:
 
 
 class Video(NamedTuple):
+    """The videos that an encoder reads.
+
+    Attributes:
+        tokens: [b, t, d], means of unit-length feature rows.
+        length: [b], how many tokens are not padding.
+    """
+
     tokens: Float[Any, "*v b t d"]
     length: Int[Any, "*v b"]
 
 
 class Text(NamedTuple):
+    """The queries that an encoder reads.
+
+    Attributes:
+        vectors: [b, l, e], padded with zeros. For whole sentences, place 0 holds the sentence's vector.
+        length: [b], how many places are not padding.
+        characters: [b, l, 16], each word's UTF-8 bytes, padded with 0.
+        masked: [b, k], the places of the words to hide for a masked-word loss, padded with -1.
+    """
+
     vectors: Float[Any, "b l e"]
     length: Int[Any, " b"]
-    characters: Int[Any, "b l n"]  # UTF-8 bytes; 0 pads
-    masked: Int[Any, "b k"]  # places of the words to hide; -1 pads
+    characters: Integer[Any, "b l n"]
+    masked: Int[Any, "b k"]
 
 
 class Labels(NamedTuple):
+    """The truth about a batch. Where it covers all branches, `moment` and `weight` have a leading axis v.
+
+    Attributes:
+        moment: [b, 2], start and end as fractions of the video that the branch saw.
+        weight: [b], each example's weight, which the trainer applies.
+        video_id: [b], equal for examples of one video.
+        event_id: [b], equal for examples of one moment in one video.
+        word_class: [b, k], the class of each masked word, padded with -1.
+    """
+
     moment: Float[Any, "*v b 2"]
     weight: Float[Any, "*v b"]
     video_id: Int[Any, " b"]
     event_id: Int[Any, " b"]
-    word_class: Int[Any, "b k"]  # of each masked word; -1 pads
+    word_class: Int[Any, "b k"]
 
 
 class Batch(NamedTuple):

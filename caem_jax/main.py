@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from caem_jax.commands import COMMANDS, arguments, process
 from caem_jax.errors import CaemError, CheckpointNotWritten
+from caem_jax.version import __version__
 
 logger = logging.getLogger("caem_jax")
 INTERRUPTED = 130
@@ -23,7 +24,7 @@ def _overview() -> str:
             "",
             *lines,
             "",
-            "`caem COMMAND --help` lists its flags.",
+            "`caem COMMAND --help` lists its flags, and `caem --version` gives the version.",
         ]
     )
 
@@ -32,6 +33,9 @@ def _dispatch(argv: list[str]) -> None:
     if not argv or argv[0] in ("-h", "--help", "help"):
         print(_overview())
         return
+    if argv[0] == "--version":
+        print(f"caem-jax {__version__}")
+        return
     name, rest = ("train", argv) if argv[0].startswith("-") else (argv[0], argv[1:])
     if name not in COMMANDS:
         raise CaemError(f"There is no command {name!r}. Choose among {', '.join(COMMANDS)}.")
@@ -39,16 +43,17 @@ def _dispatch(argv: list[str]) -> None:
     parser = arguments.Parser(name, COMMANDS[name])
     command.define(parser)
     if "--help" in rest or "-h" in rest:
-        print(parser.help())
+        print(parser.help(rest))
         return
     command.run(parser.parse(rest))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
-    with process.messages_to_stderr():
+    words = list(sys.argv[1:] if argv is None else argv)
+    with process.messages_to_stderr(verbose="--verbose" in words):
         try:
-            _dispatch(list(sys.argv[1:] if argv is None else argv))
+            _dispatch(words)
         except CaemError as error:
             if isinstance(error, CheckpointNotWritten):
                 process.hide_late_callbacks()
@@ -57,6 +62,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         except BrokenPipeError:
             return 0
         except OSError as error:
+            if (parts := sys.modules.get("caem_jax.config.parts")) and parts.came_through_users_code(error):
+                raise
             logger.error(
                 "%s: %s. Check the path, its permissions and the free space.",
                 error.filename or "A file",

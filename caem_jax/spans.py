@@ -9,7 +9,15 @@ AnyArray = TypeVar("AnyArray", bound=Any)
 
 
 def span_iou(a: AnyArray, b: AnyArray) -> AnyArray:
-    """Overlap over union of [*n 2] NumPy or JAX spans; 0 where they are disjoint or reversed."""
+    """The overlap of spans over their union, which is 0 where they are disjoint or reversed.
+
+    Args:
+        a: [..., 2], starts and ends, in NumPy or JAX.
+        b: [..., 2], which broadcasts with `a`.
+
+    Returns:
+        [...], from 0 to 1.
+    """
     xp = (b if isinstance(a, np.ndarray) else a).__array_namespace__()  # JAX's, if either is JAX's
     overlap = xp.minimum(a[..., 1], b[..., 1]) - xp.maximum(a[..., 0], b[..., 0])
     hull = xp.maximum(a[..., 1], b[..., 1]) - xp.minimum(a[..., 0], b[..., 0])

@@ -1,7 +1,15 @@
+import importlib.metadata
 import os
 
 # Before JAX loads: stay on the CPU, and ask no cloud service anything.
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", JAX_NUMPY_RANK_PROMOTION="raise")
+# Tests spend their time compiling tiny programs, and these flags cut that to a quarter. XLA aborts at a flag that it
+# does not know, so the second is given only to the release that CI pins.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0"
+    + (" --xla_cpu_use_fusion_emitters=false" if importlib.metadata.version("jaxlib").startswith("0.10.") else ""),
+)
 
 import pathlib
 

@@ -1,5 +1,6 @@
 import json
 import pathlib
+import re
 
 import h5py
 import numpy as np
@@ -29,6 +30,10 @@ TINY = {
 
 def flags(overrides):
     return [f"--config.{key}={value}" for key, value in overrides.items()]
+
+
+def example_blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text())
 
 
 def tiny_config(variant="", overrides=None):

@@ -1,11 +1,8 @@
-import re
-
 import pytest
 from helpers import ROOT
 
 from caem_jax.commands import COMMANDS
-from caem_jax.config import variants
-from caem_jax.config.loading import flatten, load_config
+from caem_jax.config.loading import load_config
 from caem_jax.errors import CaemError, import_extra
 
 
@@ -36,11 +33,6 @@ def test_robust_is_a_variant_that_leaves_the_papers_values_alone():
     assert load_config("demo:robust").name == "demo:robust" and load_config("demo:robust").model.clips == 16
 
 
-def test_every_key_is_documented():
-    documented = set(re.findall(r"`([\w.]+)`", (ROOT / "docs" / "configuration.md").read_text()))
-    assert set(flatten(variants.base_config().to_dict())) <= documented
-
-
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
@@ -69,7 +61,7 @@ def test_mistakes_get_one_message(caem, argv, message):
 def test_a_misspelt_key_in_a_config_file_is_named(write):
     path = write(
         "mine.py",
-        "from caem_jax import defaults\ndef get_config():\n  c = variants.base_config()\n  c.model.hiden = "
+        "from caem_jax import defaults\ndef get_config():\n  c = defaults.base_config()\n  c.model.hiden = "
         "3\n  return c",
     )
     with pytest.raises(CaemError, match=r"(?s)mine.py, line 4.*hiden"):

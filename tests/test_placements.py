@@ -14,6 +14,7 @@ from caem_jax.batch import Sampling
 from caem_jax.data.sums import running_sums
 from caem_jax.errors import DoesNotFit
 from caem_jax.inputs import resident, tca
+from caem_jax.inputs.augmentation import RULES, counterfactuals
 from caem_jax.inputs.feeds import DeviceFeed
 from caem_jax.inputs.pooling import pool_cuts
 from caem_jax.inputs.resident import DeviceStore
@@ -52,7 +53,7 @@ moments = st.tuples(fractions, fractions).map(sorted).filter(lambda moment: mome
 @example("paper", [0.0, 1.0], 1e-9, [0.0, 1.0], (0, 7))  # a long video, squeezed into no time
 @example("release", [0.1, 0.3], 0.5, [0.0, 1.0], (6, 0))
 def test_both_placements_pool_the_same_tokens(sampling, rule, moment, amount, other, pair):
-    edits, applies = tca.counterfactuals(rule, np.array([moment]), np.array([amount]), np.array([other]))
+    edits, applies = counterfactuals(RULES[rule](), np.array([moment]), np.array([[amount]]), np.array([other]))
     on_host, on_device = both_placements(sampling, tca.where(applies, edits, tca.unedited(np.array([moment]))), pair)
     np.testing.assert_allclose(on_device, on_host, rtol=0, atol=1e-5, equal_nan=False)
 

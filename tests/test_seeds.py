@@ -12,6 +12,7 @@ from caem_jax.errors import DoesNotFit
 from caem_jax.experiments import running
 from caem_jax.experiments.sweep import plan
 from caem_jax.inputs.feeds import HostFeed
+from caem_jax.training import job
 from caem_jax.training import run as run_module
 from caem_jax.training.group import SeedGroup
 from caem_jax.training.step import Trainer
@@ -130,7 +131,7 @@ def test_mistaken_seeds_and_folders_are_refused(caem, together, tiny_run, tmp_pa
 def test_a_sweep_trains_seeds_together_on_an_accelerator_where_they_fit(monkeypatch, tmp_path, limit, fit, expected):
     trained = []
 
-    def train(config, folders):
+    def train(config, folders, hooks):
         if len(folders) > fit:
             raise DoesNotFit
         trained.append(folders)
@@ -146,16 +147,16 @@ def test_a_sweep_trains_seeds_together_on_an_accelerator_where_they_fit(monkeypa
 
 @pytest.mark.parametrize(("placement", "seeds"), [("device", SEEDS), ("device", (0,)), ("host", (0,))])
 def test_the_loop_makes_no_transfer_that_it_did_not_ask_for(tmp_path, monkeypatch, placement, seeds):
-    fit = run_module.fit
+    fit = job.fit
 
-    def guarded(*arguments):
+    def guarded(*arguments, **options):
         jax.config.update("jax_transfer_guard", "disallow")  # Unlike the context manager, this covers every thread.
         try:
-            fit(*arguments)
+            fit(*arguments, **options)
         finally:
             jax.config.update("jax_transfer_guard", "allow")
 
-    monkeypatch.setattr(run_module, "fit", guarded)
+    monkeypatch.setattr(job, "fit", guarded)
     run_module.train_seeds(tiny_config("", {"data.placement": placement}), seeds, tmp_path)
     assert len(logged_losses(tmp_path / "seed_0")) == 12
 

@@ -22,7 +22,7 @@ from helpers import (
 from caem_jax.errors import Stopped
 from caem_jax.storage.model_folder import load_model
 from caem_jax.storage.run_folder import RunFolder
-from caem_jax.training import run as run_module
+from caem_jax.training import job
 from caem_jax.training.logs import RunLog
 from caem_jax.training.run import train_and_evaluate
 
@@ -97,7 +97,7 @@ def test_scores_average_over_queries_not_batches(caem, tiny_run, write, tmp_path
 
 def test_another_seed_differs_and_the_checkpoint_is_chosen_on_val(caem, tiny_run, tmp_path, monkeypatch):
     val_scores = iter([30.0, 40.0, 35.0])
-    monkeypatch.setattr(run_module, "validation_scores", lambda *_: {"mIoU": next(val_scores)})
+    monkeypatch.setattr(job, "validation_scores", lambda *_: {"mIoU": next(val_scores)})
     metrics = train_and_evaluate(tiny_config("", {"seed": 1}), tmp_path / "run")
     assert logged_losses(tmp_path / "run")[:5] != logged_losses(tiny_run)[:5]
     assert (metrics["selection"]["step"], metrics["selection"]["score"]) == (8, 40)
@@ -189,4 +189,4 @@ def test_benchmark(caem):
         1024,
         11,
     )
-    assert 2 < result["train_step_gflop"] / result["inference_step_gflop"] < 4
+    assert 2 < result["train_step_gflop"] / result["inference_step_gflop"] < 5  # The step pools too.

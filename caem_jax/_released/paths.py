@@ -41,6 +41,7 @@ MOVED_MODULES = {
 MOVED_NAMES = {
     "caem_jax.commands.process": {"restart_with_huge_pages": "caem_jax._released.process"},
     "caem_jax.commands.sweep": {"logger": "caem_jax.experiments.running"},
+    "caem_jax.config.loading": {"PATH_KEYS": "caem_jax._released.key_tables"},
     "caem_jax.devices": {"first_process_first": "caem_jax.training.run"},
     "caem_jax.inference": dict.fromkeys(
         ("BATCH", "LONG_VIDEO", "Moment", "EncodedVideo", "Grounder", "with_inference_overrides", "require_width"),
@@ -55,6 +56,7 @@ MOVED_NAMES = {
     },
     "caem_jax.inputs.tca": dict.fromkeys(("Edit", "shift", "prepend", "counterfactual"), "caem_jax._released.tca"),
     "caem_jax.readers.text": dict.fromkeys(("MAX_NESTING", "wide_encoding", "decode_line"), "caem_jax._released.text"),
+    "caem_jax.storage.run_folder": {"FREE_KEYS": "caem_jax._released.key_tables"},
     "caem_jax.training.loop": {
         "Best": "caem_jax.training.seed_run",
         "checkpoint_arrays": "caem_jax.training.seed_run",

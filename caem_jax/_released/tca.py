@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from caem_jax.inputs import tca
+from caem_jax.inputs import augmentation, tca
 from caem_jax.inputs.tca import Moment, Piece
 
 
@@ -30,5 +30,6 @@ def prepend(moment: Moment, other_event: Moment, length: float) -> Edit:
 
 def counterfactual(rule: str, moment: Moment, amount: float, other_event: Moment | None) -> Edit | None:
     other = np.array([(np.nan, np.nan) if other_event is None else other_event])
-    edits, applies = tca.counterfactuals(rule, np.array([moment]), np.array([amount]), other)
+    kind = augmentation.RULES.get(rule, augmentation.Delay)
+    edits, applies = augmentation.counterfactuals(kind(), np.array([moment]), np.array([[amount]]), other)
     return _only(edits) if applies[0] else None

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
@@ -34,14 +34,19 @@ class Parser:
         self._flags = flags.FlagValues()
         self._required: list[str] = []
         self._takes_overrides, self._positional = False, ""
+        self.switch("verbose", "Show the libraries' own messages too.")
+
+    def _noted(self, name: str, help: str, required: bool) -> str:
+        if not required:
+            return help
+        self._required.append(name)
+        return f"{help} Required."
 
     def text(self, name: str, help: str, default: str | None = None, required: bool = False) -> None:
-        flags.DEFINE_string(name, default, help + " Required." * required, flag_values=self._flags)
-        self._required += [name] * required
+        flags.DEFINE_string(name, default, self._noted(name, help, required), flag_values=self._flags)
 
     def texts(self, name: str, help: str, required: bool = False) -> None:
-        flags.DEFINE_multi_string(name, None, help + " Required." * required, flag_values=self._flags)
-        self._required += [name] * required
+        flags.DEFINE_multi_string(name, None, self._noted(name, help, required), flag_values=self._flags)
 
     def integer(self, name: str, help: str, default: int | None = None, least: int = 1) -> None:
         flags.DEFINE_integer(name, default, help, lower_bound=least, flag_values=self._flags)
@@ -54,8 +59,12 @@ class Parser:
         flags.DEFINE_bool(name, default, help, flag_values=self._flags)
 
     def choice(self, name: str, help: str, choices: list[str], required: bool = False) -> None:
-        flags.DEFINE_enum(name, None if required else choices[0], choices, help, flag_values=self._flags)
-        self._required += [name] * required
+        flags.DEFINE_enum(
+            name, None if required else choices[0], choices, self._noted(name, help, required), flag_values=self._flags
+        )
+
+    def optional_choice(self, name: str, help: str, choices: list[str]) -> None:
+        flags.DEFINE_enum(name, None, choices, help, flag_values=self._flags)
 
     def config(self) -> None:
         self.text(
@@ -77,12 +86,26 @@ class Parser:
     def positional(self, name: str) -> None:
         self._positional = name
 
-    def help(self) -> str:
+    def help(self, argv: Sequence[str] = ()) -> str:
+        """With a --config among `argv`, the keys have that config's values, and its own classes' options."""
         lines = [f"Usage: caem {self._command} [flags] {self._positional}".rstrip(), self._summary, ""]
         lines.append(self._flags.get_help(include_special_flags=False).split(":\n", 1)[1])
         if self._takes_overrides:
-            lines.append("  --config.KEY=VALUE: Sets a key of docs/configuration.md.")
+            lines += ["", self._help_on_keys(argv)]
         return "\n".join(lines)
+
+    def _help_on_keys(self, argv: Sequence[str]) -> str:
+        from caem_jax.config import flat, loading, reference, schema
+
+        if "config" not in self._flags:
+            keys = [key for key in schema.declared_keys().values() if key.at_inference or key.base]
+            return "Config keys that a trained model may be given:\n" + reference.help_text(keys, None)
+        overrides, rest = _split_overrides(list(argv))
+        spec = next((word.removeprefix("--config=") for word in rest if word.startswith("--config=")), "custom")
+        values = flat.flatten(loading.load_config(spec, overrides).to_dict())
+        return f"Config keys, with their values in {spec}:\n" + reference.help_text(
+            schema.keys_of(values).values(), values
+        )
 
     def parse(self, argv: list[str]) -> Arguments:
         overrides, rest = _split_overrides(argv) if self._takes_overrides else ({}, argv)

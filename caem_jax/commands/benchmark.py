@@ -6,7 +6,7 @@ from typing import Any
 from caem_jax.columns import aligned
 from caem_jax.commands import process
 from caem_jax.commands.arguments import Arguments, Parser, parse_seeds
-from caem_jax.config.loading import flatten
+from caem_jax.config.flat import flatten
 
 
 def define(parser: Parser) -> None:
@@ -22,10 +22,10 @@ def define(parser: Parser) -> None:
 
 
 def run(args: Arguments) -> None:
-    config, flags = args.config(), args.flags
-    seeds = len(parse_seeds(flags.seeds))
+    flags = args.flags
     if flags.topology:
-        os.environ["JAX_PLATFORMS"] = "cpu"
+        os.environ["JAX_PLATFORMS"] = "cpu"  # before the config loads JAX
+    config, seeds = args.config(), len(parse_seeds(flags.seeds))
     prints = process.start_jax(args)
     from caem_jax.profiling import benchmark, topology, workload
 

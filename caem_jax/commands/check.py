@@ -3,7 +3,7 @@
 from caem_jax.commands.arguments import Arguments, Parser
 from caem_jax.data.check import check_corpus, describe_check
 from caem_jax.data.corpus import load_corpus
-from caem_jax.data.words import load_vocabulary, words_of
+from caem_jax.data.words import load_text
 
 
 def define(parser: Parser) -> None:
@@ -15,7 +15,7 @@ def run(args: Arguments) -> None:
     config = args.config()
     corpus = load_corpus(config, tolerate_missing=True)
     with corpus.features:
-        vocabulary, _ = load_vocabulary(config, words_of(query.sentence for query in corpus.queries()))
+        vocabulary, _ = load_text(config, corpus.sentences())
         report = check_corpus(corpus, vocabulary)
     if any(corpus.missing.values()) and not config.data.skip_missing:
         report["notes"].append("Training will stop at the videos without features, unless data.skip_missing is set.")

@@ -14,7 +14,7 @@ def finish(config: ConfigDict, workdir: str) -> None:
     run = RunFolder(workdir)
     write_report([run.path], run.path / "report")
     print(f"Report: {workdir}/report/index.html")
-    query = read_annotations(run.truth("test_ood")).queries[0]
+    query = read_annotations(run.truth(list(run.metrics()["splits"])[-1])).queries[0]
     with Features(sources.feature_paths(config)) as features:
         best = Grounder.load(run.path).ground(features.read(query.video), query.sentence, duration=query.duration)[0]
     start, end = query.windows[0]

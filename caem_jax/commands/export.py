@@ -24,7 +24,7 @@ def run(args: Arguments) -> None:
     from caem_jax.inference.grounder import with_inference_overrides
     from caem_jax.storage.model_folder import load_model, save_model
 
-    saved = checkpoint.model_at_step(flags.model, flags.step) if flags.step else load_model(flags.model)
+    saved = checkpoint.model_at_step(flags.model, flags.step, args.overrides) if flags.step else load_model(flags.model)
     if flags.format == "analysis":
         job = Reevaluation.open(saved, args.overrides)
         with job.corpus.features:

@@ -7,34 +7,38 @@ import sys
 import warnings
 from collections.abc import Iterator
 
+from tqdm.contrib.logging import logging_redirect_tqdm
+
 from caem_jax.commands.arguments import Arguments, Parser
 from caem_jax.errors import Diverged, Stopped
 
+_NARRATORS = ("absl", "asyncio")  # Orbax and TFDS narrate every file, and log each error that they raise.
 
-class _Handler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        text = {logging.WARNING: "Warning: ", logging.ERROR: "caem: "}.get(record.levelno, "") + record.getMessage()
-        # Through tqdm once it is loaded, so that a message does not tear a progress bar.
-        write = sys.modules["tqdm"].tqdm.write if "tqdm" in sys.modules and sys.stderr.isatty() else print
-        write(text, file=sys.stderr)
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return {logging.WARNING: "Warning: ", logging.ERROR: "caem: "}.get(record.levelno, "") + super().format(record)
 
 
 @contextlib.contextmanager
-def messages_to_stderr() -> Iterator[None]:
-    logger, handler = logging.getLogger("caem_jax"), _Handler()
-    level, logger.propagate = logger.level, False
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    for library in ("absl", "asyncio"):  # Orbax and TFDS narrate every file, and log each error that they raise.
-        logging.getLogger(library).setLevel(logging.CRITICAL)
+def messages_to_stderr(verbose: bool = False) -> Iterator[None]:
+    own, handler = logging.getLogger("caem_jax"), logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    loggers = [own, *map(logging.getLogger, _NARRATORS)]
+    before = [(logger.level, logger.propagate) for logger in loggers]
+    for logger in loggers:
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO if verbose or logger is own else logging.CRITICAL)
+        logger.propagate = False
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: logger.warning("%s", message)
+        with logging_redirect_tqdm(loggers), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: own.warning("%s", message)
             yield
     finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-        logger.propagate = True
+        for logger, (level, propagate) in zip(loggers, before, strict=True):
+            logger.removeHandler(handler)
+            logger.setLevel(level)
+            logger.propagate = propagate
 
 
 def hide_late_callbacks() -> None:

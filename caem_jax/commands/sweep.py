@@ -1,16 +1,19 @@
 """The `sweep` command."""
 
+import csv
+
 from caem_jax.commands import process
 from caem_jax.commands.arguments import Arguments, Parser, parse_seeds
 from caem_jax.errors import CaemError
-from caem_jax.experiments.studies import STUDIES
-from caem_jax.experiments.sweep import plan
+from caem_jax.experiments.studies import STUDIES, Arm
+from caem_jax.experiments.sweep import plan, with_grid
 from caem_jax.storage.run_folder import RunFolder
 
 
 def define(parser: Parser) -> None:
     parser.config()
-    parser.choice("study", "The study to run.", list(STUDIES), required=True)
+    parser.optional_choice("study", "One of the paper's studies, or of ours.", list(STUDIES))
+    parser.texts("grid", "A key and its values, as in train.learning_rate=1e-3,3e-3. Repeat it for more keys.")
     parser.text("seeds", "The seeds, joined by commas.", "0,1,2")
     parser.text("workdir", "The folder for all runs. Studies that share it share their common runs.", "runs/sweep")
     parser.integer("index", "Run only this run of --list, as one task of a Slurm array.", least=0)
@@ -21,9 +24,22 @@ def define(parser: Parser) -> None:
     process.define_cluster(parser)
 
 
+def _parse_grid(axes: list[str]) -> dict[str, list[str]]:
+    grid = {}
+    for axis in axes:
+        name, _, values = axis.removeprefix("config.").partition("=")
+        if not values or name in grid:
+            raise CaemError(f"--grid takes each key once, with its values, as in tca.probability=0,0.5, not {axis!r}.")
+        grid[name] = next(csv.reader([values], skipinitialspace=True))
+    return grid
+
+
 def run(args: Arguments) -> None:
     flags = args.flags
-    runs = plan(flags.config, args.overrides, flags.study, parse_seeds(flags.seeds), flags.workdir)
+    if not flags.study and not flags.grid:
+        raise CaemError("sweep needs --study or --grid. See `caem sweep --help`.")
+    study = with_grid(STUDIES.get(flags.study, [Arm()]), _parse_grid(flags.grid)) if flags.grid else flags.study
+    runs = plan(flags.config, args.overrides, study, parse_seeds(flags.seeds), flags.workdir)
     if flags.list:
         for index, planned in enumerate(runs):
             print(f"{index}\t{'finished' if RunFolder(planned.folder).finished else 'to do'}\t{planned.folder}")
@@ -39,5 +55,5 @@ def run(args: Arguments) -> None:
 
         report_and_print(
             [planned.folder for planned in runs],
-            f"{flags.workdir}/reports/{runs[-1].folder.parts[-3]}-{flags.study}",
+            f"{flags.workdir}/reports/{runs[-1].folder.parts[-3]}-{flags.study or 'grid'}",
         )

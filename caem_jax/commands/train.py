@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 from caem_jax.commands import process
 from caem_jax.commands.arguments import Arguments, Parser, parse_seeds
 from caem_jax.data import sources
+from caem_jax.data.benchmarks import Demo
 from caem_jax.errors import CaemError, Diverged
 from caem_jax.report.summary import run_summary, seeds_summary
 from caem_jax.storage.seeds_folder import SeedsFolder
@@ -47,7 +48,7 @@ def _train_one(config: ConfigDict, workdir: str, prints: bool) -> None:
         return
     print(run_summary(metrics))
     print(f"\nRun folder: {workdir}")
-    if config.data.benchmark == "demo":
+    if isinstance(sources.benchmark_of(config), Demo):
         from caem_jax.commands import demo
 
         demo.finish(config, workdir)

@@ -1,43 +1,19 @@
 """Loads config files, applies overrides and checks values."""
 
-import copy
 import difflib
-import math
 import pathlib
-import runpy
 import traceback
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from caem_jax import files
-from caem_jax.config import variants
-from caem_jax.errors import CaemError, quoted
-
-_CHOICES = {
-    "model.backbone": ("matcher", *variants.BACKBONE_VARIANTS),
-    "model.positions": ("absolute", "convolution", "none"),
-    "model.dtype": ("float32", "bfloat16"),
-    "model.precision": ("default", "high", "highest"),
-    "data.placement": ("auto", "host", "device"),
-    "tca.rule": ("paper", "release", "anywhere"),
-    "caf.offsets": ("average", "factual"),
-    "train.schedule": ("constant", "cosine", "linear"),
-    "train.select": ("mIoU", "balanced_recall"),
-}
-_AT_MOST_ONE = ("tca.probability", "demo.bias", "loss.mask_probability", "eval.nms", "train.rarity")
-_BELOW_ONE = ("model.dropout", "data.val_fraction", "data.test_fraction")
-_POSITIVE_FLOATS = ("train.learning_rate", "loss.temperature", "data.val_fraction")
-_INTEGERS_FROM_ZERO = (
-    "seed",
-    "data.extra_words",
-    "model.word_classes",
-    "train.checkpoint_every",
-    "train.keep_checkpoints",
-)
-_BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
-PATH_KEYS = ("data.annotations", "data.durations", "data.features", "data.word_vectors")
+from caem_jax.config import parts, schema, variants
+from caem_jax.config.flat import flatten, nested
+from caem_jax.config.keys import OPTIONS, Key, declared_by, read_by
+from caem_jax.errors import CaemError, quoted, some_of
 
 
 def _bundled_configs() -> dict[str, pathlib.Path]:
@@ -47,7 +23,24 @@ def _bundled_configs() -> dict[str, pathlib.Path]:
 
 
 def load_config(spec: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
-    """The config that `FILE.py[:variants]` or `NAME[:variants]` gives, with overrides by dotted key."""
+    """Loads a config, and checks it.
+
+    Args:
+        spec: A bundled config's name or a Python file, perhaps with variants, as in "charades_cd:small,robust".
+        overrides: Values by dotted key, as in {"train.epochs": 5}. A key that takes a part, such as
+            `model.backbone`, takes your class or its import path.
+
+    Returns:
+        A locked `ConfigDict`.
+    """
+    from_file, overrides = _read_file(spec), dict(overrides or {})
+    values = _overridden(_overridden(flatten(variants.base_config().to_dict()), from_file), overrides)
+    validate(config := nested(values))
+    warn_of_unused(values, [*overrides, *(name for name, v in from_file.items() if not variants.is_preset(name, v))])
+    return config
+
+
+def _read_file(spec: str) -> dict[str, Any]:
     name, _, variant = spec.partition(":")
     path, bundled = pathlib.Path(name).expanduser(), _bundled_configs()
     if not path.is_file():
@@ -55,91 +48,102 @@ def load_config(spec: str, overrides: Mapping[str, Any] | None = None) -> Config
             raise CaemError(f"There is no config {name!r}. Give a Python file, or one of {', '.join(bundled)}.")
         path = bundled[path.stem]
     try:
-        get_config = runpy.run_path(str(path))["get_config"]
-        values = (get_config(variant) if variant else get_config()).to_dict()
+        get_config = parts.run_file(path).get_config
+        return flatten((get_config(variant) if variant else get_config()).to_dict())
     except CaemError:
         raise
     except Exception as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path.resolve())]
+        if any(frame.name != "get_config" for frame in frames):
+            raise  # The file holds more than a config, and that code failed.
         raise CaemError(
-            f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}. "
+            f"{path}{f', line {frames[-1].lineno}' if frames else ''}: {type(error).__name__}: {error}. "
             "A config file defines get_config(variant); see configs/custom.py."
         ) from error
-    return with_overrides(variants.base_config(), flatten(values) | dict(overrides or {}))
 
 
 def from_stored(values: Mapping[str, Any]) -> ConfigDict:
-    """A stored config. Keys added since it was written take their defaults."""
-    return with_overrides(variants.base_config(), flatten(values))
-
-
-def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
-    return flat
+    """A stored config, for which no code is imported. Keys added since it was written take their defaults."""
+    keys, stored = schema.declared_keys(), flatten(values)
+    base = {name: key.default if key.formerly is None else key.formerly for name, key in keys.items()}
+    validate(config := nested(_merged(base | stored, stored)), together=False)
+    return config
 
 
 def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
-    """A checked copy of `config`. Text is converted to each key's type."""
-    known = flatten(variants.base_config().to_dict())
-    config = copy.deepcopy(config)
-    for key, value in overrides.items():
-        if key not in known:
-            close = difflib.get_close_matches(key, known, n=1)
-            remedy = f"Did you mean {close[0]}?" if close else "See docs/configuration.md."
-            raise CaemError(f"There is no config key {key!r}. {remedy}")
-        config.update_from_flattened_dict({key: _converted(key, value, type(known[key]))})
-    validate(config)
+    """A checked copy of `config`. Text is converted to each key's type, and a class that is named is loaded."""
+    validate(config := nested(_overridden(flatten(config.to_dict()), overrides)))
     return config
+
+
+def with_parts_loaded(config: ConfigDict) -> ConfigDict:
+    """Loads the classes that were set on a config by hand. Call it only for a config that the user asks to train."""
+    values = flatten(config.to_dict())
+    unloaded = {
+        name: values[name]
+        for name, key in schema.declared_keys().items()
+        if not all(map(parts.loaded, parts.paths_in(key, values[name])))
+    }
+    return with_overrides(config, unloaded)
 
 
 def with_absolute_paths(config: ConfigDict) -> ConfigDict:
     """A copy that means the same from any working directory."""
-    flat = flatten(config.to_dict())
-    paths = {key: ",".join(map(str, files.path_list(flat[key]))) for key in PATH_KEYS}
-    if (encoder := config.data.text_encoder) and files.absolute(encoder).is_dir():
-        paths["data.text_encoder"] = str(files.absolute(encoder))
+    values, paths = flatten(config.to_dict()), {}
+    for name, key in schema.declared_keys().items():
+        if key.is_path:
+            paths[name] = ",".join(map(str, files.path_list(values[name])))
+        elif key.base and not key.built_in and values[name] and files.absolute(values[name]).is_dir():
+            paths[name] = str(files.absolute(values[name]))  # a pretrained encoder's folder
     return with_overrides(config, paths)
 
 
-def _converted(key: str, value: Any, kind: type) -> Any:
-    try:
-        if kind is bool:
-            return _BOOLEANS[str(value).lower()]
-        return kind(str(value))
-    except (KeyError, ValueError):
-        wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
-        raise CaemError(f"The config key {key} must be {wanted}, not {quoted(value)}.") from None
+def _overridden(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    keys = schema.declared_keys()
+    named = {
+        name: parts.load(keys[name], value) for name, value in overrides.items() if name in keys and keys[name].base
+    }
+    return _merged(values | named, {**overrides, **named})
 
 
-def _unmet_rule(key: str, value: Any) -> str | None:
-    if key in _CHOICES:
-        return None if value in _CHOICES[key] else f"one of {', '.join(_CHOICES[key])}"
-    if isinstance(value, bool | str):
-        return None
-    if isinstance(value, int):
-        least = 0 if key in _INTEGERS_FROM_ZERO else 1
-        return None if least <= value < 2**31 else f"from {least} to {2**31 - 1}"
-    if not math.isfinite(value) or value < 0 or (value == 0 and key in _POSITIVE_FLOATS):
-        return "a finite number above 0" if key in _POSITIVE_FLOATS else "a finite number, 0 or more"
-    if key in _AT_MOST_ONE and value > 1:
-        return "from 0 to 1"
-    return "below 1" if key in _BELOW_ONE and value >= 1 else None
+def _merged(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Every key that goes with the parts in `values`, and no other."""
+    keys = schema.keys_of(values)
+    merged = {name: values.get(name, key.default) for name, key in keys.items()}
+    for name, value in overrides.items():
+        if name not in keys:
+            raise CaemError(f"There is no config key {name!r}. {_remedy(name, keys)}")
+        merged[name] = keys[name].converted(value)
+    return merged
 
 
-def validate(config: ConfigDict) -> None:
-    for key, value in flatten(config.to_dict()).items():
-        if rule := _unmet_rule(key, value):
-            is_dtype = key == "model.precision" and value in _CHOICES["model.dtype"]
-            hint = " That is a value of model.dtype." if is_dtype else ""
-            raise CaemError(f"The config key {key} must be {rule}, not {quoted(value)}.{hint}")
-    model = config.model
-    if model.backbone != "tan2d" and model.hidden % model.heads:
-        raise CaemError(f"model.heads ({model.heads}) must divide model.hidden ({model.hidden}). Change one.")
-    if model.backbone == "tan2d" and model.bins % model.clips:
-        raise CaemError(f"model.clips ({model.clips}) must divide model.bins ({model.bins}). Change one.")
-    if model.kernel % 2 == 0 or model.clips < 2:
-        raise CaemError("model.kernel must be odd, and model.clips at least 2.")
-    if model.backbone == "release" and config.data.center:
-        raise CaemError("The authors' network reads features that are not centred. Set data.center=false.")
+def _remedy(name: str, keys: Mapping[str, Key]) -> str:
+    options = [other for other in keys if other.startswith(f"{OPTIONS}.")]
+    if name.startswith(f"{OPTIONS}."):
+        return f"The options of this config's own classes are: {some_of(options, 20) or 'none'}."
+    close = [other for other in options if other.split(".")[-1] == name.split(".")[-1]]
+    close = close or difflib.get_close_matches(name, keys, n=1)
+    return f"Did you mean {close[0]}?" if close else "See docs/configuration.md."
+
+
+def validate(config: ConfigDict, together: bool = True) -> None:
+    """Checks each value, and with `together` that they go together."""
+    values = flatten(config.to_dict())
+    keys = schema.keys_of(values)
+    for name, key in keys.items():
+        if rule := key.unmet_rule(value := values.get(name, key.default)):
+            takers = [other.name for other in keys.values() if value in other.choices]
+            hint = f" That is a value of {takers[0]}." if takers else ""
+            raise CaemError(f"The config key {name} must be {rule}, not {quoted(value)}.{hint}")
+    for kind in schema.settings_classes() if together else ():
+        kind.check(config)
+
+
+def warn_of_unused(values: Mapping[str, Any], chosen: Iterable[str]) -> None:
+    backbones, name = schema.declared_keys()["model.backbone"].built_in or {}, values["model.backbone"]
+    of_backbones = {key.name for kind in backbones.values() for key in declared_by(kind)}
+    if unused := sorted(
+        of_backbones.intersection(chosen) - read_by(backbones.get(name) or parts.loaded(name) or object)
+    ):
+        message = f"The backbone {parts.class_name(name)} does not use {', '.join(unused)}, so that changes nothing."
+        warnings.warn(message, stacklevel=3)

@@ -1,95 +1,15 @@
-"""Every config key with the paper's value, and the variants. `docs/configuration.md` explains each."""
+"""The variants, as changes to the keys' defaults, which are the paper's values."""
 
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from caem_jax.config import schema
+from caem_jax.config.flat import nested
 from caem_jax.errors import CaemError
 
 BACKBONE_VARIANTS = ("release", "tan2d", "vslnet")
 VARIANTS = (*BACKBONE_VARIANTS, "small", "robust")
-
-# A stored config that lacks a key gets the value here, so a new key's default must keep old behaviour.
-_BASE: dict[str, Any] = {
-    "name": "custom",
-    "seed": 0,
-    "data": {
-        "benchmark": "custom",
-        "annotations": "",
-        "durations": "",
-        "features": "",
-        "word_vectors": "",
-        "text_encoder": "",
-        "skip_missing": False,
-        "center": False,
-        "val_fraction": 0.1,
-        "test_fraction": 0.1,
-        "max_words": 96,
-        "extra_words": 50_000,
-        "placement": "auto",
-        "cache_gb": 4.0,
-        "threads": 2,
-    },
-    "demo": {"videos": 1280, "bias": 0.8},
-    "model": {
-        "backbone": "matcher",
-        "hidden": 256,
-        "layers": 4,
-        "heads": 8,
-        "feed_forward": 512,
-        "head_hidden": 256,
-        "embedding": 128,
-        "dropout": 0.1,
-        "clips": 32,
-        "offsets": True,
-        "positions": "absolute",
-        "query_gate": False,
-        "pooled_cells": False,
-        "consensus": False,
-        "word_classes": 0,
-        "unimodal_layers": 1,
-        "position_period": 194,
-        "bins": 256,
-        "kernel": 5,
-        "text_layers": 3,
-        "character_embedding": 50,
-        "dtype": "float32",
-        "precision": "default",
-    },
-    "loss": {
-        "score": 10.0,
-        "offset": 1.0,
-        "boundary": 0.4,
-        "contrast": 0.1,
-        "word": 0.1,
-        "consistency": 0.01,
-        "overlap": 1.0,
-        "span": 1.0,
-        "highlight": 5.0,
-        "temperature": 0.1,
-        "mask_probability": 0.15,
-        "as_printed": False,
-    },
-    "tca": {"probability": 0.5, "rule": "paper"},
-    "caf": {"enabled": True, "weight": 0.6, "offsets": "average"},
-    "train": {
-        "epochs": 50,
-        "batch_size": 64,
-        "learning_rate": 4e-4,
-        "schedule": "constant",
-        "warmup_epochs": 0.0,
-        "weight_decay": 0.0,
-        "clip_norm": 0.0,
-        "average_epochs": 0.0,
-        "rarity": 0.0,
-        "select": "mIoU",
-        "shard_weights": False,
-        "log_every": 10,
-        "checkpoint_every": 0,
-        "keep_checkpoints": 3,
-    },
-    "eval": {"nms": 0.51},
-}
 
 _BACKBONES: dict[str, dict[str, Any]] = {
     "matcher": {},
@@ -99,6 +19,7 @@ _BACKBONES: dict[str, dict[str, Any]] = {
         "model.heads": 16,
         "model.head_hidden": 512,
         "model.word_classes": 10_728,
+        "data.tokeniser": "release",
         "tca.rule": "release",
         "caf.weight": 1.0,
         "caf.offsets": "factual",
@@ -125,12 +46,6 @@ _BACKBONES: dict[str, dict[str, Any]] = {
         "train.clip_norm": 1.0,
         "train.batch_size": 16,
     },
-}
-
-_ON_ACTIVITYNET: dict[str, dict[str, Any]] = {
-    "release": {"model.position_period": 116},
-    "tan2d": {"model.clips": 64, "model.layers": 4, "model.kernel": 9, "eval.nms": 0.5},
-    "vslnet": {"model.character_embedding": 100},
 }
 
 _SMALL_TRAINING = {
@@ -194,7 +109,14 @@ _SMALL_ROBUST: dict[str, Any] = {
 
 def base_config() -> ConfigDict:
     """The paper's values, locked so that a misspelt key is an error."""
-    return ConfigDict(_BASE).lock()
+    return nested({name: key.default for name, key in schema.declared_keys().items()})
+
+
+def is_preset(name: str, value: Any) -> bool:
+    """Whether a config may have this value without the user's asking for it."""
+    keys = schema.declared_keys()
+    presets = [*_BACKBONES.values(), *_SMALL_MODELS.values(), _SMALL_TRAINING, _ROBUST, _SMALL_ROBUST]
+    return (name in keys and keys[name].default == value) or any(preset.get(name) == value for preset in presets)
 
 
 def benchmark_config(benchmark: str, variant: str = "") -> ConfigDict:
@@ -210,8 +132,8 @@ def benchmark_config(benchmark: str, variant: str = "") -> ConfigDict:
         raise CaemError(f"The variant robust changes the paper's matcher, which {backbone} replaces. Give one of them.")
 
     values = {"data.benchmark": benchmark, "model.backbone": backbone} | _BACKBONES[backbone]
-    if benchmark.startswith("anet"):
-        values |= _ON_ACTIVITYNET.get(backbone, {})
+    if known := (schema.declared_keys()["data.benchmark"].built_in or {}).get(benchmark):
+        values |= known.backbone_values.get(backbone, {})
     if "small" in asked:
         values |= _SMALL_TRAINING | _SMALL_MODELS[backbone] | {"data.center": backbone != "release"}
     if "robust" in asked:

@@ -1,9 +1,17 @@
-"""The public benchmarks: their splits, and where their files come from."""
+"""The benchmarks: their splits, shifts, usual sizes and metrics, and where their files come from."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
+from jaxtyping import Float
+
+from caem_jax.config.keys import key
+from caem_jax.data import demo
 from caem_jax.data.download import Remote
+from caem_jax.files import PathLike
+from caem_jax.readers.annotations import Query
 
 GLOVE = Remote("https://nlp.stanford.edu/data/glove.840B.300d.zip")
 
@@ -12,6 +20,7 @@ _CD = f"{_RAW}/yytzsy/grounding_changing_distribution/83b07d484104e2b5a33da9e173
 _CG = f"{_RAW}/YYJMJC/Compositional-Temporal-Grounding/2372337e9166b8e26b83ce936a8474c6ae127290"
 _CD_TESTS = ("test_iid", "test_ood")
 _CG_TESTS = ("test_trivial", "novel_composition", "novel_word")
+USUAL_SHIFTS = (("test_ood", "test_iid"), ("novel_composition", "test_trivial"), ("novel_word", "test_trivial"))
 
 
 class FeatureFile(NamedTuple):
@@ -27,14 +36,83 @@ I3D = FeatureFile(("charades_i3d_rgb_25fps.hdf5", "i3d_adam_epoch16_25fps.hdf5")
 C3D = FeatureFile(("sub_activitynet_v1-3.c3d.hdf5",), "ActivityNet's C3D features", 500)
 
 
+class UsualSizes(NamedTuple):
+    """The made-up inputs of `caem benchmark`."""
+
+    feature_width: int = 1024
+    words: int = 11
+    rows: int = 48
+    word_classes: int = 1290
+    training_videos: int = 4564
+
+
 @dataclasses.dataclass(frozen=True)
 class Benchmark:
-    title: str
-    tests: tuple[str, ...] = ()  # the test splits that it must have
+    """A data set with its splits and metrics. Name a subclass in `data.benchmark`.
+
+    A subclass is a frozen dataclass that gives these fields other defaults, and may define `files` and `metrics`. Its
+    fields with a number, a bool or a string as their default are its options.
+
+    Attributes:
+        title: Its name in messages.
+        tests: The test splits that it must have. A split's file has the split's name in its own.
+        features: Features that a person must download, if it has such.
+        annotations: Annotation files that download themselves.
+        manual_annotations: What to give as `data.annotations`, in words, if there are none.
+        shifts: Pairs of a shifted split and the plain one to which its discount ratio refers.
+        usual: The sizes of made-up inputs for `caem benchmark`.
+        backbone_values: Config values that a built-in backbone takes on this benchmark, by backbone.
+        is_made_up: Whether every score must say that the data is made up.
+    """
+
+    title: str = "your benchmark"
+    tests: tuple[str, ...] = ()
     features: FeatureFile | None = None
     annotations: tuple[Remote, ...] = ()
     manual_annotations: str = "a CSV of video, start, end, query and duration, or a folder of split files"
+    shifts: tuple[tuple[str, str], ...] = USUAL_SHIFTS
+    usual: UsualSizes = dataclasses.field(default_factory=UsualSizes)
+    backbone_values: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict, hash=False)
+    is_made_up: bool = False
 
+    def files(self) -> Mapping[str, PathLike]:
+        """Paths under any of "annotations", "features" and "word_vectors", for the `data` keys that are not set."""
+        return {}
+
+    def metrics(self, moments: Float[np.ndarray, "n k 3"], queries: Sequence[Query]) -> Mapping[str, float]:
+        """Further scores of a split.
+
+        Args:
+            moments: [n, 5, 3], each query's best moments as start, end and score. Times are seconds, and NaN pads.
+            queries: The n queries, each with its `video`, `sentence`, `duration` and true `windows`.
+        """
+        return {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Demo(Benchmark):
+    title: str = "the made-up demo data"
+    tests: tuple[str, ...] = _CD_TESTS
+    is_made_up: bool = True
+    videos: int = key("demo.videos", 1280, "The demo's training videos.", least=1, at_inference=True)
+    bias: float = key(
+        "demo.bias", 0.8, "The chance that a training moment of the demo is early.", least=0, most=1, at_inference=True
+    )
+
+    def files(self) -> Mapping[str, PathLike]:
+        folder = demo.ensure_demo(self.videos, self.bias)
+        names = {"annotations": demo.ANNOTATIONS, "features": demo.FEATURES, "word_vectors": demo.WORD_VECTORS}
+        return {kind: folder / name for kind, name in names.items()}
+
+
+_ACTIVITYNET: dict[str, Any] = {
+    "usual": UsualSizes(500, 18, 450, 10_728, 10_984),  # 18 words are the bucket that its average query needs.
+    "backbone_values": {
+        "release": {"model.position_period": 116},
+        "tan2d": {"model.clips": 64, "model.layers": 4, "model.kernel": 9, "eval.nms": 0.5},
+        "vslnet": {"model.character_embedding": 100},
+    },
+}
 
 BENCHMARKS = {
     "charades_cd": Benchmark(
@@ -79,6 +157,7 @@ BENCHMARKS = {
                 "a374c9992b1c8940070e00aec0e5d9e12fe3888e03ccc60d2db41c4baec8b5da",
             ),
         ),
+        **_ACTIVITYNET,
     ),
     "charades_cg": Benchmark(
         "Charades-CG",
@@ -125,6 +204,7 @@ BENCHMARKS = {
                 "74e071738ece6d75ab1237c04a9a8cdebc939d3d65b015181596a84ae14f782c",
             ),
         ),
+        **_ACTIVITYNET,
     ),
     "charades_sta": Benchmark(
         "Charades-STA",
@@ -138,7 +218,8 @@ BENCHMARKS = {
         ("test",),
         C3D,
         manual_annotations="a folder with train.json, val_1.json and val_2.json (see third_party/README.md)",
+        **_ACTIVITYNET,
     ),
-    "demo": Benchmark("the made-up demo data", _CD_TESTS),
+    "demo": Demo(),
     "custom": Benchmark("your own data"),
 }

@@ -10,6 +10,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from caem_jax import files
+from caem_jax.config.keys import Settings, key
 from caem_jax.data import sources, splits
 from caem_jax.data.scan import Scan, scan_features
 from caem_jax.errors import CaemError, some_of
@@ -17,6 +18,47 @@ from caem_jax.readers.annotations import Annotations, Query, read_annotations
 from caem_jax.readers.features import Features
 
 logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CorpusSettings(Settings):
+    durations: str = key("data.durations", "", "Tables of videos' durations, joined by commas.", **sources.DATA_FILE)
+    skip_missing: bool = key(
+        "data.skip_missing", False, "Go on without the queries whose video has no features.", at_inference=True
+    )
+    center: bool = key("data.center", False, "Subtract each video's mean row before rows are scaled to unit length.")
+    val_fraction: float = key(
+        "data.val_fraction",
+        0.1,
+        "The share of training videos that becomes val, where there is no val split.",
+        above=0,
+        below=1,
+        at_inference=True,
+    )
+    test_fraction: float = key(
+        "data.test_fraction",
+        0.1,
+        "The share of a single file's videos that becomes the test split.",
+        least=0,
+        below=1,
+        at_inference=True,
+    )
+    folds: int = key(
+        "data.folds",
+        0,
+        "Cross-validate: part the videos of train and val into this many folds, and leave the test splits out.",
+        least=0,
+    )
+    fold: int = key("data.fold", 0, "The fold that serves as val, from 0.", least=0)
+    train_queries: int = key(
+        "data.train_queries", 0, "Train on only this many queries, taken video by video. 0 takes all.", least=0
+    )
+
+    @classmethod
+    def check(cls, config: ConfigDict) -> None:
+        settings = cls.of(config)
+        if settings.folds == 1 or settings.fold >= max(settings.folds, 1):
+            raise CaemError("Cross-validation needs data.folds of 2 or more, and a data.fold below that.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +77,11 @@ class Corpus:
 
     def queries(self) -> list[Query]:
         return [query for queries in self.splits.values() for query in queries]
+
+    def sentences(self) -> list[str]:
+        """Those of all queries with features, whichever of them this config uses."""
+        absent = {query.video for queries in self.missing.values() for query in queries}
+        return [query.sentence for file in self.files.values() for query in file.queries if query.video not in absent]
 
     def fingerprints(self) -> dict[str, str]:
         read = {name: [query[:3] + query[4:5] for query in file.queries] for name, file in self.files.items()}
@@ -56,9 +103,13 @@ class Corpus:
 
     def caveats(self) -> list[str]:
         """What must be said wherever a score on this data is printed."""
-        notes = ["The data is made up: these scores show the method, not accuracy."] * (
-            self.config.data.benchmark == "demo"
-        )
+        notes, settings = [], CorpusSettings.of(self.config)
+        if sources.benchmark_of(self.config).is_made_up:
+            notes.append("The data is made up: these scores show the method, not accuracy.")
+        if settings.folds:
+            notes.append(f"Val is one of {settings.folds} folds over the videos of train and val.")
+        if settings.train_queries:
+            notes.append(f"Training had {len(self.splits.get('train', ())):,} queries (data.train_queries).")
         if missing := sum(map(len, self.missing.values())):
             total = sum(len(file.queries) for file in self.files.values())
             notes.append(
@@ -72,12 +123,12 @@ class Corpus:
 
 def load_corpus(config: ConfigDict, *, tolerate_missing: bool = False, whole_file: bool = False) -> Corpus:
     """Reads and checks everything but the word vectors. `whole_file` leaves a single file unsplit, as "all"."""
-    features = Features(sources.feature_paths(config))
+    settings, features = CorpusSettings.of(config), Features(sources.feature_paths(config))
     path = sources.annotations_path(config)
     if not path.exists():
         raise CaemError(f"There are no annotations at {path}. Check data.annotations.")
-    paths = splits.split_files(path) if path.is_dir() else {"all": path}
-    duration_files, stored = files.path_list(config.data.durations), functools.cache(features.durations)
+    paths = splits.split_files(path, sources.benchmark_of(config).tests) if path.is_dir() else {"all": path}
+    duration_files, stored = files.path_list(settings.durations), functools.cache(features.durations)
     read = {
         name: read_annotations(file, duration_files=duration_files, more_durations=stored)
         for name, file in paths.items()
@@ -85,7 +136,7 @@ def load_corpus(config: ConfigDict, *, tolerate_missing: bool = False, whole_fil
 
     videos = {query.video for file in read.values() for query in file.queries}
     present = {video for video in videos if video in features}
-    if len(present) < len(videos) and not (present and (config.data.skip_missing or tolerate_missing)):
+    if len(present) < len(videos) and not (present and (settings.skip_missing or tolerate_missing)):
         raise missing_videos_error(features, len(videos), videos - present)
     usable = {name: [query for query in file.queries if query.video in present] for name, file in read.items()}
     missing = {name: [query for query in file.queries if query.video not in present] for name, file in read.items()}
@@ -122,21 +173,25 @@ def _require_durations(queries: Sequence[Query], path: files.Path) -> None:
 def _arrange(
     config: ConfigDict, by_split: dict[str, list[Query]], path: files.Path, whole_file: bool
 ) -> tuple[dict[str, list[Query]], list[str]]:
-    carved = []
+    settings, carved = CorpusSettings.of(config), []
     if "all" in by_split:
         if any(query.split for query in by_split["all"]):
-            by_split = splits.by_split_column(by_split["all"], path)
+            by_split = splits.by_split_column(by_split["all"], path, sources.benchmark_of(config).tests)
         elif whole_file:
             return by_split, []
         else:
             by_split = {"train": by_split["all"]}
-            if config.data.test_fraction:
-                by_split["train"], by_split["test"] = splits.carve(by_split["train"], config.data.test_fraction, "test")
+            if settings.test_fraction:
+                by_split["train"], by_split["test"] = splits.carve(by_split["train"], settings.test_fraction, "test")
                 carved.append("test")
-    if "train" in by_split and "val" not in by_split:
-        by_split["train"], by_split["val"] = splits.carve(by_split["train"], config.data.val_fraction, "val")
+    if "train" in by_split and settings.folds:
+        by_split, carved = splits.fold(by_split["train"] + by_split.get("val", []), settings.folds, settings.fold), []
+    elif "train" in by_split and "val" not in by_split:
+        by_split["train"], by_split["val"] = splits.carve(by_split["train"], settings.val_fraction, "val")
         carved.append("val")
-    return {split: by_split[split] for split in splits.ORDER if split in by_split}, carved
+    if "train" in by_split and settings.train_queries:
+        by_split["train"] = splits.first_queries(by_split["train"], settings.train_queries)
+    return splits.in_order(by_split), carved
 
 
 def require_trainable(corpus: Corpus) -> None:
@@ -144,6 +199,8 @@ def require_trainable(corpus: Corpus) -> None:
     for split in ("train", "val"):
         if split not in corpus.splits or not corpus.splits[split][0].windows:
             raise CaemError(f"{where} has no {split} queries with times and features. Give each a start and an end.")
+    if CorpusSettings.of(corpus.config).folds:
+        return
     if lacking := [split for split in benchmark.tests if split not in corpus.files and split not in corpus.splits]:
         raise CaemError(
             f"{where} has no file for {', '.join(lacking)}, which {benchmark.title} needs. "

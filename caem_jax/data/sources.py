@@ -1,20 +1,46 @@
 """Where a config's files are: as given, generated, downloaded, or waiting for a manual download."""
 
+import dataclasses
+from typing import Any
+
 from ml_collections import ConfigDict
 
 from caem_jax import files
-from caem_jax.data import benchmarks, demo, download
+from caem_jax.config import parts
+from caem_jax.config.keys import Settings, fill, key, read_by
+from caem_jax.data import benchmarks, download
 from caem_jax.errors import CaemError
+
+DATA_FILE: dict[str, Any] = {"is_path": True, "on_resume": "same content", "at_inference": True}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sources(Settings):
+    benchmark: str = key(
+        "data.benchmark",
+        "custom",
+        "Which splits and downloads to expect. The config sets it.",
+        base=benchmarks.Benchmark,
+        built_in=benchmarks.BENCHMARKS,
+        at_inference=True,
+    )
+    annotations: str = key(
+        "data.annotations", "", "A folder of split files, or one file. Empty means the benchmark's own.", **DATA_FILE
+    )
+    features: str = key(
+        "data.features",
+        "",
+        "A file or folder, or several streams joined by commas. Empty means the benchmark's manual download.",
+        **DATA_FILE,
+    )
+    word_vectors: str = key("data.word_vectors", "", "A file of word vectors. Empty downloads GloVe.", **DATA_FILE)
 
 
 def benchmark_of(config: ConfigDict) -> benchmarks.Benchmark:
-    if config.data.benchmark not in benchmarks.BENCHMARKS:
-        raise CaemError(f"The config key data.benchmark must be one of {', '.join(benchmarks.BENCHMARKS)}.")
-    return benchmarks.BENCHMARKS[config.data.benchmark]
-
-
-def _demo_file(config: ConfigDict, name: str) -> files.Path:
-    return demo.ensure_demo(config.demo.videos, config.demo.bias) / name
+    if (name := Sources.of(config).benchmark) not in benchmarks.BENCHMARKS:
+        return fill(parts.named("data.benchmark", name), config)
+    known = benchmarks.BENCHMARKS[name]
+    return fill(type(known), config) if read_by(type(known)) else known
 
 
 def _downloads() -> files.Path:
@@ -22,9 +48,7 @@ def _downloads() -> files.Path:
 
 
 def feature_paths(config: ConfigDict) -> list[files.Path]:
-    if config.data.benchmark == "demo" and not config.data.features:
-        return [_demo_file(config, demo.FEATURES)]
-    if paths := files.path_list(config.data.features):
+    if paths := files.path_list(Sources.of(config).features or str(benchmark_of(config).files().get("features", ""))):
         return paths
     wanted, manual = benchmark_of(config).features, _downloads() / "manual"
     if wanted is None:
@@ -44,22 +68,19 @@ def feature_paths(config: ConfigDict) -> list[files.Path]:
 
 
 def annotations_path(config: ConfigDict) -> files.Path:
+    given = Sources.of(config)
+    if path := given.annotations or benchmark_of(config).files().get("annotations"):
+        return files.absolute(path)
     benchmark = benchmark_of(config)
-    if config.data.annotations:
-        return files.absolute(config.data.annotations)
-    if config.data.benchmark == "demo":
-        return _demo_file(config, demo.ANNOTATIONS)
     if not benchmark.annotations:
         raise CaemError(f"No annotations were given. Set --config.data.annotations to {benchmark.manual_annotations}.")
-    folder = _downloads() / f"caem_{config.data.benchmark}"
+    folder = _downloads() / f"caem_{parts.class_name(given.benchmark)}"
     for remote in benchmark.annotations:
         download.fetch(remote, folder, "data.annotations")
     return folder
 
 
 def word_vectors_path(config: ConfigDict) -> files.Path:
-    if config.data.word_vectors:
-        return files.absolute(config.data.word_vectors)
-    if config.data.benchmark == "demo":
-        return _demo_file(config, demo.WORD_VECTORS)
+    if path := Sources.of(config).word_vectors or benchmark_of(config).files().get("word_vectors"):
+        return files.absolute(path)
     return download.fetch(benchmarks.GLOVE, _downloads(), "data.word_vectors")

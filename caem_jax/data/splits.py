@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 from caem_jax import files
 from caem_jax.errors import CaemError, some_of
@@ -22,17 +23,35 @@ _PATTERNS = {
     "val": "val|val1|valid|validation|dev",
 }
 ORDER = ("train", "val", "test", "test_iid", "test_ood", "test_trivial", "novel_composition", "novel_word")
+Value = TypeVar("Value")
 
 
-def split_named(name: str) -> str | None:
-    plain = re.sub(r"[\W_]+", "_", name.lower())
-    return next((split for split, pattern in _PATTERNS.items() if re.search(f"(^|_)({pattern})(_|$)", plain)), None)
+def in_order(by_split: Mapping[str, Value]) -> dict[str, Value]:
+    """The usual splits in their usual order, and then the others by name."""
+    return {split: by_split[split] for split in (*ORDER, *sorted(by_split)) if split in by_split}
 
 
-def split_files(folder: files.Path) -> dict[str, files.Path]:
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]+", "_", name.lower())
+
+
+def split_named(name: str, own: Sequence[str] = ()) -> str | None:
+    """The split that a file's name or a cell stands for. `own` are a benchmark's test splits, of any names."""
+    patterns = {split: _plain(split) for split in sorted(own, key=len, reverse=True) if split not in _PATTERNS}
+    patterns |= _PATTERNS
+    return next(
+        (split for split, pattern in patterns.items() if re.search(f"(^|_)({pattern})(_|$)", _plain(name))), None
+    )
+
+
+def split_files(folder: files.Path, own: Sequence[str] = ()) -> dict[str, files.Path]:
     found: dict[str, files.Path] = {}
     for path in files.visible_files(folder):
-        if path.suffix.lower() not in _SUFFIXES or is_durations_file(path) or not (split := split_named(path.stem)):
+        if (
+            path.suffix.lower() not in _SUFFIXES
+            or is_durations_file(path)
+            or not (split := split_named(path.stem, own))
+        ):
             continue
         if found.setdefault(split, path) != path:
             raise CaemError(f"{folder}: both {found[split].name} and {path.name} could be {split}. Move one away.")
@@ -41,19 +60,37 @@ def split_files(folder: files.Path) -> dict[str, files.Path]:
         raise CaemError(
             f"{folder} has no split file; it holds {held}. Name one train.csv or train.json, or give a file."
         )
-    return {split: found[split] for split in ORDER if split in found}
+    return in_order(found)
 
 
-def by_split_column(queries: Sequence[Query], path: files.Path) -> dict[str, list[Query]]:
-    names = {name: split_named(name) for name in {query.split for query in queries}}
+def by_split_column(queries: Sequence[Query], path: files.Path, own: Sequence[str] = ()) -> dict[str, list[Query]]:
+    names = {name: split_named(name, own) for name in {query.split for query in queries}}
     if unknown := sorted(name for name, split in names.items() if split is None):
         raise CaemError(f"{path}: the split column holds {unknown[0]!r}. Write train, val or test in every row.")
-    return {split: [q for q in queries if names[q.split] == split] for split in ORDER if split in names.values()}
+    return in_order({split: [q for q in queries if names[q.split] == split] for split in names.values() if split})
+
+
+def _shuffled_videos(queries: Sequence[Query], salt: str) -> list[str]:
+    return sorted({q.video for q in queries}, key=lambda video: hashlib.sha256(f"{salt}{video}".encode()).digest())
+
+
+def fold(queries: Sequence[Query], folds: int, index: int) -> dict[str, list[Query]]:
+    """Train and val for one fold of a cross-validation over videos."""
+    if len(videos := _shuffled_videos(queries, "fold")) < folds:
+        raise CaemError(f"{len(videos)} videos are too few for {folds} folds. Lower data.folds.")
+    taken = set(videos[index::folds])
+    return {"train": [q for q in queries if q.video not in taken], "val": [q for q in queries if q.video in taken]}
+
+
+def first_queries(queries: Sequence[Query], count: int) -> list[Query]:
+    """As a person would label them, video by video. A smaller count gives a part of what a larger one gives."""
+    place = {video: number for number, video in enumerate(_shuffled_videos(queries, "labels"))}
+    return sorted(queries, key=lambda query: place[query.video])[:count]
 
 
 def carve(queries: Sequence[Query], fraction: float, split: str) -> tuple[list[Query], list[Query]]:
     """The queries that stay, and those of `fraction` of the videos. It ignores the seed, so runs compare."""
-    videos = sorted({q.video for q in queries}, key=lambda video: hashlib.sha256(f"{split}{video}".encode()).digest())
+    videos = _shuffled_videos(queries, split)
     taken = set(videos[: max(round(fraction * len(videos)), 1)])
     if len(taken) == len(videos):
         raise CaemError(f"{len(videos)} training video is too few to set {split} aside. Add videos, or a {split} file.")

@@ -13,22 +13,18 @@ from caem_jax import devices, metrics
 from caem_jax.batch import Text, Video
 from caem_jax.data import positions
 from caem_jax.data.vocabulary import Sentences, Vocabulary, padded_length
+from caem_jax.data.words import TextSettings
+from caem_jax.inference.ranking import TOP_K, Ranking, top_moments
+from caem_jax.inputs.assembly import InputSettings
 from caem_jax.inputs.prefetching import prefetch
 from caem_jax.inputs.videos import VideoStore
 from caem_jax.models.build import Params
-from caem_jax.models.counterfactual import Counterfactual, fuse
+from caem_jax.models.counterfactual import Counterfactual
 from caem_jax.readers.annotations import Query
-from caem_jax.spans import in_seconds, suppress
+from caem_jax.spans import in_seconds
 
-TOP_K = max(metrics.RANKS)
 Ranked = Float[np.ndarray, "n k 3"]
 Inputs = tuple[Int[np.ndarray, " b"], tuple[Video, Text]]
-
-
-def top_moments(config: ConfigDict, branches: Any, weight: Any) -> Float[jax.Array, "b k 3"]:
-    """Fuses the branches' proposals with λ = `weight` and applies NMS, on the device. Times are fractions."""
-    spans, scores = fuse(branches, weight, config.caf.offsets)
-    return suppress(spans.clip(0, 1), scores, config.eval.nms, TOP_K)
 
 
 class Evaluator:
@@ -45,7 +41,7 @@ class Evaluator:
         self.propose = self.compiled(
             lambda variables, video, text: model.apply(variables, video, text, method="propose")
         )
-        self._top = self.compiled(functools.partial(top_moments, config))
+        self._top = self.compiled(functools.partial(top_moments, Ranking.of(config)))
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Jits a function so that every process gets its whole result."""
@@ -53,7 +49,7 @@ class Evaluator:
 
     def _groups(self, queries: Sequence[Query]) -> tuple[Sentences, list[Int[np.ndarray, " b"]], list[int]]:
         """Batches of queries of like length: their indices, and their places for words."""
-        limit, size = self.config.data.max_words, self._placement.batch_size
+        limit, size = TextSettings.of(self.config).max_words, self._placement.batch_size
         sentences = Sentences((query.sentence for query in queries), self._vocabulary, limit)
         buckets = padded_length(sentences.lengths, limit)
         groups = np.split(np.argsort(buckets, kind="stable"), range(size, len(queries), size))
@@ -74,7 +70,7 @@ class Evaluator:
             local = (self.store.batch([queries[row].video for row in own]), sentences.text(own, sizes[index]))
             return groups[index], devices.put(local, placement.inputs)
 
-        return prefetch(of_batch, 0, len(groups), self.config.data.threads)
+        return prefetch(of_batch, 0, len(groups), InputSettings.of(self.config).threads)
 
     def batches(
         self, function: Callable[..., Any], params: Params, queries: Sequence[Query]

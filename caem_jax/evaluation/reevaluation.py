@@ -7,16 +7,17 @@ from typing import Any
 
 import jax
 
-from caem_jax import devices, files
-from caem_jax.data.corpus import Corpus, load_corpus
+from caem_jax import devices
+from caem_jax.data.corpus import Corpus, CorpusSettings, load_corpus
+from caem_jax.data.sources import word_vectors_path
 from caem_jax.data.sums import Sums, running_sums
 from caem_jax.data.vocabulary import Vocabulary
-from caem_jax.data.words import load_vocabulary, saved_vocabulary, words_of
+from caem_jax.data.words import load_text, saved_vocabulary, words_of
 from caem_jax.errors import CaemError, some_of
 from caem_jax.evaluation.evaluator import Evaluator
 from caem_jax.evaluation.results import Results, evaluate_splits
 from caem_jax.inference.grounder import require_width, with_inference_overrides
-from caem_jax.inputs.assembly import video_store
+from caem_jax.inputs.assembly import InputSettings, video_store
 from caem_jax.models.build import Params
 from caem_jax.models.saved import restore_model
 from caem_jax.storage.model_folder import SavedModel
@@ -35,7 +36,9 @@ class Reevaluation:
     def open(cls, saved: SavedModel, overrides: Mapping[str, Any]) -> "Reevaluation":
         saved = with_inference_overrides(saved, overrides)
         config, trained_on = saved.config, saved.origin.get("fingerprints", {})
-        placement = devices.Placement(-(-config.train.batch_size // jax.device_count()) * jax.device_count())
+        placement = devices.Placement(
+            -(-InputSettings.of(config).batch_size // jax.device_count()) * jax.device_count()
+        )
         # A single file is split as in training only if it is the file of training.
         corpus = load_corpus(config, whole_file=True)
         if "all" in corpus.splits and corpus.fingerprints()["annotations"] == trained_on.get("annotations"):
@@ -43,10 +46,10 @@ class Reevaluation:
                 corpus = load_corpus(config)
         require_width(saved, corpus.scan.width, corpus.features.location)
         vocabulary = _vocabulary(saved, corpus, reread="data.word_vectors" in overrides)
-        model, params = restore_model(saved)
+        (model, params), center = restore_model(saved), CorpusSettings.of(config).center
 
         def read(video: str) -> Sums:
-            return running_sums(corpus.features.read(video), config.data.center)
+            return running_sums(corpus.features.read(video), center)
 
         evaluator = Evaluator(
             config,
@@ -74,13 +77,13 @@ class Reevaluation:
 
 
 def _vocabulary(saved: SavedModel, corpus: Corpus, reread: bool) -> Vocabulary:
-    words = words_of(query.sentence for query in corpus.queries())
-    vocabulary = load_vocabulary(saved.config, words)[0] if reread else saved_vocabulary(saved)
+    sentences = corpus.sentences()
+    vocabulary = load_text(saved.config, sentences)[0] if reread else saved_vocabulary(saved, sentences)
     if (width := vocabulary.vectors.shape[1]) != saved.sizes.word_width:
-        path = files.absolute(saved.config.data.word_vectors)
+        path = word_vectors_path(saved.config)
         raise CaemError(
             f"{path}: vectors of {width} numbers, but the model needs {saved.sizes.word_width}. Give those of training."
         )
-    if unknown := vocabulary.unknown(sorted(words)):
+    if unknown := vocabulary.unknown(sorted(words_of(sentences, vocabulary.tokenise))):
         logger.info("%d words have no vector: %s", len(unknown), some_of(unknown))
     return vocabulary

@@ -9,6 +9,7 @@ import numpy as np
 from caem_jax import files
 from caem_jax.evaluation.evaluator import score_ranked
 from caem_jax.evaluation.reevaluation import Reevaluation
+from caem_jax.inference.ranking import Ranking
 from caem_jax.models.analysis import analyse_batch
 from caem_jax.storage.model_folder import describe
 
@@ -16,7 +17,7 @@ FORMAT_VERSION = 1
 
 
 def export_analysis(job: Reevaluation, split: str, path: files.PathLike) -> None:
-    queries, evaluator, caf = job.corpus.splits[split], job.evaluator, job.saved.config.caf
+    queries, evaluator, caf = job.corpus.splits[split], job.evaluator, Ranking.of(job.saved.config)
     ranked, labelled = evaluator.rank(job.params, queries, [caf.weight])[0], bool(queries[0].windows)
     analyse = evaluator.compiled(functools.partial(analyse_batch, evaluator.model, caf.weight, caf.offsets))
     with files.atomic_local_file(path) as partial, h5py.File(partial, "w") as file:

@@ -10,10 +10,11 @@ from ml_collections import ConfigDict
 
 from caem_jax import candidates, files
 from caem_jax.config import loading
+from caem_jax.config.keys import fill
 from caem_jax.data.words import load_vocabulary
 from caem_jax.errors import CaemError, some_of
-from caem_jax.models.build import build_model, param_shapes
-from caem_jax.models.release import position_table
+from caem_jax.models.build import ModelSettings, build_model, param_shapes
+from caem_jax.models.release import Release, position_table
 from caem_jax.storage import torch_file
 from caem_jax.storage.model_folder import SavedModel, Sizes
 
@@ -93,7 +94,7 @@ def _links(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[_Link]:
 
 def _unlearnt(config: ConfigDict, sizes: Sizes) -> StateDict:
     """Their buffers, and a layer that they store and never use."""
-    model = config.model
+    model = fill(Release, config)
     mask = np.zeros((model.clips + 1, model.clips + 1), np.float32)
     mask[tuple(candidates.instant_pairs(model.clips).T)] = 1
     tensors = {_CELL_MASK: mask}
@@ -106,7 +107,7 @@ def _unlearnt(config: ConfigDict, sizes: Sizes) -> StateDict:
 
 
 def export_torch(saved: SavedModel, path: files.PathLike) -> None:
-    if saved.config.model.backbone != "release" or not saved.config.caf.enabled:
+    if (settings := ModelSettings.of(saved.config)).backbone != "release" or settings.branches != 2:
         raise CaemError("Only a two-branch :release model fits the authors' layout. Use --format=npz for this one.")
     state = _unlearnt(saved.config, saved.sizes) | saved.spare_weights
     for link in _links({name: array.shape for name, array in saved.weights.items()}):
@@ -172,7 +173,7 @@ def _check_tensors(state: StateDict, expected: Mapping[str, tuple[int, ...]], pa
 
 def import_torch(checkpoint: files.PathLike, config: ConfigDict, wanted_words: set[str]) -> SavedModel:
     """Sizes come from the tensors, but the number of heads cannot, so that comes from `config`."""
-    if config.model.backbone != "release":
+    if ModelSettings.of(config).backbone != "release":
         raise CaemError("The authors' weights need their network. Add the variant, as in --config=charades_cd:release.")
     path = files.absolute(checkpoint)
     state = _read_state(path)

@@ -6,8 +6,9 @@ from jax import Array
 
 from caem_jax import files
 from caem_jax.batch import Text, Video
+from caem_jax.data.words import TextSettings
+from caem_jax.inference.ranking import Ranking
 from caem_jax.models.build import blank_inputs, build_model
-from caem_jax.models.counterfactual import fuse
 from caem_jax.models.saved import restore_model
 from caem_jax.storage.model_folder import SavedModel
 
@@ -16,7 +17,7 @@ PLATFORMS = ("cpu", "cuda", "tpu")
 
 def export_stablehlo(saved: SavedModel, path: files.PathLike) -> None:
     """Any batch size; queries are padded to `data.max_words`. docs/exports.md lists the arguments."""
-    params, caf = restore_model(saved)[1], saved.config.caf
+    params, caf = restore_model(saved)[1], Ranking.of(saved.config)
     model = build_model(saved.config, saved.sizes, platform="any")
 
     def propose(
@@ -26,10 +27,10 @@ def export_stablehlo(saved: SavedModel, path: files.PathLike) -> None:
         branches = model.apply(
             {"params": jax.tree.map(jnp.asarray, params)}, Video(tokens, token_count), text, method="propose"
         )
-        spans, scores = fuse(branches, caf.weight, caf.offsets)  # type: ignore[arg-type]
+        spans, scores = caf.fused(branches)  # type: ignore[arg-type]
         return jnp.clip(spans, 0, 1), jnp.asarray(scores)
 
-    video, text = blank_inputs(model, saved.sizes, words=saved.config.data.max_words)
+    video, text = blank_inputs(model, saved.sizes, words=TextSettings.of(saved.config).max_words)
     (batch,) = jax.export.symbolic_shape("batch")
     shapes = [jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype) for x in (*video, *text[:3])]
     files.write_bytes(path, bytes(jax.export.export(jax.jit(propose), platforms=PLATFORMS)(*shapes).serialize()))

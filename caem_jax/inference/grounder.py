@@ -13,37 +13,34 @@ from jaxtyping import Float
 
 from caem_jax import files
 from caem_jax.batch import Text, Video
-from caem_jax.config import loading
+from caem_jax.config import loading, schema
+from caem_jax.config.flat import flatten
+from caem_jax.data.corpus import CorpusSettings
 from caem_jax.data.sums import running_sums
 from caem_jax.data.vocabulary import Sentences, padded_length
-from caem_jax.data.words import saved_vocabulary
+from caem_jax.data.words import TextSettings, saved_vocabulary
 from caem_jax.errors import CaemError, quoted, some_of
+from caem_jax.inference.ranking import Ranking
 from caem_jax.inputs import pooling
 from caem_jax.models.analysis import analyse_batch, attention_weights
-from caem_jax.models.counterfactual import fuse
+from caem_jax.models.build import ModelSettings
 from caem_jax.models.saved import restore_model
 from caem_jax.readers.features import as_rows
-from caem_jax.readers.tokens import tokenise
-from caem_jax.spans import rank_moments, suppress
+from caem_jax.spans import suppress
 from caem_jax.storage.model_folder import SavedModel, load_model
 
 BATCH = 16
 LONG_VIDEO = 3
-_CHANGEABLE = (
-    "data.",
-    "demo.",
-    "eval.",
-    "caf.weight",
-    "caf.offsets",
-    "model.dtype",
-    "model.precision",
-    "train.batch_size",
-)
-_PART_OF_THE_MODEL = ("data.center", "data.max_words", "data.text_encoder")
 
 
 class Moment(NamedTuple):
-    """Seconds inside the video. The score, from 0 to 1, ranks; it is no chance that the event is there."""
+    """A span of a video.
+
+    Attributes:
+        start: Seconds from the video's beginning.
+        end: Seconds from the video's beginning.
+        score: From 0 to 1. The score only ranks moments; it is not a probability.
+    """
 
     start: float
     end: float
@@ -52,7 +49,13 @@ class Moment(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class EncodedVideo:
-    """A video pooled for one model: whole, or in overlapping windows of equal length."""
+    """A video pooled for one model by `Grounder.encode`: whole, or in w overlapping windows of equal length.
+
+    Attributes:
+        duration: The video's length in seconds.
+        windows: [w, 2], each window's start and end in seconds.
+        inputs: The windows' tokens, as a `Video` of batch w.
+    """
 
     duration: float
     windows: Float[np.ndarray, "w 2"]
@@ -60,19 +63,35 @@ class EncodedVideo:
 
 
 class Grounder:
+    """Answers queries about videos with a trained model. Make one with `Grounder.load(folder)`.
+
+    Args:
+        saved: A model that is already loaded.
+    """
+
     def __init__(self, saved: SavedModel) -> None:
         self.saved, self.config = saved, saved.config
+        self._ranking, self._max_words = Ranking.of(saved.config), TextSettings.of(saved.config).max_words
+        self._center = CorpusSettings.of(saved.config).center
         self._model, params = restore_model(saved)
         self._variables = {"params": jax.device_put(params)}
         self._vocabulary = saved_vocabulary(saved)
         self._propose = jax.jit(functools.partial(self._model.apply, method="propose"))
 
     @classmethod
-    def load(cls, folder: files.PathLike, *, caf_weight: float | None = None) -> "Grounder":
-        """Opens a run folder or a model folder. `caf_weight` replaces the trained λ."""
-        return cls(
-            with_inference_overrides(load_model(folder), {} if caf_weight is None else {"caf.weight": caf_weight})
-        )
+    def load(
+        cls, folder: files.PathLike, *, caf_weight: float | None = None, overrides: Mapping[str, Any] | None = None
+    ) -> "Grounder":
+        """Opens a model. It never imports code.
+
+        Args:
+            folder: A run folder or a model folder.
+            caf_weight: A λ in place of the trained one.
+            overrides: Config keys that need no retraining. A model with a class of your own needs it here, as in
+                {"model.backbone": MyBackbone}.
+        """
+        changes = dict(overrides or {}) | ({} if caf_weight is None else {"caf.weight": caf_weight})
+        return cls(with_inference_overrides(load_model(folder), changes))
 
     def encode(
         self,
@@ -82,7 +101,14 @@ class Grounder:
         window: float | None = None,
         source: str = "The features",
     ) -> EncodedVideo:
-        """Pools a video once, for any number of queries. With `window` (seconds) it is searched in parts."""
+        """Pools a video once, for any number of queries.
+
+        Args:
+            features: [rows, width], of the kind that the model was trained on. The rows span the video evenly.
+            duration: The video's length in seconds.
+            window: If given, the video is searched in parts of this many seconds, which overlap by half.
+            source: What to call the features in a message.
+        """
         rows = as_rows(features, source)
         require_width(self.saved, rows.shape[1], source)
         duration = _seconds(duration, "duration")
@@ -105,13 +131,18 @@ class Grounder:
                     f"Short events may be missed; search it in parts with --window={longest:.0f} (window= in Python).",
                     stacklevel=2,
                 )
-        sums = (running_sums(rows[first : first + size], self.config.data.center) for first in firsts)
+        sums = (running_sums(rows[first : first + size], self._center) for first in firsts)
         tokens, lengths = zip(*(pooling.pool(part, self._model.backbone.sampling) for part in sums), strict=True)
         windows = np.column_stack([firsts, firsts + size]) / len(rows) * duration
         return EncodedVideo(duration, windows, Video(np.stack(tokens), np.array(lengths, np.int32)))
 
     def encode_file(self, video: files.PathLike, *, window: float | None = None) -> EncodedVideo:
-        """Decodes and encodes a video file with the extractor that made this model's training features."""
+        """Decodes and encodes a video file with the extractor that made this model's training features.
+
+        Args:
+            video: The file.
+            window: As for `encode`.
+        """
         if self.saved.features.get("extractor") is None:
             raise CaemError(
                 f"This model was trained on {self.saved.features['name']}, which `caem extract` did not make, "
@@ -134,7 +165,15 @@ class Grounder:
         *,
         window: float | None = None,
     ) -> list[Moment]:
-        """The best moments for a query, best first. Feature rows need the video's `duration` in seconds."""
+        """The best moments for a query, best first.
+
+        Args:
+            features: [rows, width], or a video that `encode` or `encode_file` gave.
+            query: A sentence.
+            duration: The video's length in seconds, which feature rows need.
+            top_k: The most moments to give.
+            window: As for `encode`.
+        """
         return self.ground_many(features, [query], duration, top_k, window=window)[0]
 
     def ground_many(
@@ -146,7 +185,7 @@ class Grounder:
         *,
         window: float | None = None,
     ) -> list[list[Moment]]:
-        """As `ground`, for several queries about one video."""
+        """As `ground`, for several `queries` about one video. It returns a list of moments for each."""
         if top_k < 1 or isinstance(queries, str):
             raise CaemError("Give a list of queries, and a top_k of 1 or more.")
         video = self._encoded(features, duration, window)
@@ -159,14 +198,13 @@ class Grounder:
         for first in range(0, total, size):
             query, part = np.divmod(np.minimum(np.arange(first, first + size), total - 1), parts)
             branches = jax.device_get(self._propose(self._variables, *self._inputs(video, part, sentences, query)))
-            spans, scores = map(np.asarray, fuse(branches, self.config.caf.weight, self.config.caf.offsets))
             start, end = video.windows[part].T
-            top = rank_moments(spans, scores, end - start, self.config.eval.nms, top_k)
+            top = self._ranking.in_seconds(branches, end - start, top_k)
             top[..., :2] = np.minimum(top[..., :2] + start[:, None, None], video.duration)
             found.append(top)
         merged = np.concatenate(found)[:total].reshape(len(queries), -1, 3)
         if parts > 1:
-            merged = suppress(merged[..., :2], merged[..., 2], self.config.eval.nms, top_k)
+            merged = suppress(merged[..., :2], merged[..., 2], self._ranking.nms, top_k)
         return [[Moment(*moment) for moment in top[~np.isnan(top[:, 0])].tolist()] for top in merged]
 
     def analyse(
@@ -183,7 +221,7 @@ class Grounder:
 
     @functools.cached_property
     def _analyse(self) -> Any:
-        model, caf = self._model, self.config.caf
+        model, caf = self._model, self._ranking
         return jax.jit(
             lambda *given: (
                 analyse_batch(model, caf.weight, caf.offsets, *given),
@@ -201,13 +239,13 @@ class Grounder:
     def _inputs(
         self, video: EncodedVideo, part: np.ndarray, sentences: Sentences, query: np.ndarray
     ) -> tuple[Video, Text]:
-        size = int(padded_length(sentences.lengths[query].max(), self.config.data.max_words))
+        size = int(padded_length(sentences.lengths[query].max(), self._max_words))
         return Video(video.inputs.tokens[part], video.inputs.length[part]), sentences.text(query, size)
 
     def _sentences(self, queries: Sequence[str]) -> Sentences:
-        limit = self.config.data.max_words
+        limit = self._max_words
         for query in queries:
-            if not isinstance(query, str) or not (words := tokenise(query)):
+            if not isinstance(query, str) or not (words := self._vocabulary.tokenise(query)):
                 raise CaemError(f"The query {quoted(query)} has no words. Describe the moment in a sentence.")
             if len(words) > limit:
                 warnings.warn(f"A query of {len(words)} words was cut to its first {limit}.", stacklevel=3)
@@ -217,18 +255,20 @@ class Grounder:
 
 
 def with_inference_overrides(saved: SavedModel, overrides: Mapping[str, Any]) -> SavedModel:
-    """Applies the overrides that need no retraining, and refuses the others."""
+    """Applies the overrides that need no retraining, and refuses the others. They may supply a user's classes."""
     config = loading.with_overrides(saved.config, overrides)
-    old, new = loading.flatten(saved.config.to_dict()), loading.flatten(config.to_dict())
-    for key in overrides:
-        if old[key] != new[key] and (not key.startswith(_CHANGEABLE) or key in _PART_OF_THE_MODEL):
+    old, new = flatten(saved.config.to_dict()), flatten(config.to_dict())
+    changed = [key for key in schema.differences(old, new) if key.name in overrides]
+    for key in changed:
+        if not key.at_inference:
             raise CaemError(
-                f"{key} is fixed by training ({old[key]!r}). Data paths, caf.weight and eval.nms can be changed."
+                f"{key.name} is fixed by training ({old.get(key.name)!r}). "
+                "Data paths, caf.weight and eval.nms can be changed."
             )
-    if config.caf.weight != saved.config.caf.weight and not config.caf.enabled:
+    if Ranking.of(config).weight != Ranking.of(saved.config).weight and ModelSettings.of(config).branches == 1:
         warnings.warn("This model has one branch, so caf.weight changes nothing.", stacklevel=2)
     # Stored scores hold only for the config that earned them.
-    return dataclasses.replace(saved, config=config, scores=saved.scores if old == new else {})
+    return dataclasses.replace(saved, config=config, scores=saved.scores if not changed else {})
 
 
 def require_width(saved: SavedModel, width: int, source: str) -> None:

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Integer
 
 from caem_jax.batch import Batch, Video
 from caem_jax.data import positions
 from caem_jax.data.vocabulary import Sentences, length_buckets, padded_length
 from caem_jax.inputs import tca
+from caem_jax.inputs.augmentation import RULES, Augmentation, counterfactuals
 from caem_jax.inputs.masking import masked_places
 from caem_jax.inputs.plan import Examples, Plan
 from caem_jax.inputs.videos import VideoStore
@@ -32,11 +33,14 @@ class BatchSettings:
     tca_rule: str
     mask_probability: float
     rarity: float = 0.0
+    augmentation: Augmentation | None = None  # in place of a built-in `tca_rule`
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _uniform(seed: jax.Array, steps: Int[jax.Array, " s"], shape: tuple[int, int]) -> Float[jax.Array, "s b n"]:
-    key = jax.random.fold_in(jax.random.key(seed), 2)
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _uniform(
+    seed: jax.Array, steps: Integer[jax.Array, " s"], shape: tuple[int, int], use: int
+) -> Float[jax.Array, "s b n"]:
+    key = jax.random.fold_in(jax.random.key(seed), use)
     return jax.vmap(lambda step: jax.random.uniform(jax.random.fold_in(key, step), shape))(steps)
 
 
@@ -47,6 +51,7 @@ class TrainBatches:
         self, queries: Sequence[Query], sentences: Sentences, store: VideoStore, settings: BatchSettings
     ) -> None:
         self.queries, self.sentences, self.store, self.settings = queries, sentences, store, settings
+        self._rule = settings.augmentation or RULES[settings.tca_rule]()
         self.steps_per_epoch = max(len(queries) // settings.batch_size, 1)
         names, self._video_id, self._per_video = np.unique(
             np.array([query.video for query in queries], object), return_inverse=True, return_counts=True
@@ -99,7 +104,7 @@ class TrainBatches:
         rows: Int[np.ndarray, " b"],
         moment: tca.Moments,
         wanted: Bool[np.ndarray, " b"],
-        amount: Float[np.ndarray, " b"],
+        draws: Float[np.ndarray, "b n"],
         other_draw: Float[np.ndarray, " b"],
     ) -> tuple[tca.Edits, Bool[np.ndarray, " b"], Int[np.ndarray, "b 2"]]:
         """A plan's edits, which are real ones, and their videos."""
@@ -109,19 +114,23 @@ class TrainBatches:
         place = (other_draw * others).astype(int)
         other = self._by_video.take(place + self._per_video[own] * (place >= self._video_start[own]), mode="clip")
         event = np.where(others[:, None] > 0, self._moments[self._first_window[other]], np.nan)
-        edits, applies = tca.counterfactuals(self.settings.tca_rule, moment, amount, event)
+        edits, applies = counterfactuals(self._rule, moment, draws, event)
         edits = tca.where(wanted & applies, edits, tca.unedited(moment))
         borrowed = np.where(edits.borrowed.any(axis=1), self._video_id[other], own)
         return edits, wanted & applies, np.stack([own, borrowed], axis=1)
 
+    def _draw(self, steps: Sequence[int], share: slice, count: int, use: int) -> Float[np.ndarray, "rows count"]:
+        on_cpu = jax.device_put(np.array(steps, np.uint32), self._cpu)
+        drawn = jax.device_get(_uniform(self._seed, on_cpu, (self.settings.batch_size, count), use))
+        return drawn[:, share].reshape(-1, count).astype(np.float64)
+
     def plan(self, steps: Sequence[int], share: slice = slice(None), size: int | None = None) -> Plan:
         """The rows `share` of each step's global batch, one step after another, with `size` places for words."""
         settings, size = self.settings, size or int(self.padded_lengths(steps).max())
-        shape = (settings.batch_size, _DRAWS_BEFORE_WORDS + self._longest)
-        drawn = jax.device_get(_uniform(self._seed, jax.device_put(np.array(steps, np.uint32), self._cpu), shape))
-        rows, drawn = self._rows(steps)[:, share].ravel(), drawn[:, share, : _DRAWS_BEFORE_WORDS + size]
-        drawn = drawn.reshape(len(rows), -1).astype(np.float64)
+        rows = self._rows(steps)[:, share].ravel()
+        drawn = self._draw(steps, share, _DRAWS_BEFORE_WORDS + self._longest, use=2)[:, : _DRAWS_BEFORE_WORDS + size]
         chance, amount, other, which_window = drawn[:, :_DRAWS_BEFORE_WORDS].T
+        amount = amount[:, None] if self._rule.draw_count == 1 else self._draw(steps, share, self._rule.draw_count, 3)
 
         window = self._first_window[rows] + (which_window * self._window_count[rows]).astype(int)
         moment = self._moments[window]
@@ -168,7 +177,8 @@ class TrainBatches:
         self, row: int, moment: tca.Moment, amount: float, other_draw: float
     ) -> tuple[Float[np.ndarray, "t d"], int, tca.Moment] | None:
         """The tokens, their count and the label of a query's counterfactual, if the rule gives one."""
-        edits, applies, videos = self._edit(*(np.array([value]) for value in (row, moment, True, amount, other_draw)))
+        given = (row, moment, True, [amount] * self._rule.draw_count, other_draw)
+        edits, applies, videos = self._edit(*(np.array([value]) for value in given))
         if not applies[0]:
             return None
         tokens = np.empty((self.store.sampling.tokens, self.store.width), np.float32)

@@ -4,10 +4,12 @@ Cuts fall anywhere, not only between rows, so a label moves by exactly what its 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
+
+from caem_jax.errors import CaemError
 
 LONG_EVENT = 0.5
 PIECES = 4
@@ -18,24 +20,48 @@ Moments = Float[np.ndarray, "b 2"]
 
 
 class Piece(NamedTuple):
-    """The footage from `start` to `end`, filling `share` of the edited video."""
+    """A stretch of footage in an edited video. Each field is one value, or [b] for a batch.
 
-    start: float
-    end: float
-    share: float
-    borrowed: bool = False  # from another video
+    Attributes:
+        start: Where the footage begins, as a fraction of its own video.
+        end: Where it ends.
+        share: The fraction of the edited video that it fills. Footage is sped up or slowed down to fit.
+        borrowed: Whether it comes from the other video.
+    """
+
+    start: Any
+    end: Any
+    share: Any
+    borrowed: Any = False
 
 
 WHOLE_VIDEO = (Piece(0.0, 1.0, 1.0),)
 
 
 class Edits(NamedTuple):
-    """Edited videos, each as the same number of pieces. A piece that is not needed has no share."""
+    """Edited videos, each as the same number p of pieces. `Edits.of(pieces, moment)` makes them.
 
-    pieces: Float[np.ndarray, "b p 3"]  # start, end and share, as in `Piece`
+    Attributes:
+        pieces: [b, p, 3], the start, end and share of each `Piece`. A piece that is not needed has no share.
+        borrowed: [b, p], whether the piece is of the other video.
+        moment: [b, 2], the label in the edited video. NaN leaves that example as it is.
+        stretch: [b], the edited video's length over the original's.
+    """
+
+    pieces: Float[np.ndarray, "b p 3"]
     borrowed: Bool[np.ndarray, "b p"]
     moment: Moments
-    stretch: Float[np.ndarray, " b"]  # the edited video's length over the original's
+    stretch: Float[np.ndarray, " b"]
+
+    @classmethod
+    def of(cls, pieces: Sequence[Piece], moment: Moments, stretch: Any = 1.0) -> "Edits":
+        """Edits from up to four pieces in their order, whose shares add up to 1."""
+        if len(pieces) > PIECES:
+            raise CaemError(f"An edit has {len(pieces)} pieces, and the most is {PIECES}. Join some of them.")
+        table = np.zeros((len(moment), PIECES, len(Piece._fields)))
+        for place, piece in enumerate(pieces):
+            table[:, place] = np.column_stack([np.broadcast_to(field, len(moment)) for field in piece])
+        return cls(table[..., :3], table[..., 3] > 0, moment, np.broadcast_to(np.float64(stretch), len(moment)))
 
 
 def repeated(pieces: Sequence[Piece], moment: Moments, stretch: float = 1.0) -> Edits:
@@ -45,7 +71,7 @@ def repeated(pieces: Sequence[Piece], moment: Moments, stretch: float = 1.0) -> 
 
 
 def unedited(moment: Moments) -> Edits:
-    return repeated([*WHOLE_VIDEO, *[Piece(0.0, 0.0, 0.0)] * (PIECES - 1)], moment)
+    return Edits.of(WHOLE_VIDEO, moment)
 
 
 def where(condition: Bool[np.ndarray, " b"], first: Edits, second: Edits) -> Edits:
@@ -59,31 +85,12 @@ def shifted(moment: Moments, by: Float[np.ndarray, " b"]) -> Edits:
     """Moves each event; the footage that it passes takes its place. Nothing is lost or repeated."""
     start, end = moment.T
     a, b, c = np.where(by >= 0, (start, end, end + by), (start + by, start, end))
-    low, high = np.stack([np.zeros_like(a), b, a, c], axis=1), np.stack([a, c, b, np.ones_like(a)], axis=1)
-    pieces = np.stack([low, high, high - low], axis=2)
-    return Edits(pieces, np.zeros(low.shape, bool), moment + by[:, None], np.ones(len(by)))
+    pieces = [Piece(low, high, high - low) for low, high in ((0, a), (b, c), (a, b), (c, 1))]
+    return Edits.of(pieces, moment + by[:, None])
 
 
 def prepended(moment: Moments, other_event: Moments, length: Float[np.ndarray, " b"]) -> Edits:
     """Puts another video's event, stretched to `length`, in front."""
     total = 1 + length
-    pieces, borrowed = np.zeros((len(moment), PIECES, 3)), np.zeros((len(moment), PIECES), bool)
-    pieces[:, 0, :2], pieces[:, 0, 2], borrowed[:, 0] = other_event, length / total, True
-    pieces[:, 1, 1], pieces[:, 1, 2] = 1, 1 / total
-    return Edits(pieces, borrowed, (moment + length[:, None]) / total[:, None], total)
-
-
-def counterfactuals(
-    rule: str, moment: Moments, amount: Float[np.ndarray, " b"], other_event: Moments
-) -> tuple[Edits, Bool[np.ndarray, " b"]]:
-    """The edits that `rule` makes with the uniform draws `amount`, and where it applies.
-
-    `other_event` is NaN where there is no other video to borrow from.
-    """
-    start, end = moment.T
-    if rule == "release":
-        return shifted(moment, 0.1 + 0.35 * amount), (start < 0.12) & (end < 0.55)
-    by = amount * (1 - (end - start)) - start if rule == "anywhere" else amount * (1 - end)
-    is_long = end - start >= LONG_EVENT
-    edits = where(is_long, prepended(moment, other_event, amount * 3 * (end - start)), shifted(moment, by))
-    return edits, ~(is_long & np.isnan(other_event[:, 0]))
+    pieces = [Piece(other_event[:, 0], other_event[:, 1], length / total, borrowed=True), Piece(0, 1, 1 / total)]
+    return Edits.of(pieces, (moment + length[:, None]) / total[:, None], total)

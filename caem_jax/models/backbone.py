@@ -10,10 +10,17 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from caem_jax.batch import Labels, Sampling
+from caem_jax.config.keys import key
+from caem_jax.errors import CaemError
 
 
 class Proposals(NamedTuple):
-    """Spans as fractions of the video, not yet clipped, with scores from 0 to 1."""
+    """A backbone's c candidate moments for each of b queries.
+
+    Attributes:
+        spans: [b, c, 2], start and end as fractions of the video. They need not be clipped.
+        scores: [b, c], from 0 to 1.
+    """
 
     spans: Float[Any, "*b c 2"]
     scores: Float[Any, "*b c"]
@@ -21,19 +28,35 @@ class Proposals(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Backbone(abc.ABC):
-    """A network's sizes and behaviour. Its fields are filled from the config keys of the same names.
+    """A network's sizes and behaviour. Name a subclass in `model.backbone`.
 
-    `outputs` below is whatever the head returns for one branch; it has the embeddings `query` and `event`.
+    A subclass is a frozen dataclass. It defines `sampling`, `cells`, `encoder`, `head`, `losses` and `propose`, and has
+    a field `NAME_weight` for each term of `losses`. Its other fields with defaults are its options. `outputs` below is
+    whatever the head returns for one branch, which must have the embeddings `query` and `event`, each [b, e].
+
+    Attributes:
+        hidden: The value of `model.hidden`.
+        layers: The value of `model.layers`.
+        clips: The value of `model.clips`.
+        dropout: The value of `model.dropout`.
+        vectorises_well: Set this class variable to False to run branches and seeds in turn, and not through `vmap`.
     """
 
-    hidden: int
-    layers: int
-    clips: int
-    dropout: float
-    precision: str = "default"  # of float32 products; the wrapper applies it
+    hidden: int = key("model.hidden", 256, "The width of the network.", least=1)
+    layers: int = key("model.layers", 4, "Transformer layers, or convolutions in 2D-TAN and VSLNet.", least=1)
+    clips: int = key("model.clips", 32, "The steps of the map. The matcher has one video token more.", least=2)
+    dropout: float = key(
+        "model.dropout", 0.1, "The rate of dropout, also on feature tokens and attention weights.", least=0, below=1
+    )
+    precision: str = key(
+        "model.precision",
+        "default",
+        "How exactly an accelerator computes float32 products.",
+        choices=("default", "high", "highest"),
+        at_inference=True,
+    )
     on_cpu: bool = False  # It may choose another order of the same arithmetic.
 
-    # Otherwise the branches run one after the other.
     vectorises_well: ClassVar[bool] = True
 
     @property
@@ -56,12 +79,30 @@ class Backbone(abc.ABC):
 
     @abc.abstractmethod
     def losses(self, outputs: Any, labels: Labels) -> dict[str, Float[Array, "*b"]]:
-        """Unweighted terms, named as their weights in the config are."""
+        """Unweighted terms by name, each with one value for each example, or one for the batch."""
 
     @abc.abstractmethod
     def propose(self, outputs: Any) -> Proposals:
         """Decodes outputs into a fixed number of proposals."""
 
+    def check(self) -> None:  # noqa: B027
+        """Raises a `CaemError` if the fields' values do not go together."""
+
+    @property
+    def loss_weights(self) -> dict[str, float]:
+        names = (field.name for field in dataclasses.fields(self) if field.name.endswith("_weight"))
+        return {name.removesuffix("_weight"): getattr(self, name) for name in names}
+
     def anchors(self, outputs: Any) -> Float[Any, "*b c 2"]:
         """The proposals' spans before offsets."""
         return self.propose(outputs).spans
+
+
+def require_whole_heads(hidden: int, heads: int) -> None:
+    if hidden % heads:
+        raise CaemError(f"model.heads ({heads}) must divide model.hidden ({hidden}). Change one.")
+
+
+def require_odd_kernel(kernel: int) -> None:
+    if kernel % 2 == 0:
+        raise CaemError(f"model.kernel must be odd, not {kernel}.")

@@ -9,6 +9,8 @@ from jaxtyping import PRNGKeyArray
 from ml_collections import ConfigDict
 
 from caem_jax.batch import CHARACTERS_PER_WORD, Text, Video
+from caem_jax.config import parts
+from caem_jax.config.keys import Settings, fill, key, same_as
 from caem_jax.models.backbone import Backbone
 from caem_jax.models.counterfactual import Counterfactual
 from caem_jax.models.matcher import Matcher
@@ -27,14 +29,46 @@ BACKBONES: dict[str, type[Backbone]] = {
 Params = dict[str, Any]
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelSettings(Settings):
+    backbone: str = key(
+        "model.backbone", "matcher", "The network, which a variant usually sets.", base=Backbone, built_in=BACKBONES
+    )
+    has_two_branches: bool = key("caf.enabled", True, "Whether there are two branches, as in CAF, or one.")
+    dtype: str = key(
+        "model.dtype",
+        "float32",
+        "The type in which the network computes. Weights and losses stay float32.",
+        choices=("float32", "bfloat16"),
+        at_inference=True,
+    )
+    precision: str = same_as("model.precision")
+    temperature: float = same_as("loss.temperature")
+    word_classes: int = same_as("model.word_classes")
+
+    @property
+    def branches(self) -> int:
+        return 2 if self.has_two_branches else 1
+
+    @classmethod
+    def check(cls, config: ConfigDict) -> None:
+        if (name := cls.of(config).backbone) in BACKBONES or parts.loaded(name):
+            _backbone(config).check()
+
+
+def _backbone(config: ConfigDict, **given: Any) -> Backbone:
+    name = ModelSettings.of(config).backbone
+    if name not in BACKBONES:
+        return fill(parts.named("model.backbone", name), config, **given)
+    # A class that a program has put into BACKBONES may name its fields after the keys, and declare nothing.
+    return fill(BACKBONES[name], config, **config.loss.to_dict() | config.model.to_dict() | given)
+
+
 def build_model(config: ConfigDict, sizes: Sizes, platform: str | None = None) -> Counterfactual:
     """`platform` is where the model will run fastest, by default JAX's own. It runs on any."""
-    values = config.loss.to_dict() | config.model.to_dict()
-    values |= {"word_classes": sizes.word_classes, "max_words": config.data.max_words}
-    values["on_cpu"] = (platform or jax.default_backend()) == "cpu"
-    kind = BACKBONES[config.model.backbone]
-    backbone = kind(**{field.name: values[field.name] for field in dataclasses.fields(kind)})
-    return Counterfactual(backbone, 2 if config.caf.enabled else 1, config.loss.temperature, config.model.dtype)
+    settings, on_cpu = ModelSettings.of(config), (platform or jax.default_backend()) == "cpu"
+    backbone = _backbone(config, word_classes=sizes.word_classes, on_cpu=on_cpu)
+    return Counterfactual(backbone, settings.branches, settings.temperature, settings.dtype)
 
 
 def blank_inputs(model: Counterfactual, sizes: Sizes, batch: int = 1, words: int = 1) -> tuple[Video, Text]:

@@ -1,6 +1,6 @@
 """CAF: unshared encoders, a shared head, the consistency loss and the fusion, for any backbone."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from caem_jax import losses
 from caem_jax.batch import Batch, Labels, Text, Video
 from caem_jax.models.backbone import Backbone, Proposals
+from caem_jax.models.terms import Consistency, Forward, Loss
 from caem_jax.precision import products_at
 
 
@@ -71,8 +71,8 @@ class Counterfactual(nn.Module):
         )
         return in_turn(encoder, None, video)[1]
 
-    def loss_terms(self, batch: Batch) -> dict[str, Float[Array, " *branch"]]:
-        """Unweighted terms: one value a branch, and one for the consistency between them."""
+    def loss_terms(self, batch: Batch, further: Sequence[Loss] | None = None) -> dict[str, Float[Array, "..."]]:
+        """Unweighted terms: the backbone's, with one value a branch, and the `further` ones, by default L_CCL."""
         outputs, labels = self(batch.video, batch.text, batch.labels.moment), batch.labels
 
         def of_branch(outputs: Any, labels: Labels) -> dict[str, Array]:
@@ -81,10 +81,11 @@ class Counterfactual(nn.Module):
 
         by_view = Labels(0, 0, None, None, None)
         terms = jax.vmap(of_branch, in_axes=(0, by_view))(outputs, labels)
-        if self.branches == 2:
-            events = outputs.event
-            event_id = labels.event_id
-            terms["consistency"] = losses.consistency_loss(events[0], events[1], event_id, self.temperature).mean()
+        forward = Forward(outputs, jax.vmap(self.backbone.propose)(outputs), labels)
+        for loss in [Consistency(temperature=self.temperature)] if further is None else further:
+            if self.branches >= loss.least_branches:
+                term = loss(forward)
+                terms[loss.name] = jnp.mean(term * labels.weight, axis=1) if term.ndim else term
         return terms
 
     def propose(self, video: Video, text: Text) -> Proposals:
@@ -93,7 +94,7 @@ class Counterfactual(nn.Module):
 
 
 def total_loss(
-    terms: Mapping[str, Float[Array, " *branch"]], weights: Mapping[str, float]
+    terms: Mapping[str, Float[Array, "..."]], weights: Mapping[str, float]
 ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
     """The weighted sum, and the terms in it. A term of weight 0 is left out, so jit never computes it."""
     used = {name: term.sum() for name, term in terms.items() if weights[name]}

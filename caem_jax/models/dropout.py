@@ -54,7 +54,13 @@ def keep_mask(
 
 
 class Dropout(nn.Module):
-    """Active exactly when `apply` is given a "dropout" key."""
+    """Dropout that is active in training only. Call it on an array of any shape.
+
+    Its bits do not depend on the devices or on the seeds that train beside it, so use it in place of Flax's.
+
+    Attributes:
+        rate: The chance that a value is dropped.
+    """
 
     rate: float
 

@@ -11,7 +11,8 @@ from jaxtyping import Bool, Float, Int
 
 from caem_jax import candidates, losses
 from caem_jax.batch import Labels
-from caem_jax.models.backbone import Backbone, Proposals
+from caem_jax.config.keys import key, same_as
+from caem_jax.models.backbone import Backbone, Proposals, require_whole_heads
 from caem_jax.spans import span_iou
 
 
@@ -71,15 +72,29 @@ class MapOutputs(NamedTuple):
 class MapBackbone(Backbone):
     """Losses and decoding for a head that returns `MapOutputs`."""
 
-    heads: int
-    feed_forward: int
-    head_hidden: int
-    embedding: int
-    word_classes: int
-    offsets: bool = True
-    temperature: float = 0.1
-    as_printed: bool = False
-    consensus: bool = False
+    heads: int = key("model.heads", 8, "Attention heads.", least=1)
+    feed_forward: int = key("model.feed_forward", 512, "The width inside a transformer layer.", least=1)
+    head_hidden: int = key("model.head_hidden", 256, "The width inside a head.", least=1)
+    embedding: int = key("model.embedding", 128, "The width of the space in which events meet queries.", least=1)
+    word_classes: int = key("model.word_classes", 0, "Classes of the word head. 0 counts the training words.", least=0)
+    offsets: bool = key("model.offsets", True, "Whether predicted offsets move the spans.")
+    temperature: float = same_as("loss.temperature", 0.1)
+    as_printed: bool = key(
+        "loss.as_printed",
+        False,
+        "Use equations 5 to 7 as printed. For the paper's sum, also set loss.score to 1 and loss.boundary to 0.",
+    )
+    consensus: bool = key(
+        "model.consensus", False, "Score a span by its chance of a hit. This replaces L_ms, printed or not."
+    )
+    score_weight: float = key("loss.score", 10.0, "The weight of L_ms, the matching score's loss.", least=0)
+    offset_weight: float = key("loss.offset", 1.0, "The weight of L_rlm, the offsets' loss.", least=0)
+    boundary_weight: float = key("loss.boundary", 0.4, "The weight of the boundary loss.", least=0)
+    contrast_weight: float = key("loss.contrast", 0.1, "The weight of L_cl, the contrastive loss.", least=0)
+    word_weight: float = key("loss.word", 0.1, "The weight of L_mlm, the masked-word loss.", least=0)
+
+    def check(self) -> None:
+        require_whole_heads(self.hidden, self.heads)
 
     @property
     def cells(self) -> Int[np.ndarray, "c 2"]:

@@ -19,6 +19,15 @@ _KEPT = "dense"
 
 
 def length_mask(length: Int[Any, " b"], size: int) -> Bool[Array, "b n"]:
+    """Marks the places that are not padding.
+
+    Args:
+        length: [b], such as `text.length` or `video.length`.
+        size: n, the padded length.
+
+    Returns:
+        [b, n], true for each example's first `length` places.
+    """
     return jnp.arange(size)[None] < length[:, None]
 
 

@@ -11,7 +11,9 @@ from jaxtyping import Bool, Float
 
 from caem_jax import losses
 from caem_jax.batch import Sampling, Text, Video
+from caem_jax.config.keys import key
 from caem_jax.models import layers
+from caem_jax.models.backbone import require_odd_kernel
 from caem_jax.models.dropout import Dropout
 from caem_jax.models.event_map import MapBackbone, MapOutputs, fill_map, incidence_matrix, mix_parts, pooling_matrix
 from caem_jax.models.layers import Dense, layer_norm
@@ -21,10 +23,25 @@ _SMALL_WEIGHTS = nn.initializers.normal(0.02)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Matcher(MapBackbone):
-    positions: str = "absolute"
-    kernel: int = 5
-    query_gate: bool = False
-    pooled_cells: bool = False
+    """The paper's matcher. Subclass it to change one part, such as `encoder` or `losses`, and keep the rest."""
+
+    positions: str = key(
+        "model.positions",
+        "absolute",
+        "What the matcher's video tokens know of their place. A convolution gives order but no absolute position.",
+        choices=("absolute", "convolution", "none"),
+    )
+    kernel: int = key("model.kernel", 5, "The width of convolutions, which must be odd.", least=1)
+    query_gate: bool = key("model.query_gate", False, "Whether the matcher scales the video's tokens by the mean word.")
+    pooled_cells: bool = key(
+        "model.pooled_cells",
+        False,
+        "Whether the matcher scores a cell by its ends, mean and length, in place of equation 2's three tokens.",
+    )
+
+    def check(self) -> None:
+        super().check()
+        require_odd_kernel(self.kernel)
 
     @property
     def sampling(self) -> Sampling:

@@ -13,6 +13,8 @@ from jaxtyping import Bool, Float, Int
 
 from caem_jax import losses
 from caem_jax.batch import Sampling, Text, Video
+from caem_jax.config.keys import key, same_as
+from caem_jax.errors import CaemError
 from caem_jax.models import layers
 from caem_jax.models.cells import through_cells
 from caem_jax.models.dropout import Dropout
@@ -28,8 +30,14 @@ Stream = tuple[Float[Array, "b n h"], Bool[Array, "b n"]]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Release(MapBackbone):
-    unimodal_layers: int = 1
-    position_period: int = 194
+    unimodal_layers: int = key("model.unimodal_layers", 1, "The release's layers before the streams meet.", least=1)
+    position_period: int = key("model.position_period", 194, "The length of the release's position table.", least=1)
+    is_centred: bool = same_as("data.center", False)
+
+    def check(self) -> None:
+        super().check()
+        if self.is_centred:
+            raise CaemError("The authors' network reads features that are not centred. Set data.center=false.")
 
     @property
     def sampling(self) -> Sampling:

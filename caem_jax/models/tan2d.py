@@ -12,8 +12,10 @@ from jaxtyping import Bool, Float, Int
 
 from caem_jax import candidates, losses
 from caem_jax.batch import Labels, Sampling, Text, Video
+from caem_jax.config.keys import key, same_as
+from caem_jax.errors import CaemError
 from caem_jax.models import layers
-from caem_jax.models.backbone import Backbone, Proposals
+from caem_jax.models.backbone import Backbone, Proposals, require_odd_kernel
 from caem_jax.models.dropout import Dropout
 from caem_jax.models.layers import Dense
 from caem_jax.spans import span_iou
@@ -32,11 +34,17 @@ class Outputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tan2d(Backbone):
-    bins: int
-    kernel: int
-    text_layers: int
+    bins: int = key("model.bins", 256, "The bins into which 2D-TAN pools a video before its clips.", least=1)
+    kernel: int = same_as("model.kernel")
+    text_layers: int = key("model.text_layers", 3, "The layers of 2D-TAN's LSTM.", least=1)
+    overlap_weight: float = key("loss.overlap", 1.0, "The weight of 2D-TAN's loss.", least=0)
 
     vectorises_well = False  # Mapped convolutions become grouped ones, six times slower on a CPU.
+
+    def check(self) -> None:
+        require_odd_kernel(self.kernel)
+        if self.bins % self.clips:
+            raise CaemError(f"model.clips ({self.clips}) must divide model.bins ({self.bins}). Change one.")
 
     @property
     def sampling(self) -> Sampling:

@@ -13,8 +13,9 @@ from jaxtyping import Bool, Float, Int
 
 from caem_jax import candidates, losses
 from caem_jax.batch import ALPHABET_SIZE, Labels, Sampling, Text, Video
+from caem_jax.config.keys import key, same_as
 from caem_jax.models import layers
-from caem_jax.models.backbone import Backbone, Proposals
+from caem_jax.models.backbone import Backbone, Proposals, require_odd_kernel, require_whole_heads
 from caem_jax.models.dropout import Dropout
 from caem_jax.models.layers import MASKED, Dense, layer_norm
 
@@ -49,10 +50,16 @@ def _between(first: Int[Array, " b"], last: Int[Array, " b"], count: int) -> Boo
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class VslNet(Backbone):
-    heads: int
-    kernel: int
-    character_embedding: int
-    max_words: int
+    heads: int = same_as("model.heads")
+    kernel: int = same_as("model.kernel")
+    character_embedding: int = key("model.character_embedding", 50, "The width of VSLNet's characters.", least=1)
+    max_words: int = same_as("data.max_words")
+    span_weight: float = key("loss.span", 1.0, "The weight of VSLNet's loss on starts and ends.", least=0)
+    highlight_weight: float = key("loss.highlight", 5.0, "The weight of VSLNet's highlight loss.", least=0)
+
+    def check(self) -> None:
+        require_whole_heads(self.hidden, self.heads)
+        require_odd_kernel(self.kernel)
 
     @property
     def sampling(self) -> Sampling:

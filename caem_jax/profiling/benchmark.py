@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from caem_jax import devices
-from caem_jax.batch import Video
+from caem_jax.config.keys import RunSettings
 from caem_jax.config.loading import with_overrides
-from caem_jax.evaluation.evaluator import top_moments
+from caem_jax.inference.ranking import Ranking, top_moments
 from caem_jax.inputs.feeds import Feed
 from caem_jax.inputs.pipeline import STEPS_PER_PLAN, TrainBatches
 from caem_jax.precision import products_at
@@ -29,7 +29,7 @@ from caem_jax.training.group import SeedGroup
 from caem_jax.training.loop import fit
 from caem_jax.training.residence import choose_feed
 from caem_jax.training.seed_run import SeedRun
-from caem_jax.training.step import TrainState
+from caem_jax.training.step import TrainState, placement_of
 from caem_jax.training.tally import Tally
 
 MATMUL_SIZE = 2048
@@ -108,12 +108,12 @@ def _time_inference(config: ConfigDict, group: SeedGroup, batches: TrainBatches,
     """The seconds and the FLOPs of ranking one batch's moments."""
     trainer, placement = group.trainer, group.trainer.placement
     batch = batches.batch(0, placement.share)
-    inputs = devices.put((Video(batch.video.tokens[0], batch.video.length[0]), batch.text), placement.inputs)
-    variables = {"params": trainer.gather(trainer.init(config.seed).params)}
+    inputs = devices.put((jax.tree.map(lambda views: views[0], batch.video), batch.text), placement.along(0))
+    variables = {"params": trainer.gather(trainer.init(0).params)}
 
     @functools.partial(jax.jit, out_shardings=placement.replicated)
     def rank(*arguments: Any) -> Any:
-        return top_moments(config, trainer.model.apply(*arguments, method="propose"), config.caf.weight)
+        return top_moments(config, trainer.model.apply(*arguments, method="propose"), Ranking.of(config).weight)
 
     seconds = median_seconds(lambda: jax.device_get(rank(variables, *inputs)), repeats)
     return seconds, product_flops(rank.trace(variables, *inputs))
@@ -153,10 +153,10 @@ def _loop_seconds(config: ConfigDict, group: SeedGroup, feed: Feed, steps: int) 
 
 def run_benchmark(config: ConfigDict, inputs: dict[str, int], repeats: int, seeds: int = 1) -> dict[str, Any]:
     """Rates count the examples of all seeds. Those of the host are for this process's share of them."""
-    placement = devices.Placement(config.train.batch_size, config.train.shard_weights)
+    placement = placement_of(config)
     sizes, group, batches = made_up_group(config, inputs, placement, seeds)
     feed = choose_feed(config, group, batches, dict.fromkeys(batches[0].videos, inputs["rows"]), val_bytes=0)
-    examples, own_rows = seeds * config.train.batch_size, placement.share.stop - placement.share.start
+    examples, own_rows = seeds * placement.batch_size, placement.share.stop - placement.share.start
     firsts = itertools.count(step=STEPS_PER_PLAN)
 
     def build_on_host() -> None:
@@ -172,15 +172,16 @@ def run_benchmark(config: ConfigDict, inputs: dict[str, int], repeats: int, seed
     # Every process must take the same number of steps, so with several the clock has no say.
     loop_steps = max(repeats, round(LOOP_SECONDS / train_seconds) if jax.process_count() == 1 else 100)
     loop_seconds = _loop_seconds(config, group, feed, loop_steps)
-    size, gflops = time_product(config.model.dtype, config.model.precision)
+    model = group.trainer.model
+    size, gflops = time_product(model.dtype, model.backbone.precision)
     return {
-        "config": config.name,
+        "config": RunSettings.of(config).name,
         "devices": devices.describe_devices(),
-        "dtype": config.model.dtype,
+        "dtype": model.dtype,
         "products": group.trainer.precision["products"],
         "placement": feed.name,
         "seeds": seeds,
-        "batch_size": config.train.batch_size,
+        "batch_size": placement.batch_size,
         **inputs,
         "word_classes": sizes.word_classes,
         "parameters": sum(leaf.size for leaf in jax.tree.leaves(group.trainer.abstract_state.params)),

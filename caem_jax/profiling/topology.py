@@ -11,13 +11,16 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from caem_jax import devices
+from caem_jax.config.keys import RunSettings
 from caem_jax.config.loading import with_overrides
 from caem_jax.errors import CaemError, import_extra
+from caem_jax.inputs.assembly import InputSettings
 from caem_jax.inputs.feeds import DeviceFeed, HostFeed
+from caem_jax.models.build import ModelSettings
 from caem_jax.profiling.flops import product_flops
 from caem_jax.profiling.workload import made_up_group, usual_videos
 from caem_jax.training.residence import program_bytes
+from caem_jax.training.step import placement_of
 
 _COLLECTIVE = re.compile(
     r"= (.+?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(-start)?\(.*?channel_id=(\d+)"
@@ -29,10 +32,10 @@ def traced_step(
     config: ConfigDict, inputs: dict[str, int], chips: Any = None, *, seeds: int = 1, platform: str | None = None
 ) -> Any:
     """Unless `data.placement` is host, the step reads a store of the benchmark's usual size, which is never made."""
-    placement = devices.Placement(config.train.batch_size, config.train.shard_weights, chips, platform)
+    placement, settings = placement_of(config, chips, platform), InputSettings.of(config)
     _, group, batches = made_up_group(config, inputs, placement, seeds)
-    if config.data.placement == "host":
-        return group.trace(HostFeed(batches, placement, config.data.threads))
+    if settings.placement == "host":
+        return group.trace(HostFeed(batches, placement, settings.threads))
     return group.trace(DeviceFeed(batches, placement, np.full(usual_videos(config), inputs["rows"])))
 
 
@@ -65,14 +68,14 @@ def compile_for_tpu(config: ConfigDict, inputs: dict[str, int], topology: str, s
 def compile_for(
     config: ConfigDict, inputs: dict[str, int], chips: Any, topology: str, seeds: int = 1
 ) -> dict[str, Any]:
-    start = time.perf_counter()
+    start, settings = time.perf_counter(), InputSettings.of(config)
     traced = traced_step(config, inputs, chips, seeds=seeds)
     try:
         compiled = traced.lower().compile()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        if config.data.placement == "auto":
+        if settings.placement == "auto":
             return compile_for(with_overrides(config, {"data.placement": "host"}), inputs, chips, topology, seeds)
         raise CaemError(
             f"The step does not fit on {topology}: {str(error).splitlines()[0][:300]} Lower train.batch_size, "
@@ -80,14 +83,14 @@ def compile_for(
         ) from error
     hlo, flops = compiled.as_text(), product_flops(traced)
     return {
-        "config": config.name,
+        "config": RunSettings.of(config).name,
         "topology": topology,
         "ran": False,
         "chips": len(chips),
-        "dtype": config.model.dtype,
-        "placement": "host" if config.data.placement == "host" else "device",
+        "dtype": ModelSettings.of(config).dtype,
+        "placement": "host" if settings.placement == "host" else "device",
         "seeds": seeds,
-        "batch_size": config.train.batch_size,
+        "batch_size": settings.batch_size,
         **inputs,
         "compile_seconds": time.perf_counter() - start,
         "train_step_gflop": flops / 1e9,

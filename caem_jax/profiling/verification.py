@@ -14,6 +14,7 @@ from ml_collections import ConfigDict
 from caem_jax import files, metrics
 from caem_jax.config import loading
 from caem_jax.errors import Diverged, Stopped
+from caem_jax.models.build import ModelSettings
 from caem_jax.profiling import recorded
 from caem_jax.profiling.benchmark import run_benchmark
 from caem_jax.profiling.workload import usual_sizes
@@ -52,7 +53,7 @@ def run_checks(small: bool = False) -> Iterator[Check]:
 
 
 def _learns(config: ConfigDict, run: RunFolder) -> Check:
-    name = f"the demo learns in {config.model.dtype}"
+    name = f"the demo learns in {ModelSettings.of(config).dtype}"
     try:
         scores = train_and_evaluate(config, run.path)["splits"]["test_ood"]
     except Diverged:
@@ -85,7 +86,7 @@ def _resumes(config: ConfigDict, run: RunFolder, left_alone: RunFolder) -> Check
         train_and_evaluate(config, run.path)
     if run.finished:
         return Check(name, False, "SIGTERM did not stop it")
-    stopped_at = max(int(entry.name) for entry in run.checkpoints.iterdir() if entry.name.isdecimal())
+    stopped_at = run.steps()[-1]
     train_and_evaluate(config, run.path)
     if run.predictions("test_ood").read_bytes() == left_alone.predictions("test_ood").read_bytes():
         return Check(name, True, f"from step {stopped_at}, with identical predictions")

@@ -39,6 +39,12 @@ class SavedModel:
     text_encoder: dict[str, Any] | None = None
     spare_weights: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # imported, never read
 
+    def training_videos(self) -> set[str] | None:
+        """Those of this run and of the model that it started from, or None if they were not recorded."""
+        if "videos" not in self.origin:
+            return None
+        return {*self.origin["videos"].get("train", ()), *self.origin.get("init_from", {}).get("training_videos", ())}
+
 
 def save_model(model: SavedModel, folder: files.PathLike) -> None:
     target = files.absolute(folder)

@@ -2,27 +2,20 @@
 
 import contextlib
 import json
+import logging
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from caem_jax import files
-from caem_jax.config import loading
+from caem_jax.config import loading, schema
+from caem_jax.config.flat import flatten
 from caem_jax.errors import CaemError
 
-FORMAT_VERSION = 1
+logger = logging.getLogger(__name__)
 
-# These change no result, so they may differ when a run resumes. Paths are compared by their content.
-FREE_KEYS = {
-    "name",
-    "data.cache_gb",
-    "data.placement",
-    "data.threads",
-    "train.shard_weights",
-    "train.log_every",
-    "train.checkpoint_every",
-    "train.keep_checkpoints",
-}
+FORMAT_VERSION = 1
+_FINGERPRINTS = {"splits": "the split of each video in data.annotations", "code": "the code of your own classes"}
 
 
 class RunFolder:
@@ -75,18 +68,42 @@ class RunFolder:
             raise CaemError(f"The run in {self.path} has not finished. Run its train command again.")
         return files.read_versioned_json(self.metrics_file, FORMAT_VERSION)
 
+    def steps(self) -> list[int]:
+        """Those with a checkpoint."""
+        return sorted(int(entry.name) for entry in self.checkpoints.glob("*") if entry.name.isdecimal())
+
+    def with_its_former_values(self, config: ConfigDict) -> ConfigDict:
+        """A run keeps the behaviour that it began with, where a key's default has changed since."""
+        if not self.path.is_dir() or not self.config_file.exists():
+            return config
+        stored, keys = self.config(), schema.declared_keys().values()
+        kept = {
+            key.name: key.formerly
+            for key in keys
+            if stored[key.name] == key.formerly and config[key.name] == key.default
+        }
+        return loading.with_overrides(config, kept)
+
     def refuse_another_run(self, config: ConfigDict, fingerprints: dict[str, str] | None = None) -> None:
         """Raises if the folder belongs to another config, or to other data where fingerprints are given."""
         if self.path.exists() and not self.path.is_dir():
             raise CaemError(f"{self.path} is a file. Give a folder as --workdir.")
         if not self.config_file.exists():
             return
-        old, new = (loading.flatten(values.to_dict()) for values in (self.config(), config))
+        old, new = (flatten(values.to_dict()) for values in (self.config(), config))
         changed = [key for key, value in self.fingerprints().items() if (fingerprints or {}).get(key, value) != value]
-        keys = [key for key in new if old[key] != new[key] and key not in FREE_KEYS]
-        if changed or set(keys) - set(loading.PATH_KEYS):
-            differences = [f"{key} ({old[key]!r} there, {new[key]!r} here)" for key in keys]
-            differences += [f"the content of data.{name}" for name in changed]
+        if "code" in changed and not self.finished:
+            changed.remove("code")
+            if self.steps():
+                logger.warning(
+                    "Your code has changed since the run in %s began. It goes on with the new code.", self.path
+                )
+        keys = [key for key in schema.differences(old, new) if key.on_resume != "any"]
+        if changed or any(key.on_resume == "same" for key in keys):
+            differences = [f"{key.name} ({old.get(key.name)!r} there, {new.get(key.name)!r} here)" for key in keys]
+            # Other labels bring other videos and words with them, so the annotations alone are to blame.
+            culprits = [name for name in changed if name in ("annotations", "splits")][:1] or changed
+            differences += [_FINGERPRINTS.get(name, f"the content of data.{name}") for name in culprits]
             raise CaemError(
                 f"{self.path} holds another run, which differs in {'; '.join(differences)}. "
                 "Choose a new --workdir, or repeat that run's settings."

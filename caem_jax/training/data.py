@@ -1,16 +1,20 @@
 """Assembles what a run reads: the checked corpus, its words, the prepared videos and the batches."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from caem_jax import files
+from caem_jax.config import parts, schema
+from caem_jax.config.flat import flatten
 from caem_jax.data.corpus import Corpus, load_corpus, require_trainable
 from caem_jax.data.vocabulary import Sentences, Vocabulary
-from caem_jax.data.words import load_vocabulary, words_of
+from caem_jax.data.words import TextSettings, load_text
 from caem_jax.inputs.assembly import batch_settings, video_store
 from caem_jax.inputs.pipeline import TrainBatches
+from caem_jax.models.build import ModelSettings
 from caem_jax.storage.model_folder import Sizes
 
 
@@ -24,7 +28,7 @@ class TrainingData:
     def load(cls, config: ConfigDict) -> "TrainingData":
         corpus = load_corpus(config)
         require_trainable(corpus)
-        return cls(corpus, *load_vocabulary(config, words_of(query.sentence for query in corpus.queries())))
+        return cls(corpus, *load_text(config, corpus.sentences()))
 
     def fingerprints(self) -> dict[str, str]:
         # An encoder's last bits differ between machines, so its revision stands for its vectors.
@@ -33,19 +37,26 @@ class TrainingData:
             if self.text_encoder
             else files.digest_bytes(self.vocabulary.vectors.tobytes())
         )
-        return self.corpus.fingerprints() | {"word_vectors": words}
+        splits = files.digest({split: sorted({q.video for q in own}) for split, own in self.corpus.splits.items()})
+        found = self.corpus.fingerprints() | {"word_vectors": words, "splits": splits}
+        if classes := schema.named_classes(flatten(self.corpus.config.to_dict())):
+            found["code"] = parts.code_digest(classes)
+        return found
+
+    @functools.cached_property
+    def _sentences(self) -> Sentences:
+        train = (query.sentence for query in self.corpus.splits["train"])
+        return Sentences(train, self.vocabulary, TextSettings.of(self.corpus.config).max_words)
+
+    @property
+    def sizes(self) -> Sizes:
+        classes = ModelSettings.of(self.corpus.config).word_classes or len(self._sentences.words)
+        return Sizes(self.corpus.scan.width, self.vocabulary.vectors.shape[1], classes)
 
     def open(self) -> tuple[Sizes, TrainBatches]:
         """Prepares the TFDS data set if that is still to do."""
         from caem_jax.data import builders
 
-        corpus, config = self.corpus, self.corpus.config
-        train = corpus.splits["train"]
-        sentences = Sentences((query.sentence for query in train), self.vocabulary, config.data.max_words)
-        sizes = Sizes(
-            corpus.scan.width,
-            self.vocabulary.vectors.shape[1],
-            config.model.word_classes or len(sentences.words),
-        )
+        corpus, config, sizes = self.corpus, self.corpus.config, self.sizes
         store = video_store(config, sizes, builders.open_prepared(corpus), len(corpus.scan.rows))
-        return sizes, TrainBatches(train, sentences, store, batch_settings(config, sizes))
+        return sizes, TrainBatches(corpus.splits["train"], self._sentences, store, batch_settings(config, sizes))

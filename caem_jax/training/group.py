@@ -14,7 +14,7 @@ from caem_jax.inputs.feeds import Feed
 from caem_jax.inputs.pipeline import TrainBatches
 from caem_jax.inputs.resident import DeviceStore
 from caem_jax.training.padding import dropout_as_if_alone
-from caem_jax.training.step import Trainer, TrainState
+from caem_jax.training.step import Trainer, TrainState, batch_shardings
 from caem_jax.training.tally import Tally
 
 Progress = tuple[TrainState, Tally]
@@ -69,7 +69,7 @@ class SeedGroup:
 
     def _step(self, state: TrainState, tally: Tally, sent: Any, store: DeviceStore | None) -> Progress:
         batch = sent if store is None else store.build(sent)
-        batch = jax.lax.with_sharding_constraint(batch, self.trainer.placement.batch)
+        batch = jax.lax.with_sharding_constraint(batch, batch_shardings(self.trainer.placement))
         run_model = functools.partial(self.trainer.loss_terms, state, state.params)
         with dropout_as_if_alone(run_model, batch, self._buckets) if self.size > 1 else contextlib.nullcontext():
             after, report = self.trainer.update(state, batch)

@@ -37,7 +37,7 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         )
         if not active:
             return
-        self._records = [record for record in run.log() if record["step"] <= step]
+        self._records = [record for record in run.log() if record["step"] <= step and step > 0]
         files.write_json_lines(run.log_file, self._records)
         (run.path / "tensorboard").mkdir(exist_ok=True)
         # Not SummaryWriter: its thread dies on a full disk, and then its queue blocks training for good.

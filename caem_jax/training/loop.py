@@ -25,9 +25,12 @@ def steps_ahead() -> int:
     return 1 if jax.default_backend() == "cpu" else 8
 
 
-def fit(group: SeedGroup, feed: Feed, seeds: Sequence[SeedRun], with_bar: bool = True) -> None:
+def fit(
+    group: SeedGroup, feed: Feed, seeds: Sequence[SeedRun], with_bar: bool = True, with_signals: bool = True
+) -> None:
     """Trains each seed from its newest checkpoint to the end. It then has its `best` weights, or a `failure`."""
-    with stop_requests() as should_stop, contextlib.ExitStack() as stack:
+    never = contextlib.nullcontext(lambda _: False)
+    with stop_requests() if with_signals else never as should_stop, contextlib.ExitStack() as stack:
         for seed in seeds:
             stack.enter_context(seed.checkpoints_open())
         resumed = {lane: seed.resume() for lane, seed in enumerate(seeds)}
@@ -53,7 +56,7 @@ class _Steps:
     def run(self, feed: Feed, should_stop: Callable[[int], bool]) -> None:
         group, seeds, ahead = self._group, self._seeds, steps_ahead()
         start, total = min(seed.start for seed in seeds), seeds[0].total
-        if start == total:
+        if all(seed.is_done_at(start) for seed in seeds):
             return
         store, progress = feed.store, group.stack(list(self._waiting.values()))
         self._admit(start)
@@ -67,7 +70,7 @@ class _Steps:
                     self._read(*self._unread.popleft())
                 if saving:
                     self._save(step, progress)
-                if all(seed.failure or seed.start == total for seed in seeds):
+                if all(seed.is_done_at(step) for seed in seeds):
                     return
                 if stopping:
                     for seed in seeds:
@@ -89,9 +92,7 @@ class _Steps:
                     if seed.failure is None:
                         losses.append(own.means(self._group.trainer.metric_names)["loss"])
                     elif not all(other.failure for other in self._seeds):
-                        logger.warning(
-                            "Seed %d diverged at step %d. The others go on.", seed.config.seed, own.diverged_at
-                        )
+                        logger.warning("Seed %d diverged at step %d. The others go on.", seed.seed, own.diverged_at)
             self._loss = float(np.mean(losses or [self._loss]))
         else:
             tally.steps.block_until_ready()  # Nothing is fetched. It only keeps the queue short.

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from caem_jax import devices
 from caem_jax.errors import DoesNotFit
+from caem_jax.inputs.assembly import InputSettings
 from caem_jax.inputs.feeds import DeviceFeed, Feed, HostFeed
 from caem_jax.inputs.pipeline import TrainBatches
 from caem_jax.training.group import SeedGroup
@@ -54,7 +55,7 @@ def _model_bytes(group: SeedGroup, feed: Feed) -> float:
 def _room(config: ConfigDict, group: SeedGroup, feed: DeviceFeed, needed: int) -> tuple[float, str]:
     """The bytes that the data may take on each device, and where that figure comes from."""
     if (limit := devices.memory_limit()) is None:
-        return config.data.cache_gb * 1e9 / jax.local_device_count(), "which data.cache_gb sets on a CPU"
+        return InputSettings.of(config).cache_gb * 1e9 / jax.local_device_count(), "which data.cache_gb sets on a CPU"
     if needed > USABLE_SHARE * limit:  # No need to compile.
         return USABLE_SHARE * limit, "even without the model"
     return max(USABLE_SHARE * limit - _model_bytes(group, feed), 0), "beside the model"
@@ -79,8 +80,9 @@ def choose_feed(
     config: ConfigDict, group: SeedGroup, seeds: Sequence[TrainBatches], rows: Mapping[str, int], val_bytes: int
 ) -> Feed:
     """`rows` gives each video's length, and `val_bytes` what the val split's inputs would add on a device."""
-    asked, placement, reason = config.data.placement, group.trainer.placement, "batches are built on the host"
-    feed: Feed = HostFeed(seeds, placement, config.data.threads)
+    settings = InputSettings.of(config)
+    asked, placement, reason = settings.placement, group.trainer.placement, "batches are built on the host"
+    feed: Feed = HostFeed(seeds, placement, settings.threads)
     if asked != "host":
         on_device = DeviceFeed(seeds, placement, np.array([rows[video] for video in seeds[0].videos]))
         needed = bytes_on_a_device(on_device.abstract_store) + val_bytes

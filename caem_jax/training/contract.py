@@ -1,0 +1,170 @@
+"""What the trainer, `Grounder` and the exports rely on in a backbone or a loss, as checks on made-up inputs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+from caem_jax.batch import Batch, Labels, Sampling
+from caem_jax.config import loading
+from caem_jax.data.sums import running_sums
+from caem_jax.data.vocabulary import Sentences, Vocabulary
+from caem_jax.errors import CaemError, some_of
+from caem_jax.inputs.assembly import batch_settings, video_store
+from caem_jax.inputs.pipeline import TrainBatches
+from caem_jax.models.backbone import Backbone, Proposals
+from caem_jax.models.build import Params, build_model, init_params
+from caem_jax.models.counterfactual import Counterfactual, total_loss
+from caem_jax.models.terms import Forward, build_terms, loss_weights
+from caem_jax.readers.annotations import Query
+from caem_jax.storage.model_folder import Sizes
+
+_BATCH = 5  # Odd, so that it is seldom mistaken for another axis.
+_TOLERANCE = 1e-4
+
+
+def _demand(is_met: Any, part: object, what: str) -> None:
+    if not is_met:
+        raise CaemError(f"{type(part).__name__} breaks its contract: {what}. See docs/extending.md.")
+
+
+def _awkward_batches(config: ConfigDict, sizes: Sizes) -> TrainBatches:
+    """A moment that fills its video, one shorter than a row, a one-word query and a video of zeros."""
+    random = np.random.default_rng(0)
+    videos = {name: random.normal(size=(rows, sizes.feature_width)) for name, rows in (("full", 10), ("long", 300))}
+    videos["zeros"] = np.zeros((1, sizes.feature_width))
+    queries = [
+        Query(0, "full", "a b c", 10, ((0, 10),)),
+        Query(1, "long", "d e", 600, ((31, 32),)),
+        Query(2, "zeros", "f", 0.4, ((0.39, 0.4),)),
+        Query(3, "full", "g a b c d", 10, ((1, 4),)),
+        Query(4, "long", "c g", 600, ((300, 500),)),
+    ]
+    vocabulary = Vocabulary(list("abcdefg"), random.normal(size=(7, sizes.word_width)).astype(np.float32))
+    config = loading.with_overrides(config, {"train.batch_size": _BATCH, "tca.probability": 1})
+    store = video_store(config, sizes, lambda video: running_sums(videos[video], False), len(videos))
+    sentences = Sentences([query.sentence for query in queries], vocabulary, config["data.max_words"])
+    return TrainBatches(queries, sentences, store, batch_settings(config, sizes))
+
+
+def _shape(value: Any) -> tuple[int, ...] | None:
+    return getattr(value, "shape", None)
+
+
+def _require_parts(backbone: Backbone) -> None:
+    sampling, cells = backbone.sampling, backbone.cells
+    kinds = ("instants", "release", "clips", "padded")
+    _demand(
+        isinstance(sampling, Sampling) and sampling.kind in kinds,
+        backbone,
+        "sampling must be a property that gives a Sampling",
+    )
+    is_table = isinstance(cells, np.ndarray) and cells.shape[1:] == (2,) and cells.dtype.kind == "i"
+    _demand(is_table, backbone, "cells must be a property that gives a NumPy array [c, 2] of whole numbers")
+    for method, name in ((backbone.encoder, "encoders"), (backbone.head, "head")):
+        is_named = getattr(method(name), "name", None) == name
+        _demand(is_named, backbone, f"{method.__name__}(name) must return a Flax module made with name=name")
+
+
+def require_shapes(config: ConfigDict, sizes: Sizes) -> None:
+    """The part of the contract that needs no arithmetic, for the backbone, the losses and the augmentation."""
+    model = build_model(config, sizes)
+    backbone, further = model.backbone, build_terms(config)
+    _require_parts(backbone)
+    weights, batch = loss_weights(config, backbone, further), _awkward_batches(config, sizes).batch(0)
+
+    def trace(batch: Batch) -> None:
+        keys = dict.fromkeys(("params", "dropout"), jax.random.key(0))
+        outputs, variables = model.init_with_output(keys, batch.video, batch.text, batch.labels.moment)
+        _demand(set(variables) <= {"params"}, backbone, "its modules may have weights, but no other variables")
+        own, labels = jax.tree.map(lambda x: x[0], outputs), batch.labels
+        for name in ("event", "query"):
+            shape = _shape(getattr(own, name, None)) or ()
+            _demand(len(shape) == 2, backbone, f"the head must return a NamedTuple whose `{name}` is [b, e]")
+        proposals, cells = backbone.propose(own), len(backbone.cells)
+        _demand(isinstance(proposals, Proposals), backbone, "propose must return Proposals")
+        found = tuple(map(_shape, proposals))
+        _demand(
+            found == ((_BATCH, cells, 2), (_BATCH, cells)),
+            backbone,
+            f"for {_BATCH} examples and {cells} cells, propose must give spans [{_BATCH}, {cells}, 2] and scores "
+            f"[{_BATCH}, {cells}], not {found[0]} and {found[1]}",
+        )
+        terms = backbone.losses(own, Labels(labels.moment[0], labels.weight[0], *labels[2:]))
+        _demand(isinstance(terms, dict) and terms, backbone, "losses must return a dict of terms")
+        for name, term in terms.items():
+            _demand(name in weights, backbone, f"its term {name!r} needs a field such as `{name}_weight: float = 1.0`")
+            _demand(
+                _shape(term) in ((), (_BATCH,)),
+                backbone,
+                f"its term {name!r} must be [b] or one value, not {_shape(term)}",
+            )
+        forward = Forward(outputs, jax.vmap(backbone.propose)(outputs), labels)
+        for loss in (loss for loss in further if model.branches >= loss.least_branches):
+            shape, wanted = _shape(loss(forward)), (model.branches, _BATCH)
+            _demand(shape in ((), wanted), loss, f"it must return [v, b], here {wanted}, or one value, not {shape}")
+
+    jax.eval_shape(trace, batch)
+
+
+def check_backbone(backbone: type[Backbone] | str, overrides: Mapping[str, Any] | None = None) -> None:
+    """Raises a `CaemError` unless a backbone keeps the contract. Call it in your own tests.
+
+    Beside the shapes, it checks that losses and gradients are finite on awkward moments, that both branches learn,
+    that scores lie from 0 to 1, that an answer depends neither on padding nor on the rest of its batch, and that the
+    batch's size can be left open for an export.
+
+    Args:
+        backbone: The class, or its import path.
+        overrides: Config keys and options to check it with. The others are those of `demo`.
+    """
+    config = loading.load_config("demo", {"model.backbone": backbone, **(overrides or {})})
+    sizes = Sizes(feature_width=24, word_width=24, word_classes=8)
+    require_shapes(config, sizes)
+    model, batches = build_model(config, sizes), _awkward_batches(config, sizes)
+    params = jax.jit(lambda: init_params(model, sizes, jax.random.key(0)))()
+    _require_learning(config, model, params, batches.batch(0))
+    _require_answers(model, params, batches, config["data.max_words"])
+
+
+def _require_learning(config: ConfigDict, model: Counterfactual, params: Params, batch: Batch) -> None:
+    further = build_terms(config)
+
+    def objective(params: Params) -> Any:
+        terms = model.apply(
+            {"params": params}, batch, further, rngs={"dropout": jax.random.key(0)}, method="loss_terms"
+        )
+        return total_loss(terms, loss_weights(config, model.backbone, further))  # type: ignore[arg-type]
+
+    gradients, terms = jax.device_get(jax.jit(jax.grad(objective, has_aux=True))(params))
+    flat = traverse_util.flatten_dict(gradients, sep="/")
+    wrong = [name for name, value in (terms | flat).items() if not np.isfinite(value).all()]
+    _demand(not wrong, model.backbone, f"on awkward moments these losses or gradients are not finite: {some_of(wrong)}")
+    for branch in range(model.branches):
+        learns = any(value[branch].any() for name, value in flat.items() if name.startswith("encoders/"))
+        _demand(learns, model.backbone, "no gradient reaches the encoder's weights")
+
+
+def _require_answers(model: Counterfactual, params: Params, batches: TrainBatches, max_words: int) -> None:
+    @jax.jit
+    def propose(video: Any, text: Any) -> Any:
+        return model.apply({"params": params}, video, text, method="propose")
+
+    batch = batches.batch(0, size=min(12, max_words))
+    video = jax.tree.map(lambda views: views[0], batch.video)
+    text = batch.text._replace(masked=np.full((_BATCH, 1), -1, np.int32))
+    whole = jax.device_get(propose(video, text))
+    is_valid = np.isfinite(whole.spans).all() and ((whole.scores >= 0) & (whole.scores <= 1 + _TOLERANCE)).all()
+    _demand(is_valid, model.backbone, "spans must be finite, and scores must lie from 0 to 1")
+
+    row, words = int(text.length.argmax()), int(text.length.max())
+    video, text = jax.tree.map(lambda x: x[row : row + 1], (video, text))
+    alone = propose(video, text._replace(vectors=text.vectors[:, :words], characters=text.characters[:, :words]))
+    is_same = all(np.allclose(a[:, 0], b[:, row], atol=_TOLERANCE) for a, b in zip(alone, whole, strict=True))
+    _demand(is_same, model.backbone, "an answer changes with the query's padding or with the rest of its batch")
+    # The StableHLO export leaves the batch's size open. Code that needs a number there fails with its own traceback.
+    (size,) = jax.export.symbolic_shape("batch")
+    jax.eval_shape(propose, *jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype), (video, text)))

@@ -1,0 +1,114 @@
+"""Starts a run from another model's weights, and freezes parts by name."""
+
+import dataclasses
+import fnmatch
+import warnings
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+from caem_jax.config import schema
+from caem_jax.config.flat import flatten
+from caem_jax.config.keys import Settings, key
+from caem_jax.errors import CaemError, some_of
+from caem_jax.models.build import Params
+from caem_jax.storage.model_folder import SavedModel, Sizes
+
+_CHANGE_THE_INPUTS = ("data.center", "data.text_unit", "model.backbone", "model.heads", "model.positions")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FineTuning(Settings):
+    init_from: str = key("train.init_from", "", "A run or model folder whose weights start this run.", is_path=True)
+    init_except: str = key(
+        "train.init_except", "", "Weights that start afresh all the same, by name, joined by commas."
+    )
+    freeze: str = key("train.freeze", "", "Weights that training leaves as they are, by name, joined by commas.")
+
+
+def _modules(names: Iterable[str]) -> list[str]:
+    return sorted({"/".join(name.split("/")[:2]) for name in names})
+
+
+def _modules_of(names: Iterable[str]) -> str:
+    return some_of(_modules(names), 40)
+
+
+def named_weights(key_name: str, patterns: str, names: Iterable[str]) -> set[str]:
+    """A pattern is any run of whole parts of a weight's path, such as `head` or `layers/qkv`, and may hold a `*`."""
+    names, found = list(names), set()
+    for pattern in filter(None, (part.strip(" /") for part in patterns.split(","))):
+        if not (matches := {name for name in names if fnmatch.fnmatchcase(f"/{name}/", f"*/{pattern}/*")}):
+            raise CaemError(f"{key_name} names {pattern!r}, which no weight is. Choose among {_modules_of(names)}.")
+        found |= matches
+    return found
+
+
+def frozen_mask(config: ConfigDict, shapes: Params) -> Params:
+    """The tree of the weights, with true for those that `train.freeze` names."""
+    names = traverse_util.flatten_dict(shapes, sep="/")
+    frozen = named_weights("train.freeze", FineTuning.of(config).freeze, names)
+    if len(frozen) == len(names):
+        raise CaemError("train.freeze names every weight, so nothing would learn. Leave some out.")
+    return traverse_util.unflatten_dict({name: name in frozen for name in names}, sep="/")
+
+
+class InitialWeights(NamedTuple):
+    taken: dict[str, np.ndarray]
+    fresh: dict[str, str]  # with the reason
+    unused: list[str]
+
+    def record(self) -> dict[str, Any]:
+        return {"taken": sorted(self.taken), "fresh": self.fresh, "unused": self.unused}
+
+    def describe(self) -> str:
+        lines = [f"Took {len(self.taken)} of {len(self.taken) + len(self.fresh)} weights: {_modules_of(self.taken)}."]
+        for reason in dict.fromkeys(self.fresh.values()):
+            names = [name for name, why in self.fresh.items() if why == reason]
+            lines.append(f"Starting afresh, {reason}: {some_of(names, 10)}.")
+        if self.unused:
+            lines.append(f"This network has no use for {_modules_of(self.unused)}.")
+        return "\n".join(lines)
+
+
+def initial_weights(config: ConfigDict, sizes: Sizes, shapes: Params, source: SavedModel) -> InitialWeights:
+    settings, wanted = FineTuning.of(config), traverse_util.flatten_dict(shapes, sep="/")
+    excepted = named_weights("train.init_except", settings.init_except, wanted)
+    taken, fresh, misfits = {}, {}, {}
+    for name, leaf in wanted.items():
+        old = source.weights.get(name)
+        if old is not None and name.startswith("encoders/"):
+            old = old[np.arange(leaf.shape[0]) % len(old)]  # One branch starts both, and of two the factual one serves.
+        if name in excepted or old is None:
+            fresh[name] = "as train.init_except asks" if name in excepted else "since that model lacks them"
+        elif old.shape == leaf.shape:
+            taken[name] = old
+        elif old.shape == (*leaf.shape[:-1], source.sizes.word_classes) and leaf.shape[-1] == sizes.word_classes:
+            fresh[name] = "for the new vocabulary"
+        else:
+            misfits[name] = f"{name} is {list(old.shape)} there and {list(leaf.shape)} here"
+    differing = _differing_keys(source.config, config)
+    if misfits or 2 * len(taken) < len(source.weights.keys() - excepted):
+        remedies = [f"Match it with {' '.join(differing.values())}."] if differing else []
+        if misfits:
+            remedies.append(f"To start those afresh, set train.init_except={','.join(_modules(misfits)[:8])}.")
+        problem = (
+            some_of(misfits.values(), 2) or f"only {len(taken)} of its {len(source.weights)} weights have a place here"
+        )
+        raise CaemError(" ".join([f"The model in {settings.init_from} does not fit: {problem}.", *remedies]))
+    if changes := [flag for name, flag in differing.items() if name in _CHANGE_THE_INPUTS]:
+        warnings.warn(
+            f"The model in {settings.init_from} was trained with {' '.join(changes)}, unlike this run.", stacklevel=2
+        )
+    return InitialWeights(taken, fresh, sorted(source.weights.keys() - wanted.keys()))
+
+
+def _differing_keys(theirs: ConfigDict, ours: ConfigDict) -> dict[str, str]:
+    """The flags that would give our network their settings."""
+    old = flatten(theirs.to_dict())
+    keys = (key for key in schema.differences(old, flatten(ours.to_dict())) if not key.at_inference and key.name in old)
+    names = (key.name for key in keys if key.name.startswith(("model.", "options.", *_CHANGE_THE_INPUTS)))
+    return {name: f"--config.{name}={old[name]}" for name in names if name != "model.dropout"}
