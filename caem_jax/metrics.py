@@ -1,4 +1,4 @@
-"""R@k, dR@k and mIoU in percent, and intervals bootstrapped by video."""
+"""R@k, dR@k, mIoU and mAP in percent, and intervals bootstrapped by video."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,9 @@ THRESHOLDS = (0.3, 0.5, 0.7)
 HEADLINE = "R@1,IoU=0.5"
 TIE = 1e-9
 RESAMPLES = 1000
+AP_THRESHOLDS = tuple(round(0.5 + 0.05 * step, 2) for step in range(10))
+AP_DEPTH = 10
+LENGTHS = {"short": (0, 10), "middle": (10, 30), "long": (30, 150)}  # QVHighlights' bands, in seconds
 
 PerQuery = dict[str, Float[np.ndarray, " n"]]
 
@@ -61,12 +64,45 @@ def score_queries(
     return scores | {"mIoU": best(iou, 1)}
 
 
+def count_ties(scores: PerQuery) -> dict[str, int]:
+    """How many top spans have an IoU exactly at each threshold. These are the hits that `inclusive` adds."""
+    return {str(threshold): int((np.abs(scores["mIoU"] / 100 - threshold) <= TIE).sum()) for threshold in THRESHOLDS}
+
+
+def average_precision(
+    predictions: Float[np.ndarray, "n k 3"], truths: Sequence[Sequence[tuple[float, float]]]
+) -> Float[np.ndarray, "n thresholds"]:
+    """QVHighlights' AP in percent, at each of `AP_THRESHOLDS`. Predictions are (start, end, score), padded with NaN.
+
+    The first ten spans are sorted by score. Each claims the unclaimed true window that it overlaps most, if the IoU
+    reaches the threshold.
+    """
+    first = predictions[:, :AP_DEPTH]
+    ranked = np.take_along_axis(first[..., :2], np.argsort(-first[..., 2], axis=1, kind="stable")[..., None], axis=1)
+    counts, thresholds = np.array([len(windows) for windows in truths]), np.array(AP_THRESHOLDS)[:, None]
+    result = np.zeros((len(truths), len(thresholds)))
+    for count in np.unique(counts):
+        rows = np.flatnonzero(counts == count)
+        windows = np.array([truths[row][::-1] for row in rows])  # Among equals, the official scorer takes the last.
+        free, hits = np.ones((len(rows), len(thresholds), count), bool), []
+        for rank in range(ranked.shape[1]):
+            iou = np.nan_to_num(span_iou(ranked[rows, rank, None], windows))[:, None]
+            open_iou = np.where(free & (iou >= thresholds - TIE), iou, 0)
+            hits.append(open_iou.max(axis=-1) > 0)
+            free &= ~(hits[-1][..., None] & (np.arange(count) == open_iou.argmax(axis=-1)[..., None]))
+        hit = np.stack(hits, axis=-1)
+        precision = hit.cumsum(axis=-1) / np.arange(1, hit.shape[-1] + 1)
+        monotone = np.maximum.accumulate(precision[..., ::-1], axis=-1)[..., ::-1]
+        result[rows] = 100 * (monotone * hit).sum(axis=-1) / count
+    return result
+
+
 def summarise(scores: PerQuery) -> dict[str, float]:
     return {"n": len(scores["mIoU"])} | {name: float(values.mean()) for name, values in scores.items()}
 
 
-def bootstrap(scores: PerQuery, videos: Sequence[str]) -> dict[str, list[float]]:
-    """95% intervals of the means. Whole videos are drawn, since a video's queries err together."""
+def resampled_means(scores: PerQuery, videos: Sequence[str]) -> Float[np.ndarray, "resamples metrics"]:
+    """Each metric's mean in every resample. Whole videos are drawn, since a video's queries err together."""
     _, group, sizes = np.unique(np.asarray(videos), return_inverse=True, return_counts=True)
     totals = np.column_stack([np.bincount(group, values) for values in scores.values()])
     random = np.random.default_rng(0)
@@ -74,11 +110,17 @@ def bootstrap(scores: PerQuery, videos: Sequence[str]) -> dict[str, list[float]]
     for _ in range(RESAMPLES):
         drawn = np.bincount(random.integers(len(sizes), size=len(sizes)), minlength=len(sizes))
         means.append(drawn @ totals / (drawn @ sizes))
-    return dict(zip(scores, np.percentile(means, [2.5, 97.5], axis=0).T.tolist(), strict=True))
+    return np.array(means)
+
+
+def bootstrap(scores: PerQuery, videos: Sequence[str]) -> dict[str, list[float]]:
+    """95% intervals of the means, over resamples of videos."""
+    intervals = np.percentile(resampled_means(scores, videos), [2.5, 97.5], axis=0)
+    return dict(zip(scores, intervals.T.tolist(), strict=True))
 
 
 def paired_difference(first: PerQuery, second: PerQuery) -> PerQuery:
-    return {name: first[name] - second[name] for name in first}
+    return {name: first[name] - second[name] for name in first if name in second}
 
 
 def discount_ratio(iid: float, ood: float) -> float | None:

@@ -110,7 +110,7 @@ def test_a_files_other_numbers_settle_a_thousands_mark(write):
         ("<!DOCTYPE html><html>", "web page"),
         (b"PK\x03\x04", "save the sheet as CSV"),
         ("", "empty"),
-        ("[" * 100_000, "limit of 64 levels"),
+        ("[" * 100_000, "nested too deeply"),
         ("video,start,end,query\na,1,2," + "x" * 1_000_001, "line 2: longer than the limit"),
         ("video,start,end,query\na,1,2," + "x " * 2_001, "limit of 2,000 words"),
         ("x\n" * (text.MAX_ROWS + 1), "limit of 5,000,000"),

@@ -27,7 +27,11 @@ def check_corpus(corpus: Corpus, vocabulary: Vocabulary) -> dict[str, Any]:
             }
             for split, queries in corpus.splits.items()
         },
-        "notes": corpus.caveats(),
+        "notes": [
+            *(note for file in corpus.files.values() for note in file.notes),
+            *corpus.scan.notes,
+            *corpus.caveats(),
+        ],
     }
 
 
@@ -35,6 +39,7 @@ def _check_file(corpus: Corpus, name: str) -> dict[str, Any]:
     file = corpus.files[name]
     return {
         "path": str(file.path),
+        "layout": file.layout,
         "rows": len(file.queries) + len(file.dropped),
         "clipped": len(file.clipped),
         "dropped": [{"video": row.query.video, "place": row.place, "reason": row.reason} for row in file.dropped],

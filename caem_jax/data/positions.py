@@ -32,15 +32,33 @@ def _cells(moments: Float[np.ndarray, "*n 2"]) -> tuple[np.ndarray, np.ndarray]:
     return cell[..., 0], cell[..., 1]
 
 
-def position_density(moments: Float[np.ndarray, "n 2"]) -> Float[np.ndarray, "bins bins"]:
-    """A smoothed histogram over start and end, where an even spread is 1."""
+def _counts(moments: Float[np.ndarray, "n 2"]) -> Float[np.ndarray, "bins bins"]:
     counts = np.zeros((DENSITY_BINS, DENSITY_BINS))
     np.add.at(counts, _cells(moments), 1)
-    even = np.triu(np.ones_like(counts), 1) + np.eye(DENSITY_BINS) / 2
+    return counts
+
+
+def _smoothed(counts: Float[np.ndarray, "bins bins"]) -> Float[np.ndarray, "bins bins"]:
     kernel = np.exp(-0.5 * np.subtract.outer(*[np.arange(DENSITY_BINS)] * 2) ** 2)  # one bin wide
-    return (kernel @ counts @ kernel / counts.sum()) / (kernel @ even @ kernel / even.sum())
+    return kernel @ counts @ kernel / counts.sum()
+
+
+def position_density(moments: Float[np.ndarray, "n 2"]) -> Float[np.ndarray, "bins bins"]:
+    """A smoothed histogram over start and end, where an even spread is 1."""
+    even = np.triu(np.ones((DENSITY_BINS, DENSITY_BINS)), 1) + np.eye(DENSITY_BINS) / 2
+    return _smoothed(_counts(moments)) / _smoothed(even)
+
+
+def overlap(first: Float[np.ndarray, "n 2"], second: Float[np.ndarray, "m 2"]) -> float:
+    """The share of their smoothed histograms that two sets of moments have in common: 1 if alike, 0 if far apart."""
+    a, b = (_smoothed(_counts(moments)) for moments in (first, second))
+    return float(np.minimum(a / a.sum(), b / b.sum()).sum())
+
+
+def density_at(moments: Float[np.ndarray, "*n 2"], density: Float[np.ndarray, "bins bins"]) -> Float[np.ndarray, "*n"]:
+    return density[_cells(moments)]
 
 
 def rarity(moments: Float[np.ndarray, "*n 2"], density: Float[np.ndarray, "bins bins"]) -> Float[np.ndarray, "*n"]:
     """The weight that makes moments count as if spread evenly, capped so that no few take it all."""
-    return 1 / np.maximum(density[_cells(moments)], DENSITY_FLOOR)
+    return 1 / np.maximum(density_at(moments, density), DENSITY_FLOOR)

@@ -1,5 +1,6 @@
-"""Scores files of predictions against annotations, with intervals and paired differences."""
+"""Scores files of predictions against annotations, with intervals, paired differences and a bias audit."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -9,98 +10,216 @@ import numpy as np
 
 from caem_jax import files, metrics
 from caem_jax.columns import aligned
+from caem_jax.data.splits import split_named
 from caem_jax.errors import CaemError, some_of
-from caem_jax.readers.annotations import Annotations
-from caem_jax.readers.matching import match
-from caem_jax.readers.predictions import read_predictions
+from caem_jax.evaluation import significance
+from caem_jax.evaluation.audit import Audit, describe_audit
+from caem_jax.evaluation.scored_file import ScoredFile, read_for, score_predictions
+from caem_jax.readers.annotations import Annotations, Query, read_annotations
+
+Paths = files.PathLike | Sequence[files.PathLike]
+
+
+def _listed(paths: Paths) -> list[files.PathLike]:
+    return list(paths) if isinstance(paths, list | tuple) else [paths]  # type: ignore[list-item]
+
+
+def only_split(annotations: Annotations, split: str) -> Annotations:
+    """The rows whose split column names `split`, in any spelling."""
+    names = {query.split for query in annotations.queries}
+    if not (chosen := {name for name in names if (split_named(name) or name) == (split_named(split) or split)}):
+        held = f"its splits are {some_of(sorted(names))}" if any(names) else "it has no split column"
+        raise CaemError(f"{annotations.path} has no split {split!r}: {held}. Check --split.")
+    dropped = {row.query.qid: row for row in annotations.dropped}
+    rows = [query for query in annotations.every_row() if query.split in chosen]
+    return dataclasses.replace(
+        annotations,
+        queries=[query for query in rows if query.qid not in dropped],
+        clipped=[query for query in annotations.clipped if query.split in chosen],
+        dropped=[dropped[query.qid]._replace(index=at) for at, query in enumerate(rows) if query.qid in dropped],
+    )
+
+
+def training_queries(train: Annotations) -> list[Query]:
+    """The queries that give the prior: a file's train split if it names one, or else all of it."""
+    if any(split_named(name) == "train" for name in {query.split for query in train.queries}):
+        train = only_split(train, "train")
+    require_positions(train)
+    return train.queries
+
+
+def require_positions(annotations: Annotations) -> None:
+    if unknown := sorted({q.video for q in annotations.queries if math.isnan(q.duration) or not q.windows}):
+        raise CaemError(
+            f"{annotations.path} lacks the true times or the duration of {some_of(unknown, 3)}, and positions in a "
+            "video need both. Give a labelled file, and --durations if it has none."
+        )
 
 
 def score_file(
     annotations: Annotations, path: files.PathLike, *, inclusive: bool = False, clip: bool = True
 ) -> tuple[metrics.PerQuery, dict[str, Any]]:
     """Every query's scores, and an account of how the predictions were matched."""
-    queries, depth = annotations.queries, max(metrics.RANKS)
-    if not queries[0].windows:
-        raise CaemError(f"{annotations.path} has no true times, so nothing can be scored. Give a labelled split.")
-    matching = match(annotations, read_predictions(path), path)
-    spans, missing, unsorted = np.full((len(queries), depth, 2), np.nan), 0, 0
-    for row, query in enumerate(queries):
-        if (prediction := matching.by_qid.get(query.qid)) is None or not prediction.spans:
-            missing += 1
-            continue
-        spans[row, : min(len(prediction.spans), depth)] = [span[:2] for span in prediction.spans[:depth]]
-        unsorted += any(earlier[2] < later[2] for earlier, later in itertools.pairwise(prediction.spans))
-    durations = np.array([query.duration for query in queries])
-    scores = metrics.score_queries(
-        spans, [query.windows for query in queries], durations, inclusive=inclusive, clip=clip
-    )
-    notes = []
-    if unsorted:
-        notes.append(f"{unsorted:,} predictions are not listed by falling score; the listed order is the ranking.")
-    if np.nanmax(spans, initial=0) <= 1 < np.median([query.windows[0][1] for query in queries]):
-        notes.append("No predicted time is above 1. Times must be seconds, not fractions of the video.")
-    account = {
-        "predictions": str(path),
-        "matched_by": matching.method,
-        "missing": missing,
-        "unused": matching.unused,
-        "notes": notes,
-    }
-    return scores, account
+    scored = score_predictions(annotations, read_for(annotations, path), path, inclusive=inclusive, clip=clip)
+    return scored.scores, scored.account
 
 
 def score_report(
-    annotations: Annotations, paths: Sequence[files.PathLike], *, inclusive: bool = False, clip: bool = True
+    annotations: Annotations | files.PathLike,
+    paths: Paths,
+    *,
+    inclusive: bool = False,
+    clip: bool = True,
+    against: Paths = (),
+    train: files.PathLike | None = None,
+    split: str = "",
+    durations: Paths = (),
+    fields: str = "",
+    unit: str = "",
+    prediction_fields: str = "",
+    prediction_unit: str = "",
 ) -> dict[str, Any]:
-    """The first file's scores. A second file adds "second", and "difference" (first - second)."""
-    videos = [query.video for query in annotations.queries]
+    """Scores predictions against annotations, as `caem score --json` does.
 
-    def with_intervals(scores: metrics.PerQuery) -> dict[str, Any]:
-        return metrics.summarise(scores) | {"interval": metrics.bootstrap(scores, videos)}
+    Args:
+        annotations: The file of one split, in any layout of docs/formats.md, or what `read_annotations` returned.
+        paths: One file of predictions, or two to compare. With `against`, they are the seeds of the first system.
+        inclusive: Whether an IoU equal to the threshold is a hit.
+        clip: Whether truth and predictions are clipped to the video, and unusable rows dropped.
+        against: The files of a second system, one for each seed.
+        train: The training annotations, which add the bias audit.
+        split: Scores only the rows of this split, where the annotations have a split column.
+        durations: Tables of videos' durations, for annotations that have none.
+        fields: Where each value lies in the annotations, as in "video=vid_name,start=ts[0],end=ts[1]".
+        unit: The unit of the annotations' times: "seconds", "ms", "percent", "fraction" or "frames:RATE".
+        prediction_fields: As `fields`, for the predictions.
+        prediction_unit: As `unit`, for the predictions.
 
-    (first, account), *others = (score_file(annotations, path, inclusive=inclusive, clip=clip) for path in paths)
-    report = with_intervals(first) | account
-    report |= {
-        "annotations": str(annotations.path),
-        "videos": len(set(videos)),
-        "clipped": len(annotations.clipped),
-        "dropped": [str(row) for row in annotations.dropped],
-        "conventions": metrics.conventions(inclusive, clip)
-        | {"interval": f"95%, from {metrics.RESAMPLES:,} resamples of videos"},
-    }
-    if unknown := sorted({query.video for query in annotations.queries if math.isnan(query.duration)}):
-        report["notes"].append(
-            f"No duration is known for {some_of(unknown, 3)}, so ends are not clipped and dR is left out. "
-            "Give --durations."
+    Returns:
+        The first system's scores in percent, under keys such as "R@1,IoU=0.5", "mIoU" and "mAP", with their
+        "interval" and "notes". A second system adds "second", and "difference" (first - second) with its "p_value".
+        `train` adds "audit". docs/scoring.md lists every key.
+
+    Raises:
+        CaemError: If a file cannot be read, or its predictions cannot be matched with the queries.
+    """
+    first, second = _listed(paths), _listed(against)
+    if not first or (len(first) > 2 and not second):
+        raise CaemError(
+            f"score takes one file of predictions, or two to compare, not {len(first)}. "
+            "Give a second system's seeds with --against, or use `report` for more systems."
         )
-    for second, account in others:
-        report |= {
-            "second": with_intervals(second) | account,
-            "difference": with_intervals(metrics.paired_difference(first, second)),
-        }
+    if not second:
+        first, second = first[:1], first[1:]
+
+    def read(path: files.PathLike, clip: bool) -> Annotations:
+        tables = [files.absolute(table) for table in _listed(durations)]
+        return read_annotations(path, clip=clip, duration_files=tables, fields=fields, unit=unit)
+
+    truth = annotations if isinstance(annotations, Annotations) else read(annotations, clip)
+    truth = only_split(truth, split) if split else truth
+    videos, audit = [query.video for query in truth.queries], None
+    if train is not None:
+        require_positions(truth)
+        audit = Audit(training_queries(read(train, True)), truth.queries, inclusive=inclusive, clip=clip)
+
+    def scored(path: files.PathLike) -> ScoredFile:
+        file = read_for(truth, path, prediction_fields, prediction_unit)
+        return score_predictions(truth, file, path, inclusive=inclusive, clip=clip)
+
+    systems = [[scored(path) for path in seeds] for seeds in (first, second) if seeds]
+    report, *others = (_system(seeds, videos, audit) for seeds in systems)
+    resampled = "videos and seeds" if max(map(len, systems)) > 1 else "videos"
+    report |= {
+        "annotations": str(truth.path),
+        "videos": len(set(videos)),
+        "clipped": len(truth.clipped),
+        "dropped": [str(row) for row in truth.dropped],
+        "notes": report["notes"] + truth.notes + _caveats(truth),
+        "conventions": metrics.conventions(inclusive, clip)
+        | {"interval": f"95%, from {metrics.RESAMPLES:,} resamples of {resampled}"},
+    }
+    if "mAP" in report:
+        report["conventions"]["mAP"] = "QVHighlights': the first 10 spans by score, IoU at or above, nothing clipped"
+    if audit:
+        report["audit"] |= audit.context()
+    for other in others:
+        ours, theirs = ([seed.scores for seed in seeds] for seeds in systems)
+        outcomes = significance.compare(ours, theirs, videos)
+        p_values = {name: outcome.p_value for name, outcome in outcomes.items()}
+        report |= {"second": other, "difference": _with_intervals(outcomes, len(videos)) | {"p_value": p_values}}
     return report
 
 
-def describe_scores(report: dict[str, Any]) -> str:
-    columns = {"score": report}
-    if "second" in report:
-        columns = {"first": report, "second": report["second"], "first - second": report["difference"]}
-    rows = [["metric", *(title for name in columns for title in (name, "95% interval"))]]
-    for metric in report["interval"]:
+def _with_intervals(outcomes: dict[str, significance.Outcome], count: int) -> dict[str, Any]:
+    values = {name: outcome.value for name, outcome in outcomes.items()}
+    return {"n": count} | values | {"interval": {name: outcome.interval for name, outcome in outcomes.items()}}
+
+
+def _system(seeds: list[ScoredFile], videos: list[str], audit: Audit | None) -> dict[str, Any]:
+    scores = [seed.scores for seed in seeds]
+    result = _with_intervals(significance.compare(scores, (), videos), len(videos))
+    if len(seeds) == 1:
+        result |= seeds[0].account
+    else:
+        result |= {"seeds": [metrics.summarise(seed.scores) | seed.account for seed in seeds], "notes": []}
+    if audit:
+        result["audit"] = audit.of(significance.over_seeds(scores), np.array([seed.spans[:, 0, :2] for seed in seeds]))
+    return result
+
+
+def _caveats(annotations: Annotations) -> list[str]:
+    notes = []
+    if unknown := sorted({query.video for query in annotations.queries if math.isnan(query.duration)}):
+        notes.append(
+            f"No duration is known for {some_of(unknown, 3)}, so ends are not clipped and dR is left out. "
+            "Give --durations."
+        )
+    if len(splits := sorted({query.split for query in annotations.queries})) > 1:
+        notes.append(f"The splits {some_of(splits)} are scored together. Choose one with --split.")
+    return notes
+
+
+def _score_rows(columns: dict[str, dict[str, Any]]) -> list[list[str]]:
+    p_values = list(columns.values())[-1].get("p_value")
+    rows = [["metric", *(title for name in columns for title in (name, "95% interval")), *(["p"] if p_values else [])]]
+    for metric in p_values or next(iter(columns.values()))["interval"]:
         cells = (
             (f"{scores[metric]:.2f}", "[{:.2f}, {:.2f}]".format(*scores["interval"][metric]))
             for scores in columns.values()
         )
         rows.append([metric, *itertools.chain.from_iterable(cells)])
+        if p_values:
+            rows[-1].append(significance.p_text(p_values[metric]))
+    return rows
+
+
+def _account_lines(account: dict[str, Any]) -> list[str]:
+    lines = ["{predictions}: matched by {matched_by}; {missing:,} missing, {unused:,} unused".format(**account)]
+    if any(account["ties"].values()):
+        ties = ", ".join(f"{count:,} at {threshold}" for threshold, count in account["ties"].items())
+        lines.append(f"  Best spans whose IoU ties with a threshold: {ties}")
+    if bands := account.get("by_length"):
+        lines.append(
+            "  mAP by length: " + ", ".join(f"{name} {b['mAP']:.2f} (n = {b['n']:,})" for name, b in bands.items())
+        )
+    return lines + account["notes"]
+
+
+def describe_scores(report: dict[str, Any]) -> str:
+    systems = {"first": report, "second": report["second"]} if "second" in report else {"score": report}
     lines = [
-        aligned(rows),
+        aligned(_score_rows(systems | ({"first - second": report["difference"]} if "second" in report else {}))),
         "",
         f"n = {report['n']:,} queries of {report['videos']:,} videos; "
         f"{report['clipped']:,} clipped, {len(report['dropped']):,} dropped",
     ]
     if report["dropped"]:
         lines.append(f"Dropped: {some_of(report['dropped'])}")
-    for account in (scores for scores in columns.values() if "matched_by" in scores):
-        lines.append("{predictions}: matched by {matched_by}; {missing:,} missing, {unused:,} unused".format(**account))
-        lines += account["notes"]
+    for system in systems.values():
+        lines += [line for account in system.get("seeds", [system]) for line in _account_lines(account)]
+        lines += system["notes"] if "seeds" in system else []
+    if "audit" in report:
+        audits = {"predictions" if name == "score" else name: s | s["audit"] for name, s in systems.items()}
+        lines += ["", describe_audit(report["audit"], audits), ""]
     return "\n".join([*lines, "Conventions:", *(f"  {name}: {rule}" for name, rule in report["conventions"].items())])

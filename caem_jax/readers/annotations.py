@@ -1,12 +1,16 @@
 """The one reader of annotations: any layout in, clean queries and an account of every change out."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from caem_jax import files
-from caem_jax.errors import CaemError, quoted
-from caem_jax.readers import durations, fields, layouts, text
+from caem_jax.errors import CaemError, quoted, some_of
+from caem_jax.readers import documents, durations, layouts, selection, text, units
+from caem_jax.readers.fields import VideoIds
 from caem_jax.readers.layouts import Row, Window
 from caem_jax.readers.tokens import tokenise
 
@@ -39,6 +43,9 @@ class Annotations:
     clipped: list[Query]
     dropped: list[Dropped]
     has_ids: bool
+    layout: str = ""
+    notes: list[str] = dataclasses.field(default_factory=list)  # what was assumed, repaired or doubted
+    unclipped: dict[str | int, tuple[Window, ...]] = dataclasses.field(default_factory=dict)  # by qid, if clipped
 
     def every_row(self) -> list[Query]:
         """Kept and dropped rows in the file's order, since other tools predict for both."""
@@ -52,27 +59,35 @@ def read_annotations(
     clip: bool = True,
     duration_files: Sequence[files.Path] = (),
     more_durations: Callable[[], Mapping[str, float]] = dict,
+    fields: str = "",
+    unit: str = "",
 ) -> Annotations:
-    """Reads a file in any layout of docs/formats.md.
+    """Reads a file in any layout of docs/formats.md, or a folder with a subtitle or ELAN file for each video.
 
     With `clip`, windows are cut to the video and unusable rows are dropped. A duration that the file lacks
-    comes from `duration_files`, else from such files beside it, else from `more_durations`.
+    comes from `duration_files`, else from such files beside it, else from `more_durations`. `fields` says where
+    each value lies, as in "video=vid_name,start=ts[0],end=ts[1]", and `unit` is that of the times, as in "ms" or
+    "frames:25". Known layouts need neither.
     """
-    path = files.absolute(path)
-    rows = []
-    for row in layouts.read_rows(path):
-        rows.append(row)
-        if len(rows) > text.MAX_ROWS:
-            raise CaemError(f"{path} has more than the limit of {text.MAX_ROWS:,} queries. Split it.")
+    path, given, time_unit = files.absolute(path), selection.parse_fields(fields, layouts.ROLES), units.Unit.parse(unit)
+    parts = documents.per_video_files(path) if path.is_dir() else []
+    readings = [layouts.read_layout(part, given, time_unit) for part in parts or [path]]
+    rows = [row for reading in readings for row in reading.rows]
+    notes = list(dict.fromkeys(note for reading in readings for note in reading.notes))
+    if len(rows) > text.MAX_ROWS:
+        raise CaemError(f"{path} has more than the limit of {text.MAX_ROWS:,} queries. Split it.")
     if not rows:
         raise CaemError(f"{path} holds no queries. See docs/formats.md for the layouts.")
     lengths = _video_durations(path, rows, duration_files, more_durations)
+    if time_unit.relative:
+        rows = _in_seconds(path, rows, lengths)
+    notes += _doubts(path, rows, lengths, time_unit)
     has_ids = all(row.qid is not None for row in rows)
     if has_ids:
         rows = _merge_repeated_ids(path, rows)
     labelled = any(row.windows for row in rows)
 
-    queries, clipped, dropped = [], [], []
+    queries, clipped, dropped, unclipped = [], [], [], {}
     for index, row in enumerate(rows):
         duration = lengths[row.video] if row.duration is None else row.duration
         qid = row.qid if has_ids and row.qid is not None else index
@@ -90,12 +105,44 @@ def read_annotations(
             dropped.append(Dropped(index, query, row.place, reason))
             continue
         if clip and usable != query.windows:
+            unclipped[qid] = query.windows
             query = query._replace(windows=usable)
             clipped.append(query)
         queries.append(query)
     if not queries:
         raise CaemError(f"{path}: none of its {len(rows)} rows is usable, such as {dropped[0]}. Mend the file.")
-    return Annotations(path, queries, clipped, dropped, has_ids)
+    notes = [f"{path.name}: {note}" for note in notes]
+    return Annotations(path, queries, clipped, dropped, has_ids, readings[0].layout, notes, unclipped)
+
+
+def _in_seconds(path: files.Path, rows: list[Row], lengths: Mapping[str, float]) -> list[Row]:
+    if unknown := sorted(video for video, length in lengths.items() if math.isnan(length)):
+        raise CaemError(
+            f"{path}: its times are shares of the video, but no duration is known for {some_of(unknown, 3)}. "
+            "Add a duration column, or give --durations (data.durations in a config)."
+        )
+    converted = []
+    for row in rows:
+        length = row.duration or lengths.get(row.video, 0.0)
+        windows = row.windows and tuple((round(a * length, 9), round(b * length, 9)) for a, b in row.windows)
+        converted.append(row._replace(windows=windows))
+    return converted
+
+
+def _doubts(path: files.Path, rows: list[Row], lengths: Mapping[str, float], unit: units.Unit) -> list[str]:
+    """Refuses times that cannot be seconds, unless the user gave the unit. A lesser doubt becomes a note."""
+    pairs = [(end, lengths.get(row.video, math.nan)) for row in rows for _, end in row.windows or ()]
+    if (doubt := units.doubt_about(*np.reshape(pairs, (-1, 2)).T)) is None:
+        return []
+    if unit.name:
+        return [f"Read as {unit.name}, {doubt.sign}. Check the unit and the durations."] if doubt.certain else []
+    message = (
+        f"The times do not look like seconds: {doubt.sign}. They may be in {doubt.likely}. "
+        f"Give their unit with {layouts.UNIT_FLAG.format('UNIT')}, which is seconds if they are right as they stand."
+    )
+    if doubt.certain:
+        raise CaemError(f"{path}: {message}")
+    return [message]
 
 
 def _clipped(window: Window, duration: float) -> Window:
@@ -125,14 +172,16 @@ def _video_durations(
         if abs(first - row.duration) > DURATION_TOLERANCE * first:
             raise CaemError(
                 f"{path}, {row.place}: the video {row.video} lasts {row.duration:g} s here and {first:g} s above. "
-                "The duration is the whole video's, not the moment's; correct it or remove the column."
+                "The duration is the whole video's, not the moment's; correct it or remove the column. "
+                "If the rows are clips of a longer video, name the clip's id with --fields=video=PATH."
             )
     lacking = {row.video for row in rows if row.duration is None} - set(stated)
     if not lacking:
         return stated
-    beside = (file for file in files.visible_files(path.parent) if durations.is_durations_file(file) and file != path)
+    folder = path if path.is_dir() else path.parent
+    beside = (file for file in files.visible_files(folder) if durations.is_durations_file(file) and file != path)
     for source in (durations.read_durations(duration_files or list(beside)), more()):
-        ids = fields.VideoIds(source, f"The durations for {path}")
+        ids = VideoIds(source, f"The durations for {path}")
         stated |= {video: source[name] for video in lacking - set(stated) if (name := ids.find(video))}
     return dict.fromkeys(lacking, float("nan")) | stated
 
@@ -147,7 +196,7 @@ def _merge_repeated_ids(path: files.Path, rows: list[Row]) -> list[Row]:
         if (first.video, first.sentence) != (row.video, row.sentence):
             raise CaemError(
                 f"{path}, {row.place}: the id {quoted(row.qid)} already names another query ({first.place}). "
-                "Give each query its own id."
+                "Give each query its own id, or leave the ids unread with --fields=qid= (data.fields in a config)."
             )
         merged[str(row.qid)] = first._replace(windows=tuple(dict.fromkeys((first.windows or ()) + (row.windows or ()))))
     return list(merged.values())

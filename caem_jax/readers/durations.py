@@ -8,9 +8,9 @@ from caem_jax.readers import fields, layouts, table, text
 
 
 def is_durations_file(path: files.Path) -> bool:
-    """Charades' own CSV files, VSLNet's charades.json, or a name with "duration" in it."""
+    """Charades' own CSV files, VSLNet's charades.json, EPIC-Kitchens' video_info, or a name with "duration"."""
     name = path.name.lower()
-    known = name.startswith("charades_v1_") or name == "charades.json" or "duration" in name
+    known = name.startswith("charades_v1_") or name == "charades.json" or "duration" in name or "video_info" in name
     return known and name.endswith((".csv", ".tsv", ".json"))
 
 

@@ -1,24 +1,22 @@
-"""The one reader of video features: HDF5 files, folders of .npy, .npz or .pt, and several streams joined."""
+"""The one reader of video features: rows by video id, from any store, with several streams joined."""
 
 import contextlib
-import json
-import os
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import h5py
 import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files
 from caem_jax.errors import CaemError, some_of
-from caem_jax.readers import fields, text
-from caem_jax.storage import torch_file
+from caem_jax.readers import fields, stores
+from caem_jax.readers.arrays import MAX_VALUES as MAX_VALUES
+from caem_jax.readers.arrays import as_rows as as_rows
+from caem_jax.readers.arrays import choose_arrays, read_rows, reading
 
-MAX_VALUES = 1 << 30
 STREAM_SLACK = 2
-_ARRAY_SUFFIXES = (".npy", ".npz", ".pt", ".pth")
-_ARRAY_NAMES = ("features", "c3d_features")
+_PADDING_SAMPLE = 16
 
 
 def unit_rows(rows: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "n d"]:
@@ -26,158 +24,65 @@ def unit_rows(rows: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "n d"]:
     return rows / np.maximum(np.sqrt(np.einsum("nd,nd->n", rows, rows)), 1e-12)[:, None]
 
 
-def as_rows(array: Any, source: str) -> Float[np.ndarray, "n d"]:
-    """A checked float32 matrix. Extra axes of length 1 are removed, and a vector is one row."""
-    try:
-        rows = np.asarray(array)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise CaemError(f"{source} is not an array ({error}). Give one row of numbers a time step.") from None
-    shape = rows.shape
-    rows = np.atleast_2d(rows if rows.ndim == 2 else rows.squeeze())
-    if len(shape) == 0 or rows.ndim != 2 or rows.size == 0 or rows.dtype.kind not in "fiu":
-        raise CaemError(f"{source} has shape {shape} and type {rows.dtype}. Give numbers as [time, width].")
-    with np.errstate(over="ignore"):
-        rows = rows.astype(np.float32, copy=False)
-    if not (finite := np.isfinite(rows).all(axis=1)).all():
-        raise CaemError(f"{source} has NaN or infinite values, first in row {finite.argmin()}. Extract it again.")
-    return rows
+class _Stream:
+    """One store's videos, as checked rows."""
 
+    def __init__(self, path: files.Path, wanted: list[str], transpose: bool) -> None:
+        self.store, self._wanted, self._transpose = stores.open_store(path, wanted), wanted, transpose
+        self.path, self.names = path, self.store.names
+        self.ids, self.aliases = _ids_of(self.names, path)
+        self.joined: set[str] = set()  # the arrays of one video that were joined without being asked for
+        self.trimmed: set[str] = set()
 
-@contextlib.contextmanager
-def _reading(source: object) -> Iterator[None]:
-    try:
-        yield
-    except CaemError:
-        raise
-    except Exception as error:  # h5py, zipfile and NumPy each raise several kinds on damaged files
-        raise CaemError(
-            f"{source} cannot be read as features ({type(error).__name__}: {str(error)[:200]}). "
-            "If it is damaged or cut short, download or extract it again."
-        ) from error
+    def _stored(self, name: str) -> list[Float[np.ndarray, "_ _"]]:
+        with contextlib.ExitStack() as stack:
+            node, source = self.store.open(name, stack)
+            with reading(source):
+                chosen = choose_arrays(node, self._wanted, source)
+            parts = [read_rows(array, source) for array in chosen.values()]
+        if len(chosen) > 1 and not self._wanted:
+            self.joined.update(chosen)
+        return [np.ascontiguousarray(part.T) for part in parts] if self._transpose else parts
 
+    @functools.cached_property
+    def _has_one_length(self) -> bool:
+        lengths = set()
+        for name in sorted(self.names)[:: max(len(self.names) // _PADDING_SAMPLE, 1)]:
+            with contextlib.suppress(CaemError):  # A video that is in use reports its own fault.
+                lengths.add(len(self._stored(name)[0]))
+        return len(lengths) == 1
 
-def _the_array(arrays: Any, source: str) -> Any:
-    """The features among a video's named arrays: by name, or else the only matrix."""
-    for name in _ARRAY_NAMES:
-        if name in arrays:
-            return arrays[name]
-    matrices = [name for name in arrays if len(getattr(arrays[name], "shape", ())) >= 2]
-    if len(matrices) != 1:
-        raise CaemError(f"{source} holds {some_of(arrays) or 'nothing'}. Name the array to use 'features'.")
-    return arrays[matrices[0]]
-
-
-def _check_size(shape: Sequence[int], source: str) -> None:
-    if np.prod(shape, dtype=float) > MAX_VALUES:
-        raise CaemError(f"{source} has shape {shape}, over the limit of {MAX_VALUES:,} values. Use fewer rows.")
-
-
-def _read_array_file(path: files.Path) -> Float[np.ndarray, "n d"]:
-    source = str(path)
-    with _reading(path):
-        if path.suffix.lower() in (".pt", ".pth"):
-            content = torch_file.load(path)
-            return as_rows(_the_array(content, source) if isinstance(content, dict) else content, source)
-        with path.open("rb") as file:
-            text.refuse_web_page(path, file.read(200))
-            file.seek(0)
-            loaded = np.load(file, allow_pickle=False)
-            array = loaded if isinstance(loaded, np.ndarray) else _the_array(loaded, source)
-        _check_size(array.shape, source)
-        return as_rows(array, source)
-
-
-class _ArrayFiles:
-    """One file a video."""
-
-    extractor = None
-
-    def __init__(self, path: files.Path) -> None:
-        self.path = path
-        entries = files.visible_files(path) if path.is_dir() else [path]
-        self._files: dict[str, list[files.Path]] = {}
-        for entry in entries:
-            if entry.suffix.lower() in _ARRAY_SUFFIXES:
-                self._files.setdefault(entry.stem, []).append(entry)
-        self.names = list(self._files)
-
-    def signature(self) -> list[Any]:
-        return [files.signature(path) for paths in self._files.values() for path in paths]
-
-    def duration(self, name: str) -> float | None:
-        return None
-
-    def read(self, name: str) -> Float[np.ndarray, "n d"]:
-        if len(paths := self._files[name]) > 1:
-            raise CaemError(f"{self.path}: the video {name} could be {some_of(p.name for p in paths)}. Remove one.")
-        return _read_array_file(paths[0])
-
-    def close(self) -> None:
-        pass
-
-
-class _Hdf5File:
-    """One dataset or group a video."""
-
-    def __init__(self, path: files.Path) -> None:
-        self.path = path
-        with _reading(path):
-            self._file = h5py.File(path.open("rb") if files.is_remote(path) else os.fspath(path), "r")
-            self.names = list(self._file)
-            self.extractor = json.loads(self._file.attrs.get("caem_extractor", "null"))
-
-    def signature(self) -> list[Any]:
-        return [files.signature(self.path)]
-
-    def duration(self, name: str) -> float | None:
-        with _reading(f"{self.path}, video {name}"):
-            value = self._file[name].attrs.get("duration")
-            return None if value is None else fields.seconds(np.asarray(value).item())
-
-    def read(self, name: str) -> Float[np.ndarray, "n d"]:
-        source = f"{self.path}, video {name}"
-        with _reading(source):
-            node = self._file[name]
-            dataset = node if isinstance(node, h5py.Dataset) else _the_array(node, source)
-            _check_size(dataset.shape, source)
-            return as_rows(dataset[()], source)
-
-    def close(self) -> None:
-        self._file.close()
-
-
-def _open_stream(path: files.Path) -> _ArrayFiles | _Hdf5File:
-    if not path.exists():
-        raise CaemError(f"There are no features at {path}. Give an HDF5 file, or a folder of .npy, .npz or .pt files.")
-    if not path.is_dir():
-        with path.open("rb") as file:
-            head = file.read(200)
-        text.refuse_web_page(path, head)
-        is_hdf5 = head.startswith(b"\x89HDF") or path.suffix.lower() not in _ARRAY_SUFFIXES
-        return _Hdf5File(path) if is_hdf5 else _ArrayFiles(path)
-    stream = _ArrayFiles(path)
-    packed = [] if stream.names else [file for file in files.visible_files(path) if file.suffix in (".h5", ".hdf5")]
-    if len(packed) > 1:
-        raise CaemError(f"{path} holds {some_of(file.name for file in packed)}. Name one, or join several by commas.")
-    return _Hdf5File(packed[0]) if packed else stream
+    def read(self, name: str) -> list[Float[np.ndarray, "_ _"]]:
+        """Rows of zeros at the end are padding if the videos all have one length, and are then cut."""
+        parts = self._stored(name)
+        if any(part[-1].any() or not part.any() for part in parts) or not self._has_one_length:
+            return parts
+        self.trimmed.add(name)
+        length = max(np.flatnonzero(part.any(axis=1))[-1] + 1 for part in parts)
+        return [part[:length] for part in parts]
 
 
 class Features(contextlib.AbstractContextManager["Features"]):
-    """Feature rows by video id, from one path or from several streams."""
+    """Feature rows by video id, from one path or from several streams.
 
-    def __init__(self, paths: Sequence[files.PathLike]) -> None:
-        self._streams = [_open_stream(files.absolute(path)) for path in paths]
-        self._ids = [_ids_of(stream.names, stream.path) for stream in self._streams]
+    `arrays` chooses among each video's named arrays, as in "rgb" or "rgb,flow". `transpose` reads arrays that are
+    stored as [width, time].
+    """
+
+    def __init__(self, paths: Sequence[files.PathLike], *, arrays: str = "", transpose: bool = False) -> None:
+        wanted = [name.strip() for name in arrays.split(",") if name.strip()]
+        self._streams = [_Stream(files.absolute(path), wanted, transpose) for path in paths]
+        self._options = [[wanted, transpose]] if wanted or transpose else []
         self.name = " + ".join(stream.path.name for stream in self._streams)
         self.location = ",".join(str(stream.path) for stream in self._streams)
-        self.extractor: dict[str, Any] | None = self._streams[0].extractor if len(paths) == 1 else None
+        self.extractor: dict[str, Any] | None = self._streams[0].store.extractor if len(paths) == 1 else None
 
     def __exit__(self, *_: object) -> None:
         for stream in self._streams:
-            stream.close()
+            stream.store.stack.close()
 
     def _names(self, video: str) -> list[str] | None:
-        names = [aliases[found] for ids, aliases in self._ids if (found := ids.find(video)) is not None]
+        names = [stream.aliases[found] for stream in self._streams if (found := stream.ids.find(video)) is not None]
         return names if len(names) == len(self._streams) else None
 
     def __contains__(self, video: str) -> bool:
@@ -188,15 +93,44 @@ class Features(contextlib.AbstractContextManager["Features"]):
         return self._streams[0].names
 
     def signature(self) -> list[Any]:
-        return [stream.signature() for stream in self._streams]
+        """Changes whenever any file that the rows come from does."""
+        return [stream.store.signature() for stream in self._streams] + self._options
+
+    def refuse_shared(self, videos: Iterable[str]) -> None:
+        """Raises if videos of different folders would be given the same rows."""
+        owners: dict[tuple[int, str], str] = {}
+        for video in videos:
+            for index, name in enumerate(self._names(video) or ()):
+                if fields.folder_of(first := owners.setdefault((index, name), video)) != fields.folder_of(video):
+                    raise CaemError(
+                        f"{self._streams[index].path}: the videos {first} and {video} would both use {name}. "
+                        "Keep their features in subfolders or groups named as the videos' folders are."
+                    )
+
+    def repairs(self) -> list[str]:
+        """What was assumed or mended in the videos read so far."""
+        notes = []
+        for stream in self._streams:
+            if joined := sorted(stream.joined, reverse=True):
+                notes.append(
+                    f"{stream.path.name}: each video's {' and '.join(joined)} are scaled to unit length and joined. "
+                    f"Choose one with --config.data.feature_arrays={joined[0].rpartition('/')[2]}."
+                )
+            if stream.trimmed:
+                notes.append(
+                    f"{stream.path.name}: {len(stream.trimmed):,} videos are padded to one length with rows of zeros "
+                    f"({some_of(sorted(stream.trimmed), 3)}), and those rows are left out. "
+                    "If longer videos were cut to that length, extract them again."
+                )
+        return notes
 
     def duration(self, video: str) -> float | None:
         """The duration that an HDF5 file keeps with the video, if any."""
         names = self._names(video)
-        return None if names is None else self._streams[0].duration(names[0])
+        return None if names is None else self._streams[0].store.duration(names[0])
 
     def durations(self) -> dict[str, float]:
-        return {video: length for video in self.videos if (length := self._streams[0].duration(video))}
+        return {video: length for video in self.videos if (length := self._streams[0].store.duration(video))}
 
     def read(self, video: str) -> Float[np.ndarray, "n d"]:
         names = self._names(video)
@@ -212,7 +146,7 @@ class Features(contextlib.AbstractContextManager["Features"]):
         return self._joined(self.videos[0], [stream.names[0] for stream in self._streams])
 
     def _joined(self, video: str, names: list[str]) -> Float[np.ndarray, "n d"]:
-        parts = [stream.read(name) for stream, name in zip(self._streams, names, strict=True)]
+        parts = [part for stream, name in zip(self._streams, names, strict=True) for part in stream.read(name)]
         if len(parts) == 1:
             return parts[0]
         lengths = [len(part) for part in parts]
@@ -231,4 +165,4 @@ def _ids_of(names: list[str], path: files.Path) -> tuple[fields.VideoIds, dict[s
         if (head := name.partition("__")[0]) not in ("", "v", name):
             heads.setdefault(head, []).append(name)
     aliases = {head: found[0] for head, found in heads.items() if len(found) == 1} | {name: name for name in names}
-    return fields.VideoIds(aliases, path), aliases
+    return fields.VideoIds(aliases, path, strict=True), aliases

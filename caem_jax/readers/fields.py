@@ -26,6 +26,19 @@ _SPELLINGS = {
     "fps": "fps",
     "frames": "numframes",
 }
+# These count only where a record has no spelling above for the role, so they are never its rivals.
+_LOOSE_SPELLINGS = {
+    "video": "vidname imageid youtubeid ytid videouid clipuid clipname clipfile videourl filepath media",
+    "query": "narration question label annotation action",
+    "start": "starttimestamp segmentstart momentstart timein",
+    "end": "endtimestamp stoptimestamp segmentend momentend timeout",
+    "duration": "movieduration vidduration clipduration",
+    "windows": "segment segments moment moments interval timerange",
+    "rank": "rank",
+}
+_LOOSE_ROLES = {
+    name: (role, rank) for role, names in _LOOSE_SPELLINGS.items() for rank, name in enumerate(names.split(), 100)
+}
 _ROLES = {name: (role, rank) for role, names in _SPELLINGS.items() for rank, name in enumerate(names.split())}
 _UNITS = dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0)
 _UNITS |= dict.fromkeys(("ms", "msec", "millis", "milliseconds"), 0.001)
@@ -57,9 +70,13 @@ class BadValue(ValueError):
     """A value that cannot be read. The reader adds the file and the place."""
 
 
+def plain_name(name: str) -> str:
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).lower())
+
+
 @functools.lru_cache(maxsize=1024)
 def _role(name: str) -> tuple[str, int, float] | None:
-    plain = re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).lower())
+    plain = plain_name(name)
     if plain in _ROLES:
         return (*_ROLES[plain], 1.0)
     for unit, scale in (_UNITS | dict.fromkeys(_CLOCK_HINTS, 1.0)).items():
@@ -79,6 +96,24 @@ def find_roles(names: tuple[str, ...]) -> dict[str, tuple[int, float]]:
     if "id" in roles:
         roles.setdefault("qid" if "video" in roles else "video", roles.pop("id"))
     return roles
+
+
+@functools.lru_cache(maxsize=256)
+def names_by_role(names: tuple[str, ...]) -> dict[str, str]:
+    """The name that best spells each role. A bare "id" keeps that role, since only its context tells what it is."""
+    known = sorted(
+        (found[:2], index)
+        for index, name in enumerate(names)
+        if (found := _role(name) or _LOOSE_ROLES.get(plain_name(name)))
+    )
+    return {role: names[index] for (role, _), index in reversed(known)}
+
+
+def scale_of(name: str) -> float:
+    """The seconds in the unit that a name such as start_ms gives, or else 1."""
+    if found := _role(name):
+        return found[2]
+    return _UNITS.get(re.split(r"[\s_(\[-]+", name.lower().strip(" )]"))[-1], 1.0)
 
 
 def rivals(names: tuple[str, ...], role: str) -> list[int]:
@@ -158,27 +193,47 @@ def identifier(value: Any, what: str) -> str:
     return (as_formula[1] if as_formula else text).encode(errors="replace").decode()
 
 
-def _spellings(name: str) -> set[str]:
-    base = unicodedata.normalize("NFC", name).replace("\\", "/").rsplit("/", 1)[-1]
+def _parts(name: str) -> tuple[list[str], set[str]]:
+    """A name's folders, and its last part with and without a video suffix."""
+    *folders, base = unicodedata.normalize("NFC", name).replace("\\", "/").split("/")
     stem, dot, suffix = base.rpartition(".")
-    return {name, base, stem if dot + suffix.lower() in VIDEO_SUFFIXES else base}
+    spellings = {base, stem if dot + suffix.lower() in VIDEO_SUFFIXES else base}
+    return [folder for folder in folders if folder not in ("", ".")], spellings
+
+
+def folder_of(video: str) -> str:
+    return "/".join(_parts(video)[0])
 
 
 class VideoIds:
-    """Finds a video among `names` with or without `v_`, a folder or a video suffix."""
+    """Finds a video among `names` with or without `v_`, a folder or a video suffix.
 
-    def __init__(self, names: Iterable[str], source: object) -> None:
-        self._exact, self._source = set(names), source
-        self._loose: dict[str, set[str]] = {}
+    A name whose folders agree with the video's wins. With `strict`, one whose folders disagree is never taken.
+    """
+
+    def __init__(self, names: Iterable[str], source: object, strict: bool = False) -> None:
+        self._exact, self._source, self._strict = set(names), source, strict
+        self._whole: dict[tuple[str, ...], set[str]] = {}
+        self._endings: dict[tuple[str, ...], set[str]] = {}
         for name in self._exact:
-            for spelling in _spellings(name):
-                self._loose.setdefault(spelling, set()).add(name)
+            folders, spellings = _parts(name)
+            for spelling in spellings:
+                self._whole.setdefault((*folders, spelling), set()).add(name)
+                for first in range(len(folders) + 1):
+                    self._endings.setdefault((*folders[first:], spelling), set()).add(name)
 
     def find(self, video: str) -> str | None:
         if video in self._exact:
             return video
-        tries = {form for base in _spellings(video) for form in (base, "v_" + base, base.removeprefix("v_"))}
-        found = sorted({name for form in tries for name in self._loose.get(form, ())})
-        if len(found) > 1:
-            raise CaemError(f"{self._source}: the video {video!r} could be {some_of(found)}. Rename or remove one.")
-        return found[0] if found else None
+        folders, spellings = _parts(video)
+        forms = {form for base in spellings for form in (base, "v_" + base, base.removeprefix("v_"))}
+        searches = [(self._whole, folders), (self._endings, folders)]
+        for first in range(1, len(folders) + 1):
+            searches.append((self._whole if self._strict else self._endings, folders[first:]))
+        for index, within in searches:
+            found = sorted({name for form in forms for name in index.get((*within, form), ())})
+            if len(found) > 1:
+                raise CaemError(f"{self._source}: the video {video!r} could be {some_of(found)}. Rename or remove one.")
+            if found:
+                return found[0]
+        return None

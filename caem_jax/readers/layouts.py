@@ -2,14 +2,21 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from caem_jax import files
 from caem_jax.errors import CaemError, quoted
-from caem_jax.readers import fields, table, text
+from caem_jax.readers import advice, documents, fields, known, selection, times, units
 from caem_jax.readers.fields import BadValue
+from caem_jax.readers.selection import Record, Selection, Values
+from caem_jax.readers.times import span_lists as span_lists
+from caem_jax.readers.units import Unit
 
+ROLES = ("rows", "video", "query", "start", "end", "windows", "duration", "qid", "split", "fps", "frames")
+UNIT_FLAG = "--unit={} (data.unit in a config)"
 MAX_WORDS = 2_000
 Window = tuple[float, float]
 
@@ -30,22 +37,147 @@ def at(path: files.Path, place: str) -> Iterator[None]:
     try:
         yield
     except BadValue as error:
-        raise CaemError(f"{path}, {place}: {error}.") from None
+        joint = "," if str(error).startswith("column ") else ":"
+        raise CaemError(f"{path}, {place}{joint} {error}.") from None
+
+
+class Reading(NamedTuple):
+    rows: list[Row]  # with times in seconds, or in shares of the video if the unit is relative
+    layout: str
+    notes: list[str]
 
 
 def read_rows(path: files.Path) -> Iterator[Row]:
-    content = text.read_text(path)
-    if text.looks_like_json(content):
-        values = text.json_values(path, content)
-        first = values[0][1]
-        if len(values) == 1 and isinstance(first, dict) and all(isinstance(v, dict) for v in first.values()):
-            return _by_video(path, first)
-        if len(values) == 1 and isinstance(first, dict) and isinstance(first.get("database"), dict):
-            return _by_video(path, first["database"])
-        return _from_records(path, json_records(path, values))
-    if re.search(r"^[ \t]*\S+[ \t]+[-+\d.,:]+[ \t]+[-+\d.,:]+[ \t]*##", content[:2000], re.MULTILINE):
-        return _charades_sta(path, content)
-    return _from_records(path, table.read_table(path, content, ("video", "query")))
+    return iter(read_layout(path, {}, Unit("")).rows)
+
+
+def open_document(path: files.Path, given: Mapping[str, str], columns: Sequence[str] = ()) -> documents.Document:
+    paths = [value for value in given.values() if value and not value.startswith("@")]
+    by_position = bool(paths) and all(re.fullmatch(r"\[\d+\]", value) for value in paths)
+    document = documents.read_document(path, {*known.COLUMNS, *paths, *columns}, headed=not by_position)
+    if not document.root:
+        raise CaemError(f"{path} holds no rows. See docs/formats.md for the layouts.")
+    return document
+
+
+def lacking_paths(given: Mapping[str, str], records: Sequence[Record]) -> str:
+    """Names the user's own fields that no row has."""
+    lacking = [
+        f"{role}={path}"
+        for role, path in given.items()
+        if path and role != "rows" and not any(role in record.values for record in records)
+    ]
+    return f"no row has {' or '.join(lacking)}." if lacking else ""
+
+
+def _has_a_query(values: Values) -> bool:
+    return "video" in values and ("query" in values or isinstance(values.get("queries"), list))
+
+
+def _has_a_moment(values: Values) -> bool:
+    return _has_a_query(values) and not values.keys().isdisjoint(("windows", "start", "end"))
+
+
+def read_layout(path: files.Path, given: Mapping[str, str], unit: Unit) -> Reading:
+    """`given` holds the user's own fields, by role."""
+    document = open_document(path, given)
+    found = selection.recognise(document, known.ANNOTATIONS, given, fields.names_by_role, (_has_a_moment, _has_a_query))
+    if found is None:
+        problem = "its rows do not have the fields that were given." if given else "its layout is not a known one."
+        raise advice.unknown_layout(document, problem)
+    records = found.records()
+    if problem := lacking_paths(given, records):
+        raise advice.unknown_layout(document, problem)
+    contested = ("video", "query", "start", "end") if document.is_table else ("start", "end", "windows")
+    selection.refuse_rivals(found, records, contested, advice.fields_flag)
+    if not any(_has_a_moment(record.values) for record in records) and "windows" not in given:
+        _refuse_unread_times(found, records)
+
+    clock, rows = times.Clock(found, records, unit, UNIT_FLAG), []
+    for record in records:
+        with at(path, place := found.place(record.node)):
+            rows += _rows(record, place, clock)
+    rows, notes = _settle_durations(rows, records, clock.unit)
+    if found.layout.note and "video" not in given:
+        notes.insert(0, f"It is read as {found.layout.name}. {found.layout.note}")
+    if all(row.sentence.isdecimal() for row in rows):
+        notes.append(f"Every query is a number. If the text lies elsewhere, give {advice.fields_flag('query=PATH')}.")
+    return Reading(rows, found.layout.name, notes)
+
+
+def _refuse_unread_times(found: Selection, records: Sequence[Record]) -> None:
+    """A file whose times have names that we do not know must not pass for an unlabelled one."""
+    rows = [
+        {path: value for path, value in advice.leaves(node.value).items() if path not in names.values()}
+        for node, _, names in records[:5]
+    ]
+    if guess := advice.guess_times(rows):
+        paths = ",".join(f"{role}={path}" for role, path in ({**found.given} | guess).items())
+        held = " and ".join(f"{path}={quoted(rows[0][path], 30)}" for path in guess.values())
+        raise CaemError(
+            f"{found.document.path}: no start and end were found, but its first row holds {held}. If that is the "
+            f"moment, give {advice.fields_flag(paths)}, with --unit unless it is in seconds. "
+            "If the file has no labels, give the field windows= with nothing after it."
+        )
+
+
+def _rows(record: Record, place: str, clock: times.Clock) -> Iterator[Row]:
+    """One row, or one for each sentence where a record holds lists of sentences and of their moments."""
+    values = record.values
+    if not values:
+        raise BadValue(f"expected a row with a video and a query, not {quoted(record.node.value)}")
+    role = "start" if "start" in values or "end" in values else "windows"
+    spans = times.paired(values) if role == "start" else values.get("windows")
+    stated = values.get("duration")
+    duration = None
+    if not fields.is_blank(stated):
+        duration = clock.number(record, "duration", stated, fields.scale_of(record.names["duration"]))
+    elif clock.unit.name == "frames" and not fields.is_blank(values.get("frames")):
+        ((_, duration, _),) = clock.spans(record, "frames", [0, values["frames"]], offsets=(0, 0))
+    video, split = fields.identifier(values.get("video"), "video id"), str(values.get("split") or "")
+
+    def windows(value: Any) -> tuple[Window, ...]:
+        read = [] if fields.is_blank(value) else clock.spans(record, role, value)
+        if any(rest for _, _, rest in read):
+            raise BadValue(f"{quoted(value)} has more than a start and an end. Write [[start, end], ...]")
+        if isinstance(value, str) and not read and not fields.is_blank(value):
+            raise BadValue(f"{quoted(value)} is not a span. Write [start, end], or give start and end apart")
+        return tuple((start, end) for start, end, _ in read)
+
+    words = values["queries"] if isinstance(values.get("queries"), list) else values.get("query")
+    if not isinstance(words, list):
+        labels = None if spans is None else windows(spans)
+        yield Row(place, query_id(values.get("qid")), video, sentence(words), duration, labels, split)
+        return
+    if spans is not None and (not isinstance(spans, list) or len(spans) != len(words)):
+        raise BadValue(
+            f"its {len(words)} sentences need as many timestamps. Give one for each, "
+            f"or choose one text with {advice.fields_flag('query=PATH')}"
+        )
+    for index, each in enumerate(words):
+        labels = None if spans is None else windows(spans[index])
+        yield Row(f"sentence {index + 1}", None, video, sentence(each), duration, labels, split)
+
+
+def _settle_durations(rows: list[Row], records: Sequence[Record], unit: Unit) -> tuple[list[Row], list[str]]:
+    """A duration may be the moment's and not the video's, and may or may not share the unit of the times."""
+    name = next((record.names["duration"] for record in records if "duration" in record.names), None)
+    timed = np.array([(*row.windows[0], row.duration) for row in rows if row.windows and row.duration])
+    if name is None or not len(timed) or unit.relative:
+        return rows, []
+    start, end, duration = timed.T
+    time_names = (record.names[role] for record in records for role in ("start", "windows") if role in record.names)
+    scale = unit.scale if unit.name else fields.scale_of(next(time_names, ""))
+    has_unit = fields.plain_name(name).endswith(("sec", "secs", "seconds", "durations")) or fields.scale_of(name) != 1
+    scales = [1.0] if has_unit or scale is None else [1.0, scale]
+    if (start > 0.1).any() and any(np.allclose(end - start, duration * each, atol=0.02) for each in scales):
+        note = f"{name!r} is the length of each moment, not of its video, so it is not used."
+        return [row._replace(duration=None) for row in rows], [note]
+    fitting = [each for each in scales if np.quantile(end / (duration * each), 0.9) <= units.FAR_PAST]
+    if (chosen := min(fitting, default=1.0)) == 1:
+        return rows, []
+    rows = [row._replace(duration=row.duration and round(row.duration * chosen, 9)) for row in rows]
+    return rows, [f"{name!r} is read in the unit of the times, since that fits the moments best."]
 
 
 def json_records(path: files.Path, values: list[tuple[int, Any]]) -> list[tuple[str, dict[str, Any]]]:
@@ -77,77 +209,5 @@ def query_id(value: Any) -> str | int | None:
     return value if type(value) is int else fields.identifier(value, "query id")
 
 
-def span_lists(value: Any) -> list[list[Any]]:
-    """One span or several, each a list that starts with its two ends."""
-    if isinstance(value, list) and value and not isinstance(value[0], list):
-        value = [value]
-    if not isinstance(value, list) or not all(isinstance(span, list) and len(span) >= 2 for span in value):
-        raise BadValue(f"{quoted(value)} is not a list of spans. Write [[start, end], ...]")
-    return value
-
-
-def _windows(value: Any, per_second: float = 1.0) -> tuple[Window, ...]:
-    spans = span_lists(value)
-    if any(len(span) > 2 for span in spans):
-        raise BadValue(f"{quoted(value)} has more than a start and an end. Write [[start, end], ...]")
-    whole = [span for span in spans if not any(map(fields.is_blank, span))]
-    return tuple((fields.seconds(start) / per_second, fields.seconds(end) / per_second) for start, end in whole)
-
-
 def optional_seconds(value: Any) -> float | None:
     return None if fields.is_blank(value) else fields.seconds(value)
-
-
-def _by_video(path: files.Path, videos: dict[str, Any]) -> Iterator[Row]:
-    """ActivityNet Captions and its descendants, and TACoS, whose times are frames."""
-    for video, entry in videos.items():
-        with at(path, f"video {quoted(video)}"):
-            record = fields.by_role(entry)
-            sentences, spans = record.get("queries"), record.get("windows")
-            if not isinstance(sentences, list):
-                raise BadValue("there is no list of 'sentences'. See docs/formats.md for the layouts")
-            if spans is not None and (not isinstance(spans, list) or len(spans) != len(sentences)):
-                raise BadValue(f"its {len(sentences)} sentences need as many timestamps. Give one for each")
-            duration, per_second = optional_seconds(record.get("duration")), 1.0
-            if "fps" in record and "frames" in record and duration is None:
-                if (per_second := fields.seconds(record["fps"])) < 1e-6:
-                    raise BadValue("its fps is not above 0. Give the frame rate")
-                duration = fields.seconds(record["frames"]) / per_second
-            name = fields.identifier(video, "video id")
-            for index, words in enumerate(sentences):
-                windows = None if spans is None else _windows(spans[index], per_second)
-                yield Row(f"sentence {index + 1}", None, name, sentence(words), duration, windows)
-
-
-def _from_records(path: files.Path, records: list[tuple[str, dict[str, Any]]]) -> Iterator[Row]:
-    """Moment-DETR's lines, and a user's table."""
-    for place, record in records:
-        with at(path, place):
-            if record.get("windows") is not None and "start" not in record:
-                windows = _windows(record["windows"])
-            elif "start" in record and "end" in record:
-                windows = _windows([record["start"], record["end"]])
-            elif "start" in record or "end" in record:
-                raise BadValue("there is only one of start and end. Give both, in columns of those names")
-            else:
-                windows = None
-            yield Row(
-                place,
-                query_id(record.get("qid")),
-                fields.identifier(record.get("video"), "video id"),
-                sentence(record.get("query")),
-                optional_seconds(record.get("duration")),
-                windows,
-                str(record.get("split") or ""),
-            )
-
-
-def _charades_sta(path: files.Path, content: str) -> Iterator[Row]:
-    for number, line in text.numbered_lines(path, content):
-        if not line.strip() or line.lstrip().startswith("#"):
-            continue
-        with at(path, f"line {number}"):
-            head, marks, words = line.partition("##")
-            if not marks or len(parts := head.split()) != 3:
-                raise BadValue(f"{quoted(line)} is not of the form VIDEO START END##sentence. Mend or remove it")
-            yield Row(f"line {number}", None, parts[0], sentence(words), None, _windows(parts[1:]))

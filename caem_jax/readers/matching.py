@@ -2,6 +2,8 @@
 
 import collections
 import difflib
+import functools
+import itertools
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -10,9 +12,11 @@ from typing import NamedTuple
 from caem_jax.errors import CaemError, quoted
 from caem_jax.readers import fields
 from caem_jax.readers.annotations import Annotations, Query
+from caem_jax.readers.layouts import Window
 from caem_jax.readers.predictions import Prediction
 
 RESPELLING = 0.6  # Sentences less alike than this are different sentences.
+_MOST_COMPARISONS = 100  # for one video, when looking for a respelt sentence
 
 Pairs = list[tuple[Query, Prediction]]
 
@@ -23,6 +27,7 @@ class Matching(NamedTuple):
     unused: int  # predictions for queries that the annotations lack
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def _plain(sentence: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKD", sentence).lower())
 
@@ -38,6 +43,7 @@ class _Matcher:
         self._rows = annotations.every_row()
         self._kept = {query.qid for query in annotations.queries}
         ids = fields.VideoIds({query.video for query in self._rows}, annotations.path)
+        predictions = _with_ids_in_place(annotations, predictions, ids)
         spelt = {video: ids.find(video) or video for video in {p.video for p in predictions} if video}
         self._predictions = [p._replace(video=spelt[p.video]) if p.video else p for p in predictions]
 
@@ -50,6 +56,9 @@ class _Matcher:
         if not all(p.video for p in self._predictions):
             if self._annotations.has_ids and any(p.qid is not None for p in self._predictions):
                 raise self._refuse(self._predictions[0], "its ids are not the annotations'. Give each its query's qid.")
+            numbered = {str(p.qid): p for p in self._predictions}
+            if len(numbered) == len(self._predictions) and numbered.keys() == {str(q.qid) for q in self._rows}:
+                return self._in_order(self._rows, [numbered[str(query.qid)] for query in self._rows]), "row number"
             return self._in_order(self._rows, self._predictions), "order"
         queries, predictions = collections.defaultdict(list), collections.defaultdict(list)
         for query in self._rows:
@@ -62,6 +71,34 @@ class _Matcher:
             methods.add("video and order" if found is None else "video and sentence")
             pairs += self._in_order(queries[video], predictions[video]) if found is None else found
         return pairs, ", or ".join(sorted(methods, reverse=True))
+
+    def hinted(self, hints: Sequence[int | Window]) -> tuple[Pairs, str]:
+        """Each hint is the query's number within its video, or its true moment, for repeated sentences."""
+        by_number = isinstance(hints[0], int)
+        queries: dict[object, list[Query]] = collections.defaultdict(list)
+        counts: collections.Counter[str] = collections.Counter()
+        for query in self._rows:
+            queries[query.video, counts[query.video] if by_number else _plain(query.sentence)].append(query)
+            counts[query.video] += 1
+        if by_number and 0 not in hints:
+            raise self._refuse(self._predictions[0], "no key ends in -0. Number each video's queries from 0.")
+        pairs: Pairs = []
+        for prediction, hint in zip(self._predictions, hints, strict=True):
+            found = queries[prediction.video, hint if by_number else _plain(prediction.sentence or "")]
+            if by_number and not found and counts[prediction.video or ""]:
+                raise self._refuse(
+                    prediction,
+                    f"{prediction.video} has fewer queries than that in {self._annotations.path}. "
+                    "Use the annotations that were predicted for.",
+                )
+            if len(found) > 1 and not isinstance(hint, int):
+                found = [query for query in found if self._is_labelled(query, hint)]
+            pairs += [(query, prediction) for query in found]
+        return pairs, "video and number" if by_number else "video and sentence"
+
+    def _is_labelled(self, query: Query, moment: Window) -> bool:
+        windows = self._annotations.unclipped.get(query.qid, query.windows)
+        return any(abs(start - moment[0]) + abs(end - moment[1]) < 0.05 for start, end in windows)
 
     def _by_id(self) -> Pairs | None:
         """Row numbers stand in for missing ids, but only where videos and sentences bear them out."""
@@ -83,7 +120,8 @@ class _Matcher:
                     prediction,
                     f"the id {quoted(query.qid)} is {quoted(query.sentence)} of {query.video} in "
                     f"{self._annotations.path}, "
-                    "but another query here. Use the annotations that were predicted for, or remove the ids.",
+                    "but another query here. Use the annotations that were predicted for, "
+                    "or leave the ids unread with --prediction_fields=qid=.",
                 )
             if (first := seen.setdefault(query.qid, prediction)) is not prediction:
                 raise self._refuse(
@@ -100,10 +138,12 @@ class _Matcher:
             if prediction.sentence is None:
                 return None
             given[_plain(prediction.sentence)].append(prediction)
-        strangers = [group[0] for sentence, group in given.items() if sentence not in asked]
-        for query in (group[0] for sentence, group in asked.items() if sentence not in given):
-            if any(_alike(query.sentence, stranger.sentence or "") for stranger in strangers):
-                return None
+        strangers = [sentence for sentence in given if sentence not in asked]
+        unanswered = [sentence for sentence in asked if sentence not in given]
+        # Order can only decide between sentences that stand in the same place, so those are compared first.
+        suspects = itertools.chain(zip(unanswered, strangers, strict=False), itertools.product(unanswered, strangers))
+        if any(itertools.starmap(_alike, itertools.islice(suspects, _MOST_COMPARISONS))):
+            return None
         pairs: Pairs = []
         for sentence in [sentence for sentence in given if sentence in asked]:
             # A repeated sentence with one answer throughout needs no order.
@@ -138,10 +178,34 @@ def _ends(prediction: Prediction) -> list[tuple[float, float]]:
     return [span[:2] for span in prediction.spans]
 
 
-def match(annotations: Annotations, predictions: Sequence[Prediction], source: object) -> Matching:
-    pairs, method = _Matcher(annotations, predictions, source).pairs()
+def _with_ids_in_place(
+    annotations: Annotations, predictions: Sequence[Prediction], videos: fields.VideoIds
+) -> Sequence[Prediction]:
+    """A key or a bare "id" may name a video or a query, and only the annotations can tell which."""
+    qids = {str(query.qid) for query in annotations.every_row()}
+    if all(p.video is None and p.qid is not None and str(p.qid) not in qids for p in predictions):
+        if all(videos.find(str(p.qid)) for p in predictions):
+            return [p._replace(video=str(p.qid), qid=None) for p in predictions]
+    elif all(p.qid is None and p.video in qids and not videos.find(p.video or "") for p in predictions):
+        return [p._replace(qid=p.video, video=None) for p in predictions]
+    return predictions
+
+
+def match(
+    annotations: Annotations,
+    predictions: Sequence[Prediction],
+    source: object,
+    hints: Sequence[int | Window] | None = None,
+) -> Matching:
+    matcher = _Matcher(annotations, predictions, source)
+    pairs, method = matcher.hinted(hints) if hints else matcher.pairs()
     if not pairs:
+        first, query = predictions[0], annotations.queries[0]
         raise CaemError(
-            f"No prediction in {source} is for a query of {annotations.path}. Check that both are of one split."
+            f"No prediction in {source} is for a query of {annotations.path}. The first is for the video "
+            f"{quoted(first.video)} and {quoted(first.sentence)}, and the annotations begin with "
+            f"{quoted(query.video)} and {quoted(query.sentence)}. Check that both are of one split, "
+            "or say where the video and the query lie with --prediction_fields."
         )
-    return Matching({query.qid: prediction for query, prediction in pairs}, method, len(predictions) - len(pairs))
+    used = len({id(prediction) for _, prediction in pairs})
+    return Matching({query.qid: prediction for query, prediction in pairs}, method, len(predictions) - used)

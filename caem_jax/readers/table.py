@@ -4,7 +4,7 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from caem_jax import files
@@ -14,6 +14,7 @@ from caem_jax.readers.text import MAX_LINE_CHARACTERS, numbered_lines
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 30
+_VIA_HEADER = re.compile(r"^# CSV_HEADER = ")
 _TIMES = ("start", "end", "duration")
 
 
@@ -32,20 +33,24 @@ def _rows(text: str, separator: str, strict: bool) -> Iterator[tuple[int, list[s
         raise csv.Error(line) from error
 
 
-def _find_header(path: files.Path, text: str, required: Sequence[str]) -> tuple[int, str, tuple[str, ...]]:
-    """The header's line, separator and names. Titles and comments may stand above it."""
-    best: tuple[int, int, str, tuple[str, ...]] = (0, 1, ",", ())
-    for number, line in itertools.islice(numbered_lines(path, text), _HEADER_WITHIN):
-        for separator in _SEPARATORS:
-            names = tuple(
-                cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            )
-            found = sum(role in fields.find_roles(names) for role in required)
-            if found > best[0]:
-                best = (found, number, separator, names)
-    found, number, separator, names = best
-    if found < len(required):
-        lacking = [role for role in required if role not in fields.find_roles(names)]
+def find_header(
+    path: files.Path, text: str, worth: Callable[[tuple[str, ...]], Any]
+) -> tuple[int, str, tuple[str, ...]]:
+    """The line, separator and names that are worth most as a header. Titles and comments may stand above it."""
+    candidates = (
+        (number, separator, tuple(cell.strip() for cell in cells))
+        for number, line in itertools.islice(numbered_lines(path, text), _HEADER_WITHIN)
+        for separator in _SEPARATORS
+        for cells in csv.reader([_VIA_HEADER.sub("", line)], delimiter=separator, skipinitialspace=True)
+        if any(cell.strip() for cell in cells)
+    )
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS + 1))
+    return max(candidates, key=lambda candidate: worth(candidate[2]), default=(1, ",", ("1",)))
+
+
+def _required_header(path: files.Path, text: str, required: Sequence[str]) -> tuple[int, str, tuple[str, ...]]:
+    number, separator, names = find_header(path, text, lambda names: len({*required} & {*fields.find_roles(names)}))
+    if lacking := [role for role in required if role not in fields.find_roles(names)]:
         raise CaemError(
             f"{path}, line {number}: no column for {', '.join(lacking)} in "
             f"{quoted(text.split(chr(10), number)[number - 1])}. "
@@ -68,11 +73,11 @@ def _body(path: files.Path, text: str, header_line: int, separator: str) -> list
         ) from None
 
 
-def read_table(path: files.Path, text: str, required: Sequence[str]) -> list[tuple[str, dict[str, Any]]]:
-    """Each row's place, and its cells by role. Times come as seconds, or None where blank."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS + 1))
-    header_line, separator, names = _find_header(path, text, required)
-    roles, width = fields.find_roles(names), max(index for index, name in enumerate(names) if name) + 1
+def read_cells(
+    path: files.Path, text: str, header_line: int, separator: str, names: tuple[str, ...]
+) -> list[tuple[int, list[str]]]:
+    """The line and the cells of each row below the header."""
+    width = max(index for index, name in enumerate(names) if name) + 1
     rows = []
     for line, cells in _body(path, text, header_line, separator):
         if _is_filler(cells, names):
@@ -83,6 +88,13 @@ def read_table(path: files.Path, text: str, required: Sequence[str]) -> list[tup
                 f"Put quotation marks around a cell that holds {separator!r}."
             )
         rows.append((line, cells + [""] * (width - len(cells))))
+    return rows
+
+
+def read_table(path: files.Path, text: str, required: Sequence[str]) -> list[tuple[str, dict[str, Any]]]:
+    """Each row's place, and its cells by role. Times come as seconds, or None where blank."""
+    header_line, separator, names = _required_header(path, text, required)
+    roles, rows = fields.find_roles(names), read_cells(path, text, header_line, separator, names)
     _refuse_rival_columns(path, names, rows, required)
 
     times = {role: roles[role] for role in _TIMES if role in roles}

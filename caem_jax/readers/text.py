@@ -1,12 +1,11 @@
 """Opens text and JSON files as people save them, within stated limits."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
+import charset_normalizer
 
 from caem_jax import files
 from caem_jax.errors import CaemError
@@ -14,21 +13,16 @@ from caem_jax.errors import CaemError
 MAX_FILE_BYTES = 1 << 30
 MAX_ROWS = 5_000_000
 MAX_LINE_CHARACTERS = 1_000_000
-MAX_NESTING = 64
 
-# UTF-32's mark begins with UTF-16's, so it is tried first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
+_CHUNK_BYTES = 4 * MAX_LINE_CHARACTERS + 4  # more than any line within the limit takes
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a spreadsheet workbook. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "a spreadsheet workbook. Save the sheet as CSV",
     b"\x1f\x8b": "compressed with gzip. Unpack it first",
     b"\x89HDF": "an HDF5 file, not text. Check which file goes with which flag",
+    b"\x80\x04\x95": "a pickle, which could run code and so is never read. Save its content as JSON",
+    b"PAR1": "a Parquet file. Save it as CSV or JSON lines",
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the file itself",
 }
 
@@ -40,31 +34,19 @@ def require_file(path: files.Path) -> None:
         raise CaemError(f"{path} is a folder. Give one file.")
 
 
-def wide_encoding(head: bytes) -> str | None:
-    """The encoding that a file's first bytes show, if they show one."""
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[:400:2].count(0), head[1:400:2].count(0)
-    if max(even, odd) > len(head[:400]) / 4 and min(even, odd) < len(head[:400]) / 40:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
+def encoding_of(content: bytes) -> str:
+    """UTF-8, -16 or -32, or Windows-1252. Bytes that are none of these are called UTF-8."""
+    match = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1.0).best()
+    return match.encoding if match else "utf_8"
 
 
 def is_web_page(head: bytes) -> bool:
-    return re.match(rb"\W*<(!doctype|html|\?xml)", head[:200].lower()) is not None
+    return re.match(rb"\W*<(!doctype|html|\?xml)", head[:200].lower()) is not None and b"<ANNOTATION_D" not in head
 
 
 def refuse_web_page(path: files.Path, head: bytes) -> None:
     if is_web_page(head):
         raise CaemError(f"{path} is a web page, not data. Download the raw file again.")
-
-
-def decode_line(line: bytes) -> str:
-    try:
-        return line.decode("utf-8")
-    except UnicodeDecodeError:
-        return line.decode("cp1252", errors="replace")
 
 
 def _without_wrapping(text: str) -> str:
@@ -75,26 +57,43 @@ def _without_wrapping(text: str) -> str:
     return text
 
 
+def _check_limits(path: files.Path) -> None:
+    """Counts lines and records a chunk at a time, so that a file past a limit is never loaded."""
+    if path.stat().length > MAX_FILE_BYTES:
+        raise CaemError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20:,} MB. Split it.")
+    with path.open("rb") as file:
+        chunk = file.read(_CHUNK_BYTES)
+        for start, what in _NOT_TEXT.items():
+            if chunk.startswith(start):
+                raise CaemError(f"{path} is {what}.")
+        refuse_web_page(path, chunk[:200])
+        head = _without_wrapping(chunk.replace(b"\0", b"").decode("ascii", errors="ignore"))
+        one_value = looks_like_json(head) and not re.match(r"\s*\{.*\}\s*\n\s*\{", head)
+        # A record is counted by the mark that opens it, or by its comma if it is a plain value.
+        mark = b"[" if re.match(r"\s*\[\s*\[", head) else b"," if re.match(r'\s*\[\s*["\d]', head) else b"{"
+        line_end = b"\n" if b"\n" in chunk or b"\r" not in chunk else b"\r"
+        lines, records = 0, -1 if mark == b"[" else 0
+        while chunk:
+            ends = chunk.count(line_end)
+            if not ends and len(chunk) == _CHUNK_BYTES and not one_value:
+                raise line_too_long(path, lines + 1)
+            lines += ends
+            records += chunk.count(mark) if one_value else 0
+            if max(lines, records) > MAX_ROWS:
+                what = "lines" if lines > MAX_ROWS else "records"
+                raise CaemError(f"{path} has more than the limit of {MAX_ROWS:,} {what}. Split it.")
+            chunk = file.read(_CHUNK_BYTES)
+
+
 def read_text(path: files.Path) -> str:
     """A file's text with Unix line ends, from UTF-8, -16 or -32, or else Windows-1252."""
     require_file(path)
-    if path.stat().length > MAX_FILE_BYTES:
-        raise CaemError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20:,} MB. Split it.")
+    _check_limits(path)
     content = path.read_bytes()
-    for start, what in _NOT_TEXT.items():
-        if content.startswith(start):
-            raise CaemError(f"{path} is {what}.")
-    refuse_web_page(path, content[:200])
-    encoding = wide_encoding(content[:400])
-    if max(content.count(b"\n"), content.count(b"\r")) > MAX_ROWS:
-        raise CaemError(f"{path} has more than the limit of {MAX_ROWS:,} lines. Split it.")
     try:
-        text = content.decode(encoding or "utf-8")
+        text = content.decode(encoding_of(content))
     except UnicodeDecodeError as error:
-        if encoding:
-            raise CaemError(f"{path}, byte {error.start}: broken {encoding} text. Save it as UTF-8.") from None
-        # Line by line, since files that were joined together can mix the two.
-        text = "".join(map(decode_line, content.splitlines(keepends=True)))
+        raise CaemError(f"{path}, byte {error.start}: this is not text, or is broken. Save it as UTF-8.") from None
     text = text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     text = text.rstrip("\x00\x1a")
     if "\x00" in text:
@@ -123,18 +122,8 @@ def looks_like_json(text: str) -> bool:
     return re.match(r"\s*(\{|\[\s*([\[{\]\"\d]|$))", text) is not None
 
 
-def _check_nesting(path: files.Path, text: str) -> None:
-    content = text.encode("utf-8", errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(content.translate(None, bytes(set(range(256)) - set(b'"[]{}'))), np.uint8)
-    outside = marks[~np.logical_xor.accumulate(marks == ord('"')) & (marks != ord('"'))]
-    steps = np.where((outside == ord("[")) | (outside == ord("{")), np.int8(1), np.int8(-1))
-    if np.cumsum(steps, dtype=np.int32).max(initial=0) > MAX_NESTING:
-        raise CaemError(f"{path} nests deeper than the limit of {MAX_NESTING} levels. Check that it is the right file.")
-
-
 def json_values(path: files.Path, text: str) -> list[tuple[int, Any]]:
     """The values of a JSON or JSON-lines file, each with the line where it starts."""
-    _check_nesting(path, text)
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         merged: dict[str, Any] = {}
@@ -155,7 +144,9 @@ def json_values(path: files.Path, text: str) -> list[tuple[int, Any]]:
                 f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
                 "Mend it, or fetch the file again if it was cut short."
             ) from None
-        except (ValueError, RecursionError) as error:
+        except RecursionError:
+            raise CaemError(f"{path}, from line {line}: nested too deeply. Check that it is the right file.") from None
+        except ValueError as error:
             raise CaemError(f"{path}, from line {line}: {error}. Mend the file.") from None
         values.append((line, value))
         if len(values) > 1 and place - counted > MAX_LINE_CHARACTERS:

@@ -128,18 +128,19 @@ def _lines(path: files.Path) -> Iterator[tuple[int, str]]:
     try:
         with contextlib.ExitStack() as stack:
             file = _unpacked(path, stack)
-            encoding = text.wide_encoding(file.read(400)) or "utf-8"
+            head = file.read(1 << 14)
+            while head[-1:] > b"\x7f" and len(head) < 1 << 16 and (more := file.read(4)):
+                head += more  # A sample must not end inside a character.
             file.seek(0)
-            reader = io.TextIOWrapper(file, encoding, errors="surrogateescape" if encoding == "utf-8" else "replace")
+            reader = io.TextIOWrapper(file, text.encoding_of(head), errors="replace")
             for number in itertools.count(1):
                 line = reader.readline(text.MAX_LINE_CHARACTERS + 1)
                 if not line:
                     return
                 if len(line) > text.MAX_LINE_CHARACTERS:
                     raise text.line_too_long(path, number)
-                if not line.isascii():
-                    line = text.decode_line(line.encode(errors="surrogateescape"))
-                if not line.isspace() and line != "\x1a":
+                line = line.removeprefix("\ufeff")
+                if line not in ("", "\x1a") and not line.isspace():
                     yield number, line
     except (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, UnicodeError, RuntimeError) as error:
         raise CaemError(f"{path} is damaged or cut short ({error}). Download it again.") from error

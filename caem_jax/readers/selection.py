@@ -1,0 +1,259 @@
+"""Picks rows out of a document, and each role's value out of a row. `--fields` and every known layout use this."""
+
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jsonpath_rfc9535 as jsonpath
+from jsonpath_rfc9535.selectors import NameSelector
+
+from caem_jax.errors import CaemError, quoted
+from caem_jax.readers import fields
+from caem_jax.readers.documents import Document
+
+Node = jsonpath.JSONPathNode
+Values = dict[str, Any]
+Spell = Callable[[tuple[str, ...]], Mapping[str, str]]
+
+TIMES = ("start", "end", "windows", "predicted")
+# A value that is the same for a whole video may stand once, in an object around the rows.
+_OF_THE_VIDEO = ("video", "duration", "split", "fps", "frames")
+_NEVER_INHERITED = (*TIMES, "score", "rank")
+_REPLACES = {"query": ("queries",), "start": ("windows", "predicted"), "end": ("windows", "predicted")}
+_REPLACES |= {"windows": ("start", "end"), "predicted": ("start", "end")}
+_ABSENT = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """A way to lay out a file. Roles that `fields` leaves out are found by their usual spellings."""
+
+    name: str
+    fields: str  # as in --fields
+    marks: tuple[str, ...] = ()  # paths that only a row of this layout has
+    defaults: str = ""  # as `fields`, for roles that a row does not spell
+    unit: str = ""
+    offsets: tuple[int, int] = (0, 0)  # added to the first and last frame, to give the moment's edges
+    refine: Callable[[Values], Values | None] = lambda values: values  # None for a row of another layout
+    note: str = ""
+
+
+class Record(NamedTuple):
+    node: Node
+    values: Values
+    names: dict[str, str]  # where each value was found
+
+
+def parse_fields(text: str, roles: Sequence[str] | None = None) -> dict[str, str]:
+    """Reads "video=vid,start=ts[0]". An empty path says that the file has no such value."""
+    paths = {}
+    for part in re.split(r",(?=\s*\w+\s*=(?!=))", text.strip().strip(",")) if text.strip() else ():
+        role, equals, path = (piece.strip() for piece in part.partition("="))
+        if not equals or role in paths or (roles and role not in roles):
+            raise CaemError(
+                f"{quoted(part)} does not give a field. Write ROLE=PATH once for each, joined by commas, "
+                f"where ROLE is one of {', '.join(roles or ())}."
+            )
+        paths[role] = path
+    return paths
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(path: str) -> jsonpath.JSONPathQuery | None:
+    try:
+        return jsonpath.compile(path if path.startswith("$") else "$" + path if path[0] in "[." else "$." + path)
+    except (jsonpath.JSONPathError, RecursionError):
+        return None  # It may still be a column's name, such as "Begin Time - msec".
+
+
+def _within(value: Any, path: str) -> Any:
+    if isinstance(value, dict) and path in value:
+        return value[path]
+    if path.isidentifier() or not isinstance(value, dict | list) or (query := _compiled(path)) is None:
+        return _ABSENT
+    found = [node.value for node in _find(query, value)]
+    return _ABSENT if not found else found[0] if query.singular_query() else found
+
+
+def _find(query: jsonpath.JSONPathQuery, value: Any) -> Iterator[Node]:
+    try:
+        yield from query.finditer(value)
+    except jsonpath.JSONPathError as error:
+        raise CaemError(f"The path {query} cannot be followed ({error}). Write it out in full.") from None
+
+
+def _around(node: Node) -> Iterator[dict[str, Any]]:
+    """The objects that hold a row, nearest first."""
+    while node.parent is not None:
+        node = node.parent
+        if isinstance(node.value, dict):
+            yield node.value
+
+
+class Selection:
+    """A document's rows under one layout, with the user's own fields on top."""
+
+    def __init__(self, document: Document, layout: Layout, given: Mapping[str, str], spell: Spell) -> None:
+        self.document, self.layout, self.given, self._spell = document, layout, given, spell
+        self._replaced = {other for role in given for other in _REPLACES.get(role, ())}
+        own = {role: path for role, path in parse_fields(layout.fields).items() if role not in self._replaced}
+        self.paths, self._defaults = own | dict(given), parse_fields(layout.defaults)
+        self.rows = self._rows_query(self.paths.pop("rows", "*") or "$")
+        self._replaced |= {other for role in self.paths for other in _REPLACES.get(role, ())} | set(self.paths)
+        self._taken = set(self.paths.values())
+
+    def _rows_query(self, path: str) -> jsonpath.JSONPathQuery:
+        root = self.document.root
+        if isinstance(root, dict) and path in root:
+            path = f"[{path!r}]"
+        elif isinstance(root, list) and (path[0].isalpha() or path.startswith("['")):
+            path = f"[*]{path}" if path[0] == "[" else f"[*].{path}"
+        if (query := _compiled(path)) is None:
+            raise CaemError(f"rows={path} is not a JSONPath. Write one such as rows=data.items[*].")
+        if "rows" in self.given and query.segments and isinstance(query.segments[-1].selectors[0], NameSelector):
+            held = next((node.value for node in _find(query, root)), None)
+            if isinstance(held, list) or (
+                isinstance(held, dict) and all(isinstance(item, dict | list) for item in held.values())
+            ):
+                return jsonpath.compile(f"{query}[*]")  # The path names the list, not its items.
+        return query
+
+    def key(self, node: Node) -> str | None:
+        """The nearest key above a row that the path of the rows does not spell out."""
+        for part, segment in zip(reversed(node.location), reversed(self.rows.segments), strict=False):
+            if isinstance(part, str) and (
+                len(segment.selectors) > 1 or not isinstance(segment.selectors[0], NameSelector)
+            ):
+                return part
+        return None
+
+    def place(self, node: Node) -> str:
+        first, *deeper = node.location or (None,)
+        if isinstance(first, int):
+            place = self.document.places[first] if self.document.places else f"item {first + 1}"
+            return place + (", " + node.path().partition("]")[2][:80] if deeper else "")
+        if self.paths.get("video") == "@key" and node.location[-1:] == (self.key(node),):
+            return f"video {quoted(node.location[-1])}"
+        return "line 1" if first is None else node.path()[1:120]
+
+    def lookup(self, node: Node, path: str, inherit: bool = False) -> Any:
+        if (value := _within(node.value, path)) is not _ABSENT:
+            return value
+        if path in ("@", "@file"):
+            return node.value if path == "@" else self.document.video
+        if path == "@key":
+            return _ABSENT if (key := self.key(node)) is None else key
+        if path == "@index":
+            return next((part for part in reversed(node.location) if isinstance(part, int)), _ABSENT)
+        if "+" in path.strip("+"):
+            parts = [self.lookup(node, part, inherit) for part in path.split("+") if part]
+            return _ABSENT if _ABSENT in parts else "_".join(map(str, parts))
+        for holder in _around(node) if inherit or path.startswith("^") else ():
+            if (value := _within(holder, path.removeprefix("^") or "^")) is not _ABSENT:
+                return value
+        return _ABSENT
+
+    def record(self, node: Node) -> Record | None:
+        row = node.value if isinstance(node.value, dict) else {}
+        spelt = self._spell(tuple(row))
+        names = {role: name for role, name in spelt.items() if role not in self._replaced and name not in self._taken}
+        values = {role: row[name] for role, name in names.items()}
+        for holder in _around(node):
+            if len(holder) > 100:
+                continue  # Its keys are ids, not names.
+            outer = self._spell(tuple(holder))
+            for role in _OF_THE_VIDEO:
+                name = outer.get(role) or (outer.get("id") if role == "video" else None)
+                if (
+                    name
+                    and role not in values
+                    and role not in self._replaced
+                    and isinstance(holder[name], str | int | float)
+                ):
+                    names[role], values[role] = name, holder[name]
+        unspelt = {role: path for role, path in self._defaults.items() if role not in {*values, *self._replaced}}
+        for role, path in (unspelt | self.paths).items():
+            if path and (value := self.lookup(node, path, role not in _NEVER_INHERITED)) is not _ABSENT:
+                only = isinstance(value, list) and len(value) == 1 and role not in ("windows", "predicted", "queries")
+                names[role], values[role] = path, value[0] if only else value
+        # A bare id names the video if nothing else does. Under a video, it may well count from 0 in each.
+        if "id" in values and "video" not in values and "video" not in self._replaced:
+            names["video"], values["video"] = names["id"], values["id"]
+        elif "id" in values and "qid" not in {*values, *self._replaced} and names.get("video") in row:
+            names["qid"], values["qid"] = names["id"], values["id"]
+        refined = self.layout.refine(values)
+        return None if refined is None else Record(node, refined, names)
+
+    def records(self) -> list[Record]:
+        records = []
+        for node in _find(self.rows, self.document.root):
+            if (record := self.record(node)) is None:
+                raise CaemError(
+                    f"{self.document.path}, {self.place(node)}: unlike the other rows, this one is not laid out as "
+                    f"{self.layout.name}. Mend or remove it."
+                )
+            records.append(record)
+        return records
+
+    def fits(self, complete: Callable[[Values], bool], sample: int) -> bool:
+        for node in itertools.islice(_find(self.rows, self.document.root), sample):
+            marked = all(self.lookup(node, mark) is not _ABSENT for mark in self.layout.marks)
+            if marked and (record := self.record(node)) and complete(record.values):
+                return True
+        return False
+
+
+def beginning(value: Any, most: int, depth: int = 3) -> Any:
+    """A document cut to its first few entries at each level, which is enough to tell its layout."""
+    if depth and isinstance(value, list):
+        return [beginning(item, most, depth - 1) for item in value[:most]]
+    if depth and isinstance(value, dict):
+        return {key: beginning(item, most, depth - 1) for key, item in itertools.islice(value.items(), most + 200)}
+    return value
+
+
+def recognise(
+    document: Document,
+    layouts: Sequence[Layout],
+    given: Mapping[str, str],
+    spell: Spell,
+    tests: Sequence[Callable[[Values], bool]],
+) -> Selection | None:
+    """The first layout whose rows pass the first of `tests`, or else the next."""
+    for most in (20, 2000):
+        sample = dataclasses.replace(document, root=beginning(document.root, most))
+        for complete, layout in itertools.product(tests, layouts):
+            if "rows" in given and not layout.marks and layout is not layouts[-1]:
+                continue  # Such layouts say little but where the rows are.
+            if Selection(sample, layout, given, spell).fits(complete, most):
+                return Selection(document, layout, given, spell)
+    return None
+
+
+def refuse_rivals(
+    selection: Selection, records: Sequence[Record], roles: Sequence[str], flag: Callable[[str], str]
+) -> None:
+    """Refuses rows in which two names spell one role, and their values differ."""
+
+    @functools.cache
+    def contested(keys: tuple[str, ...]) -> list[tuple[str, list[str]]]:
+        found = [(role, [keys[index] for index in fields.rivals(keys, role)]) for role in {*roles, "video"}]
+        # JSON often repeats a video as a path. A clip beside a video matters anywhere: times count from one of them.
+        return [
+            (role, names)
+            for role, names in sorted(found)
+            if len(names) > 1 and (role in roles or any("clip" in name.lower() for name in names))
+        ]
+
+    for node, _, used in records:
+        row = node.value if isinstance(node.value, dict) else {}
+        for role, names in contested(tuple(row)):
+            if role in used and role not in selection.paths and any(row[name] != row[names[0]] for name in names):
+                raise CaemError(
+                    f"{selection.document.path}, {selection.place(node)}: "
+                    f"{' and '.join(repr(name.strip()) for name in names)} could each be the {role}, and they differ. "
+                    f"Choose one with {flag(f'{role}={names[-1].strip()}')}."
+                )

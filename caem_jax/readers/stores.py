@@ -1,0 +1,210 @@
+"""The places that hold features: an HDF5 file, one file of many arrays, or a folder with a file for each video."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import h5py
+import numpy as np
+
+from caem_jax import files
+from caem_jax.errors import CaemError, some_of
+from caem_jax.readers import arrays, fields, text
+
+_ARRAY_SUFFIXES = (".npy", ".npz", *arrays.TORCH_SUFFIXES)
+_PICKLE_SUFFIXES = (".pkl", ".pickle")
+_DEEPEST_FOLDER = 6
+_MOST_ARRAYS_OF_A_VIDEO = 8
+
+
+class Store:
+    extractor: dict[str, Any] | None = None
+
+    def __init__(self, path: files.Path) -> None:
+        self.path, self.stack = path, contextlib.ExitStack()
+        self.names: list[str] = []
+
+    def signature(self) -> list[Any]:
+        return [files.signature(self.path)]
+
+    def duration(self, name: str) -> float | None:
+        return None
+
+    def open(self, name: str, stack: contextlib.ExitStack) -> tuple[Any, str]:
+        """The video's array or named arrays, which can be read until `stack` closes, and how to name them."""
+        raise NotImplementedError
+
+
+def _array_files(folder: files.Path, depth: int) -> Iterator[tuple[str, files.Path]]:
+    for entry in files.visible_files(folder):
+        if entry.suffix.lower() in _ARRAY_SUFFIXES:
+            yield entry.stem, entry
+        elif depth and entry.name != "__MACOSX" and entry.suffix.lower() not in (".jpg", ".png") and entry.is_dir():
+            yield from ((f"{entry.name}/{name}", path) for name, path in _array_files(entry, depth - 1))
+
+
+class _Folder(Store):
+    """One file a video."""
+
+    def __init__(self, path: files.Path) -> None:
+        super().__init__(path)
+        self._files: dict[str, list[files.Path]] = {}
+        for name, file in _array_files(path, _DEEPEST_FOLDER):
+            self._files.setdefault(name, []).append(file)
+        self.names = list(self._files)
+
+    def signature(self) -> list[Any]:
+        return [files.signature(path) for paths in self._files.values() for path in paths]
+
+    def open(self, name: str, stack: contextlib.ExitStack) -> tuple[Any, str]:
+        if len(paths := self._files[name]) > 1:
+            raise CaemError(f"{self.path}: the video {name} could be {some_of(p.name for p in paths)}. Remove one.")
+        with arrays.reading(paths[0]):
+            return arrays.open_arrays(paths[0], stack), str(paths[0])
+
+
+class _OneFile(Store):
+    """A .npy, .npz or .pt file: one video that the file is named after, or many videos by name."""
+
+    def __init__(self, path: files.Path, wanted: list[str]) -> None:
+        super().__init__(path)
+        with arrays.reading(path):
+            content = arrays.open_arrays(path, self.stack)
+        self._videos = {path.stem: content}
+        if isinstance(content, Mapping) and content.keys().isdisjoint((*arrays.USUAL_NAMES, *wanted)):
+            found = list(arrays.matrices(content))
+            if len(found) > 1 and not arrays.are_streams(found):
+                self._videos = {str(name): video for name, video in content.items()}
+        self.names = list(self._videos)
+
+    def open(self, name: str, stack: contextlib.ExitStack) -> tuple[Any, str]:
+        return self._videos[name], f"{self.path}, video {name}" if len(self.names) > 1 else str(self.path)
+
+
+class _Hdf5File(Store):
+    """One dataset or group a video. Videos from subfolders lie in nested groups."""
+
+    def __init__(self, path: files.Path) -> None:
+        super().__init__(path)
+        with arrays.reading(path):
+            self._file = h5py.File(path.open("rb") if files.is_remote(path) else os.fspath(path), "r")
+            self.stack.callback(self._file.close)
+            self.extractor = json.loads(self._file.attrs.get("caem_extractor", "null"))
+            self.names = list(self._videos(self._file, _DEEPEST_FOLDER))
+
+    def _videos(self, group: h5py.Group, depth: int) -> Iterator[str]:
+        # Groups side by side are of one kind, so the first that is a video saves opening thousands.
+        may_be_folders = depth > 0
+        for name in group:
+            child = group.get(name) if may_be_folders else None
+            if isinstance(child, h5py.Group) and (may_be_folders := self._is_folder(child, _DEEPEST_FOLDER)):
+                yield from (f"{name}/{video}" for video in self._videos(child, depth - 1))
+            else:
+                yield name
+
+    def _is_folder(self, group: h5py.Group, depth: int) -> bool:
+        if self.extractor or (len(group) > _MOST_ARRAYS_OF_A_VIDEO and "duration" not in group.attrs):
+            return True
+        if not depth or "duration" in group.attrs or any(name in group for name in arrays.USUAL_NAMES):
+            return False
+        children = {name: child for name, child in group.items() if child is not None}
+        return not arrays.are_streams(list(children)) and any(
+            "duration" in child.attrs or (isinstance(child, h5py.Group) and self._is_folder(child, depth - 1))
+            for child in children.values()
+        )
+
+    def signature(self) -> list[Any]:
+        if files.is_remote(self.path):
+            return super().signature()
+        found = {os.fspath(self.path): None}
+        with arrays.reading(self.path):
+            _add_sources(self._file, found)
+        return [files.signature(files.Path(path)) for path in found]
+
+    def duration(self, name: str) -> float | None:
+        with arrays.reading(f"{self.path}, video {name}"):
+            value = self._file[name].attrs.get("duration")
+            return None if value is None else fields.seconds(np.asarray(value).item())
+
+    def open(self, name: str, stack: contextlib.ExitStack) -> tuple[Any, str]:
+        with arrays.reading(source := f"{self.path}, video {name}"):
+            return self._file[name], source
+
+
+def _add_sources(file: h5py.File, found: dict[str, None]) -> None:
+    """Adds every file that this one reads from: by external links, virtual datasets or external storage."""
+    links: list[tuple[bytes, int]] = []
+    file.id.links.visit(lambda name, info: links.append((name, info.type)), info=True)
+    named: set[str] = set()
+    for name, kind in links:
+        if kind == h5py.h5l.TYPE_EXTERNAL:
+            named.add(os.fsdecode(file.id.links.get_val(name)[0]))
+        elif kind == h5py.h5l.TYPE_HARD and isinstance(node := h5py.h5o.open(file.id, name), h5py.h5d.DatasetID):
+            layout = node.get_create_plist()
+            named.update(os.fsdecode(layout.get_external(n)[0]) for n in range(layout.get_external_count()))
+            if layout.get_layout() == h5py.h5d.VIRTUAL:
+                named.update(layout.get_virtual_filename(n) for n in range(layout.get_virtual_count()))
+    folder = os.path.dirname(file.filename)
+    for source in sorted(named):
+        # The places where HDF5 looks for a file that another names.
+        for place in (os.path.join(folder, source), os.path.join(folder, os.path.basename(source)), source):
+            if os.path.isfile(place) and (place := os.path.abspath(place)) not in found:
+                found[place] = None
+                if h5py.is_hdf5(place):
+                    with h5py.File(place, "r") as shard:
+                        _add_sources(shard, found)
+
+
+def _not_read(path: files.Path, what: str, pairs: str) -> CaemError:
+    return CaemError(
+        f"{path} is {what}. Convert it to a folder with one .npy file for each video, in Python:\n"
+        f"  for video, rows in {pairs}:\n"
+        "      numpy.save(f'features/{video}.npy', rows)"
+    )
+
+
+def _refuse_lmdb(path: files.Path) -> CaemError:
+    pairs = (
+        "((key.decode(), numpy.load(io.BytesIO(value))['features']) "
+        f"for key, value in lmdb.open({str(path)!r}, readonly=True, subdir={path.is_dir()}).begin().cursor())"
+    )
+    return _not_read(
+        path, "an LMDB database, which is not read because each project packs its values differently", pairs
+    )
+
+
+def _refuse_pickle(path: files.Path, pairs: str) -> CaemError:
+    return _not_read(path, "pickled. A pickle can run code, so it is never read; open it only if you trust it", pairs)
+
+
+def open_store(path: files.Path, wanted: list[str]) -> Store:
+    if not path.exists():
+        raise CaemError(f"There are no features at {path}. Give an HDF5 file, or a folder of .npy, .npz or .pt files.")
+    if not path.is_dir():
+        with path.open("rb") as file:
+            head = file.read(200)
+        text.refuse_web_page(path, head)
+        if path.suffix.lower() in _ARRAY_SUFFIXES and not head.startswith(b"\x89HDF"):
+            return _OneFile(path, wanted)
+        if b"\xde\xc0\xef\xbe" in head[:24]:
+            raise _refuse_lmdb(path)
+        if head[:1] == b"\x80" or path.suffix.lower() in _PICKLE_SUFFIXES:
+            raise _refuse_pickle(path, f"pickle.load(open({str(path)!r}, 'rb')).items()")
+        return _Hdf5File(path)
+    entries = files.visible_files(path)
+    if not any(entry.suffix.lower() in _ARRAY_SUFFIXES for entry in entries):
+        packed = [entry for entry in entries if entry.suffix in (".h5", ".hdf5")]
+        if len(packed) > 1:
+            raise CaemError(
+                f"{path} holds {some_of(file.name for file in packed)}. Name one, or join several by commas."
+            )
+        if packed:
+            return _Hdf5File(packed[0])
+        if (path / "data.mdb").exists():
+            raise _refuse_lmdb(path)
+        if pickles := [entry.suffix for entry in entries if entry.suffix.lower() in _PICKLE_SUFFIXES]:
+            each = f"pathlib.Path({str(path)!r}).glob('*{pickles[0]}')"
+            raise _refuse_pickle(path, f"((file.stem, pickle.loads(file.read_bytes())) for file in {each})")
+    return _Folder(path)
