@@ -135,7 +135,7 @@ def score_report(
         "videos": len(set(videos)),
         "clipped": len(truth.clipped),
         "dropped": [str(row) for row in truth.dropped],
-        "notes": report["notes"] + truth.notes + _caveats(truth),
+        "notes": _caveats(truth) + truth.notes + report["notes"],
         "conventions": metrics.conventions(inclusive, clip)
         | {"interval": f"95%, from {metrics.RESAMPLES:,} resamples of {resampled}"},
     }
