@@ -1,47 +1,87 @@
 """From a video file to feature rows, a few frames at a time."""
 
-import functools
+import concurrent.futures
+import contextlib
 import itertools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files
-from caem_jax.encoders import siglip
+from caem_jax.encoders.loading import vision_tower
 from caem_jax.encoders.pretrained import DEFAULT_MODEL, Pretrained
 from caem_jax.errors import import_extra
 from caem_jax.video.decode import FrameReader
 
 
 class Extractor:
+    """Encodes the frame on screen at (k + 0.5) / `rate` seconds as row k.
+
+    Args:
+        model: A CLIP, SigLIP or SigLIP 2 model: its name on the Hugging Face hub, or a folder.
+        rate: Rows a second.
+        revision: The hub commit or the folder's checksum that the model must have.
+        batch_size: Frames encoded at once.
+        dtype: The type of the matrix products. The default is float32 on a CPU, and bfloat16 on an accelerator.
+
+    Attributes:
+        description: What made the rows. Feature files, models and indexes record it.
+        pretrained: The checkpoint, which also holds the text tower of the same space.
+        width: The width of a row.
+    """
+
     def __init__(
-        self, model: str = DEFAULT_MODEL, rate: float = 1.0, *, revision: str | None = None, batch_size: int = 8
+        self,
+        model: str = DEFAULT_MODEL,
+        rate: float = 1.0,
+        *,
+        revision: str | None = None,
+        batch_size: int = 8,
+        dtype: str | None = None,
     ) -> None:
         import_extra("av", "video", "Reading video")  # before a long download
-        self._pretrained, self._rate, self._batch_size = Pretrained(model, revision), rate, batch_size
-        self.description = {"kind": "siglip", **self._pretrained.description, "rows_per_second": rate}
+        self.pretrained, self._rate, self._batch_size = Pretrained(model, revision), rate, batch_size
+        self._tower = vision_tower(self.pretrained, dtype)
+        self.width = self._tower.width
+        self.description = {"kind": self.pretrained.family, **self.pretrained.description, "rows_per_second": rate}
 
     @classmethod
     def from_description(cls, description: dict[str, Any], model: str | None = None) -> "Extractor":
         """The extractor that `description` records. `model` is its folder's new place, if that has moved."""
         return cls(model or description["model"], description["rows_per_second"], revision=description["revision"])
 
-    @functools.cached_property
-    def _weights(self) -> Any:
-        return jax.device_put(self._pretrained.weights("vision"))
-
     def features(
         self, video: files.PathLike, on_rows: Callable[[int], object] = lambda _: None
     ) -> tuple[Float[np.ndarray, "n d"], float]:
         """The rows, and the duration in seconds."""
-        side, heads = siglip.image_side(self._weights), self._pretrained.heads("vision")
-        reader = FrameReader(video, self._rate, (side, side))
-        frames, rows = iter(reader), []
-        while batch := list(itertools.islice(frames, self._batch_size)):
-            padded = np.stack(batch + batch[-1:] * (self._batch_size - len(batch)))
-            rows.append(np.array(siglip.encode_images(self._weights, padded, heads))[: len(batch)])
-            on_rows(len(batch))
-        return np.concatenate(rows), reader.duration
+        batches = []
+
+        def keep(rows: np.ndarray) -> None:
+            batches.append(rows)
+            on_rows(len(rows))
+
+        duration = self.stream(video, keep)
+        return np.concatenate(batches), duration
+
+    def stream(self, video: files.PathLike, on_batch: Callable[[np.ndarray], object]) -> float:
+        """Hands the rows to `on_batch` as they come, and returns the duration. A thread decodes one batch ahead."""
+        reader = FrameReader(video, self._rate)
+        with contextlib.closing(reader.pictures()) as pictures, concurrent.futures.ThreadPoolExecutor(1) as thread:
+
+            def decode() -> list[np.ndarray]:
+                return [self._tower.prepare(picture) for picture in itertools.islice(pictures, self._batch_size)]
+
+            coming = thread.submit(decode)
+            while batch := coming.result():
+                coming = thread.submit(decode)
+                # A short last batch goes frame by frame: nothing is spent on padding, and two shapes are compiled.
+                parts = np.split(np.stack(batch), 1 if len(batch) == self._batch_size else len(batch))
+                on_batch(np.concatenate([self._tower.encode(part) for part in parts]))
+        return reader.duration
+
+
+def same_rows(a: dict[str, Any] | None, b: dict[str, Any] | None) -> bool:
+    """Whether two extractors' descriptions promise the same rows. The encoder's folder may have moved."""
+    return isinstance(a, dict) and isinstance(b, dict) and a | {"model": ""} == b | {"model": ""}

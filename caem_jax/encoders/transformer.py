@@ -57,9 +57,16 @@ def mlp(weights: Weights, name: str, x: Float[Array, "b n h"], design: Design) -
 
 
 def attend(q: Array, k: Array, v: Array, design: Design, mask: Array | None = None, causal: bool = False) -> Array:
-    q_heads, k_heads, v_heads = (x.reshape(*x.shape[:2], design.heads, -1) for x in (q, k, v))
-    visible = None if mask is None else mask[:, None, None]
-    return jax.nn.dot_product_attention(q_heads, k_heads, v_heads, mask=visible, is_causal=causal).reshape(q.shape)
+    """Written out with the heads first, which takes half the time of `jax.nn.dot_product_attention` on a CPU."""
+    q, k, v = (x.reshape(*x.shape[:2], design.heads, -1).swapaxes(1, 2) for x in (q, k, v))
+    logits = (q * q.shape[-1] ** -0.5) @ k.swapaxes(2, 3)
+    if mask is not None:
+        logits = jnp.where(mask[:, None, None], logits, -jnp.inf)
+    if causal:
+        logits = jnp.where(jnp.tri(logits.shape[-1], dtype=bool)[None, None], logits, -jnp.inf)
+    shares = jnp.exp(logits - logits.max(axis=-1, keepdims=True))
+    mixed = (shares @ v / shares.sum(axis=-1, keepdims=True)).swapaxes(1, 2)
+    return mixed.reshape(*mixed.shape[:2], -1)
 
 
 def self_attention(

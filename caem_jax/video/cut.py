@@ -1,0 +1,171 @@
+"""Writes part of a video as an MP4 file with H.264 and AAC, which browsers, phones and editors all play."""
+
+import fractions
+import math
+import os
+from typing import Any
+
+import numpy as np
+
+from caem_jax import files
+from caem_jax.errors import CaemError, import_extra
+from caem_jax.video.source import FALLBACK_RATE, BrokenVideo, Source, open_video
+
+_TICK = fractions.Fraction(1, 90_000)
+_SAMPLE_RATE = 48_000
+_JITTER = _SAMPLE_RATE // 50  # Sound that is within this many samples of its place is joined as it comes.
+_SOUND_LAG = 1.0  # Seconds by which the sound may be stored behind the picture.
+_BROWSER_CODECS = {
+    ".mp4": {"h264", "aac", "mp3", "mp3float"},
+    ".webm": {"vp8", "vp9", "opus", "vorbis"},
+}
+
+
+def plays_in_browsers(path: files.PathLike) -> bool:
+    """Whether the common browsers all play this file as it is, with a clock that agrees with ours."""
+    with open_video(path) as source:
+        suffix, container = source.path.suffix.lower().replace(".m4v", ".mp4"), source.container
+        codecs = {stream.codec_context.name for stream in (source.picture, source.sound) if stream is not None}
+        return (
+            suffix[1:] in container.format.name.split(",")
+            and codecs <= _BROWSER_CODECS.get(suffix, set())
+            and source.picture.codec_context.pix_fmt in ("yuv420p", "yuvj420p")
+            and abs(container.start_time or 0) < 100_000
+        )
+
+
+def write_clip(
+    video: files.PathLike,
+    output: files.PathLike,
+    start: float = 0.0,
+    end: float = math.inf,
+    max_height: int | None = None,
+) -> None:
+    """Writes the seconds from `start` to `end`, upright and with their sound.
+
+    The clip is encoded anew, so it begins with the frame that is on screen at `start`, not at a key frame.
+    """
+    if not 0 <= start < end:
+        raise CaemError(f"A clip must start at 0 s or later and end after that, unlike {start:g} to {end:g} s.")
+    av = import_extra("av", "video", "Writing video")
+    with (
+        open_video(video) as source,
+        files.atomic_local_file(output) as partial,
+        av.open("file:" + os.fspath(partial), "w", format="mp4", options={"movflags": "+faststart"}) as container,
+    ):
+        picture = _Picture(container, source, start, end, max_height)
+        sound = _Sound(container, start, end) if source.sound else None
+        for time, frame in source.frames(start, with_sound=True):
+            if isinstance(frame, av.VideoFrame):
+                picture.add(time, frame)
+                if time > end + _SOUND_LAG:
+                    break
+            elif sound:
+                sound.add(time, frame)
+                if picture.has_begun:
+                    sound.write()
+        picture.finish()
+        if sound:
+            sound.finish()
+
+
+class _Picture:
+    """Each frame is written once the next one tells how long it stays on screen."""
+
+    def __init__(self, container: Any, source: Source, start: float, end: float, max_height: int | None) -> None:
+        self._av = import_extra("av", "video", "Writing video")
+        self._container, self._source, self._start, self._end = container, source, start, end
+        self._max_height = max_height or math.inf
+        rate = source.picture.guessed_rate or FALLBACK_RATE
+        self._stream = container.add_stream("libx264", rate, options={"preset": "veryfast", "crf": "20", "bf": "0"})
+        self._stream.time_base = self._stream.codec_context.time_base = _TICK
+        self._shown: Any = None
+        self._latest = 0.0
+        self._written = 0
+        self._lengths: dict[int, int] = {}
+        self.has_begun = False
+
+    def add(self, time: float, frame: Any) -> None:
+        if self._shown is not None:
+            self._show_until(time)
+        self._shown, self._latest = frame, time
+
+    def finish(self) -> None:
+        self._show_until(last := self._latest + self._source.shown_for(self._shown))
+        if not self.has_begun:
+            raise BrokenVideo(f"{self._source.path} ends at {last:.1f} s. Give a start before that.")
+        self._mux(None)
+
+    def _show_until(self, time: float) -> None:
+        until = round((min(time, self._end) - self._start) / _TICK)
+        if until <= self._written:
+            return
+        if not self.has_begun:
+            self._begin(self._shown)
+        frame, stream = self._shown, self._stream
+        if not self._source.is_upright(frame):
+            frame = self._av.VideoFrame.from_image(self._source.upright(frame))
+        frame = frame.reformat(stream.width, stream.height, "yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
+        frame.pts, frame.time_base, frame.pict_type = self._written, _TICK, self._av.video.frame.PictureType.NONE
+        self._lengths[self._written], self._written = until - self._written, until
+        self._mux(frame)
+
+    def _begin(self, frame: Any) -> None:
+        width, height = self._source.shape(frame)
+        scale, codec = min(1.0, self._max_height / height), self._stream.codec_context
+        codec.width, codec.height = (
+            max(2 * round(side * scale / 2), 2) for side in (width, height)
+        )  # H.264 needs even.
+        codec.pix_fmt, codec.colorspace, codec.color_range = "yuv420p", 1, 1  # BT.709, in the limited range
+        codec.color_primaries, codec.color_trc = frame.color_primaries, frame.color_trc
+        self.has_begun = True
+
+    def _mux(self, frame: Any) -> None:
+        for packet in self._stream.encode(frame):
+            packet.duration = self._lengths.pop(packet.pts)
+            self._container.mux(packet)
+
+
+class _Sound:
+    """Places each sample by its time, with silence in the gaps, so that the sound stays with the picture."""
+
+    def __init__(self, container: Any, start: float, end: float) -> None:
+        self._av = import_extra("av", "video", "Writing video")
+        self._container, self._start, self._limit = container, start, (end - start) * _SAMPLE_RATE
+        self._stream = container.add_stream("aac", _SAMPLE_RATE, layout="stereo")
+        self._resampler: Any = None
+        self._kind: tuple[Any, ...] = ()
+        self._waiting: list[Any] = []
+        self._placed = 0
+
+    def add(self, time: float, frame: Any) -> None:
+        if (kind := (frame.format.name, frame.layout.name, frame.sample_rate)) != self._kind:
+            self._kind, self._resampler = kind, self._av.AudioResampler("fltp", "stereo", _SAMPLE_RATE)
+        frame.pts = None
+        gap = round((time - self._start) * _SAMPLE_RATE) - self._placed
+        if self._placed and abs(gap) <= _JITTER:
+            gap = 0
+        while gap > 0 and self._placed < self._limit:
+            self._place(np.zeros((2, silent := min(gap, _SAMPLE_RATE)), np.float32))
+            gap -= silent
+        if parts := [part.to_ndarray() for part in self._resampler.resample(frame)]:
+            self._place(np.concatenate(parts, axis=1)[:, max(-gap, 0) :])
+
+    def write(self) -> None:
+        """Sound waits for the first picture, whose size the file's header needs."""
+        for frame in self._waiting:
+            self._container.mux(self._stream.encode(frame))
+        self._waiting.clear()
+
+    def finish(self) -> None:
+        self.write()
+        self._container.mux(self._stream.encode(None))
+
+    def _place(self, samples: np.ndarray) -> None:
+        samples = samples[:, : int(min(samples.shape[1], max(self._limit - self._placed, 0)))]
+        if samples.size:
+            frame = self._av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), "fltp", "stereo")
+            frame.sample_rate, frame.pts = _SAMPLE_RATE, self._placed
+            frame.time_base = fractions.Fraction(1, _SAMPLE_RATE)
+            self._waiting.append(frame)
+            self._placed += samples.shape[1]

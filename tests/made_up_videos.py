@@ -1,0 +1,47 @@
+"""Small videos with a visible marker, and a beep, at known times."""
+
+import fractions
+
+import av
+import numpy as np
+
+RATE, SAMPLE_RATE = 10, 48_000
+COLOURS = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255), "grey": (90, 90, 90), "white": (255,) * 3}
+
+
+def write_scenes(path, scenes, *, codec="libx264", sound=None, delay=0, offset=0, prepare=None, size=(64, 32)):
+    """Shows each (colour, seconds) in turn on the top left quarter of a grey picture, from `delay` seconds on.
+
+    With a `sound` codec, a beep lasts while the colour is white. Every timestamp is moved by `offset` seconds.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    colours = [colour for colour, seconds in scenes for _ in range(round(seconds * RATE))]
+    with av.open(str(path), "w") as container:
+        picture = container.add_stream(codec, rate=RATE, options={"g": "25", "sc_threshold": "1000000000"})
+        picture.width, picture.height, picture.bit_rate = *size, 10**6
+        picture.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        audio = container.add_stream(sound, rate=SAMPLE_RATE, layout="mono") if sound else None
+        if prepare:
+            prepare(container, picture)
+        for number, colour in enumerate([None] * round(delay * RATE) + colours, round(offset * RATE)):
+            if colour:
+                pixels = np.full((size[1], size[0], 3), 90, np.uint8)
+                pixels[: size[1] // 2, : size[0] // 2] = COLOURS[colour]
+                frame = av.VideoFrame.from_ndarray(pixels)
+                frame.pts, frame.time_base = number, fractions.Fraction(1, RATE)
+                container.mux(picture.encode(frame))
+            if audio:
+                wave = np.sin(np.arange(SAMPLE_RATE // RATE) * np.pi / 24) * 0.8 * (colour == "white")
+                samples = av.AudioFrame.from_ndarray(wave[None].astype(np.float32), "fltp", "mono")
+                samples.sample_rate, samples.time_base = SAMPLE_RATE, fractions.Fraction(1, SAMPLE_RATE)
+                samples.pts = number * SAMPLE_RATE // RATE
+                container.mux(audio.encode(samples))
+        for stream in filter(None, (picture, audio)):
+            container.mux(stream.encode())
+    return path
+
+
+def colour_of(pixels):
+    """The name of the colour in the top left quarter of an RGB picture."""
+    found = np.asarray(pixels, float)[len(pixels) // 4, pixels.shape[1] // 4]
+    return min(COLOURS | {"black": (0, 0, 0)}, key=lambda name: np.abs(found - COLOURS.get(name, 0)).sum())
