@@ -4,6 +4,12 @@ import fractions
 
 import av
 import numpy as np
+from safetensors.numpy import load_file, save_file
+from tiny_encoders import WIDTH, write_encoder
+
+from caem_jax.encoders.loading import load_frame_encoder, load_text_encoder
+from caem_jax.search.queries import directions, generic_vector
+from caem_jax.video.decode import FrameReader
 
 RATE, SAMPLE_RATE = 10, 48_000
 COLOURS = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255), "grey": (90, 90, 90), "white": (255,) * 3}
@@ -45,3 +51,25 @@ def colour_of(pixels):
     """The name of the colour in the top left quarter of an RGB picture."""
     found = np.asarray(pixels, float)[len(pixels) // 4, pixels.shape[1] // 4]
     return min(COLOURS | {"black": (0, 0, 0)}, key=lambda name: np.abs(found - COLOURS.get(name, 0)).sum())
+
+
+def write_colour_encoder(folder):
+    """A tiny CLIP folder for which the queries "red", "green" and "blue" match those scenes of `write_scenes`.
+
+    Its weights are random, but for the last projection of frames, which is solved for that.
+    """
+    weights = load_file(write_encoder(folder, "clip") / "model.safetensors")
+    text, names = load_text_encoder(str(folder)), ["red", "green", "blue", "grey"]
+    queries = directions(text, names[:3], generic_vector(text))
+    answers = np.linalg.pinv(queries).T * 0.1  # Each has a product with its own query only.
+    rows = np.vstack([answers, 0 * answers[0]]) + np.linalg.svd(queries)[2][-1]
+    save_file(weights | {"visual_projection.weight": np.eye(WIDTH, dtype=np.float32)}, folder / "model.safetensors")
+    sample = write_scenes(folder / "sample.mp4", [(name, 1) for name in names])
+    hidden = []
+    frames = load_frame_encoder(str(folder))
+    for picture in FrameReader(sample, 1).pictures():
+        hidden.append(frames.encode(frames.prepare(picture)[None])[0])
+    sample.unlink()
+    projection = np.ascontiguousarray(np.linalg.lstsq(np.array(hidden), rows)[0].T, np.float32)
+    save_file(weights | {"visual_projection.weight": projection}, folder / "model.safetensors")
+    return folder

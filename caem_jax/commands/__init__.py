@@ -1,6 +1,7 @@
 """One module a command, each with `define(parser)` and `run(args)`. They import heavy libraries late."""
 
 COMMANDS = {
+    "search": "Finds the moments that a sentence describes in a folder of videos; needs no labels.",
     "train": "Prepares data, trains or resumes, and scores the chosen checkpoint.",
     "check": "Reports on the data without training.",
     "prepare": "Builds the TFDS data set.",

@@ -9,11 +9,12 @@ from caem_jax.errors import some_of
 
 
 def define(parser: Parser) -> None:
-    parser.text("videos", "A folder of video files.", required=True)
+    parser.text("videos", "A folder of video files, with its subfolders.", required=True)
     parser.text("output", "The HDF5 file to write. Videos that it already holds are kept.", required=True)
-    parser.text("encoder", "A SigLIP model: its name on the Hugging Face hub, or a folder.", DEFAULT_MODEL)
+    parser.text("encoder", "A CLIP, SigLIP or SigLIP 2 model, by hub name or folder.", DEFAULT_MODEL)
     parser.positive("fps", "Feature rows a second.", 1.0)
     parser.integer("batch_size", "Frames encoded at once.", 8)
+    parser.text("index", "The index of `caem search` to copy rows from, if it is not the one in your cache folder.")
 
 
 def run(args: Arguments) -> None:
@@ -21,9 +22,11 @@ def run(args: Arguments) -> None:
     videos = find_videos(files.absolute(flags.videos))
     process.start_jax()
     from caem_jax.encoders.extractor import Extractor
+    from caem_jax.search.places import indexed_rows
 
     extractor = Extractor(flags.encoder, flags.fps, batch_size=flags.batch_size)
-    extracted, kept, broken = extract_videos(videos, files.absolute(flags.output), extractor)
+    known_rows = indexed_rows(extractor, files.absolute(flags.index) if flags.index else None)
+    extracted, kept, broken = extract_videos(videos, files.absolute(flags.output), extractor, known_rows)
     print(f"{flags.output}: {len(extracted)} extracted, {len(kept)} already there, {len(broken)} broken")
     if broken:
         print("Broken: " + some_of((path.name for path in broken), 20))

@@ -1,0 +1,354 @@
+"""VideoLibrary: a folder of videos that can be searched with a sentence."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import math
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from caem_jax import files
+from caem_jax.data.extraction import add_video, new_feature_file, video_ids
+from caem_jax.encoders.extractor import same_rows
+from caem_jax.encoders.loading import text_tower
+from caem_jax.errors import CaemError, quoted
+from caem_jax.search import places, ranking, reranking
+from caem_jax.search.indexing import Indexer, Progress, Update
+from caem_jax.search.queries import GENERIC_SENTENCES, check_queries, directions, generic_vector
+from caem_jax.search.store import Content, DamagedIndex, stamp_of
+from caem_jax.video import cut, decode
+
+if TYPE_CHECKING:
+    from caem_jax.inference.grounder import Grounder
+
+logger = logging.getLogger(__name__)
+
+PREVIEW_HEIGHT = 720
+_ID_LENGTH = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class IndexedVideo:
+    """A video that can be searched.
+
+    Attributes:
+        id: From the file's content, so it survives a move or a new name. Copies of one file share it.
+        path: Relative to the folder, as in "day1/cam.mp4".
+        duration: In seconds.
+    """
+
+    id: str
+    path: str
+    duration: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Match:
+    """A moment that a search found.
+
+    Attributes:
+        video: The video's path, relative to the folder.
+        start, end: Seconds, as a player shows them.
+        score: From 0 to 1, and comparable between videos. It only ranks moments; it is not a probability.
+        video_id: As `IndexedVideo.id`.
+    """
+
+    video: str
+    start: float
+    end: float
+    score: float
+    video_id: str
+
+
+class _Ready(NamedTuple):
+    """The searchable videos at one version of the catalogue."""
+
+    version: Any
+    videos: list[IndexedVideo]
+    contents: list[Content]
+    checksums: list[str]
+    stamps: list[str]
+    numbers: dict[str, list[int]]  # by id, and by path
+
+
+class VideoLibrary:
+    """The videos under a folder, with their index. The folder is only ever read.
+
+    Every method may be called from any thread. While `update` runs, here or in another process, the other methods
+    see the videos that are finished. A `video` argument is an indexed video's id or relative path; nothing else is
+    ever opened.
+
+    Example:
+        library = VideoLibrary("videos")
+        library.update()
+        for match in library.search("a car turns left"):
+            print(match.video, match.start, match.end)
+
+    Args:
+        folder: The videos, in any depth of subfolders.
+        encoder: A CLIP, SigLIP or SigLIP 2 model, as a hub name or a folder. It is downloaded here, if need be.
+            The default is that of `model`, else that of an existing `index`, else SigLIP 2.
+        fps: Rows a second, with its default chosen in the same way. It is 1 for a new index.
+        index: The index's folder. The default lies in the user's cache folder.
+        model: As in `use_model`.
+        skip_still: Whether a frame that has not changed takes the row of the one before. The default is no.
+        dtype: "float32" or "bfloat16", for encoding frames. The default is bfloat16 on an accelerator only.
+
+    Attributes:
+        folder: The folder's absolute path.
+        index: The index's absolute path.
+        extractor: The "model", "revision" and "rows_per_second" of the rows.
+        model: The `Grounder` that searches, or None for zero-shot.
+        progress: The latest `Progress` of this object's `update`.
+    """
+
+    def __init__(
+        self,
+        folder: files.PathLike,
+        *,
+        encoder: str | None = None,
+        fps: float | None = None,
+        index: files.PathLike | None = None,
+        model: "files.PathLike | Grounder | None" = None,
+        skip_still: bool | None = None,
+        dtype: str | None = None,
+    ) -> None:
+        self.folder = videos_folder(folder)
+        if index is not None:
+            refuse_inside(self.folder, index, "--index")
+        grounder = _as_grounder(model)
+        self._store, self._extractor = places.open_index(
+            None if index is None else files.absolute(index),
+            encoder,
+            fps,
+            skip_still,
+            needed=grounder.saved.features["extractor"] if grounder else None,
+            dtype=dtype,
+        )
+        self.index, self.extractor, self.progress = self._store.place, self._extractor.description, Progress()
+        self._root, self._rate = os.fspath(self.folder), self.extractor["rows_per_second"]
+        self._text = text_tower(self._extractor.pretrained)
+        self._direction = functools.lru_cache(maxsize=256)(lambda query: self._directions([query])[0])
+        self._latest, self._reading = _Ready(None, [], [], [], [], {}), threading.Lock()
+        self.model: Grounder | None = None
+        self.use_model(grounder)
+
+    def use_model(self, model: "files.PathLike | Grounder | None") -> None:
+        """Chooses what searches from now on: a run folder, a model folder or a `Grounder`, or None for zero-shot.
+
+        The model must have been trained on rows like this index's, as `write_features` and `caem extract` give them.
+        """
+        grounder = _as_grounder(model)
+        if grounder and not same_rows(needed := grounder.saved.features["extractor"], self.extractor):
+            raise CaemError(
+                f"This model was trained on rows of {places.describe(needed)}, and the index holds those of "
+                f"{places.describe(self.extractor)}. Leave out --encoder, --fps and --index, or give another model."
+            )
+        self.model = grounder
+
+    def update(
+        self, on_progress: Callable[[Progress], object] = lambda _: None, stop: threading.Event | None = None
+    ) -> Update:
+        """Encodes the files that are new or changed, and forgets those that have gone. It can take hours.
+
+        A broken video is skipped, and not tried again until it changes. If the folder is being indexed already, this
+        returns at once with `busy` set.
+
+        Args:
+            on_progress: Called on this thread after every few frames.
+            stop: Once it is set, the update ends within a few frames. Finished videos are kept.
+        """
+
+        def report(progress: Progress) -> None:
+            self.progress = progress
+            on_progress(progress)
+
+        def run() -> Update:
+            return Indexer(self._root, self._store, self._extractor, report, stop or threading.Event()).run()
+
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(files.locked(self.index / f".{files.digest(self._root)}.lock", "busy"))
+            except CaemError:
+                return Update(busy=True)
+            try:
+                return run()
+            except DamagedIndex as damage:
+                logger.warning("%s", damage)
+                return run()
+
+    def videos(self) -> list[IndexedVideo]:
+        """The videos that are ready, in the order of their paths."""
+        return list(self._ready().videos)
+
+    def video(self, video: str) -> IndexedVideo:
+        ready, number = self._find(video)
+        return ready.videos[number]
+
+    def file(self, video: str) -> files.Path:
+        """The video's own file. One that has gone or changed since it was indexed is a `CaemError`."""
+        ready, number = self._find(video)
+        if not self._is_there(ready, number):
+            raise CaemError(f"{ready.videos[number].path} has gone or changed since it was indexed. Index again.")
+        return self.folder / ready.videos[number].path
+
+    def search(
+        self, query: str, top_k: int = 10, *, per_video: int | None = None, length: float = ranking.TYPICAL_SECONDS
+    ) -> list[Match]:
+        """The best moments in the videos that are ready, best first. No two overlap.
+
+        Args:
+            query: A sentence that describes the moment.
+            top_k: How many moments to give at most.
+            per_video: How many of them one video may have. The default is up to 3, or more if there are few videos.
+            length: The seconds that a moment typically lasts. It decides where the picture gives no clear ends.
+        """
+        return self.search_many([query], top_k, per_video=per_video, length=length)[0]
+
+    def search_many(
+        self,
+        queries: Sequence[str],
+        top_k: int = 10,
+        *,
+        per_video: int | None = None,
+        length: float = ranking.TYPICAL_SECONDS,
+    ) -> list[list[Match]]:
+        """As `search`, for each of several queries."""
+        check_queries(queries)
+        if top_k < 1 or (per_video is not None and per_video < 1) or not 0 < length < math.inf:
+            raise CaemError("Give a top_k and a per_video of 1 or more, and a length above 0 seconds.")
+        ready, model, answers = self._ready(), self.model, []
+        share = per_video or ranking.fair_share(top_k, len(ready.videos))
+        wanted = max(2 * top_k, reranking.FEWEST_CANDIDATES) if model else top_k
+        is_there = functools.partial(self._is_there, ready)
+        vectors = [self._direction(queries[0])] if len(queries) == 1 else list(self._directions(queries))
+        for query, direction in zip(queries, vectors, strict=True):
+            spans = ranking.rank(
+                ready.contents, direction, self._rate, wanted, per_video=share, length=length, is_there=is_there
+            )
+            if model:
+                spans = reranking.rerank(model, query, direction, ready.contents, spans, self._rate, share)[:top_k]
+            answers.append([Match(ready.videos[n].path, *values, ready.videos[n].id) for n, *values in spans])
+        return answers
+
+    def curve(self, query: str, video: str) -> tuple[Float[np.ndarray, " n"], Float[np.ndarray, " n"]]:
+        """The time of each of a video's rows, and its zero-shot score for the query on the scale of `Match.score`."""
+        check_queries([query])
+        scores = ranking.as_score(ranking.unit(self.rows(video)) @ self._direction(query))
+        return np.minimum((np.arange(len(scores)) + 0.5) / self._rate, self.video(video).duration), scores
+
+    def rows(self, video: str) -> Float[np.ndarray, "n d"]:
+        """The video's feature rows, as `caem extract` gives them. They are read-only."""
+        ready, number = self._find(video)
+        return ready.contents[number].rows
+
+    def thumbnail(self, video: str, seconds: float, height: int = 180) -> bytes:
+        """The frame on screen at that time, as a JPEG."""
+        return decode.thumbnail(self.file(video), seconds, height)
+
+    def write_clip(self, video: str, start: float, end: float, output: files.PathLike) -> None:
+        """Writes those seconds as an MP4 file that plays anywhere, with sound, cut at the frame."""
+        refuse_inside(self.folder, output, "clip")
+        cut.write_clip(self.file(video), output, start, end)
+
+    def preview(self, video: str) -> files.Path:
+        """A file that browsers play, with the same times: the video itself, or else an MP4 copy kept in the index.
+
+        The first call for such a video encodes all of it, which can take minutes. Other callers wait for that one.
+        """
+        if cut.plays_in_browsers(source := self.file(video)):
+            return source
+        ready, number = self._find(video)
+        copy = self._store.preview_file(ready.checksums[number])
+        with files.locked(copy.with_name(f".{copy.name}.lock")):
+            if not copy.exists():
+                cut.write_clip(source, copy, max_height=PREVIEW_HEIGHT)
+        return copy
+
+    def write_features(self, output: files.PathLike, videos: Iterable[str] | None = None) -> None:
+        """Writes the rows of these videos, or of all that are ready, as the HDF5 file that `caem extract` would.
+
+        It replaces `output`. Labels name a video by its relative path, and a model trained on it suits `use_model`.
+        """
+        refuse_inside(self.folder, output, "feature file")
+        ready = self._ready()
+        paths = [video.path for video in (ready.videos if videos is None else map(self.video, videos))]
+        names = video_ids(paths)
+        with files.atomic_local_file(output) as partial, new_feature_file(partial, self.extractor) as file:
+            for name, path in names.items():
+                now, number = self._find(path)
+                content = now.contents[number]
+                add_video(file, name, (content.rows, content.duration), self.folder / path, now.checksums[number])
+
+    def _find(self, video: str) -> tuple[_Ready, int]:
+        ready = self._ready()
+        if not (numbers := ready.numbers.get(video)):
+            raise CaemError(f"No indexed video in {self.folder} has the id or path {quoted(video)}. Search again.")
+        return ready, next((number for number in numbers if self._is_there(ready, number)), numbers[0])
+
+    def _is_there(self, ready: _Ready, number: int) -> bool:
+        try:
+            now = stamp_of(os.path.join(self._root, ready.videos[number].path))
+        except OSError:
+            return False
+        # Size and date only: a new owner or a remounted drive changes the rest, and no content.
+        return now.split()[:2] == ready.stamps[number].split()[:2] and os.path.exists(ready.contents[number].file)
+
+    def _ready(self) -> _Ready:
+        with self._reading:
+            if (version := self._store.version()) != self._latest.version:
+                entries = self._store.entries(self._root)
+                contents = self._store.contents(entry.checksum for entry in entries.values() if entry.checksum)
+                ready = _Ready(version, [], [], [], [], {})
+                for path, (stamp, checksum, _) in entries.items():
+                    if checksum in contents:
+                        for name in (checksum[:_ID_LENGTH], path):
+                            ready.numbers.setdefault(name, []).append(len(ready.videos))
+                        ready.videos.append(IndexedVideo(checksum[:_ID_LENGTH], path, contents[checksum].duration))
+                        ready.contents.append(contents[checksum])
+                        ready.checksums.append(checksum)
+                        ready.stamps.append(stamp)
+                self._latest = ready
+            return self._latest
+
+    def _directions(self, queries: Sequence[str]) -> Float[np.ndarray, "q d"]:
+        return directions(self._text, queries, self._generic)
+
+    @functools.cached_property
+    def _generic(self) -> Float[np.ndarray, " d"]:
+        """Kept in the index, since it takes longer to compute than a whole search."""
+        name = f"generic {files.digest(GENERIC_SENTENCES)}"
+        if (kept := self._store.note(name)) is None:
+            self._store.keep_note(name, kept := generic_vector(self._text).astype("<f4").tobytes())
+        return np.frombuffer(kept, "<f4")
+
+
+def videos_folder(folder: files.PathLike) -> files.Path:
+    """The real path of a local folder, or a `CaemError`."""
+    if not os.path.isdir(path := files.absolute(folder)):
+        raise CaemError(f"{path} is not a folder on this machine. Give the folder that holds the videos.")
+    return files.Path(os.path.realpath(path))
+
+
+def refuse_inside(folder: files.Path, output: files.PathLike, what: str) -> None:
+    if os.path.commonpath([folder, os.path.realpath(files.absolute(output))]) == os.fspath(folder):
+        raise CaemError(f"The {what} {output} is in {folder}, which is never written to. Give a place outside it.")
+
+
+def _as_grounder(model: "files.PathLike | Grounder | None") -> "Grounder | None":
+    if isinstance(model, str | os.PathLike):
+        from caem_jax.inference.grounder import Grounder
+
+        model = Grounder.load(model)
+    if model is not None and model.saved.features.get("extractor") is None:
+        raise CaemError(
+            f"This model was trained on {model.saved.features['name']}, which `caem extract` did not make, so videos "
+            "cannot be encoded alike. Train on the output of `caem extract`, or search without a model."
+        )
+    return model

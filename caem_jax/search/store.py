@@ -1,0 +1,216 @@
+"""An index on disk: one file of rows for each video, and an SQLite catalogue of them.
+
+Rows are kept by the checksum of the video's content, so a file that is moved, renamed or copied finds them again.
+A rows file is whole before the catalogue names it, so a kill loses only the video in flight.
+"""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import shutil
+import sqlite3
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from caem_jax import files
+from caem_jax.errors import CaemError
+from caem_jax.search.ranking import summarise
+
+logger = logging.getLogger(__name__)
+
+CATALOGUE = "caem-index.sqlite"
+KEEP_DAYS = 30  # for the rows of a video that has gone, since it may turn up in another folder
+_ALL = "SELECT checksum FROM contents"
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS contents (
+    checksum TEXT PRIMARY KEY, duration REAL, rows_crc INTEGER, summary_crc INTEGER, summary BLOB);
+CREATE TABLE IF NOT EXISTS verified (checksum TEXT PRIMARY KEY, stamp TEXT);
+CREATE TABLE IF NOT EXISTS files (
+    folder BLOB, path BLOB, stamp TEXT, checksum TEXT, problem TEXT, PRIMARY KEY (folder, path));
+CREATE TABLE IF NOT EXISTS unused (checksum TEXT PRIMARY KEY, since REAL);
+CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value);
+"""
+
+
+class DamagedIndex(CaemError):
+    """The index was damaged and has been emptied. An update fills it again."""
+
+
+class Entry(NamedTuple):
+    """What is known of a file: the checksum of its indexed content, or else why it could not be read."""
+
+    stamp: str
+    checksum: str | None
+    problem: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Content:
+    duration: float
+    summary: Float[np.ndarray, "c d"]
+    file: str
+
+    @property
+    def rows(self) -> Float[np.ndarray, "n d"]:
+        """Memory-mapped, so only what is used is read."""
+        return np.asarray(np.memmap(self.file, "<f4", "r")).reshape(-1, self.summary.shape[1])
+
+
+def stamp_of(path: files.PathLike) -> str:
+    """Changes whenever the file does."""
+    status = os.stat(path)
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+
+
+def _crc(path: str) -> int:
+    crc = 0
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+class Store:
+    """Any number of threads and processes may use one at once."""
+
+    def __init__(self, place: files.Path, width: int, rate: float) -> None:
+        self.place, self._width, self._rate = place, width, rate
+        self._rows_folder = os.fspath(place / "rows")
+        self._loaded: dict[str, Content] = {}
+
+    def entries(self, folder: str) -> dict[str, Entry]:
+        """By their paths, in order."""
+        with self._catalogue() as db:
+            query = "SELECT path, stamp, checksum, problem FROM files WHERE folder = ? ORDER BY path"
+            return {os.fsdecode(path): Entry(*rest) for path, *rest in db.execute(query, [os.fsencode(folder)])}
+
+    def record(self, folder: str, path: str, entry: Entry) -> None:
+        with self._catalogue(write=True) as db:
+            db.execute("REPLACE INTO files VALUES (?, ?, ?, ?, ?)", [os.fsencode(folder), os.fsencode(path), *entry])
+
+    def forget(self, folder: str, paths: Iterable[str]) -> None:
+        if keys := [(os.fsencode(folder), os.fsencode(path)) for path in paths]:
+            with self._catalogue(write=True) as db:
+                db.executemany("DELETE FROM files WHERE folder = ? AND path = ?", keys)
+
+    def known_sizes(self) -> set[str]:
+        with self._catalogue() as db:
+            return {stamp.split()[0] for (stamp,) in db.execute("SELECT stamp FROM files WHERE checksum IS NOT NULL")}
+
+    def contents(self, checksums: Iterable[str], check_again: bool = False) -> dict[str, Content]:
+        """Those that are held and whole. A summary is read once, and a damaged video is dropped with a note."""
+        checksums, damaged, checked = list(checksums), [], []
+        with self._catalogue() as db:
+            for checksum in checksums:
+                if checksum in self._loaded and not check_again:
+                    continue
+                query = "SELECT duration, rows_crc, stamp FROM contents LEFT JOIN verified USING (checksum) "
+                if not (found := db.execute(query + "WHERE checksum = ?", [checksum]).fetchone()):
+                    self._loaded.pop(checksum, None)
+                    continue
+                (duration, crc, stamp), file = found, self._rows_file(checksum)
+                now = stamp_of(file) if os.path.exists(file) else None
+                content = self._loaded.get(checksum) or self._read(db, checksum, duration)
+                if content is None or now is None or (now != stamp and _crc(file) != crc):
+                    damaged.append(checksum)
+                    continue
+                self._loaded[checksum] = content
+                if now != stamp:
+                    checked.append((checksum, now))
+        if checked:
+            with self._catalogue(write=True) as db:
+                db.executemany("REPLACE INTO verified VALUES (?, ?)", checked)
+        if damaged:
+            logger.warning("The rows of %d videos in %s are damaged, and will be made again.", len(damaged), self.place)
+            self._remove(damaged)
+        return {checksum: content for checksum in checksums if (content := self._loaded.get(checksum))}
+
+    def add(self, checksum: str, produce: Callable[[Callable[[np.ndarray], object]], float]) -> None:
+        """`produce` hands batches of rows to its argument, and returns the duration. They go straight to disk."""
+        file = self._rows_file(checksum)
+        with files.atomic_file(file) as partial, open(partial, "wb") as output:
+            duration = produce(lambda rows: output.write(rows.astype("<f4").tobytes()))
+        summary = summarise(np.asarray(np.memmap(file, "<f4", "r")).reshape(-1, self._width), self._rate).tobytes()
+        values = [checksum, duration, _crc(file), zlib.crc32(summary), summary]
+        with self._catalogue(write=True) as db:
+            db.execute("REPLACE INTO contents VALUES (?, ?, ?, ?, ?)", values)
+            db.execute("REPLACE INTO verified VALUES (?, ?)", [checksum, stamp_of(file)])
+
+    def prune(self) -> None:
+        """Removes the rows that no folder has used for `KEEP_DAYS`, and what a killed process left half written."""
+        in_use, now = "SELECT checksum FROM files WHERE checksum IS NOT NULL", time.time()
+        with self._catalogue(write=True) as db:
+            db.execute(f"DELETE FROM unused WHERE checksum IN ({in_use})")
+            db.execute(f"INSERT OR IGNORE INTO unused SELECT checksum, ? FROM ({_ALL} EXCEPT {in_use})", [now])
+            old = db.execute("SELECT checksum FROM unused WHERE since < ?", [now - KEEP_DAYS * 86_400]).fetchall()
+        if old:
+            self._remove([checksum for (checksum,) in old])
+        for partial in self.place.glob("*/.*.partial"):
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.getmtime(partial) < now - 3_600:  # A younger one may belong to a living process.
+                    partial.unlink()
+
+    def preview_file(self, checksum: str) -> files.Path:
+        return self.place / "previews" / f"{checksum}.mp4"
+
+    def version(self) -> Any:
+        """Differs after every change to the catalogue."""
+        return self.note("version")
+
+    def note(self, name: str) -> Any:
+        with self._catalogue() as db:
+            return (db.execute("SELECT value FROM notes WHERE name = ?", [name]).fetchone() or [None])[0]
+
+    def keep_note(self, name: str, value: bytes) -> None:
+        with self._catalogue(write=True) as db:
+            db.execute("REPLACE INTO notes VALUES (?, ?)", [name, value])
+
+    def empty(self) -> None:
+        for name in (CATALOGUE, f"{CATALOGUE}-journal"):
+            (self.place / name).unlink(missing_ok=True)
+        for name in ("rows", "previews"):
+            shutil.rmtree(self.place / name, ignore_errors=True)
+        self._loaded.clear()
+
+    def _rows_file(self, checksum: str) -> str:
+        return f"{self._rows_folder}/{checksum}.f32"
+
+    def _read(self, db: sqlite3.Connection, checksum: str, duration: float) -> Content | None:
+        query = "SELECT summary, summary_crc FROM contents WHERE checksum = ?"
+        summary, crc = db.execute(query, [checksum]).fetchone() or (b"", None)
+        if zlib.crc32(summary) != crc:
+            return None
+        return Content(duration, np.frombuffer(summary, "<f4").reshape(-1, self._width), self._rows_file(checksum))
+
+    def _remove(self, checksums: list[str]) -> None:
+        with self._catalogue(write=True) as db:
+            for table in ("contents", "verified", "unused"):
+                db.executemany(f"DELETE FROM {table} WHERE checksum = ?", zip(checksums))
+        for checksum in checksums:
+            self._loaded.pop(checksum, None)
+            self.preview_file(checksum).unlink(missing_ok=True)
+            files.Path(self._rows_file(checksum)).unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _catalogue(self, write: bool = False) -> Iterator[sqlite3.Connection]:
+        """A connection of its own for each use, so that threads share none. A write is one transaction."""
+        try:
+            with contextlib.closing(sqlite3.connect(self.place / CATALOGUE, timeout=60)) as db, db:
+                db.executescript(_SCHEMA)
+                if write:
+                    db.execute("REPLACE INTO notes VALUES ('version', random())")
+                yield db
+        except sqlite3.DatabaseError as error:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                raise CaemError(
+                    f"The index in {self.place} cannot be used ({error}). "
+                    "Check the free space and the permissions there, or give another --index."
+                ) from error
+            self.empty()
+            raise DamagedIndex(f"The index in {self.place} was damaged ({error}), so it is built again.") from error
