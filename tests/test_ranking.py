@@ -22,10 +22,11 @@ def test_a_clear_event_keeps_its_own_ends_in_a_long_video(start, end):
     curve = np.random.default_rng(0).normal(0, 0.002, 3600)
     curve[start:end] += 0.1
     (found,) = rank([video(np.zeros(30)), video(curve)], QUERY, 1.0, 1, per_video=3)
-    assert found == (1, start, end, pytest.approx(1 / (1 + np.exp(-2)), abs=0.01))
+    similarity = 0.1 - 0.3 * 0.1 * (end - start) / 40
+    assert found == (1, start, end, pytest.approx(1 / (1 + np.exp(-20 * similarity)), abs=0.015))
 
 
-def test_a_score_does_not_depend_on_the_rest_of_the_video():
+def test_a_video_that_matches_throughout_beats_a_weak_bump():
     weak_bump, all_good = video(np.repeat([0, 0.02, 0], 10)), video(np.full(30, 0.08))
     assert [span.video for span in rank([weak_bump, all_good], QUERY, 1.0, 2, per_video=1)] == [1, 0]
 

@@ -238,7 +238,7 @@ class VideoLibrary:
         return answers
 
     def curve(self, query: str, video: str) -> tuple[Float[np.ndarray, " n"], Float[np.ndarray, " n"]]:
-        """The time of each of a video's rows, and its zero-shot score for the query on the scale of `Match.score`."""
+        """The time of each row, and its zero-shot score for the query, from 0 to 1 in every video alike."""
         check_queries([query])
         scores = ranking.as_score(ranking.unit(self.rows(video)) @ self._direction(query))
         return np.minimum((np.arange(len(scores)) + 0.5) / self._rate, self.video(video).duration), scores

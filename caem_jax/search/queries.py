@@ -47,4 +47,8 @@ def directions(
 ) -> Float[np.ndarray, "q d"]:
     for query in encoder.too_long(queries):
         warnings.warn(f"The query {quoted(query)} was cut to the encoder's {encoder.length} tokens.", stacklevel=2)
-    return unit(unit(encoder.sentence_vectors(queries)) - generic)
+    return centred(encoder.sentence_vectors(queries), generic)
+
+
+def centred(sentences: Float[np.ndarray, "q d"], generic: Float[np.ndarray, " d"]) -> Float[np.ndarray, "q d"]:
+    return unit(unit(sentences) - generic)

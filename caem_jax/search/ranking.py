@@ -1,10 +1,12 @@
 """Ranks moments across videos, from rows and a query's direction in their space. It is NumPy alone.
 
 A scan of each video's summary finds the promising places. Around each, the curve's shape decides where the moment
-starts and ends. Its score is then taken from the raw similarity, so it does not depend on the video it is in.
+starts and ends. Its score is then taken from the raw similarity, which is never scaled to the video it is in.
+The constants were chosen on the train and val queries of Charades-CD.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -16,11 +18,14 @@ from caem_jax.spans import span_iou
 
 TYPICAL_SECONDS = 8.0
 SUMMARY_SECONDS = 4.0
-_LENGTH_SPREAD = 0.6  # of the log-normal prior on a moment's length
-_EVIDENCE = 6.0  # the weight of the curve's shape against that prior
+_LENGTH_SPREAD, _MOST_DOUBT = 0.4, 8.0  # of the log-normal prior on a moment's length, and the most that it can cost
+_PEAK_STRESS = 0.7  # how much more a curve's high values count than its low ones
+_SURROUNDINGS = 0.3  # the share of their similarity that a moment's score loses
+_REPEAT = 0.9  # the factor on the score of each further moment of one video
+_EVIDENCE = 4.0  # the weight of the curve's shape against that prior
 _CONTEXT = 5  # the typical lengths around a promising place that are looked at
 _MOST_EDGES = 64
-_VOTERS, _AGREEMENT = 100, 0.55
+_VOTERS, _AGREEMENT = 60, 0.55
 _SHARPNESS = 20.0
 _FEWEST_CANDIDATES = 50
 _MOST_PER_VIDEO = 3
@@ -65,9 +70,11 @@ def as_score(similarity: Float[np.ndarray, "*n"] | float) -> Float[np.ndarray, "
     return np.asarray(1 / (1 + np.exp(-_SHARPNESS * similarity)))
 
 
-def span_score(curve: Float[np.ndarray, " n"]) -> float:
-    """Halfway between the mean, which trusts a lasting match, and the peak, which trusts a brief one."""
-    return float(as_score(float(curve.mean() + curve.max()) / 2))
+def span_score(curve: Float[np.ndarray, " n"], start: int, end: int, rate: float) -> float:
+    """Halfway between the span's best few seconds and its best row, less a little of what surrounds it."""
+    size = min(rows_per_chunk(rate), end - start)
+    lasting = np.convolve(curve[start:end], np.ones(size) / size, "valid").max()
+    return float(as_score(float((lasting + curve[start:end].max()) / 2 - _SURROUNDINGS * curve.mean())))
 
 
 def rank(
@@ -96,14 +103,14 @@ def rank(
     coarse = [video.summary @ direction for video in videos]
     firsts = np.cumsum([0, *map(len, coarse[:-1])])
     best = np.maximum.reduceat(np.concatenate(coarse), firsts)
-    wanted, found, opened = max(_FEWEST_CANDIDATES, 2 * top_k), [], 0
-    for number in np.argsort(-best, kind="stable").tolist():
-        if opened == wanted:
-            break
-        if is_there(number):
-            opened += 1
-            spans = _spans_in(videos[number], coarse[number], direction, rate, per_video, length)
-            found += [Span(number, *span) for span in spans]
+    wanted = max(_FEWEST_CANDIDATES, 2 * top_k)
+    chosen = list(itertools.islice(filter(is_there, np.argsort(-best, kind="stable").tolist()), wanted))
+    # A video's second place is looked at only if it promises as much as the first of the last video chosen.
+    floor = best[chosen[-1]] if len(chosen) == wanted else -np.inf
+    found = []
+    for number in chosen:
+        chunks = np.argsort(-coarse[number], kind="stable")[: np.count_nonzero(coarse[number] >= floor)].tolist()
+        found += [Span(number, *span) for span in _spans_in(videos[number], chunks, direction, rate, per_video, length)]
     return sorted(found, key=lambda span: -span.score)[:top_k]
 
 
@@ -114,7 +121,7 @@ def fair_share(top_k: int, videos: int) -> int:
 
 def _spans_in(
     video: Searchable,
-    coarse: Float[np.ndarray, " c"],
+    chunks: list[int],
     direction: Float[np.ndarray, " d"],
     rate: float,
     count: int,
@@ -124,7 +131,7 @@ def _spans_in(
     reach = max(round(_CONTEXT * typical), 2 * size)
     free = np.ones(len(rows), bool)
     found: list[tuple[float, float, float]] = []
-    for chunk in np.argsort(-coarse, kind="stable").tolist():
+    for chunk in chunks:
         place = min(chunk * size + size // 2, len(rows) - 1)
         while free[place] and len(found) < count:
             first, last = _free_stretch(free, place, reach)
@@ -133,12 +140,13 @@ def _spans_in(
             curve = unit(np.asarray(rows[first:last])) @ direction
             start, end = best_span(curve, typical)
             until = video.duration if first + end == len(rows) else (first + end) / rate
-            found.append(((first + start) / rate, until, span_score(curve[start:end])))
+            found.append(((first + start) / rate, until, span_score(curve, start, end, rate)))
             margin = math.ceil(typical / 4)
             free[max(first + start - margin, 0) : first + end + margin] = False
         if len(found) == count:
             break
-    return found
+    found.sort(key=lambda span: -span[2])
+    return [(start, end, score * _REPEAT**place) for place, (start, end, score) in enumerate(found)]
 
 
 def _free_stretch(free: np.ndarray, place: int, reach: int) -> tuple[int, int]:
@@ -155,6 +163,11 @@ def _every_span(rows: int) -> Int[np.ndarray, "s 2"]:
     return edges[np.column_stack(np.triu_indices(len(edges), 1))]
 
 
+def _standard(curve: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
+    """A curve that is flat but for rounding stays flat."""
+    return (curve - curve.mean()) / spread if (spread := curve.std()) > 1e-5 else np.zeros_like(curve)
+
+
 def best_span(curve: Float[np.ndarray, " n"], typical: float) -> tuple[int, int]:
     """The rows from `start` to before `end` where the curve is raised.
 
@@ -163,9 +176,9 @@ def best_span(curve: Float[np.ndarray, " n"], typical: float) -> tuple[int, int]
     """
     spans, rows = _every_span(len(curve)), len(curve)
     lengths = spans[:, 1] - spans[:, 0]
-    sums = np.concatenate([[0], np.cumsum((curve - curve.mean()) / max(curve.std(), 1e-4))])
+    sums = np.concatenate([[0], np.cumsum(_standard(np.exp(_PEAK_STRESS * _standard(curve))))])
     correlation = (sums[spans[:, 1]] - sums[spans[:, 0]]) / np.sqrt(np.maximum(lengths * (rows - lengths), 1))
-    prior = -((np.log(lengths / typical) / _LENGTH_SPREAD) ** 2) / 2
+    prior = -np.minimum((np.log(lengths / typical) / _LENGTH_SPREAD) ** 2 / 2, _MOST_DOUBT)
     logits = _EVIDENCE * np.arctanh(np.clip(correlation, -0.999, 0.999)) + prior
     # The likeliest spans vote for the one that agrees best with them all.
     top = np.argsort(-logits, kind="stable")[:_VOTERS]

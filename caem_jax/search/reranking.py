@@ -47,7 +47,8 @@ def rerank(
         until = video.duration if first + len(rows) == len(video.rows) else (first + len(rows)) / rate
         moments = model.ground(rows, query, until - first / rate, top_k=2 * per_video)
         lead = min(int(moments[0].start * rate), len(rows) - 1)
-        level = span_score(unit(rows[lead : max(math.ceil(moments[0].end * rate), lead + 1)]) @ direction)
+        until_row = min(max(math.ceil(moments[0].end * rate), lead + 1), len(rows))
+        level = span_score(unit(rows) @ direction, lead, until_row, rate)
         for moment in moments:
             share = moment.score / moments[0].score if moments[0].score > 0 else 1.0
             found.append(Span(number, first / rate + moment.start, first / rate + moment.end, level * share))

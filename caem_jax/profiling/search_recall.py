@@ -1,0 +1,104 @@
+"""Measures how often a search over many videos finds the labelled video and moment.
+
+    python -m caem_jax.profiling.search_recall --features=FILE --encoder=NAME ANNOTATIONS...
+    python -m caem_jax.profiling.search_recall --videos=FOLDER ANNOTATIONS...
+
+Every video is searched for every query whose own video is among them.
+"""
+
+import argparse
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from caem_jax.columns import aligned
+from caem_jax.data.extraction import video_ids
+from caem_jax.encoders.loading import load_text_encoder
+from caem_jax.readers.annotations import Query, read_annotations
+from caem_jax.readers.features import Features
+from caem_jax.search import ranking
+from caem_jax.search.library import VideoLibrary
+from caem_jax.search.queries import centred, generic_vector
+from caem_jax.spans import span_iou
+
+RANKS = (1, 10, 100)
+Found = list[tuple[int, float, float]]
+
+
+@dataclasses.dataclass(frozen=True)
+class HeldVideo:
+    duration: float
+    summary: np.ndarray
+    rows: np.ndarray
+
+
+def best_frames(videos: Sequence[HeldVideo], sentences: np.ndarray, rate: float) -> Iterable[Found]:
+    """The plain search: videos in the order of their best frames, each with a window of the typical length there."""
+    firsts = np.cumsum([0, *(len(video.rows) for video in videos)])
+    rows, length = ranking.unit(np.concatenate([video.rows for video in videos])), ranking.TYPICAL_SECONDS
+    for sentence in sentences:
+        curve, found = rows @ sentence, []
+        for number in np.argsort(-np.maximum.reduceat(curve, firsts[:-1]))[: RANKS[-1]].tolist():
+            middle = (curve[firsts[number] : firsts[number + 1]].argmax() + 0.5) / rate
+            start = max(min(middle - length / 2, videos[number].duration - length), 0)
+            found.append((number, start, min(start + length, videos[number].duration)))
+        yield found
+
+
+def searched(videos: Sequence[HeldVideo], directions: np.ndarray, rate: float) -> Iterable[Found]:
+    share = ranking.fair_share(RANKS[-1], len(videos))
+    for direction in directions:
+        yield [span[:3] for span in ranking.rank(videos, direction, rate, RANKS[-1], per_video=share)]
+
+
+def recalls(answers: Iterable[Found], queries: Sequence[Query], names: Sequence[str]) -> list[float]:
+    """The percentage of queries with the right video among the first k results, then with a moment of IoU 0.5."""
+    hits = np.zeros((len(queries), 2, RANKS[-1]), bool)
+    for number, (found, query) in enumerate(zip(answers, queries, strict=True)):
+        for place, (video, *span) in enumerate(found):
+            if names[video] == query.video:
+                hits[number, :, place] = True, span_iou(np.array([span]), np.array(query.windows)).max() >= 0.5
+    return [100 * hits[:, kind, :rank].any(axis=1).mean() for kind in range(2) for rank in RANKS]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("annotations", nargs="+")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--features", help="Rows that share a space with --encoder.")
+    source.add_argument("--videos", help="A folder to index, as `caem search` does.")
+    parser.add_argument("--encoder")
+    parser.add_argument("--fps", type=float, default=1.0)
+    parser.add_argument("--skip_still", action="store_true")
+    args = parser.parse_args()
+
+    if args.videos:
+        library = VideoLibrary(args.videos, encoder=args.encoder, fps=args.fps, skip_still=args.skip_still)
+        library.update()
+        paths = video_ids(video.path for video in library.videos())
+        rows = {name: library.rows(path) for name, path in paths.items()}
+        encoder = load_text_encoder(library.extractor["model"], library.extractor["revision"])
+    else:
+        with Features([args.features]) as features:
+            rows = {name: features.read(name) for name in features.videos}
+        encoder = load_text_encoder(args.encoder)
+    videos = [HeldVideo(len(own) / args.fps, ranking.summarise(own, args.fps), own) for own in rows.values()]
+    table = [["queries", "search", "n", *(f"{kind}@{rank}" for kind in ("video", "moment") for rank in RANKS)]]
+    generic = generic_vector(encoder)
+    for path in args.annotations:
+        queries = [query for query in read_annotations(path).queries if query.video in rows]
+        sentences = encoder.sentence_vectors([query.sentence for query in queries])
+        methods = {
+            "best frame": best_frames(videos, sentences, args.fps),
+            "best frame, centred": best_frames(videos, centred(sentences, generic), args.fps),
+            "caem search": searched(videos, centred(sentences, generic), args.fps),
+        }
+        for method, answers in methods.items():
+            scores = recalls(answers, queries, list(rows))
+            table.append([path.rpartition("/")[2], method, str(len(queries)), *(f"{score:.1f}" for score in scores)])
+    print(f"{len(videos):,} videos\n{aligned(table, left=2)}")
+
+
+if __name__ == "__main__":
+    main()

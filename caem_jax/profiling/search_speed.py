@@ -1,0 +1,77 @@
+"""Times queries over an index of made-up rows, with a real text encoder.
+
+    python -m caem_jax.profiling.search_speed --hours=100 --minutes_each=10
+
+The index is written to a temporary folder. With the default encoder it takes 14 MB for each hour.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from caem_jax import files
+from caem_jax.search import DEFAULT_ENCODER
+from caem_jax.search.library import VideoLibrary
+from caem_jax.search.places import open_index
+from caem_jax.search.store import Entry, stamp_of
+
+QUERIES = 7
+
+
+def make_up_index(folder: files.Path, index: files.Path, encoder: str, videos: int, seconds: int) -> None:
+    """Empty files stand for the videos. The index holds random rows for them, so they are never decoded."""
+    store, extractor = open_index(index, encoder, 1.0)
+    random = np.random.default_rng(0)
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def produce(write: Callable[[np.ndarray], object]) -> float:
+        write(random.random((seconds, extractor.width), np.float32) - 0.5)
+        return float(seconds)
+
+    for number in range(videos):
+        (file := folder / f"{number}.mp4").touch()
+        store.add(checksum := files.digest(number) * 4, produce)
+        store.record(os.path.realpath(folder), file.name, Entry(stamp_of(file), checksum, None))
+
+
+def _timed(work: Callable[..., object], *arguments: object) -> tuple[float, float]:
+    """Seconds on the clock, and CPU seconds of all threads and children."""
+    wall, cpu = time.perf_counter(), sum(os.times()[:4])
+    work(*arguments)
+    return time.perf_counter() - wall, sum(os.times()[:4]) - cpu
+
+
+def _show(name: str, times: list[tuple[float, float]]) -> None:
+    wall, cpu = (statistics.median(column) for column in zip(*times, strict=True))
+    print(f"{name}: {wall:.2f} s, {cpu:.2f} CPU s (medians of {len(times)})", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--hours", type=float, default=100)
+    parser.add_argument("--minutes_each", type=float, default=10)
+    parser.add_argument("--encoder", default=DEFAULT_ENCODER)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, index = files.absolute(temporary) / "videos", files.absolute(temporary) / "index"
+        videos = round(args.hours * 60 / args.minutes_each)
+        make_up_index(folder, index, args.encoder, videos, round(args.minutes_each * 60))
+        print(f"{args.hours:g} hours of made-up rows in {videos:,} videos", flush=True)
+        library = VideoLibrary(folder, index=index)
+        library.search("a first query loads the encoder")
+        _show("A query", [_timed(library.search, f"car number {n} turns left") for n in range(QUERIES)])
+        del library
+        command = [sys.executable, "-m", "caem_jax.main", "search", "a dog", f"--videos={folder}", f"--index={index}"]
+        runs = [_timed(subprocess.check_output, command) for _ in range(4)]
+        _show("A whole command", runs[1:])  # The first fills the cache of compiled programs.
+
+
+if __name__ == "__main__":
+    main()
