@@ -17,6 +17,7 @@ _SMALL_FILES = [
     "preprocessor_config.json",
     "spiece.model",
     "tokenizer.json",
+    "tokenizer.model",
     "modules.json",
     "sentence_bert_config.json",
     "1_Pooling/config.json",

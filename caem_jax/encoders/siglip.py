@@ -79,16 +79,19 @@ class SiglipText(TextTower):
         return self.length
 
     def _padding_id(self) -> int:
-        return self._tokenizer.eos_id()
+        return self._pieces.eos_id()
 
     def _token_ids(self, sentence: str) -> list[int]:
         text = " ".join(as_utf8(sentence).lower().translate(_NO_PUNCTUATION).split())
-        return [*self._tokenizer.encode(text), self._tokenizer.eos_id()]
+        return self._pieces.encode(text, add_eos=True)
 
     @functools.cached_property
-    def _tokenizer(self) -> Any:
+    def _pieces(self) -> Any:
+        return self._read_pieces("spiece.model")
+
+    def _read_pieces(self, name: str) -> Any:
         sentencepiece = import_extra("sentencepiece", "video", "Encoding text")
-        path = self._pretrained.file("spiece.model")
+        path = self._pretrained.file(name)
         try:
             return sentencepiece.SentencePieceProcessor(model_file=str(path))
         except (OSError, RuntimeError) as error:
