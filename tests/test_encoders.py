@@ -1,5 +1,6 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -116,3 +117,27 @@ def test_a_failed_download_says_how_to_give_a_folder(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(CaemError, match="hf download nobody/nothing --local-dir FOLDER"):
         load_text_encoder("nobody/nothing")
+
+
+def test_a_download_is_announced_completed_and_then_needs_no_network(monkeypatch, caplog, tmp_path):
+    published, snapshot = write_encoder(tmp_path / "published", "siglip2"), tmp_path / "commit"
+    snapshot.mkdir()
+    listing = SimpleNamespace(
+        siblings=[SimpleNamespace(rfilename=file.name) for file in published.iterdir()],
+        card_data=SimpleNamespace(license="mit"),
+    )
+
+    def download(model, name, revision):
+        assert name == "config.json" or "Downloading some/model once: 1.5 GB, licence mit." in caplog.text
+        return shutil.copy(published / name, snapshot)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.model_info", lambda *_, **__: listing)
+    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", lambda _: SimpleNamespace(size=1.5e9))
+    caplog.set_level("INFO", "caem_jax")
+    assert load_text_encoder("some/model").description == {"model": "some/model", "revision": "commit"}
+    (snapshot / "preprocessor_config.json").unlink()
+    assert_matches("some/model", RECORDED["tiny"]["sentences"], RECORDED["tiny"]["siglip2"])
+    monkeypatch.setattr("huggingface_hub.model_info", None)
+    assert load_text_encoder("some/model").width == 8 and "cannot be reached" not in caplog.text

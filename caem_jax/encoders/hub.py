@@ -2,10 +2,12 @@
 
 import contextlib
 import logging
+import os
 import pathlib
 from collections.abc import Iterator
 from typing import Any
 
+from caem_jax import files
 from caem_jax.errors import CaemError, import_extra
 
 logger = logging.getLogger(__name__)
@@ -45,18 +47,35 @@ def cached_file(model: str, name: str, revision: str | None) -> pathlib.Path:
 
 
 def download_rest(model: str, snapshot: pathlib.Path) -> None:
-    """Completes a snapshot folder. The weights come last, so a folder that has them has everything it needs."""
-    has_weights = any((snapshot / name).is_file() for name in WEIGHT_FILES)
-    has_tokenizer = (snapshot / "tokenizer.json").is_file() or (snapshot / "spiece.model").is_file()
-    if has_weights and has_tokenizer:
+    """Completes a snapshot folder, of which another program may have fetched only a part.
+
+    The names that a commit offers are kept in our cache, so a complete snapshot needs no network.
+    """
+    listed = cache_folder() / "hub" / f"{files.digest([model, snapshot.name])}.txt"
+    if listed.exists() and all((snapshot / name).is_file() for name in listed.read_text().split()):
         return
-    with _client(model) as hub:
-        listing = hub.model_info(model, revision=snapshot.name)
-        offered = {file.rfilename for file in listing.siblings}
-        weights = next((name for name in WEIGHT_FILES if name in offered), WEIGHT_FILES[0])
+    has_weights = any((snapshot / name).is_file() for name in WEIGHT_FILES)
+    try:
+        with _client(model) as hub:
+            listing = hub.model_info(model, revision=snapshot.name, timeout=30)
+    except CaemError:
         if not has_weights:
+            raise
+        logger.warning("The hub cannot be reached, so %s is used as it lies in %s.", model, snapshot)
+        return
+    offered = {file.rfilename for file in listing.siblings}
+    weights = next((name for name in WEIGHT_FILES if name in offered), WEIGHT_FILES[0])
+    wanted = [*(name for name in _SMALL_FILES if name in offered), weights]
+    with _client(model) as hub:
+        if not (snapshot / weights).is_file():
             size = hub.get_hf_file_metadata(hub.hf_hub_url(model, weights, revision=snapshot.name)).size
             licence = getattr(listing.card_data, "license", None) or "none stated"
             logger.info("Downloading %s once: %.2g GB, licence %s.", model, size / 1e9, licence)
-        for name in [*(name for name in _SMALL_FILES if name in offered), weights]:
+        for name in wanted:
             hub.hf_hub_download(model, name, revision=snapshot.name)
+    with contextlib.suppress(OSError):  # A read-only cache only costs the listing again.
+        files.write_text(listed, "\n".join(wanted))
+
+
+def cache_folder() -> files.Path:
+    return files.absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "caem_jax"

@@ -104,10 +104,7 @@ class Pretrained:
             stored = {new: tensors[name] for name in tensors if (new := rename(name))}
             parts = [name.removeprefix(f"{in_layer}0.") for name in stored if name.startswith(f"{in_layer}0.")]
             depth = sum(name.startswith(in_layer) for name in stored) // len(parts)
-            layers = {
-                part: np.stack([stored[f"{in_layer}{n}.{part}"][...] for n in range(depth)], dtype=np.float32)
-                for part in parts
-            }
+            layers = {part: _stack([stored[f"{in_layer}{n}.{part}"] for n in range(depth)]) for part in parts}
             rest = {name: np.float32(tensor[...]) for name, tensor in stored.items() if not name.startswith(in_layer)}
         return rest | {"layers": layers}
 
@@ -158,3 +155,13 @@ class Pretrained:
         torch = import_extra("torch", "torch", f"Reading {path}")
         state = torch.load(path, map_location="cpu", weights_only=True)
         return {name: tensor.float().numpy() for name, tensor in state.items()}
+
+
+def _stack(tensors: list[Any]) -> Float[np.ndarray, "..."]:
+    """Reads one tensor at a time into memory aligned to 64 bytes, which JAX on a CPU then uses without a copy."""
+    first = tensors[0][...]
+    spare = np.empty(len(tensors) * first.size + 16, np.float32)
+    stacked = spare[-spare.ctypes.data % 64 // 4 :][: len(spare) - 16].reshape(len(tensors), *first.shape)
+    for layer, tensor in zip(stacked, tensors, strict=True):
+        layer[...] = tensor[...]
+    return stacked

@@ -9,6 +9,7 @@ from typing import Any
 
 from caem_jax import files
 from caem_jax.data.extraction import RowsAndDuration
+from caem_jax.encoders import hub
 from caem_jax.encoders.extractor import Extractor, same_rows
 from caem_jax.errors import CaemError
 from caem_jax.search import DEFAULT_ENCODER, DEFAULT_RATE, MAX_RATE
@@ -21,7 +22,7 @@ DESCRIPTION = "caem-index.json"
 
 
 def cache_folder() -> files.Path:
-    return files.absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "caem_jax" / "index"
+    return hub.cache_folder() / "index"
 
 
 def default_place(extractor: dict[str, Any]) -> files.Path:

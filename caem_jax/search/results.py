@@ -46,7 +46,7 @@ def as_csv(answers: Answers) -> str:
     for query, matches in answers.items():
         for match in matches:
             # A spreadsheet would run a cell that starts like a formula.
-            video, words = re.sub(r"^(?=[=+\-@\s])", "./", match.video), re.sub(r"^(?=[=+\-@\s])", "'", query)
+            video, words = re.sub(r"^(?=[=+\-@\s])", "./", match.video), re.sub(r"^(?='*[=+\-@])", "'", query.strip())
             table.writerow([video, f"{match.start:.3f}", f"{match.end:.3f}", words, f"{match.score:.4f}"])
     return text.getvalue()
 
