@@ -1,0 +1,8 @@
+"""The page and the JSON API of `caem serve`. `server.serve` is the way in."""
+
+MAX_BODY_BYTES = 64 * 1024
+MAX_ADDRESS_BYTES = 16 * 1024
+MAX_QUERY_CHARACTERS = 1_000
+MAX_RESULTS = 100
+MAX_CLIP_SECONDS = 30 * 60
+TOKEN_VARIABLE = "CAEM_TOKEN"

@@ -1,0 +1,107 @@
+"""Starts, follows and cancels the process that trains on the labels."""
+
+import contextlib
+import logging
+import shutil
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+
+from caem_jax import files
+from caem_jax.errors import CaemError
+from caem_jax.search.library import VideoLibrary
+from caem_jax.web.errors import Conflict, message_of
+from caem_jax.web.models import COMPARISON, numbered_folders
+from caem_jax.web.schemas import SavedLabel, Training
+from caem_jax.web.sheet import ROLES, shown
+
+logger = logging.getLogger(__name__)
+
+FEWEST_VIDEOS = 3  # one each to train, to choose the weights, and to score
+LABELS, FEATURES = "labels.json", "features.hdf5"
+
+
+class Improver:
+    """One training at a time. Each gets a numbered folder, which stays only if it finishes."""
+
+    def __init__(self, workdir: files.Path) -> None:
+        self._workdir, self._lock, self._cancelled = workdir, threading.Lock(), threading.Event()
+        self._thread: threading.Thread | None = None
+        self._process: subprocess.Popen[str] | None = None
+        self.status = Training()
+
+    def start(self, library: VideoLibrary, labels: Sequence[SavedLabel]) -> Training:
+        usable = [label for label in labels if label.video_id]
+        if (videos := len({label.video_id for label in usable})) < FEWEST_VIDEOS:
+            raise CaemError(
+                f"There are too few labels to train. They must cover at least {FEWEST_VIDEOS} indexed videos, so that "
+                f"some can be held out, and they cover {videos}. Label moments in more videos."
+            )
+        with self._lock:
+            if self.status.state == "running":
+                raise Conflict("A model is being trained already. Wait for it, or cancel it.")
+            self._cancelled.clear()
+            self.status = started = Training(state="running", message="Preparing the labels and the features")
+            self._thread = threading.Thread(target=self._run, args=(library, usable), name="improver", daemon=True)
+            self._thread.start()
+        return started
+
+    def cancel(self) -> Training:
+        with self._lock:
+            self._cancelled.set()
+            if self._process:
+                self._process.kill()
+        if self._thread:
+            self._thread.join(30)
+        return self.status
+
+    def _run(self, library: VideoLibrary, labels: Sequence[SavedLabel]) -> None:
+        busy = "Another server is training on these labels. Wait for it."
+        try:
+            with files.locked(self._workdir / ".training.lock", busy):
+                self._remove_unfinished()
+                number = max(numbered_folders(self._workdir), default=0) + 1
+                try:
+                    self._train(library, labels, self._workdir / f"model_{number}")
+                finally:
+                    self._remove_unfinished()
+            outcome = Training(state="finished", message=f"Model {number} is ready.")
+        except Exception as error:
+            outcome = Training(state="cancelled", message="Training was cancelled.")
+            if not self._cancelled.is_set():
+                logger.error("%s", message_of(error), exc_info=not isinstance(error, CaemError | OSError))
+                outcome = Training(state="failed", message=message_of(error))
+        self.status = outcome
+
+    def _train(self, library: VideoLibrary, labels: Sequence[SavedLabel], folder: files.Path) -> None:
+        # Copies of one video share an id, and so one path: they cannot fall into different splits.
+        paths = {label.video_id: library.video(label.video_id).path for label in labels if label.video_id}
+        library.write_features(folder / FEATURES, paths.values())
+        rows = [label.model_dump() | {"video": shown(paths[label.video_id or ""])} for label in labels]
+        files.write_json(folder / LABELS, [{key: row[key] for key in ROLES} for row in rows])
+        command = [sys.executable, "-P", "-m", "caem_jax.web.trainer", str(folder), library.extractor["model"]]
+        log = self._workdir / "training.log"
+        with open(log, "wb") as errors, self._lock:
+            if self._cancelled.is_set():
+                raise CaemError("Cancelled.")
+            # The trainer ends when its input does, so it cannot outlive a server that is killed.
+            self._process = process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, text=True, start_new_session=True
+            )
+        problem = f"Training ended unexpectedly. See {log}."
+        with process:
+            for line in process.stdout or ():
+                with contextlib.suppress(ValueError):
+                    if (news := Training.model_validate_json(line)).state == "failed":
+                        problem = news.message
+                    else:
+                        self.status = news
+            process.wait()
+        if not (folder / COMPARISON).exists():
+            raise CaemError(problem)
+
+    def _remove_unfinished(self) -> None:
+        for folder in numbered_folders(self._workdir).values():
+            if not (folder / COMPARISON).exists():
+                shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,158 @@
+"""The JSON API. Each route calls the service, and its docstring describes it at /openapi.json."""
+
+import tempfile
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Path, Query, Request, Response
+from fastapi.responses import FileResponse
+
+from caem_jax import files
+from caem_jax.web import MAX_QUERY_CHARACTERS, MAX_RESULTS, schemas, service
+
+router = APIRouter(prefix="/api", responses={"4XX": {"model": schemas.Problem}, "5XX": {"model": schemas.Problem}})
+
+
+async def _service(request: Request) -> service.Service:
+    return request.app.state.service
+
+
+def _temporary_folder() -> Iterator[files.Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield files.absolute(folder)
+
+
+def _gives(media_type: str) -> dict[str, Any]:
+    return {"response_class": Response, "responses": {200: {"content": {media_type: {}}}}}
+
+
+Service = Annotated[service.Service, Depends(_service)]
+VideoId = Annotated[str, Path(pattern=schemas.VIDEO_ID)]
+Sentence = Annotated[str, Query(max_length=MAX_QUERY_CHARACTERS, description="A sentence that describes the moment.")]
+Seconds = Annotated[float, Query(ge=0, allow_inf_nan=False)]
+
+
+@router.get("/status")
+def status(service: Service) -> schemas.Status:
+    """How far indexing and training have come, and which model searches."""
+    return service.status()
+
+
+@router.post("/index", status_code=202)
+def look_for_videos(service: Service) -> None:
+    """Looks for new, changed and removed videos now. This also happens once a minute."""
+    service.look_for_videos()
+
+
+@router.get("/search")
+def search(
+    service: Service, q: Sentence, top_k: Annotated[int, Query(ge=1, le=MAX_RESULTS)] = 10
+) -> list[schemas.Result]:
+    """The best moments in the videos that are indexed so far, best first."""
+    return service.search(q, top_k)
+
+
+@router.get("/videos")
+def list_videos(service: Service) -> list[schemas.Video]:
+    """The videos that are indexed so far."""
+    return service.videos()
+
+
+@router.get("/videos/{video}")
+def describe_video(service: Service, video: VideoId) -> schemas.Video:
+    """One video. The status is 410 if its file has gone."""
+    return service.video(video)
+
+
+@router.get("/videos/{video}/curve")
+def curve(
+    service: Service, video: VideoId, q: Sentence, start: Seconds = 0, end: schemas.Seconds | None = None
+) -> schemas.Curve:
+    """How well each part of the video matches the sentence."""
+    return service.curve(video, q, start, end)
+
+
+@router.get("/videos/{video}/thumbnail", **_gives("image/jpeg"))
+def thumbnail(service: Service, video: VideoId, at: Seconds = 0) -> Response:
+    """The frame at that time."""
+    return Response(service.thumbnail(video, at), 200, {"Cache-Control": "private, max-age=86400"}, "image/jpeg")
+
+
+@router.post("/videos/{video}/playback")
+def prepare_playback(service: Service, video: VideoId) -> schemas.Playback:
+    """Starts a preview if the video needs one. Repeat the request until it is ready."""
+    return service.playback(video)
+
+
+@router.get("/videos/{video}/media", **_gives("video/*"))
+def media(service: Service, video: VideoId) -> Response:
+    """The video, or its preview if browsers cannot play it. It takes Range requests."""
+    return FileResponse(service.media(video))
+
+
+@router.get("/videos/{video}/clip", **_gives("video/mp4"))
+def clip(
+    service: Service,
+    folder: Annotated[files.Path, Depends(_temporary_folder)],
+    video: VideoId,
+    start: Seconds,
+    end: Seconds,
+    q: Sentence = "clip",
+) -> Response:
+    """The span as an MP4 file, named after the sentence."""
+    file = service.clip(video, start, end, q, folder)
+    return FileResponse(file, filename=file.name)
+
+
+@router.get("/labels")
+def list_labels(service: Service) -> schemas.Labels:
+    """The labels in the file as it is now, and those that can be restored."""
+    return service.list_labels()
+
+
+@router.post("/labels", status_code=201)
+def add_label(service: Service, label: schemas.NewLabel) -> schemas.SavedLabel:
+    """Saves a label. Repeating the request adds no second row."""
+    return service.add_label(label)
+
+
+@router.patch("/labels/{label}")
+def change_label(service: Service, label: str, change: schemas.LabelChange) -> schemas.SavedLabel:
+    """Changes a label. The status is 409 if someone else has changed it first."""
+    return service.change_label(label, change)
+
+
+@router.delete("/labels/{label}", status_code=204)
+def delete_label(service: Service, label: str) -> None:
+    """Takes a label out of the file. It can be restored."""
+    service.labels.delete(label)
+
+
+@router.post("/labels/{label}/restore")
+def restore_label(service: Service, label: str) -> schemas.SavedLabel:
+    """Puts a removed label back, with its other cells."""
+    return service.restore_label(label)
+
+
+@router.post("/training", status_code=202)
+def start_training(service: Service) -> schemas.Training:
+    """Trains a model on the labels, in a separate process. /api/status gives its progress."""
+    return service.train()
+
+
+@router.delete("/training")
+def cancel_training(service: Service) -> schemas.Training:
+    """Ends the training, and removes what it wrote."""
+    return service.improver.cancel()
+
+
+@router.get("/models")
+def list_models(service: Service) -> list[schemas.Model]:
+    """The models that can search, with their scores beside zero-shot."""
+    return service.models.all()
+
+
+@router.put("/model")
+def choose_model(service: Service, choice: schemas.ModelChoice) -> schemas.Model:
+    """Chooses the model that searches, also after a restart."""
+    return service.choose_model(choice.id)

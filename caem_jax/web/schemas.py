@@ -1,0 +1,141 @@
+"""What the API takes and gives. /openapi.json is made from these."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from caem_jax.web import MAX_QUERY_CHARACTERS
+
+VIDEO_ID = r"^[0-9a-f]{16}$"
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Sentence = Annotated[str, Field(min_length=1, max_length=MAX_QUERY_CHARACTERS)]
+
+
+class Problem(BaseModel):
+    detail: str = Field(description="What went wrong, and the remedy.")
+
+
+class Video(BaseModel):
+    id: str = Field(description="From the file's content, so it survives a new name.")
+    path: str = Field(description="Relative to the folder.")
+    duration: float
+
+
+class Result(BaseModel):
+    video: str
+    video_id: str
+    start: float
+    end: float
+    score: float = Field(description="It only ranks moments; it is not a probability.")
+
+
+class Curve(BaseModel):
+    """Zero-shot scores. Where there are many rows, a point is the best of its neighbours."""
+
+    times: list[float]
+    scores: list[float]
+
+
+class Playback(BaseModel):
+    ready: bool = Field(description="False while a copy that browsers can play is being made.")
+
+
+class NewLabel(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    video_id: str = Field(pattern=VIDEO_ID)
+    start: Seconds
+    end: Seconds
+    query: Sentence
+
+
+class LabelChange(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    start: Seconds | None = None
+    end: Seconds | None = None
+    query: Sentence | None = None
+
+
+class SavedLabel(BaseModel):
+    id: str = Field(description="From the label's values, so an edit gives it a new id.")
+    video: str
+    video_id: str | None = Field(description="Null if the video is not indexed.")
+    start: float
+    end: float
+    query: str
+
+
+class RemovedLabel(SavedLabel):
+    elsewhere: bool = Field(description="Whether another program changed or removed it after it was saved here.")
+
+
+class Labels(BaseModel):
+    labels: list[SavedLabel]
+    removed: list[RemovedLabel]
+    unread_lines: list[int] = Field(description="Rows of the file that hold no usable label. They are kept.")
+
+
+class Score(BaseModel):
+    value: float
+    interval: list[float] | None = Field(description="95%, over resamples of videos. Null for very few videos.")
+
+
+class Scores(BaseModel):
+    """One metric, in percent."""
+
+    metric: str
+    zero_shot: Score
+    trained: Score
+    difference: Score
+
+
+class Comparison(BaseModel):
+    """A trained model beside zero-shot, on videos that neither trained it nor chose its weights."""
+
+    labels: int
+    videos: int
+    held_out_labels: int
+    held_out_videos: int
+    scores: list[Scores]
+    verdict: Literal["too few", "better", "worse", "no clear difference"]
+    explanation: str
+
+
+class Model(BaseModel):
+    id: str
+    name: str
+    folder: str | None = None
+    comparison: Comparison | None = None
+
+
+class ModelChoice(BaseModel):
+    id: str = Field(max_length=100)
+
+
+class Training(BaseModel):
+    state: Literal["idle", "running", "finished", "cancelled", "failed"] = "idle"
+    message: str = ""
+    fraction: float | None = Field(None, description="The share of the epochs that is done.")
+
+
+class Indexing(BaseModel):
+    state: Literal["loading", "indexing", "ready", "elsewhere", "failed"] = "loading"
+    videos: int = Field(0, description="How many can be searched now.")
+    seconds: float = Field(0, description="How long those last together.")
+    files_done: int = 0
+    files_total: int = 0
+    fraction: float | None = None
+    current: str | None = None
+    seconds_left: float | None = None
+    problems: list[str] = []
+
+
+class Status(BaseModel):
+    folder: str
+    labels_file: str
+    labels_version: str = Field(description="Differs after every change to the labels, by any program.")
+    warnings: list[str]
+    model: Model = Field(description="The one that searches.")
+    indexing: Indexing
+    training: Training
