@@ -91,7 +91,11 @@ def train_seeds(
 
 
 def evaluate(
-    model: files.PathLike, splits: Sequence[str] | str = (), *, overrides: Mapping[str, Any] | None = None
+    model: files.PathLike,
+    splits: Sequence[str] | str = (),
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    shift: float = 0.0,
 ) -> Result:
     """Scores a trained model, on its own data or on other data. Nothing is written.
 
@@ -99,8 +103,9 @@ def evaluate(
         model: A run folder or a model folder.
         splits: The splits to score. The default is every test split.
         overrides: Config keys that need no retraining, such as `data.annotations`, and any class of your own.
+        shift: For DCM's test, the seconds of noise to put in front of each video.
     """
-    job = Reevaluation.open(load_model(model), overrides or {})
+    job = Reevaluation.open(load_model(model), overrides or {}, shift)
     with job.corpus.features:
         results = job.evaluate([splits] if isinstance(splits, str) else splits)
     predictions = {

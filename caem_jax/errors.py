@@ -37,6 +37,10 @@ class Stopped(CaemError):
     exit_status = 75  # EX_TEMPFAIL
 
 
+class Terminated(BaseException):
+    """SIGTERM came outside the training loop. As with KeyboardInterrupt, no handler of errors may swallow it."""
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """Imports a module of an optional dependency, or says how to install it."""
     try:

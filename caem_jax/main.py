@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Sequence
 
 from caem_jax.commands import COMMANDS, arguments, process
-from caem_jax.errors import CaemError, CheckpointNotWritten
+from caem_jax.errors import CaemError, CheckpointNotWritten, Stopped, Terminated
 from caem_jax.version import __version__
 
 logger = logging.getLogger("caem_jax")
@@ -53,7 +53,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     with process.messages_to_stderr(verbose="--verbose" in words):
         try:
-            _dispatch(words)
+            with process.sigterm_unwinds():
+                _dispatch(words)
         except CaemError as error:
             if isinstance(error, CheckpointNotWritten):
                 process.hide_late_callbacks()
@@ -70,6 +71,9 @@ def main(argv: Sequence[str] | None = None) -> int:
                 error.strerror or error,
             )
             return CaemError.exit_status
+        except Terminated:
+            logger.error("Stopped by SIGTERM. Run the same command to go on.")
+            return Stopped.exit_status
         except KeyboardInterrupt:
             logger.error("Interrupted.")
             return INTERRUPTED

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
@@ -11,6 +11,9 @@ from caem_jax.errors import CaemError
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
+
+    from caem_jax.files import Path, PathLike
+    from caem_jax.storage.outputs import Kind
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +26,11 @@ class Arguments:
         from caem_jax.config.loading import load_config
 
         return load_config(self.flags.config, self.overrides)
+
+    def claim(self, output: "PathLike", kind: "Kind", inputs: Iterable["PathLike | None"] = ()) -> "Path":
+        from caem_jax.storage.outputs import claim
+
+        return claim(output, kind, filter(None, inputs), self.flags.overwrite)
 
     def show(self, value: Any, as_text: Callable[[Any], str]) -> None:
         print(json.dumps(value, indent=2) if self.flags.json else as_text(value))
@@ -76,6 +84,10 @@ class Parser:
 
     def overrides(self) -> None:
         self._takes_overrides = True
+
+    def overwrite(self) -> None:
+        """Every command that writes has it, and passes each output through `Arguments.claim` before it works."""
+        self.switch("overwrite", "Replace files that this command did not itself write. An input is never replaced.")
 
     def model(self) -> None:
         self.text("model", "A run folder or a model folder.", required=True)

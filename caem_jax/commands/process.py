@@ -3,14 +3,16 @@
 import contextlib
 import logging
 import os
+import signal
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from caem_jax.commands.arguments import Arguments, Parser
-from caem_jax.errors import Diverged, Stopped
+from caem_jax.errors import Diverged, Stopped, Terminated
 
 _NARRATORS = ("absl", "asyncio")  # Orbax and TFDS narrate every file, and log each error that they raise.
 
@@ -39,6 +41,28 @@ def messages_to_stderr(verbose: bool = False) -> Iterator[None]:
             logger.removeHandler(handler)
             logger.setLevel(level)
             logger.propagate = propagate
+
+
+@contextlib.contextmanager
+def sigterm_unwinds() -> Iterator[None]:
+    """So that half-written files are removed, and a scheduler gets the status that asks for another go."""
+
+    def terminate(*_: object) -> None:
+        raise Terminated
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:
+        if not _is_in_a_cluster():  # There JAX has taken the signal over.
+            signal.signal(signal.SIGTERM, previous)
+
+
+def _is_in_a_cluster() -> bool:
+    return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
 
 
 def hide_late_callbacks() -> None:
@@ -77,4 +101,4 @@ def start_jax(args: Arguments | None = None) -> bool:
 def must_leave_at_once(status: int) -> bool:
     """A process that fails alone must not wait at JAX's exit barrier for others that wait for it."""
     together = status in (0, Stopped.exit_status, Diverged.exit_status)
-    return not together and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
+    return not together and _is_in_a_cluster()

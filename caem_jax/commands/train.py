@@ -2,6 +2,7 @@
 
 import os
 import re
+from typing import TYPE_CHECKING
 
 from ml_collections import ConfigDict
 
@@ -10,8 +11,12 @@ from caem_jax.commands.arguments import Arguments, Parser, parse_seeds
 from caem_jax.data import sources
 from caem_jax.data.benchmarks import Demo
 from caem_jax.errors import CaemError, Diverged
+from caem_jax.report.kind import REPORT
 from caem_jax.report.summary import run_summary, seeds_summary
 from caem_jax.storage.seeds_folder import SeedsFolder
+
+if TYPE_CHECKING:
+    from caem_jax.training.job import Hooks
 
 
 def define(parser: Parser) -> None:
@@ -21,6 +26,7 @@ def define(parser: Parser) -> None:
         "seeds",
         "Train these seeds together, as in 0,1,2, into WORKDIR/seed_0 and so on. For one run, use --config.seed.",
     )
+    parser.overwrite()
     process.define_cluster(parser)
 
 
@@ -33,17 +39,22 @@ def run(args: Arguments) -> None:
     workdir = args.flags.workdir or os.path.join("runs", re.sub(r"\W+", "-", config.name))
     if seeds:
         SeedsFolder(workdir).run_folders(seeds)  # So are repeated seeds and a taken folder.
+    elif isinstance(sources.benchmark_of(config), Demo):
+        args.claim(os.path.join(workdir, "report"), REPORT)
     prints = process.start_jax(args)
+    from caem_jax.training.job import Hooks
+
+    hooks = Hooks(overwrite=args.flags.overwrite)
     if seeds:
-        _train_seeds(config, seeds, workdir, prints)
+        _train_seeds(config, seeds, workdir, hooks, prints)
     else:
-        _train_one(config, workdir, prints)
+        _train_one(config, workdir, hooks, prints)
 
 
-def _train_one(config: ConfigDict, workdir: str, prints: bool) -> None:
+def _train_one(config: ConfigDict, workdir: str, hooks: "Hooks", prints: bool) -> None:
     from caem_jax.training.run import train_and_evaluate
 
-    metrics = train_and_evaluate(config, workdir)
+    metrics = train_and_evaluate(config, workdir, hooks)
     if not prints:
         return
     print(run_summary(metrics))
@@ -54,10 +65,10 @@ def _train_one(config: ConfigDict, workdir: str, prints: bool) -> None:
         demo.finish(config, workdir)
 
 
-def _train_seeds(config: ConfigDict, seeds: list[int], workdir: str, prints: bool) -> None:
+def _train_seeds(config: ConfigDict, seeds: list[int], workdir: str, hooks: "Hooks", prints: bool) -> None:
     from caem_jax.training.run import train_seeds
 
-    outcomes = train_seeds(config, seeds, workdir)
+    outcomes = train_seeds(config, seeds, workdir, hooks)
     finished = [outcome for outcome in outcomes.values() if not isinstance(outcome, Diverged)]
     if prints and finished:
         print(seeds_summary(finished))

@@ -147,3 +147,11 @@ def warn_of_unused(values: Mapping[str, Any], chosen: Iterable[str]) -> None:
     ):
         message = f"The backbone {parts.class_name(name)} does not use {', '.join(unused)}, so that changes nothing."
         warnings.warn(message, stacklevel=3)
+
+
+def input_paths(config: ConfigDict) -> list[files.Path]:
+    """The files and folders that a config names, none of which may become an output."""
+    keys = [key for key in schema.declared_keys().values() if key.is_path or key.base]
+    named = [path.rpartition(":")[0] for key in keys for path in parts.paths_in(key, config[key.name])]
+    values = [config[key.name] for key in keys if not key.built_in] + named
+    return [path for value in values for path in files.path_list(value) if files.is_remote(path) or path.exists()]

@@ -63,6 +63,7 @@ class Benchmark:
         usual: The sizes of made-up inputs for `caem benchmark`.
         backbone_values: Config values that a built-in backbone takes on this benchmark, by backbone.
         is_made_up: Whether every score must say that the data is made up.
+        has_long_moments: Whether `evaluate --shift` leaves out moments of half the video or more, as DCM does.
     """
 
     title: str = "your benchmark"
@@ -74,6 +75,7 @@ class Benchmark:
     usual: UsualSizes = dataclasses.field(default_factory=UsualSizes)
     backbone_values: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict, hash=False)
     is_made_up: bool = False
+    has_long_moments: bool = False
 
     def files(self) -> Mapping[str, PathLike]:
         """Paths under any of "annotations", "features" and "word_vectors", for the `data` keys that are not set."""
@@ -107,6 +109,7 @@ class Demo(Benchmark):
 
 _ACTIVITYNET: dict[str, Any] = {
     "usual": UsualSizes(500, 18, 450, 10_728, 10_984),  # 18 words are the bucket that its average query needs.
+    "has_long_moments": True,
     "backbone_values": {
         "release": {"model.position_period": 116},
         "tan2d": {"model.clips": 64, "model.layers": 4, "model.kernel": 9, "eval.nms": 0.5},

@@ -43,6 +43,14 @@ class CorpusSettings(Settings):
         below=1,
         at_inference=True,
     )
+    split_names: str = key(
+        "data.split_names",
+        "open",
+        "Whether a file such as ood1.json or test_night.csv is a split of that name, or only the usual names count.",
+        choices=("open", "usual"),
+        formerly="usual",
+        at_inference=True,
+    )
     folds: int = key(
         "data.folds",
         0,
@@ -127,7 +135,7 @@ def load_corpus(config: ConfigDict, *, tolerate_missing: bool = False, whole_fil
     path = sources.annotations_path(config)
     if not path.exists():
         raise CaemError(f"There are no annotations at {path}. Check data.annotations.")
-    paths = splits.split_files(path, sources.benchmark_of(config).tests) if path.is_dir() else {"all": path}
+    paths = splits.split_files(path, *_naming(config)) if path.is_dir() else {"all": path}
     duration_files, stored = files.path_list(settings.durations), functools.cache(features.durations)
     read = {
         name: read_annotations(file, duration_files=duration_files, more_durations=stored)
@@ -148,6 +156,10 @@ def load_corpus(config: ConfigDict, *, tolerate_missing: bool = False, whole_fil
         config, {name: queries for name, queries in usable.items() if queries}, path, whole_file
     )
     return Corpus(config, read, by_split, missing, carved, features, scan_features(features, present))
+
+
+def _naming(config: ConfigDict) -> tuple[Sequence[str], bool]:
+    return sources.benchmark_of(config).tests, CorpusSettings.of(config).split_names == "open"
 
 
 def missing_videos_error(features: Features, total: int, absent: Collection[str]) -> CaemError:
@@ -176,7 +188,7 @@ def _arrange(
     settings, carved = CorpusSettings.of(config), []
     if "all" in by_split:
         if any(query.split for query in by_split["all"]):
-            by_split = splits.by_split_column(by_split["all"], path, sources.benchmark_of(config).tests)
+            by_split = splits.by_split_column(by_split["all"], path, *_naming(config))
         elif whole_file:
             return by_split, []
         else:

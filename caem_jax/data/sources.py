@@ -6,7 +6,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from caem_jax import files
-from caem_jax.config import parts
+from caem_jax.config import loading, parts
 from caem_jax.config.keys import Settings, fill, key, read_by
 from caem_jax.data import benchmarks, download
 from caem_jax.errors import CaemError
@@ -84,3 +84,8 @@ def word_vectors_path(config: ConfigDict) -> files.Path:
     if path := Sources.of(config).word_vectors or benchmark_of(config).files().get("word_vectors"):
         return files.absolute(path)
     return download.fetch(benchmarks.GLOVE, _downloads(), "data.word_vectors")
+
+
+def input_paths(config: ConfigDict) -> list[files.Path]:
+    """All that a command with this config may read: what the config names, the downloads, and the demo data."""
+    return [*loading.input_paths(config), _downloads(), files.data_dir() / "caem_cache"]

@@ -1,6 +1,7 @@
 """Finds each split's file in a folder, and carves splits by video where there are none."""
 
 import hashlib
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
@@ -9,6 +10,8 @@ from caem_jax import files
 from caem_jax.errors import CaemError, some_of
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.durations import is_durations_file
+
+logger = logging.getLogger(__name__)
 
 _SUFFIXES = (".json", ".jsonl", ".txt", ".csv", ".tsv")
 # The first pattern that a name holds decides. By custom, ActivityNet Captions' val_2 is its test split.
@@ -22,6 +25,7 @@ _PATTERNS = {
     "test": "test|testing|val_?2",
     "val": "val|val1|valid|validation|dev",
 }
+_OPEN_NAME = re.compile(r"(?:^|_)(test(?:\d|_)\w*|(?:ood|iid)(?:(?:\d|_)\w*)?|novel_\w+)$")
 ORDER = ("train", "val", "test", "test_iid", "test_ood", "test_trivial", "novel_composition", "novel_word")
 Value = TypeVar("Value")
 
@@ -35,36 +39,44 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]+", "_", name.lower())
 
 
-def split_named(name: str, own: Sequence[str] = ()) -> str | None:
-    """The split that a file's name or a cell stands for. `own` are a benchmark's test splits, of any names."""
+def split_named(name: str, own: Sequence[str] = (), open_names: bool = False) -> str | None:
+    """The split that a file's name or a cell stands for. `own` are a benchmark's test splits, of any names.
+
+    With `open_names`, such names as ood1 and test_night are splits of their own.
+    """
+    plain = _plain(name)
     patterns = {split: _plain(split) for split in sorted(own, key=len, reverse=True) if split not in _PATTERNS}
     patterns |= _PATTERNS
-    return next(
-        (split for split, pattern in patterns.items() if re.search(f"(^|_)({pattern})(_|$)", _plain(name))), None
-    )
+    usual = next((split for split, pattern in patterns.items() if re.search(f"(^|_)({pattern})(_|$)", plain)), None)
+    if open_names and usual in (None, "test", "test_iid", "test_ood") and (found := _OPEN_NAME.search(plain)):
+        return usual if re.fullmatch(_PATTERNS.get(usual or "", ""), found[1]) else found[1]
+    return usual
 
 
-def split_files(folder: files.Path, own: Sequence[str] = ()) -> dict[str, files.Path]:
+def split_files(folder: files.Path, own: Sequence[str] = (), open_names: bool = False) -> dict[str, files.Path]:
     found: dict[str, files.Path] = {}
     for path in files.visible_files(folder):
-        if (
-            path.suffix.lower() not in _SUFFIXES
-            or is_durations_file(path)
-            or not (split := split_named(path.stem, own))
-        ):
+        if path.suffix.lower() not in _SUFFIXES or is_durations_file(path):
             continue
-        if found.setdefault(split, path) != path:
+        if not (split := split_named(path.stem, own, open_names)):
+            if open_names and path.suffix.lower() != ".txt":
+                logger.info("%s is no split, and is left out. To make it one, begin its name with test_.", path)
+        elif found.setdefault(split, path) != path:
             raise CaemError(f"{folder}: both {found[split].name} and {path.name} could be {split}. Move one away.")
     if not found:
         held = some_of(path.name for path in files.visible_files(folder)) or "nothing"
         raise CaemError(
             f"{folder} has no split file; it holds {held}. Name one train.csv or train.json, or give a file."
         )
+    if "test" in own and "test" not in found and len(lone := [name for name in found if name.startswith("test_")]) == 1:
+        found["test"] = found.pop(lone[0])
     return in_order(found)
 
 
-def by_split_column(queries: Sequence[Query], path: files.Path, own: Sequence[str] = ()) -> dict[str, list[Query]]:
-    names = {name: split_named(name, own) for name in {query.split for query in queries}}
+def by_split_column(
+    queries: Sequence[Query], path: files.Path, own: Sequence[str] = (), open_names: bool = False
+) -> dict[str, list[Query]]:
+    names = {name: split_named(name, own, open_names) for name in {query.split for query in queries}}
     if unknown := sorted(name for name, split in names.items() if split is None):
         raise CaemError(f"{path}: the split column holds {unknown[0]!r}. Write train, val or test in every row.")
     return in_order({split: [q for q in queries if names[q.split] == split] for split in names.values() if split})

@@ -8,14 +8,16 @@ from typing import Any
 import jax
 
 from caem_jax import devices
-from caem_jax.data.corpus import Corpus, CorpusSettings, load_corpus
-from caem_jax.data.sources import word_vectors_path
+from caem_jax.data.corpus import Corpus, CorpusSettings
+from caem_jax.data.sources import Sources, word_vectors_path
 from caem_jax.data.sums import Sums, running_sums
 from caem_jax.data.vocabulary import Vocabulary
 from caem_jax.data.words import load_text, saved_vocabulary, words_of
 from caem_jax.errors import CaemError, some_of
 from caem_jax.evaluation.evaluator import Evaluator
+from caem_jax.evaluation.provenance import corpus_for, notes_on_data, seen_in_training
 from caem_jax.evaluation.results import Results, evaluate_splits
+from caem_jax.evaluation.shifted_corpus import shifted
 from caem_jax.inference.grounder import require_width, with_inference_overrides
 from caem_jax.inputs.assembly import InputSettings, video_store
 from caem_jax.models.build import Params
@@ -31,19 +33,24 @@ class Reevaluation:
     corpus: Corpus
     evaluator: Evaluator
     params: Params
+    notes: Sequence[str] = ()
+    shift: float = 0.0
 
     @classmethod
-    def open(cls, saved: SavedModel, overrides: Mapping[str, Any]) -> "Reevaluation":
-        saved = with_inference_overrides(saved, overrides)
-        config, trained_on = saved.config, saved.origin.get("fingerprints", {})
+    def open(cls, saved: SavedModel, overrides: Mapping[str, Any], shift: float = 0.0) -> "Reevaluation":
+        """`shift` is the seconds of noise that go in front of each video."""
+        trained_on, saved = Sources.of(saved.config), with_inference_overrides(saved, overrides)
+        if Sources.of(saved.config).annotations != trained_on.annotations and "data.split_names" not in overrides:
+            saved = with_inference_overrides(saved, {"data.split_names": "open"})
+        config = saved.config
         placement = devices.Placement(
             -(-InputSettings.of(config).batch_size // jax.device_count()) * jax.device_count()
         )
-        # A single file is split as in training only if it is the file of training.
-        corpus = load_corpus(config, whole_file=True)
-        if "all" in corpus.splits and corpus.fingerprints()["annotations"] == trained_on.get("annotations"):
-            with corpus.features:
-                corpus = load_corpus(config)
+        corpus = corpus_for(saved, trained_on)
+        notes = notes_on_data(saved, corpus)
+        if shift:
+            corpus = shifted(corpus, shift)
+            notes.append(f"Each video has {shift:g} s of noise in front, as in DCM's test.")
         require_width(saved, corpus.scan.width, corpus.features.location)
         vocabulary = _vocabulary(saved, corpus, reread="data.word_vectors" in overrides)
         (model, params), center = restore_model(saved), CorpusSettings.of(config).center
@@ -58,19 +65,24 @@ class Reevaluation:
             vocabulary,
             placement,
         )
-        return cls(saved, corpus, evaluator, jax.device_put(params, placement.replicated))
+        return cls(saved, corpus, evaluator, jax.device_put(params, placement.replicated), notes, shift)
 
     def splits(self, asked: Sequence[str]) -> list[str]:
         """The asked splits, or else every test split."""
+        known, tests = self.corpus.splits, self.corpus.tests
+        if "test" not in known and len(lone := [split for split in tests if split.startswith("test")]) == 1:
+            asked = [lone[0] if split == "test" else split for split in asked]
         for split in asked:
-            if split not in self.corpus.splits:
-                raise CaemError(f"This data has no split {split!r}. Choose among {', '.join(self.corpus.splits)}.")
-        return list(asked) or self.corpus.tests or [list(self.corpus.splits)[-1]]
+            if split not in known:
+                raise CaemError(f"This data has no split {split!r}. Choose among {', '.join(known)}.")
+            if self.shift and split == "train":
+                raise CaemError("--shift leaves train as it is, for the blind baselines. Choose another split.")
+        return list(asked) or tests or [list(known)[-1]]
 
     def evaluate(self, asked: Sequence[str] = ()) -> Results:
         results = evaluate_splits(self.evaluator, self.params, self.corpus, self.splits(asked))
-        if (name := self.saved.features["name"]) != self.corpus.features.name:
-            results.metrics["notes"].append(f"The model was trained on other features: {name}.")
+        results.metrics["notes"] += self.notes
+        results.metrics.update(seen_in_training(self.saved, self.corpus, results), shift=self.shift)
         if selection := self.saved.origin.get("selection"):
             results.metrics["selection"] = selection
         return results

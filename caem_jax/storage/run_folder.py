@@ -11,10 +11,13 @@ from caem_jax import files
 from caem_jax.config import loading, schema
 from caem_jax.config.flat import flatten
 from caem_jax.errors import CaemError
+from caem_jax.storage.model_folder import load_model
+from caem_jax.storage.output_kinds import MODEL
+from caem_jax.storage.outputs import RUN
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 2 added config keys and fingerprints, which format 1 does without
 _FINGERPRINTS = {"splits": "the split of each video in data.annotations", "code": "the code of your own classes"}
 
 
@@ -45,7 +48,10 @@ class RunFolder:
             raise CaemError(
                 f"{self.path} is not a run folder: it has no config.json. Give a folder that `train` wrote."
             )
-        return files.read_versioned_json(self.config_file, FORMAT_VERSION)
+        stored = files.read_versioned_json(self.config_file, FORMAT_VERSION)
+        if not isinstance(stored.get("fingerprints"), dict):
+            raise CaemError(f"{self.config_file} is damaged or was not written by caem-jax. Restore it from a copy.")
+        return stored
 
     def config(self) -> ConfigDict:
         stored = self._stored()
@@ -55,11 +61,12 @@ class RunFolder:
         return self._stored()["fingerprints"]
 
     def log(self) -> list[dict[str, Any]]:
-        """The log's records, less a line that a kill cut short."""
+        """The log's records, less any line that is cut short or damaged."""
         records = []
-        for line in self.log_file.read_text().splitlines() if self.log_file.exists() else ():
-            with contextlib.suppress(ValueError):
-                records.append(json.loads(line))
+        for line in self.log_file.read_bytes().splitlines() if self.log_file.exists() else ():
+            with contextlib.suppress(ValueError, TypeError):
+                if {"step", "epoch", "split"} <= (record := dict(json.loads(line))).keys():
+                    records.append(record)
         return records
 
     def metrics(self) -> dict[str, Any]:
@@ -72,11 +79,35 @@ class RunFolder:
         """Those with a checkpoint."""
         return sorted(int(entry.name) for entry in self.checkpoints.glob("*") if entry.name.isdecimal())
 
+    def _newest_record(self) -> dict[str, Any]:
+        records = (self.checkpoints / str(step) / "record" / "metadata" for step in reversed(self.steps()))
+        for path in records:
+            with contextlib.suppress(OSError, ValueError):
+                return files.read_json(path)
+        return {}
+
+    def _begun_with(self) -> ConfigDict | None:
+        """The config of the run here, if there is one. Its checkpoints know it even when config.json is gone."""
+        if not RUN.wrote(self.path):
+            return None
+        return self.config() if self.config_file.exists() else loading.from_stored(self._newest_record()["config"])
+
+    def _known_fingerprints(self) -> dict[str, str]:
+        if self.config_file.exists():
+            return self.fingerprints()
+        description = self.assets / "model.json"
+        return files.read_json(description)["origin"]["fingerprints"] if MODEL.wrote(self.assets) else {}
+
+    def has_a_whole_model(self) -> bool:
+        with contextlib.suppress(CaemError):
+            return bool(load_model(self.model))
+        return False
+
     def with_its_former_values(self, config: ConfigDict) -> ConfigDict:
         """A run keeps the behaviour that it began with, where a key's default has changed since."""
-        if not self.path.is_dir() or not self.config_file.exists():
+        if (stored := self._begun_with()) is None:
             return config
-        stored, keys = self.config(), schema.declared_keys().values()
+        keys = schema.declared_keys().values()
         kept = {
             key.name: key.formerly
             for key in keys
@@ -88,10 +119,12 @@ class RunFolder:
         """Raises if the folder belongs to another config, or to other data where fingerprints are given."""
         if self.path.exists() and not self.path.is_dir():
             raise CaemError(f"{self.path} is a file. Give a folder as --workdir.")
-        if not self.config_file.exists():
+        if (stored := self._begun_with()) is None:
             return
-        old, new = (flatten(values.to_dict()) for values in (self.config(), config))
-        changed = [key for key, value in self.fingerprints().items() if (fingerprints or {}).get(key, value) != value]
+        old, new = (flatten(values.to_dict()) for values in (stored, config))
+        changed = [
+            key for key, value in self._known_fingerprints().items() if (fingerprints or {}).get(key, value) != value
+        ]
         if "code" in changed and not self.finished:
             changed.remove("code")
             if self.steps():

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from caem_jax import files
 from caem_jax.errors import CaemError
-from caem_jax.storage.run_folder import RunFolder
+from caem_jax.storage.outputs import RUN, Kind, has_keys
 
 FORMAT_VERSION = 1
+SEEDS = Kind("a folder of seeds", lambda folder: has_keys(folder / "seeds.json"), ("seeds.json",))
 
 
 def seed_folder(parent: files.PathLike, seed: int) -> files.Path:
@@ -28,9 +29,9 @@ class SeedsFolder:
             )
         if self.path.exists() and not self.path.is_dir():
             raise CaemError(f"{self.path} is a file. Give a folder as --workdir.")
-        if SeedsFolder(self.path.parent)._marker.exists() and self.path.name.startswith("seed_"):
+        if SEEDS.wrote(self.path.parent) and self.path.name.startswith("seed_"):
             raise CaemError(f"{self.path} is one seed's run. With --seeds, give {self.path.parent} as --workdir.")
-        if RunFolder(self.path).config_file.exists():
+        if RUN.wrote(self.path):
             raise CaemError(
                 f"{self.path} holds a single run, and --seeds needs a folder for seed_{seeds[0]} and the others. "
                 "Choose a new --workdir, or leave out --seeds to resume that run."
@@ -41,7 +42,7 @@ class SeedsFolder:
         files.write_json(self._marker, {"format_version": FORMAT_VERSION})
 
     def refuse_a_single_run(self) -> None:
-        if self.path.is_dir() and self._marker.exists():
+        if SEEDS.wrote(self.path):
             found = sorted(int(number) for entry in self.path.glob("seed_*") if (number := entry.name[5:]).isdecimal())
             raise CaemError(
                 f"{self.path} holds the runs of several seeds. "

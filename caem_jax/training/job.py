@@ -1,5 +1,6 @@
 """Runs that differ only in their seed, from their first step to their results."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from caem_jax import devices, files
+from caem_jax import devices, files, metrics
 from caem_jax.config.keys import RunSettings
 from caem_jax.data import positions
 from caem_jax.errors import CaemError, Diverged
@@ -19,6 +20,7 @@ from caem_jax.inputs.pipeline import TrainBatches
 from caem_jax.models.build import Params, build_model, param_shapes
 from caem_jax.models.saved import flat_weights
 from caem_jax.readers import predictions
+from caem_jax.storage import outputs
 from caem_jax.storage.model_folder import SavedModel, Sizes, load_model, save_model
 from caem_jax.storage.run_folder import RunFolder
 from caem_jax.training.cadence import Cadence
@@ -49,6 +51,7 @@ class Run(NamedTuple):
 class Hooks(NamedTuple):
     callbacks: Sequence[Callback] = ()
     with_signals: bool = True  # whether SIGTERM and Ctrl-C save before they stop
+    overwrite: bool = False  # whether a stranger's files in the run folder may be replaced
 
 
 NO_HOOKS = Hooks()
@@ -76,6 +79,17 @@ def starting_point(runs: Sequence[Run], sizes: Sizes) -> StartingPoint | None:
     return StartingPoint(source, weights)
 
 
+def _no_better_than_blind(summary: dict[str, Any]) -> str:
+    own = summary["splits"]["val"][metrics.HEADLINE]
+    blind = summary["baselines"]["best fixed window"]["splits"]["val"][metrics.HEADLINE]
+    if own > blind:
+        return ""
+    return (
+        f"With seed {summary['seed']}, the model does no better on val than a fixed window that sees no video "
+        f"({metrics.HEADLINE} is {own:.1f} against {blind:.1f}). It may need more labels or more epochs."
+    )
+
+
 class Job:
     """Runs that differ only in their seed, with the data and the compiled programs that they share."""
 
@@ -89,6 +103,10 @@ class Job:
     ) -> None:
         self._data, self._batches, self._runs, self._start, sizes = data, batches, runs, start, data.sizes
         config, corpus, self._fingerprints = runs[0].config, data.corpus, data.fingerprints()
+        self._origins: dict[int, dict[str, Any]] = {}
+        if start:
+            record = start.weights.record() | {"training_videos": sorted(start.model.training_videos() or ())}
+            self._origins = {run.seed: {"init_from": record} for run in runs}
         where = ", ".join(str(run.folder.path) for run in runs)
         logger.info("Training %s on %s, in %s", RunSettings.of(config).name, devices.describe_devices(), where)
         devices.warn_of_idle_gpu()
@@ -109,9 +127,7 @@ class Job:
         words, features = data.vocabulary, data.corpus.describe_features()
         videos = {split: sorted({q.video for q in queries}) for split, queries in data.corpus.splits.items()}
         origin: dict[str, Any] = {"fingerprints": self._fingerprints, "videos": videos}
-        if self._start:
-            inherited = sorted(self._start.model.training_videos() or ())
-            origin["init_from"] = self._start.weights.record() | {"training_videos": inherited}
+        origin |= self._origins.get(run.seed, {})
         return SavedModel(
             run.config,
             data.sizes,
@@ -125,10 +141,15 @@ class Job:
 
     def begin_folders(self, report: dict[str, Any]) -> None:
         for run in self._runs:
+            outputs.clear(run.folder.path, outputs.RUN)
+            files.remove_leftovers(run.folder.path)
             run.folder.write_config(run.config, self._fingerprints)
             files.write_json(run.folder.path / "check.json", report)
-            if not (run.folder.assets / "model.json").exists():
-                save_model(self._blank_model(run), run.folder.assets)
+            # A resumed run no longer reads the model that it started from, so it keeps what it recorded of that.
+            with contextlib.suppress(CaemError):
+                if init_from := load_model(run.folder.assets).origin.get("init_from"):
+                    self._origins.setdefault(run.seed, {"init_from": init_from})
+            save_model(self._blank_model(run), run.folder.assets, overwrite=True)
 
     def fit_and_score(self, hooks: Hooks) -> dict[int, Outcome]:
         splits, evaluator, trainer = self._data.corpus.splits, self._evaluator, self._trainer
@@ -167,12 +188,12 @@ class Job:
             "devices": devices.describe_devices(),
             "placement": self._feed.name,
         }
+        if note := _no_better_than_blind(summary):
+            logger.warning("%s", note)
+            summary["notes"].append(note)
         kept = results.keep_for_report(evaluator, weights, corpus, scored)
         if devices.is_first_process():
             blank = self._blank_model(Run(seed.config, run))
-            if not self._start:  # A resumed run remembers what it started from.
-                stored = load_model(run.assets).origin
-                blank.origin.update({name: stored[name] for name in ("init_from",) if name in stored})
             origin = blank.origin | {
                 "selection": selection,
                 "notes": summary["notes"],
@@ -181,6 +202,7 @@ class Job:
             save_model(
                 dataclasses.replace(blank, weights=flat_weights(weights), scores=summary["splits"], origin=origin),
                 run.model,
+                overwrite=True,
             )
             results.write_predictions(run, corpus, scored)
             for split, queries in corpus.splits.items():

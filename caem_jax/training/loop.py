@@ -37,6 +37,9 @@ def fit(
         furthest_behind = min(seeds, key=lambda seed: seed.start)
         logs = [stack.enter_context(seed.log_open(with_bar and seed is furthest_behind)) for seed in seeds]
         _Steps(group, seeds, resumed, logs).run(feed, should_stop)
+    # The request may have come during the last validation. Several processes have a watchdog for that.
+    if jax.process_count() == 1 and should_stop(seeds[0].total):
+        raise Stopped("Stopped and saved after the last step. Run the same command to score the run.")
 
 
 class _Steps:

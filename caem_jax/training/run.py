@@ -11,11 +11,12 @@ from caem_jax import devices, files
 from caem_jax.config import loading, schema
 from caem_jax.config.flat import flatten
 from caem_jax.config.keys import RunSettings
-from caem_jax.data import check
-from caem_jax.errors import Diverged
+from caem_jax.data import check, sources
+from caem_jax.errors import CaemError, Diverged
+from caem_jax.storage import outputs
 from caem_jax.storage.checkpoints import wait_for_all_processes
 from caem_jax.storage.run_folder import RunFolder
-from caem_jax.storage.seeds_folder import SeedsFolder
+from caem_jax.storage.seeds_folder import SEEDS, SeedsFolder
 from caem_jax.training.contract import require_shapes
 from caem_jax.training.data import TrainingData
 from caem_jax.training.job import NO_HOOKS, Hooks, Job, Outcome, Run, starting_point
@@ -49,7 +50,10 @@ def train_together(
 ) -> dict[int, Outcome]:
     """As `train_seeds`, with any run folder for each seed."""
     config = loading.with_absolute_paths(loading.with_parts_loaded(config))
+    if parent:
+        outputs.claim(parent.path, SEEDS, overwrite=hooks.overwrite)
     for path in folders.values():
+        outputs.claim(path, outputs.RUN, sources.input_paths(config), hooks.overwrite)
         config = RunFolder(path).with_its_former_values(config)
     runs = [Run(loading.with_overrides(config, {"seed": seed}), RunFolder(path)) for seed, path in folders.items()]
     for run in runs:
@@ -66,9 +70,7 @@ def train_together(
                 if devices.is_first_process():
                     stack.enter_context(run.folder.lock())
                 run.folder.refuse_another_run(run.config, fingerprints)
-                if run.folder.finished:
-                    logger.info("The run in %s has already finished.", run.folder.path)
-            outcomes: dict[int, Outcome] = {run.seed: run.folder.metrics() for run in runs if run.folder.finished}
+            outcomes: dict[int, Outcome] = {run.seed: run.folder.metrics() for run in runs if _is_done(run.folder)}
             if unfinished := [run for run in runs if run.seed not in outcomes]:
                 report = check.check_corpus(data.corpus, data.vocabulary)
                 logger.info("%s", check.describe_check(report))
@@ -82,6 +84,21 @@ def train_together(
             wait_for_all_processes("folders")
             outcomes |= job.fit_and_score(hooks)
     return {seed: outcomes[seed] for seed in folders}
+
+
+def _is_done(folder: RunFolder) -> bool:
+    if not outputs.RUN.wrote(folder.path) or not folder.finished:
+        return False
+    if folder.config_file.exists() and folder.has_a_whole_model():
+        logger.info("The run in %s has already finished.", folder.path)
+        return True
+    if not folder.steps():
+        raise CaemError(
+            f"The run in {folder.path} has finished, but its model is gone or damaged, and so are its checkpoints. "
+            "Restore them from a copy, or train again in a new --workdir."
+        )
+    logger.warning("The finished run in %s is not whole. It is rebuilt from its checkpoint.", folder.path)
+    return False
 
 
 @contextlib.contextmanager
