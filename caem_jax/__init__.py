@@ -16,6 +16,7 @@ with epy.lazy_api_imports(globals()):
     from caem_jax.data.benchmarks import Benchmark
     from caem_jax.encoders.protocols import EncodedSentences, SentenceEncoder
     from caem_jax.errors import CaemError
+    from caem_jax.evaluation.scoring import score_report as score
     from caem_jax.inference.grounder import EncodedVideo, Grounder, Moment
     from caem_jax.inputs.augmentation import Augmentation
     from caem_jax.inputs.tca import Edits, Piece
@@ -25,6 +26,7 @@ with epy.lazy_api_imports(globals()):
     from caem_jax.models.matcher import Matcher
     from caem_jax.models.terms import Forward, Loss
     from caem_jax.report.page import write_report
+    from caem_jax.search.library import Match, VideoLibrary
     from caem_jax.spans import span_iou
     from caem_jax.training.callbacks import LogRow, StopTraining
     from caem_jax.training.contract import check_backbone
@@ -34,6 +36,8 @@ __all__ = [  # noqa: RUF022
     "Grounder",
     "Moment",
     "EncodedVideo",
+    "VideoLibrary",
+    "Match",
     "CaemError",
     # Training and scoring
     "load_config",
@@ -41,6 +45,7 @@ __all__ = [  # noqa: RUF022
     "train_seeds",
     "sweep",
     "evaluate",
+    "score",
     "write_report",
     "Result",
     "LogRow",

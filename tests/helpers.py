@@ -48,6 +48,11 @@ def read_lines(path):
     return [json.loads(line) for line in pathlib.Path(path).read_text().splitlines()]
 
 
+def contents(folder):
+    paths = (path for path in folder.rglob("*") if path.is_file() and not path.name.endswith(".lock"))
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
 def json_lines(*records):
     return "".join(json.dumps(record) + "\n" for record in records)
 

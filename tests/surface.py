@@ -75,20 +75,28 @@ def names():
     return found
 
 
-def flags():
-    found = {}
+def _every_flag():
     for command in COMMANDS:
         parser = arguments.Parser(command, "")
         importlib.import_module(f"caem_jax.commands.{command.replace('import', 'import_')}").define(parser)
         for name in parser._flags:
-            flag = parser._flags[name]
-            found[f"{command} --{name}"] = {
-                "type": type(flag).__name__,
-                "default": flag.default,
-                "required": name in parser._required,
-                "choices": getattr(flag.parser, "enum_values", None) or [],
-            }
-    return found
+            yield f"{command} --{name}", parser._flags[name], name in parser._required
+
+
+def text_flags():
+    return {name for name, flag, _ in _every_flag() if flag.flag_type().endswith("string")}
+
+
+def flags():
+    return {
+        name: {
+            "type": type(flag).__name__,
+            "default": flag.default,
+            "required": is_required,
+            "choices": getattr(flag.parser, "enum_values", None) or [],
+        }
+        for name, flag, is_required in _every_flag()
+    }
 
 
 def configs():

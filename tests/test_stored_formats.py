@@ -47,6 +47,23 @@ def test_a_format_1_run_exports_reports_and_resumes(caem, run, tmp_path):
     assert read_json(run / "metrics.json")["splits"]["test"] == pytest.approx(stored["splits"]["test"], abs=0.01)
 
 
+def test_an_export_brings_format_1_to_format_2(caem, run, tmp_path):
+    caem("export", f"--model={run}", f"--output={tmp_path / 'new'}")
+    old, new = load_model(FORMAT_1 / "model"), load_model(tmp_path / "new")
+    np.testing.assert_equal((new.weights, new.words, new.word_vectors), (old.weights, old.words, old.word_vectors))
+    assert new.config == old.config and read_json(tmp_path / "new/model.json")["checksums"]
+    assert old.training_videos() is None
+    assert new.training_videos() == {line["vid"] for line in read_lines(run / "truth/train.jsonl")}
+
+
+def test_format_2_answers_as_it_did():
+    moments = Grounder.load(FIXTURES / "format_2" / "model").ground(
+        np.load(FORMAT_1 / "features" / "v0.npy"), "a person sits", duration=10
+    )
+    expected = [list(moment.values()) for moment in read_json(FIXTURES / "format_2" / "answer.json")]
+    np.testing.assert_allclose(moments, expected, atol=1e-4)
+
+
 def test_a_newer_run_folder_is_refused(caem, run, tmp_path):
-    (run / "config.json").write_text(json.dumps(read_json(run / "config.json") | {"format_version": 2}))
-    assert "has format 2" in caem("report", run, f"--output={tmp_path / 'report'}", status=2).err
+    (run / "config.json").write_text(json.dumps(read_json(run / "config.json") | {"format_version": 99}))
+    assert "has format 99" in caem("report", run, f"--output={tmp_path / 'report'}", status=2).err

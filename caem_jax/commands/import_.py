@@ -13,6 +13,7 @@ def define(parser: Parser) -> None:
 
 def run(args: Arguments) -> None:
     from caem_jax.data import splits
+    from caem_jax.data.corpus import CorpusSettings
     from caem_jax.data.sources import Sources, input_paths
     from caem_jax.data.words import words_of
     from caem_jax.export.pytorch import import_torch
@@ -23,8 +24,10 @@ def run(args: Arguments) -> None:
     config, words = args.config(), set()
     output = args.claim(args.flags.output, MODEL, [args.flags.checkpoint, *input_paths(config)])
     if annotations := Sources.of(config).annotations:  # Optional: their words are then covered too, however rare.
-        path = files.absolute(annotations)
+        path, layout = files.absolute(annotations), CorpusSettings.of(config)
         for file in splits.split_files(path).values() if path.is_dir() else [path]:
-            words |= words_of(query.sentence for query in read_annotations(file).queries)
+            words |= words_of(
+                query.sentence for query in read_annotations(file, fields=layout.fields, unit=layout.unit).queries
+            )
     save_model(import_torch(args.flags.checkpoint, config, words), output, args.flags.overwrite)
     print(args.flags.output)

@@ -33,7 +33,8 @@ def messages_to_stderr(verbose: bool = False) -> Iterator[None]:
         logger.setLevel(logging.INFO if verbose or logger is own else logging.CRITICAL)
         logger.propagate = False
     try:
-        with logging_redirect_tqdm(loggers), warnings.catch_warnings():
+        # On a terminal, a message must not tear a progress bar.
+        with logging_redirect_tqdm(loggers if sys.stderr.isatty() else []), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: own.warning("%s", message)
             yield
     finally:

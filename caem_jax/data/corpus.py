@@ -14,6 +14,7 @@ from caem_jax.config.keys import Settings, key
 from caem_jax.data import sources, splits
 from caem_jax.data.scan import Scan, scan_features
 from caem_jax.errors import CaemError, some_of
+from caem_jax.readers import documents
 from caem_jax.readers.annotations import Annotations, Query, read_annotations
 from caem_jax.readers.features import Features
 
@@ -23,6 +24,24 @@ logger = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CorpusSettings(Settings):
     durations: str = key("data.durations", "", "Tables of videos' durations, joined by commas.", **sources.DATA_FILE)
+    fields: str = key(
+        "data.fields",
+        "",
+        "Where each value lies in the annotations, as in video=vid_name,query=desc,start=ts[0],end=ts[1].",
+        at_inference=True,
+    )
+    unit: str = key(
+        "data.unit",
+        "",
+        "The unit of the annotations' times: seconds, ms, percent, fraction or frames:RATE.",
+        at_inference=True,
+    )
+    feature_arrays: str = key(
+        "data.feature_arrays", "", "Which of a video's named arrays to use, as in rgb or rgb,flow.", at_inference=True
+    )
+    transpose_features: bool = key(
+        "data.transpose_features", False, "Whether the features are stored as [width, time].", at_inference=True
+    )
     skip_missing: bool = key(
         "data.skip_missing", False, "Go on without the queries whose video has no features.", at_inference=True
     )
@@ -131,21 +150,28 @@ class Corpus:
 
 def load_corpus(config: ConfigDict, *, tolerate_missing: bool = False, whole_file: bool = False) -> Corpus:
     """Reads and checks everything but the word vectors. `whole_file` leaves a single file unsplit, as "all"."""
-    settings, features = CorpusSettings.of(config), Features(sources.feature_paths(config))
+    settings = CorpusSettings.of(config)
+    features = Features(
+        sources.feature_paths(config), arrays=settings.feature_arrays, transpose=settings.transpose_features
+    )
     path = sources.annotations_path(config)
     if not path.exists():
         raise CaemError(f"There are no annotations at {path}. Check data.annotations.")
-    paths = splits.split_files(path, *_naming(config)) if path.is_dir() else {"all": path}
+    has_split_files = path.is_dir() and not documents.per_video_files(path)
+    paths = splits.split_files(path, *_naming(config)) if has_split_files else {"all": path}
     duration_files, stored = files.path_list(settings.durations), functools.cache(features.durations)
     read = {
-        name: read_annotations(file, duration_files=duration_files, more_durations=stored)
+        name: read_annotations(
+            file, duration_files=duration_files, more_durations=stored, fields=settings.fields, unit=settings.unit
+        )
         for name, file in paths.items()
     }
 
     videos = {query.video for file in read.values() for query in file.queries}
     present = {video for video in videos if video in features}
     if len(present) < len(videos) and not (present and (settings.skip_missing or tolerate_missing)):
-        raise missing_videos_error(features, len(videos), videos - present)
+        error = missing_videos_error(features, len(videos), videos - present)
+        raise CaemError(" ".join([str(error), *(note for file in read.values() for note in file.notes)]))
     usable = {name: [query for query in file.queries if query.video in present] for name, file in read.items()}
     missing = {name: [query for query in file.queries if query.video not in present] for name, file in read.items()}
     for name, queries in usable.items():

@@ -41,7 +41,7 @@ def _is_state_dict(path: files.Path) -> bool:
 
 def evaluation_files(folder: files.Path) -> list[files.Path]:
     """The predictions that belong to the metrics.json in a folder."""
-    metrics = files.read_json(folder / "metrics.json")
+    metrics = json.loads((folder / "metrics.json").read_bytes())
     unlabelled = (note.partition(" has no labels")[0] for note in metrics["notes"] if " has no labels" in note)
     names = {f"{split}.jsonl" for split in (*metrics["splits"], *unlabelled)}
     return [path for path in folder.glob("predictions/*.jsonl") if path.name in names]

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import json
 import os
+import re
 from collections.abc import Callable, Iterable
 
 from caem_jax import files
@@ -32,7 +34,7 @@ class Kind:
 
 def has_keys(path: files.Path, *names: str) -> bool:
     """Whether it is one of our versioned JSON files, with these keys. It may raise if it is not."""
-    return {"format_version", *names} <= set(files.read_json(path))
+    return {"format_version", *names} <= set(json.loads(path.read_bytes()))
 
 
 def _is_run(folder: files.Path) -> bool:
@@ -42,6 +44,25 @@ def _is_run(folder: files.Path) -> bool:
 
 
 RUN = Kind("a run", _is_run, RUN_ENTRIES)
+
+
+def resolved(path: files.PathLike) -> files.Path:
+    return files.absolute(path if files.is_remote(path) else os.path.realpath(files.absolute(path)))
+
+
+def _remove(path: files.Path) -> None:
+    if path.is_dir() and not os.path.islink(path):
+        path.rmtree()
+    else:
+        path.unlink(missing_ok=True)
+
+
+def remove_leftovers(folder: files.Path) -> None:
+    """What a killed writer left in a run's folder. Call it only while holding the run's lock."""
+    for place in (folder, folder / "predictions", folder / "truth", folder / "model", folder / "assets"):
+        for path in list(place.iterdir()) if place.is_dir() else ():
+            if re.fullmatch(r"\..+\.[0-9a-f]{8}\.(partial|old)", path.name):
+                _remove(path)
 
 
 def _holds_something(path: files.Path) -> bool:
@@ -63,8 +84,8 @@ def _parents(path: files.Path) -> list[files.Path]:
 
 
 def _refuse_inputs(written: list[files.Path], inputs: Iterable[files.PathLike], is_ours: bool) -> None:
-    for source in map(files.resolved, inputs):
-        for path in map(files.resolved, written):
+    for source in map(resolved, inputs):
+        for path in map(resolved, written):
             if _is_within(source, path) or (not is_ours and path.exists() and _is_within(path, source)):
                 raise CaemError(
                     f"Writing {path} would replace an input of this command, {source}. Choose another place to write."
@@ -85,7 +106,7 @@ def claim(
     output: files.PathLike, kind: Kind, inputs: Iterable[files.PathLike] = (), overwrite: bool = False
 ) -> files.Path:
     """Call it before the work. It returns where to write, which for a link is the link's target."""
-    target = files.resolved(output)
+    target = resolved(output)
     if not kind.entries and target.is_dir():
         raise CaemError(f"{target} is a folder. Give the name of a file to write.")
     if kind.entries and target.exists() and not target.is_dir():
@@ -109,4 +130,4 @@ def claim(
 def clear(folder: files.Path, kind: Kind) -> None:
     """After `claim` with `overwrite`: removes a stranger's entries, for a command that would otherwise read them."""
     for path in () if kind.wrote(folder) else (folder / entry for entry in kind.entries):
-        files.remove(path)
+        _remove(path)

@@ -83,7 +83,7 @@ class RunFolder:
         records = (self.checkpoints / str(step) / "record" / "metadata" for step in reversed(self.steps()))
         for path in records:
             with contextlib.suppress(OSError, ValueError):
-                return files.read_json(path)
+                return json.loads(path.read_bytes())
         return {}
 
     def _begun_with(self) -> ConfigDict | None:
@@ -96,7 +96,7 @@ class RunFolder:
         if self.config_file.exists():
             return self.fingerprints()
         description = self.assets / "model.json"
-        return files.read_json(description)["origin"]["fingerprints"] if MODEL.wrote(self.assets) else {}
+        return json.loads(description.read_bytes())["origin"]["fingerprints"] if MODEL.wrote(self.assets) else {}
 
     def has_a_whole_model(self) -> bool:
         with contextlib.suppress(CaemError):

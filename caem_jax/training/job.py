@@ -142,7 +142,7 @@ class Job:
     def begin_folders(self, report: dict[str, Any]) -> None:
         for run in self._runs:
             outputs.clear(run.folder.path, outputs.RUN)
-            files.remove_leftovers(run.folder.path)
+            outputs.remove_leftovers(run.folder.path)
             run.folder.write_config(run.config, self._fingerprints)
             files.write_json(run.folder.path / "check.json", report)
             # A resumed run no longer reads the model that it started from, so it keeps what it recorded of that.
