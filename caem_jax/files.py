@@ -4,7 +4,9 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
+import socket
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -95,17 +97,46 @@ def digest(value: Any) -> str:
     return digest_bytes(json.dumps(value, sort_keys=True).encode())
 
 
+def resolved(path: PathLike) -> Path:
+    """With every link followed, so that writing replaces a link's target and not the link."""
+    return absolute(path if is_remote(path) else os.path.realpath(absolute(path)))
+
+
+def _machine() -> str:
+    return digest(socket.gethostname())[:8]
+
+
+def writer_of(path: Path) -> tuple[str, int] | None:
+    """The machine and the process that a half-written file is named after. Format 1's names have neither."""
+    found = re.fullmatch(r"\..+\.(?:([0-9a-f]{8})-(\d{1,9})-)?[0-9a-f]{8}\.(?:partial|old)", path.name)
+    return (found[1] or "", int(found[2] or 0)) if found else None
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """Half-written files whose process has died. Another machine's processes cannot be asked."""
+    for path in () if is_remote(folder) else list(folder.glob(".*.partial")):
+        try:
+            if (writer := writer_of(path)) and writer[0] == _machine():
+                os.kill(writer[1], 0)
+        except ProcessLookupError:
+            with contextlib.suppress(OSError):  # Another process may be removing it too.
+                (shutil.rmtree if path.is_dir() else os.unlink)(path)
+        except PermissionError:
+            pass  # It lives, under another user.
+
+
 def _beside(path: Path, purpose: str) -> Path:
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.{purpose}")
+    return path.with_name(f".{path.name[:50]}.{_machine()}-{os.getpid()}-{uuid.uuid4().hex[:8]}.{purpose}")
 
 
 @contextlib.contextmanager
 def atomic_file(path: PathLike) -> Iterator[Path]:
     """Yields a path to write. It becomes `path` when the block ends well, and is removed otherwise."""
-    target = absolute(path)
+    target = resolved(path)
     if target.is_dir():
         raise CaemError(f"{target} is a folder. Give the name of a file to write.")
     target.parent.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned(target.parent)
     partial = _beside(target, "partial")
     try:
         yield partial
@@ -136,13 +167,14 @@ def atomic_local_file(path: PathLike) -> Iterator[str]:
 @contextlib.contextmanager
 def atomic_folder(path: PathLike) -> Iterator[Path]:
     """As `atomic_file`, for a folder. A bucket cannot rename one, so there files go in place."""
-    target = absolute(path)
+    target = resolved(path)
     if is_remote(target):
         target.mkdir(parents=True, exist_ok=True)
         yield target
         return
     partial, old = _beside(target, "partial"), _beside(target, "old")
     partial.mkdir(parents=True)
+    _remove_abandoned(target.parent)
     try:
         yield partial
         if target.exists():

@@ -4,6 +4,8 @@ import os
 import pkgutil
 import shutil
 import signal
+import subprocess
+import sys
 
 import pytest
 import surface
@@ -25,29 +27,27 @@ WRITERS = {
     },
     "import --output": ("import --checkpoint=w.pkl --config=charades_cd:release --output={out}", "model.json"),
 }
-NOT_OUTPUTS = set(
-    [
-        "annotations",
-        "baseline",
-        "checkpoint",
-        "config",
-        "coordinator",
-        "durations",
-        "encoder",
-        "features",
-        "grid",
-        "model",
-        "predictions",
-        "queries",
-        "query",
-        "seeds",
-        "split",
-        "topology",
-        "video",
-        "video_id",
-        "videos",
-    ]
-)
+NOT_OUTPUTS = {
+    "annotations",
+    "baseline",
+    "checkpoint",
+    "config",
+    "coordinator",
+    "durations",
+    "encoder",
+    "features",
+    "grid",
+    "model",
+    "predictions",
+    "queries",
+    "query",
+    "seeds",
+    "split",
+    "topology",
+    "video",
+    "video_id",
+    "videos",
+}
 
 
 @pytest.fixture
@@ -190,3 +190,15 @@ def test_a_library_call_writes_through_a_link(tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "target")
     files.write_text(tmp_path / "link", "new")
     assert (tmp_path / "link").is_symlink() and (tmp_path / "target").read_text() == "new"
+
+
+def test_the_next_write_removes_what_a_killed_writer_left(tmp_path):
+    program = (
+        "import os, sys; from caem_jax import files\nwith files.atomic_file(sys.argv[1]) as p: p.touch(); os._exit(9)"
+    )
+    assert subprocess.run([sys.executable, "-c", program, tmp_path / "a"]).returncode == 9
+    assert len(list(tmp_path.iterdir())) == 1
+    with files.atomic_file(tmp_path / "b") as alive:
+        alive.touch()
+        files.write_text(tmp_path / "c", "")
+    assert set(contents(tmp_path)) == {"b", "c"}

@@ -15,7 +15,7 @@ from caem_jax.config import loading
 from caem_jax.errors import CaemError
 from caem_jax.storage import tensors
 from caem_jax.storage.output_kinds import MODEL, MODEL_FILES
-from caem_jax.storage.outputs import RUN, resolved
+from caem_jax.storage.outputs import RUN
 
 FORMAT_VERSION = 2  # 2 added checksums, and the videos of each split
 _REMEDY = "Copy or export it again. For a run, its train command rebuilds it."
@@ -53,7 +53,7 @@ class SavedModel:
 
 def save_model(model: SavedModel, folder: files.PathLike, overwrite: bool = False) -> None:
     """Other files in the folder stay. `overwrite` lets it replace files of these names that are not a model of ours."""
-    target = resolved(folder)
+    target = files.resolved(folder)
     present = {entry.name for entry in target.iterdir()} if target.is_dir() else set()
     is_alone = present <= set(MODEL_FILES)
     if (target.exists() and not target.is_dir()) or (present and not overwrite and not MODEL.wrote(target)):

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import re
 from collections.abc import Callable, Iterable
 
 from caem_jax import files
@@ -46,10 +45,6 @@ def _is_run(folder: files.Path) -> bool:
 RUN = Kind("a run", _is_run, RUN_ENTRIES)
 
 
-def resolved(path: files.PathLike) -> files.Path:
-    return files.absolute(path if files.is_remote(path) else os.path.realpath(files.absolute(path)))
-
-
 def _remove(path: files.Path) -> None:
     if path.is_dir() and not os.path.islink(path):
         path.rmtree()
@@ -57,11 +52,11 @@ def _remove(path: files.Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def remove_leftovers(folder: files.Path) -> None:
+def remove_leftovers(run: files.Path) -> None:
     """What a killed writer left in a run's folder. Call it only while holding the run's lock."""
-    for place in (folder, folder / "predictions", folder / "truth", folder / "model", folder / "assets"):
-        for path in list(place.iterdir()) if place.is_dir() else ():
-            if re.fullmatch(r"\..+\.[0-9a-f]{8}\.(partial|old)", path.name):
+    for folder in (run, run / "predictions", run / "truth", run / "model", run / "assets"):
+        for path in [*folder.glob(".*.partial"), *folder.glob(".*.old")]:
+            if files.writer_of(path):
                 _remove(path)
 
 
@@ -84,8 +79,8 @@ def _parents(path: files.Path) -> list[files.Path]:
 
 
 def _refuse_inputs(written: list[files.Path], inputs: Iterable[files.PathLike], is_ours: bool) -> None:
-    for source in map(resolved, inputs):
-        for path in map(resolved, written):
+    for source in map(files.resolved, inputs):
+        for path in map(files.resolved, written):
             if _is_within(source, path) or (not is_ours and path.exists() and _is_within(path, source)):
                 raise CaemError(
                     f"Writing {path} would replace an input of this command, {source}. Choose another place to write."
@@ -106,7 +101,7 @@ def claim(
     output: files.PathLike, kind: Kind, inputs: Iterable[files.PathLike] = (), overwrite: bool = False
 ) -> files.Path:
     """Call it before the work. It returns where to write, which for a link is the link's target."""
-    target = resolved(output)
+    target = files.resolved(output)
     if not kind.entries and target.is_dir():
         raise CaemError(f"{target} is a folder. Give the name of a file to write.")
     if kind.entries and target.exists() and not target.is_dir():
