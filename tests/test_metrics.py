@@ -89,3 +89,16 @@ def test_balanced_recall_counts_a_rare_position_more():
     density[0, 6] = 2  # weights 1/2 and, at the cap, 4
     scored = validation_scores(np.array([[[60.0, 90, 1]]] * 2), queries, density)
     assert scored["R@1,IoU=0.5"] == 50 and scored["balanced_recall"] == pytest.approx(100 * 4 / 4.5)
+
+
+def test_average_precision_by_hand():
+    # By score: a hit, a repeat of it, a miss, and a span with IoU 0.5 on the other window. Precision is 1, then 2/4.
+    spans = np.array([[[20, 25, 0.1], [0, 10, 0.9], [0, 10, 0.8], [50, 60, 0.7], [np.nan] * 3]])
+    assert metrics.average_precision(spans, [[(0, 10), (20, 30)]]).tolist() == [[75] + [50] * 9]
+
+
+def test_average_precision_takes_the_first_ten_and_is_monotone():
+    miss = [90, 99, 1.0]
+    late = np.array([[miss] * 10 + [[0, 10, 2]], [miss, [0, 10, 0.5], [20, 30, 0.4]] + [[np.nan] * 3] * 8])
+    precision = metrics.average_precision(late, [[(0, 10)], [(0, 10), (20, 30)]])
+    assert precision[:, 0] == pytest.approx([0, 200 / 3])

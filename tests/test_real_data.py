@@ -8,6 +8,7 @@ import pytest
 from caem_jax import files
 from caem_jax.data import benchmarks, download, splits
 from caem_jax.evaluation.evaluator import blind_baselines
+from caem_jax.evaluation.scoring import score_report
 from caem_jax.readers.annotations import read_annotations
 from caem_jax.readers.durations import read_durations
 from caem_jax.readers.features import Features
@@ -29,6 +30,7 @@ def test_counts(real_data, name):
     read = [read_annotations(path) for path in splits.split_files(files.Path(real_data / name)).values()]
     assert [(len(file.queries) + len(file.dropped), len(file.dropped)) for file in read] == COUNTS[name]
     assert all(query.duration > 0 for file in read for query in file.queries)
+    assert not any(file.notes for file in read)
     assert name != "charades_cd" or len(read[0].clipped) == 1_652
 
 
@@ -93,3 +95,41 @@ def test_pinned_checksums_are_the_published_files(real_data, name):
     for remote in (remote for remote in benchmarks.BENCHMARKS[name].annotations if remote.sha256):
         path = real_data / name.replace("anet", "activitynet") / remote.url.rsplit("/", 1)[1]
         assert download.checksum(remote, files.Path(path)) == remote.sha256
+
+
+def test_cbps_published_figures(real_data):
+    truth, predictions = real_data / "charades_sta" / "charades_sta_test.txt", real_data / "predictions"
+    result = score_report(truth, predictions / "cbp_charades_sta_test.json", clip=False)
+    names = [*(f"R@1,IoU={iou}" for iou in (0.3, 0.5, 0.7)), "mIoU"]
+    assert [result[name] for name in names] == pytest.approx([53.41, 36.21, 17.98, 35.70], abs=0.005)
+    assert result["notes"] == []
+    timechat = score_report(truth, predictions / "timechat_charades_sta_500.json")
+    assert (timechat["n"], timechat["missing"], timechat["unused"]) == (3720, 3720 - 220, 0)
+
+
+def test_the_official_qvhighlights_figures(real_data):
+    folder = real_data / "qvhighlights"
+    official = json.loads((folder / "sample_val_preds_metrics_raw.json").read_text())
+    result = score_report(folder / "highlight_val_release.jsonl", folder / "sample_val_preds.jsonl", inclusive=True)
+    assert result["mAP_by_threshold"] | {"average": result["mAP"]} == pytest.approx(
+        official["full"]["MR-mAP"], abs=0.01
+    )
+    for length, scores in (result["by_length"] | {"full": result}).items():
+        theirs = [official[length]["MR-mAP"]["average"], *(official[length]["MR-R1"][iou] for iou in ("0.5", "0.7"))]
+        assert [scores[name] for name in ("mAP", "R@1,IoU=0.5", "R@1,IoU=0.7")] == pytest.approx(theirs, abs=0.01)
+    assert result["notes"] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "first"),
+    [
+        ("tvr_val.jsonl", 300, (16.48, 33.87)),
+        ("didemo_test.json", 300, (20, 25)),
+        ("ego4d_nlq_val.json", 236, (28.60389, 29.013)),
+        ("epic_100_validation.csv", 300, (0, 1.89)),
+    ],
+)
+def test_other_benchmarks_need_no_flag_and_raise_no_doubt(real_data, name, count, first):
+    read = read_annotations(real_data / "samples" / name)
+    assert (len(read.queries), read.queries[0].windows[0]) == (count, first)
+    assert all("It is read as" in note for note in read.notes)

@@ -11,9 +11,10 @@ from helpers import TINY, flags, read_json
 from caem_jax.experiments.studies import STUDIES
 from caem_jax.experiments.sweep import plan
 from caem_jax.report import comparisons, curves
+from caem_jax.report.page import write_report
 from caem_jax.report.paper import paper_rows
 from caem_jax.report.runs import load_groups
-from caem_jax.report.tables import Estimate, Table
+from caem_jax.report.tables import Estimate, Table, with_best_marked
 
 HOSTILE = "=<script>a_b & 50% | $x$ \\input"
 
@@ -72,7 +73,7 @@ def test_a_label_names_only_what_is_unusual(copy_run):
 def test_text_stays_text_in_every_format():
     table = Table("t", "title", ["name", "score"], [[HOSTILE, Estimate(-1.0, 0.5)]], [])
     assert r"=\<script\>a_b \& 50% \| \$x\$ \\input" in table.markdown()
-    assert r"a\_b \& 50\% \textbar{} \$x\$ \textbackslash{}input & -1.0 $\pm$ 0.5" in table.latex()
+    assert r"a\_b \& 50\% \textbar{} \$x\$ \textbackslash{}input & $-$1.0 $\pm$ 0.5" in table.latex()
     assert list(csv.reader(io.StringIO(table.csv()))) == [["name", "score", "score sd"], ["'" + HOSTILE, "-1.0", "0.5"]]
 
 
@@ -120,3 +121,96 @@ def test_the_page_stands_alone_in_a_browser(tiny_run, tmp_path):
         [*command, (tmp_path / "alone.html").as_uri()], capture_output=True, text=True, timeout=120
     ).stdout
     assert "<title>drawn 7 of 7, fetched 0</title>" in page and "blind: whole video" in page
+
+
+def edit(path, change):
+    change(content := read_json(path))
+    path.write_text(json.dumps(content))
+
+
+def test_latex_uses_booktabs_groups_columns_and_marks_the_best():
+    rows = with_best_marked(
+        [["a", Estimate(1), Estimate(2.01)], ["b", Estimate(3), Estimate(2.04)], ["c", "", Estimate(0)]], [1, 2]
+    )
+    latex = Table("t", "title", ["method", "test\nR", "test\nmIoU"], rows, []).latex()
+    assert r"a & 1.0 & \textbf{2.0} \\" in latex and r"b & \textbf{3.0} & \textbf{2.0} \\" in latex
+    assert all(part in latex for part in (r"\toprule", r"\multicolumn{2}{c}{test}", r"\cmidrule(lr){2-3}"))
+
+
+def test_files_stand_beside_runs_under_the_users_names(caem, tiny_run, tmp_path):
+    theirs = ",".join(str(tiny_run / "predictions" / f"{split}.jsonl") for split in ("test_iid", "test_ood"))
+    rows = [f"--row=λ=0 {HOSTILE}={theirs}", f"--row=Ours={tiny_run}"]
+    options = ["--columns=mIoU,R1@0.3", "--splits=test_ood,test_iid", "--baseline=Ours", f"--output={tmp_path}"]
+    assert "+0.0 [+0.0, +0.0] | 1.000" in caem("report", *rows, *options).out
+    header, first, second = csv.reader(io.StringIO((tmp_path / "tables" / "demo_compact.csv").read_text()))
+    assert header == ["method", "test_ood mIoU", "test_ood R@1,IoU=0.3", "test_iid mIoU", "test_iid R@1,IoU=0.3"]
+    assert (first[0], second[0]) == (f"λ=0 {HOSTILE}", "Ours") and first[1:] == second[1:]
+    assert float(first[1]) == pytest.approx(
+        read_json(tiny_run / "metrics.json")["splits"]["test_ood"]["mIoU"], abs=1e-3
+    )
+    for figure in (tmp_path / "figures").glob("*.pdf"):
+        assert b"/MediaBox [ 0 0 234 " in figure.read_bytes()  # 3.25 inches
+    if shutil.which("pdflatex"):
+        tables = "".join(path.read_text() for path in (tmp_path / "tables").glob("*.tex"))
+        preamble = r"\documentclass[twocolumn]{article}\usepackage{booktabs,graphicx}\begin{document}"
+        (tmp_path / "paper.tex").write_text(preamble + tables + r"\end{document}")
+        subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, check=True, capture_output=True)
+
+
+@pytest.fixture
+def files_only(write):
+    truth = write("mine/test.csv", "video,start,end,query,duration\na,0,10,x,50\nb,0,10,y,50\n")
+    return truth, [
+        write(f"{name}.csv", f"video,start,end\na,0,{end}\nb,0,{end}\n") for name, end in (("p", 4), ("q", 8))
+    ]
+
+
+def test_redoing_a_report_leaves_none_of_the_old_one_and_touches_nothing_else(files_only, write, tmp_path):
+    (truth, paths), output = files_only, tmp_path / "report"
+    write("report/index.html", "<title>caem-jax report</title><h2>demo</h2>")  # as the first release wrote it
+    old, own = (
+        write("report/figures/demo_phi.png", ""),
+        [write(f"report/{n}", "mine") for n in ("tables/demo_mine.csv", "a")],
+    )
+    tables, _ = write_report([], output, rows={"seeds": paths, "one": paths[0]}, annotations=truth, train=truth)
+    assert str(tables[0].rows[0][-2]) == "60.0 ± 28.3" and "mine_audit" in [table.name for table in tables]
+    write_report(paths[0], output, annotations=truth)
+    assert sorted(path.name for path in output.glob("tables/*.csv")) == ["demo_mine.csv", "mine_scores.csv"]
+    assert not old.exists() and all(path.read_text() == "mine" for path in own)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [("--columns=R1@0.9", "Choose --columns among"), ("--splits=ood", "among test"), ("--row=a=nowhere", "NAME=PATH")],
+)
+def test_a_wrong_choice_is_refused_before_anything_is_written(caem, files_only, tmp_path, flag, message):
+    truth, paths = files_only
+    assert message in caem("report", *paths, f"--annotations={truth}", flag, f"--output={tmp_path / 'r'}", status=2).err
+    assert "--annotations" in caem("report", *paths, f"--output={tmp_path / 'r'}", status=2).err
+    assert not (tmp_path / "r").exists()
+
+
+@pytest.mark.parametrize("name", ["config.json", "metrics.json", "truth/test_ood.jsonl", "predictions/test_ood.jsonl"])
+def test_one_unreadable_run_is_left_out(copy_run, name):
+    good, bad = copy_run(), copy_run(seed=1)
+    (bad / name).write_bytes((bad / name).read_bytes()[:50])
+    (group,), (warning,) = load_groups([good, bad])
+    assert len(group.runs) == 1 and f"{bad} cannot be read" in warning
+
+
+def test_a_report_needs_none_of_a_users_classes_and_survives_cut_examples(caem, copy_run, tmp_path):
+    def own_parts(config):
+        config["data"]["benchmark"], config["model"]["backbone"] = "/x/my.py:Kitchen", "/x/my.py:Net"
+
+    def more_scores(metrics):
+        metrics["splits"]["test_ood (unseen)"] = metrics["splits"]["test_ood"]
+        metrics["baselines"]["zero-shot"] = {"splits": {"test_ood": metrics["splits"]["test_ood"]}}
+
+    for run in (runs := [copy_run(), copy_run(seed=1)]):
+        edit(run / "config.json", own_parts), edit(run / "metrics.json", more_scores)
+        (run / "examples.json").write_text('{"cells": [')
+    edit(runs[1] / "config.json", lambda c: (c.update(options={"depth": 3}), c["fingerprints"].update(code="c0de")))
+    output = caem("report", *runs, f"--output={tmp_path / 'report'}")
+    assert "examples.json cannot be read" in output.err and "| test_ood | zero-shot |" in output.out
+    assert "demo, options.depth=3 |" in output.out and "/x/my.py" not in output.out
+    assert (tmp_path / "report" / "tables" / "Kitchen_scores.tex").exists()

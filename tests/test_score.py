@@ -2,8 +2,11 @@ import json
 import subprocess
 import sys
 
+import layout_writers
 import pytest
 from helpers import json_lines
+
+from caem_jax.evaluation.scoring import score_report
 
 SENTENCES = ["a man sits", "the dog runs away", "someone opens a door", "lights go out"]
 TRUTH = [
@@ -19,10 +22,15 @@ def right(n, *keys):
 
 @pytest.fixture
 def score(caem, write):
-    def run(*files, truth=TRUTH, status=0):
+    def run(*files, truth=TRUTH, flags=(), status=0):
         paths = [f"--predictions={write(f'p{n}.jsonl', json_lines(*lines))}" for n, lines in enumerate(files)]
         output = caem(
-            "score", f"--annotations={write('truth.jsonl', json_lines(*truth))}", *paths, "--json", status=status
+            "score",
+            f"--annotations={write('truth.jsonl', json_lines(*truth))}",
+            *paths,
+            *flags,
+            "--json",
+            status=status,
         )
         return output.err if status else json.loads(output.out)
 
@@ -103,3 +111,111 @@ def test_score_prints_its_conventions_and_loads_no_heavy_library(write):
     )
     printed = subprocess.run([sys.executable, "-c", program], check=True, capture_output=True, text=True).stdout
     assert "n = 4" in printed and "95% interval" in printed and "IoU above the threshold" in printed
+
+
+def answer(n, **values):
+    return {"qid": 10 + n} | values
+
+
+def test_map_needs_scores_and_ties_are_counted(score):
+    result = score([answer(n, pred_relevant_windows=[[20 * n, 20 * n + (5, 7, 10, 1)[n], 1]]) for n in range(4)])
+    assert result["ties"] == {"0.3": 0, "0.5": 1, "0.7": 1} and result["R@1,IoU=0.5"] == 50
+    assert (result["mAP@0.5"], result["mAP@0.75"], result["mAP"]) == (75, 25, 40)  # (1 + 5 + 10) of 40
+    assert list(result["by_length"]) == ["short"] and result["by_length"]["short"]["mAP"] == 40
+    assert "mAP" not in score([answer(0, pred=[0, 5])])
+
+
+def test_an_answer_without_a_span_is_a_counted_miss(score):
+    result = score([answer(0, response="0:00 - 0:10"), answer(1, response="No idea."), answer(2, response=None)])
+    assert (result["n"], result["mIoU"], result["missing"], result["unreadable"]) == (4, 25, 3, 1)
+    assert "1 answers hold no span" in result["notes"][0] and "No idea." in result["notes"][0]
+
+
+@pytest.mark.parametrize("blank", [None, [], [None, None], [[float("nan"), 3]], ""])
+def test_a_blank_span_is_a_miss(score, blank):
+    result = score([answer(0, prediction=blank), answer(1, prediction=[20, 25])])
+    assert (result["mIoU"], result["missing"]) == (12.5, 3)
+
+
+@pytest.mark.parametrize(
+    ("extra", "choice"),
+    [
+        (lambda n: {"llava_from": 20 * n, "llava_until": 20 * n + 5}, "start=llava_from,end=llava_until"),
+        (lambda n: {"ours": [20 * n, 20 * n + 5]}, "predicted=ours"),
+        (lambda n: {"llava": f"It is {20 * n} to {20 * n + 5} s."}, "predicted=llava"),
+    ],
+)
+def test_the_truth_is_never_scored_against_itself(score, extra, choice):
+    lines = [answer(n, start=20 * n, end=20 * n + 10, **extra(n)) for n in range(4)]
+    assert f"--prediction_fields={choice}." in score(lines, status=2)
+    assert score(lines, flags=[f"--prediction_fields={choice}"])["mIoU"] == 50
+
+
+def test_a_perfect_score_comes_with_a_warning(score):
+    assert "does not hold the truth" in score([answer(n, ts=[20 * n, 20 * n + 10]) for n in range(4)])["notes"][0]
+
+
+def test_rival_predictions_must_agree(score):
+    assert "'pred_a' and 'pred_b'" in score([answer(0, pred_a=[0, 5], pred_b=[0, 6])], status=2)
+    assert score([answer(0, pred_a=[50, 55], pred_all=[[50, 55], [0, 10]])])["R@5,IoU=0.5"] == 25
+
+
+@pytest.mark.parametrize(("scale", "likely"), [(1000, "in ms"), (25, "in frames"), (0.01, "in fraction")])
+def test_predictions_in_another_unit_are_doubted(score, scale, likely):
+    lines = [answer(n, pred=[20 * n * scale, (20 * n + 5) * scale]) for n in range(4)]
+    assert likely in score(lines)["notes"][0] and "--prediction_unit" in score(lines)["notes"][0]
+    assert "may not be seconds" in score(lines, truth=[line | {"duration": None} for line in TRUTH])["notes"][1]
+
+
+def test_a_table_ranks_by_score(caem, write):
+    truth, table = write("t", json_lines(TRUTH[0])), write("p.csv", "qid,start,end,score\n10,50,60,0.1\n10,0,8,0.9\n")
+    assert score_report(truth, table)["mIoU"] == 80
+
+
+def test_a_key_with_the_truth_tells_repeated_sentences_apart(score):
+    truth = [line | {"query": "same"} for line in (*WITHOUT_IDS[:2], WITHOUT_IDS[0])]
+    assert score([{"a>>>same>>>[20, 30]": "20 to 25", "a>>>same>>>[0.0, 10.0]": "0 to 5"}], truth=truth)["mIoU"] == 50
+
+
+def test_a_video_named_like_a_numbered_key(score):
+    truth = [line | {"vid": "clip-0"} for line in WITHOUT_IDS[:2]]
+    results = {"clip-0": [{"timestamp": [20 * n, 20 * n + 5], "score": 1} for n in range(2)]}
+    assert score([{"results": results}], truth=truth)["mIoU"] == 50
+
+
+def test_the_ego4d_challenges_layout(write):
+    truth = write("nlq.json", layout_writers.ego4d([("c", 0, 10, "x"), ("c", 20, 30, "y")]))
+    rows = [{"clip_uid": "c", "annotation_uid": "c", "query_idx": 1, "predicted_times": [[20, 25]]}]
+    assert score_report(truth, write("p", json.dumps({"version": "1.0", "results": rows})))["mIoU"] == 25
+
+
+def test_one_split_of_a_file(score):
+    truth = [line | {"subset": name} for line, name in zip(TRUTH, ["training"] * 3 + ["validation"], strict=True)]
+    assert "--split" in score([right(3, "qid")], truth=truth)["notes"][0]
+    assert score([right(3, "qid")], truth=truth, flags=["--split=val"])["mIoU"] == 100
+    assert "training, validation" in score([right(3, "qid")], truth=truth, flags=["--split=test"], status=2)
+
+
+def test_seeds_of_two_systems(caem, write):
+    seeds = [write(f"s{hits}", json_lines(*(right(n, "qid") for n in range(hits)))) for hits in (1, 2, 3, 4)]
+    command = ["score", f"--annotations={write('t', json_lines(*TRUTH))}", f"--predictions={seeds[2]},{seeds[3]}"]
+    result = json.loads(caem(*command, f"--against={seeds[0]},{seeds[1]}", "--json").out)
+    assert (result["mIoU"], result["second"]["mIoU"], [s["mIoU"] for s in result["seeds"]]) == (87.5, 37.5, [75, 100])
+    assert result["difference"]["p_value"]["mIoU"] == pytest.approx(0.106, abs=0.02)  # Welch's t = 2.83 on 2 degrees
+    assert "videos and seeds" in caem(*command, f"--against={seeds[0]}").out
+
+
+def test_the_audit_exposes_a_model_that_repeats_the_prior(caem, write):
+    def table(name, windows):
+        rows = [(f"{name[0]}{n}", *window, "x", 100) for n, window in enumerate(windows)]
+        return write(name, layout_writers.table(["video", "start", "end", "query", "duration"], rows))
+
+    train, test = table("prior", [(0, 20)] * 9), table("test", [(0, 20), (0, 20), (80, 100)])
+    command = ["score", f"--annotations={test}", f"--predictions={table('theirs', [(0, 20)] * 3)}", f"--train={train}"]
+    audit = json.loads(caem(*command, "--json").out)["audit"]
+    assert [audit[key] for key in ("common", "rare", "prior_overlap", "on_fixed_window")] == pytest.approx(
+        [100, 0, 100, 100]
+    )
+    assert list(audit["truth"].values()) == pytest.approx([200 / 3] * 2, abs=1)
+    assert [blind["R@1,IoU=0.5"] for blind in audit["baselines"].values()] == pytest.approx([0, 200 / 3, 200 / 3])
+    assert "blind: a random training moment" in caem(*command).out

@@ -8,9 +8,9 @@ import numpy as np
 from caem_jax.data import positions
 from caem_jax.data.corpus import Corpus
 from caem_jax.data.vocabulary import Vocabulary
+from caem_jax.data.words import TextSettings
 from caem_jax.errors import some_of
 from caem_jax.readers.annotations import Query
-from caem_jax.readers.tokens import tokenise
 
 
 def check_corpus(corpus: Corpus, vocabulary: Vocabulary) -> dict[str, Any]:
@@ -52,10 +52,10 @@ def _check_split(corpus: Corpus, vocabulary: Vocabulary, queries: list[Query]) -
     durations = {query.video: query.duration for query in queries}
     rates = [corpus.scan.rows[video] / duration for video, duration in durations.items()]
     counts: collections.Counter[str] = collections.Counter()
-    too_long = 0
+    too_long, max_words = 0, TextSettings.of(corpus.config).max_words
     for query in queries:
-        counts.update(words := tokenise(query.sentence))
-        too_long += len(words) > corpus.config.data.max_words
+        counts.update(words := vocabulary.tokenise(query.sentence))
+        too_long += len(words) > max_words
     unknown = vocabulary.unknown(word for word, _ in counts.most_common())
     return {
         "queries": len(queries),

@@ -112,7 +112,7 @@ def describe_audit(context: dict[str, Any], systems: dict[str, dict[str, Any]]) 
         "  balanced: R@1 at 0.5, with each query weighted by how rare its position is",
         "  prior: how far the spread of positions overlaps that of training, from 0 to 100",
         "  window: the share of moments that overlap the best fixed window by an IoU above 0.5",
-        "  Where the last two exceed those of the true moments, the predictions lean on the training prior.",
+        "  Where either of the last two exceeds that of the true moments, the predictions lean on the training prior.",
     ]
     if context["seen_in_training"]:
         lines.append(f"  {context['seen_in_training']:,} of the queries are on videos of the training annotations.")

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,8 +21,8 @@ from caem_jax.readers.annotations import Annotations, Query, read_annotations
 Paths = files.PathLike | Sequence[files.PathLike]
 
 
-def _listed(paths: Paths) -> list[files.PathLike]:
-    return list(paths) if isinstance(paths, list | tuple) else [paths]  # type: ignore[list-item]
+def path_list(paths: Paths) -> list[files.Path]:
+    return [files.absolute(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
 
 
 def only_split(annotations: Annotations, split: str) -> Annotations:
@@ -103,7 +104,7 @@ def score_report(
     Raises:
         CaemError: If a file cannot be read, or its predictions cannot be matched with the queries.
     """
-    first, second = _listed(paths), _listed(against)
+    first, second = path_list(paths), path_list(against)
     if not first or (len(first) > 2 and not second):
         raise CaemError(
             f"score takes one file of predictions, or two to compare, not {len(first)}. "
@@ -113,8 +114,7 @@ def score_report(
         first, second = first[:1], first[1:]
 
     def read(path: files.PathLike, clip: bool) -> Annotations:
-        tables = [files.absolute(table) for table in _listed(durations)]
-        return read_annotations(path, clip=clip, duration_files=tables, fields=fields, unit=unit)
+        return read_annotations(path, clip=clip, duration_files=path_list(durations), fields=fields, unit=unit)
 
     truth = annotations if isinstance(annotations, Annotations) else read(annotations, clip)
     truth = only_split(truth, split) if split else truth

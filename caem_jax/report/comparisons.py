@@ -1,88 +1,188 @@
-"""The report's tables for one benchmark: scores, paired differences and λ."""
+"""The report's tables for one benchmark: scores, a compact form of them, paired differences, the audit and λ."""
+
+import re
+from collections.abc import Sequence
 
 from caem_jax import metrics
+from caem_jax.errors import CaemError
+from caem_jax.evaluation import significance
+from caem_jax.evaluation.audit import Audit, blind_label
+from caem_jax.readers.annotations import Query
+from caem_jax.report.methods import Method
 from caem_jax.report.paper import FEATURES, paper_rows
 from caem_jax.report.runs import Group, feature_name
-from caem_jax.report.tables import Cell, Estimate, Table
+from caem_jax.report.tables import Cell, Estimate, Table, with_best_marked
 
 COLUMNS = ("R@1,IoU=0.5", "R@1,IoU=0.7", "dR@1,IoU=0.3", "dR@1,IoU=0.5", "dR@1,IoU=0.7", "mIoU")
 PAIRED = ("R@1,IoU=0.5", "dR@1,IoU=0.5", "mIoU")
+COMPACT = ("R@1,IoU=0.5", "R@1,IoU=0.7", "mIoU")
+_AUDITED = {
+    "common": "common",
+    "rare": "rare",
+    "balanced_recall": "balanced",
+    "prior_overlap": "overlap with the prior",
+    "on_fixed_window": "on the fixed window",
+}
 
 
-def splits_of(groups: list[Group]) -> list[str]:
-    return list(dict.fromkeys(split for group in groups for split in group.splits))
+def splits_of(groups: Sequence[Method], only: Sequence[str] = ()) -> list[str]:
+    found = list(dict.fromkeys(split for group in groups for split in group.splits))
+    return [split for split in only if split in found] if only else found
 
 
-def _notes(groups: list[Group]) -> list[str]:
-    names = " and ".join(dict.fromkeys(feature_name(group.features) for group in groups))
-    return [f"Features: {names}.", *dict.fromkeys(note for group in groups for note in group.runs[0].metrics["notes"])]
+def chosen_columns(asked: Sequence[str], groups: Sequence[Method]) -> list[str]:
+    """Each is a metric's name, or its short form, such as R1@0.5 for R@1,IoU=0.5."""
+    known = [name for group in groups for split in group.splits for name in group.metric_names(split)]
+    names = [re.sub(r"^(d?R)@?(\d+)@", r"\1@\2,IoU=", name.strip()) for name in asked]
+    if unknown := [name for name in names if name not in known]:
+        raise CaemError(
+            f"No row has the metric {unknown[0]!r}. Choose --columns among {' '.join(dict.fromkeys(known))}."
+        )
+    return names
 
 
-def score_table(benchmark: str, groups: list[Group]) -> Table:
+def _notes(groups: Sequence[Method]) -> list[str]:
+    notes = []
+    if names := dict.fromkeys(feature_name(group.features) for group in groups if group.features):
+        notes.append(f"Features: {' and '.join(names)}.")
+    if unknown := [group.label for group in groups if not group.features]:
+        notes.append(f"The features of {', '.join(unknown)} are not known.")
+    return [*notes, *dict.fromkeys(note for group in groups for note in group.notes)]
+
+
+def _mean(group: Method, split: str, metric: str) -> Cell:
+    scores = group.scores(split, metric) if split in group.splits else []
+    return Estimate.over_seeds(scores) if scores else ""
+
+
+def _figure(scores: dict[str, float], metric: str) -> Cell:
+    return Estimate(scores[metric]) if metric in scores else ""
+
+
+def _count(group: Method, split: str) -> str:
+    return str(group.scores(split, "n")[0])
+
+
+def score_table(
+    benchmark: str, groups: Sequence[Method], columns: Sequence[str] = COLUMNS, splits: Sequence[str] = ()
+) -> Table:
     rows: list[list[Cell]] = []
-    published = paper_rows([group.config for group in groups])
-    for split in splits_of(groups):
-        present, blind = [group for group in groups if split in group.splits], []
-        for group in present:
-            count = str(group.scores(split, "n")[0])
-            scores = (Estimate.over_seeds(group.scores(split, metric)) for metric in COLUMNS)
-            rows.append(
-                [
-                    split,
-                    group.label,
-                    group.features["name"],
-                    count,
-                    str(len(group.runs)),
-                    *scores,
-                    group.discount(split) or "",
-                ]
-            )
-            for name, baseline in group.runs[0].metrics["baselines"].items():
-                label = "blind: {} [{:g}, {:g}]".format(name, *baseline["window"])
-                row: list[Cell] = [
-                    split,
-                    label,
-                    "none",
-                    count,
-                    "",
-                    *(Estimate(baseline["splits"][split][m]) for m in COLUMNS),
-                    "",
-                ]
-                blind += [row] * (row not in blind)
-        rows += blind
+    published = paper_rows([group.config for group in groups if isinstance(group, Group)])
+    for split in splits_of(groups, splits):
+        measured: list[list[Cell]] = []
+        untrained: list[list[Cell]] = []
+        for group in (group for group in groups if split in group.splits):
+            count, seeds = _count(group, split), str(len(group.scores(split, "n")))
+            start = [split, group.label, group.features.get("name", "unknown"), count, seeds]
+            measured.append([*start, *(_mean(group, split, m) for m in columns), group.discount(split) or ""])
+            for label, scores in group.baselines(split).items():
+                features = "none" if label.startswith("blind") else start[2]
+                row: list[Cell] = [split, label, features, count, "", *(_figure(scores, m) for m in columns), ""]
+                if list(map(str, row)) not in [list(map(str, other)) for other in untrained]:
+                    untrained.append(row)
+        rows += with_best_marked(measured + untrained, range(5, 5 + len(columns)))
         for name, figures in published.items():
-            cells = [Estimate(figures[split, m], digits=2) if (split, m) in figures else "" for m in COLUMNS]
+            cells: list[Cell] = [
+                Estimate(figures[split, m], digits=2) if (split, m) in figures else "" for m in columns
+            ]
             if any(cells):
-                rows.append([split, f"the paper's figure: {name}", FEATURES, "", "", *cells, ""])  # type: ignore[list-item]
+                rows.append([split, f"the paper's figure: {name}", FEATURES, "", "", *cells, ""])
     notes = [
-        f"Percent; mean ± standard deviation over seeds. The discount ratio is (IID - OOD) / IID of {metrics.HEADLINE}."
+        "Percent; mean ± standard deviation over seeds. The best measured score is bold. "
+        f"The discount ratio is (IID - OOD) / IID of {metrics.HEADLINE}."
     ]
-    notes += ["The paper's figures are copied from it, and rest on its features and the whole data set."] * bool(
-        published
-    )
-    header = ["split", "method", "features", "queries", "seeds", *COLUMNS, "discount ratio"]
+    if published:
+        notes.append("The paper's figures are copied from it, and rest on its features and the whole data set.")
+    header = ["split", "method", "features", "queries", "seeds", *columns, "discount ratio"]
     return Table(f"{benchmark}_scores", f"Scores on {benchmark}", header, rows, notes + _notes(groups))
 
 
-def paired_table(benchmark: str, groups: list[Group], reference: Group) -> Table:
+def compact_table(
+    benchmark: str, groups: Sequence[Method], columns: Sequence[str] = COMPACT, splits: Sequence[str] = ()
+) -> Table:
+    """One row for each method, and the splits side by side, as a paper prints them."""
+    splits = splits_of(groups, splits)
+    places = [(split, metric) for split in splits for metric in columns]
+    rows: list[list[Cell]] = [[group.label, *(_mean(group, *place) for place in places)] for group in groups]
+    notes = ["Percent; mean ± standard deviation over seeds. The best is bold."]
+    for split in splits:
+        counts = dict.fromkeys(_count(group, split) for group in groups if split in group.splits)
+        rivals = ", so its rows do not all compare" if len(counts) > 1 else ""
+        notes.append(f"{split} has {' or '.join(counts)} queries{rivals}.")
+    seeds = sorted({len(group.scores(split, "n")) for group in groups for split in splits if split in group.splits})
+    notes.append(f"Seeds in a row: {' or '.join(map(str, seeds))}.")
+    header = ["method", *(f"{split}\n{metric}" for split, metric in places)]
+    rows = with_best_marked(rows, range(1, len(header)))
+    return Table(f"{benchmark}_compact", f"Scores on {benchmark}, by method", header, rows, notes + _notes(groups))
+
+
+def _moments(queries: Sequence[Query]) -> list[object]:
+    """What two lists of queries must share to be paired, whatever their ids."""
+    return [(query.video, query.sentence, query.windows) for query in queries]
+
+
+def paired_table(
+    benchmark: str,
+    groups: Sequence[Method],
+    reference: Method,
+    columns: Sequence[str] = PAIRED,
+    splits: Sequence[str] = (),
+) -> Table:
     rows: list[list[Cell]] = []
-    notes = ["Scores are averaged over seeds for each query. The 95% intervals resample videos, not seeds."]
-    for split in reference.splits:
-        queries, theirs = reference.runs[0].truth(split).queries, reference.per_query(split)
-        for group in (group for group in groups if group is not reference and split in group.splits):
-            if group.runs[0].truth(split).queries != queries:
+    notes = [
+        "The 95% intervals and two-sided p-values resample both videos and seeds. A method with one seed shows nothing "
+        "of how its seeds differ, and p-values are not corrected for the number of rows."
+    ]
+    for split in splits_of([reference], splits):
+        queries = reference.queries(split)
+        for group in (group for group in groups if queries and group is not reference and split in group.splits):
+            if _moments(group.queries(split)) != _moments(queries):
                 notes.append(f"{group.label} has other queries in {split}, so it is not paired there.")
                 continue
-            difference = metrics.paired_difference(group.per_query(split), theirs)
-            intervals = metrics.bootstrap(difference, [query.video for query in queries])
-            rows.append([split, group.label, *(Estimate(difference[m].mean(), interval=intervals[m]) for m in PAIRED)])
-    return Table(
-        f"{benchmark}_paired",
-        f"Difference from {reference.label}",
-        ["split", "method", *PAIRED],
-        rows,
-        notes + _notes(groups),
-    )
+            ours, theirs = (
+                [{name: seed[name] for name in (*columns, "mIoU") if name in seed} for seed in each.seed_scores(split)]
+                for each in (group, reference)
+            )
+            outcomes = significance.compare(ours, theirs, [query.video for query in queries])
+            rows.append([split, group.label])
+            for found in map(outcomes.get, columns):
+                rows[-1] += (
+                    [Estimate(found.value, interval=found.interval), significance.p_text(found.p_value)]
+                    if found
+                    else ["", ""]
+                )
+    header = ["split", "method", *(name for metric in columns for name in (f"{metric}\ndifference", f"{metric}\np"))]
+    return Table(f"{benchmark}_paired", f"Difference from {reference.label}", header, rows, notes + _notes(groups))
+
+
+def audit_table(benchmark: str, groups: Sequence[Method], splits: Sequence[str] = ()) -> Table:
+    rows: list[list[Cell]] = []
+
+    def add(split: str, label: str, scores: dict[str, float]) -> None:
+        rows.append([split, label, *(_figure(scores, key) for key in (metrics.HEADLINE, *_AUDITED))])
+
+    for split in splits_of(groups, splits):
+        alike: dict[tuple[object, ...], list[Method]] = {}
+        for group in groups:
+            if split in group.splits and group.has_positions(split) and group.has_positions("train"):
+                alike.setdefault((len(group.queries("train")), *_moments(group.queries(split))), []).append(group)
+        for members in alike.values():
+            audit = Audit(members[0].queries("train"), members[0].queries(split))
+            for group in members:
+                scores = group.per_query(split)
+                add(split, group.label, metrics.summarise(scores) | audit.of(scores, group.seed_spans(split)))
+            context = audit.context()
+            for name, blind in context["baselines"].items():
+                add(split, blind_label(name, blind["window"]), blind)
+            add(split, "the true moments", context["truth"])
+    notes = [
+        f"Common and rare are {metrics.HEADLINE} on the thirds of the queries whose positions are most and least "
+        "common in training, and balanced weighs each query by its rarity. The last two columns say how far positions "
+        "overlap those of training, and how many moments hit the best fixed window. Where either exceeds that of the "
+        "true moments, a method leans on the training prior."
+    ]
+    header = ["split", "method", metrics.HEADLINE, *_AUDITED.values()]
+    return Table(f"{benchmark}_audit", f"Bias audit on {benchmark}", header, rows, notes + _notes(groups))
 
 
 def by_lambda(group: Group, split: str) -> dict[float, Estimate]:
@@ -94,9 +194,9 @@ def by_lambda(group: Group, split: str) -> dict[float, Estimate]:
 
 
 def lambda_table(benchmark: str, group: Group) -> Table:
-    curves = {split: by_lambda(group, split) for split in group.runs[0].metrics["by_lambda"]}
+    curves = {split: by_lambda(group, split) for split in group.lambda_splits}
     rows: list[list[Cell]] = [
-        [f"{weight:g}", *(curve[weight] for curve in curves.values())] for weight in curves["val"]
+        [f"{weight:g}", *(curve[weight] for curve in curves.values())] for weight in next(iter(curves.values()))
     ]
     notes = [f"{len(group.runs)} seed(s), with no retraining. Choose λ on val only.", *_notes([group])]
     return Table(f"{benchmark}_lambda", f"{metrics.HEADLINE} by λ for {group.label}", ["λ", *curves], rows, notes)

@@ -1,7 +1,8 @@
 """The report's plots over many queries: densities, φ, λ, learning curves, and scores by position."""
 
 import collections
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,19 +11,21 @@ from caem_jax import files, metrics
 from caem_jax.data import positions
 from caem_jax.report import canvas
 from caem_jax.report.comparisons import by_lambda, splits_of
-from caem_jax.report.runs import Group
+from caem_jax.report.methods import Method
+from caem_jax.report.runs import UNREADABLE, Group
 from caem_jax.report.tables import Estimate
 
 BINS = 5
 FEWEST_IN_A_BIN = 5
-PANEL = (4.4, 3.6)
+PANEL = (canvas.COLUMN, 1.55)
 
 
 def _line(axes: Any, points: Mapping[float, Estimate], label: str, index: int) -> None:
     at, estimates = zip(*sorted(points.items()), strict=True)
-    errors = [estimate.deviation or 0 for estimate in estimates]
-    style = {"color": f"C{index % 10}", "linestyle": ("-", "--", ":")[index // 10 % 3], "marker": "o", "markersize": 3}
-    axes.errorbar(at, [e.value for e in estimates], errors, label=canvas.literal(label, 70), elinewidth=0.7, **style)
+    values, errors = [each.value for each in estimates], [each.deviation or 0 for each in estimates]
+    style = canvas.line_style(index) | {"markevery": max(len(at) // 12, 1), "elinewidth": 0.5}
+    # Matplotlib leaves a label that starts with an underscore out of the legend.
+    axes.errorbar(at, values, errors, label=" " + canvas.literal(label, 52), **style)
     axes.grid(alpha=0.3)
 
 
@@ -30,29 +33,36 @@ def _with_legend(figure: canvas.Figure) -> canvas.Figure:
     entries = {
         label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
-    figure.set_figheight(figure.get_figheight() + 0.2 * len(entries))
-    figure.legend(entries.values(), entries.keys(), loc="outside lower center", frameon=False, fontsize=9)
+    if entries:
+        figure.set_figheight(figure.get_figheight() + 0.15 * sum(1 + label.count("\n") for label in entries))
+        figure.legend(entries.values(), entries.keys(), loc="outside lower center", frameon=False, handlelength=3.5)
     return figure
 
 
-def densities(group: Group) -> canvas.Figure:
-    run = group.runs[0]
-    panels = {"train: truth": positions.fractions(run.truth("train").queries)}
-    for split in group.splits:
-        queries = run.truth(split).queries
-        predicted = np.concatenate(
-            [seed.top_spans(split)[:, 0] / [[q.duration] for q in queries] for seed in group.runs]
-        )
-        panels |= {f"{split}: truth": positions.fractions(queries), f"{split}: predicted": predicted}
-    figure, axes = canvas.grid(1, len(panels), (2.5, 3.1), sharey=True)
-    for panel, (title, moments) in zip(axes[0], panels.items(), strict=True):
-        density = positions.position_density(moments)
-        panel.imshow(
-            np.where(np.tri(len(density)), density.T, np.nan), origin="lower", extent=(0, 1, 0, 1), cmap="Blues", vmin=0
-        )
+def densities(group: Method, splits: Sequence[str] = ()) -> canvas.Figure | None:
+    """A row for each split: the training moments if known, the true ones and the predicted ones."""
+    if not (shown := [split for split in splits_of([group], splits) if group.has_positions(split)]):
+        return None
+    prior = {"train": positions.fractions(group.queries("train"))} if group.has_positions("train") else {}
+    side = canvas.COLUMN / (len(prior) + 2)
+    figure, axes = canvas.grid(
+        len(shown), len(prior) + 2, (side, side + 0.6 / len(shown) + 0.15), sharex=True, sharey=True
+    )
+    for row, split in zip(axes, shown, strict=True):
+        queries = group.queries(split)
+        predicted = np.clip(group.seed_spans(split) / [[query.duration] for query in queries], 0, 1).reshape(-1, 2)
+        panels = {f"{split}\ntruth": positions.fractions(queries), f"{split}\npredicted": predicted}
+        for panel, (title, moments) in zip(row, (prior | panels).items(), strict=True):
+            if len(moments := moments[moments[:, 1] > moments[:, 0]]):
+                density = positions.position_density(moments)
+                image = np.where(np.tri(len(density)), density.T, np.nan)
+                panel.imshow(image, origin="lower", extent=(0, 1, 0, 1), cmap="Blues", vmin=0)
+            panel.set(title=title.replace("$", r"\$"), xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
+            panel.xaxis.set_major_formatter("{x:g}")
+        row[0].set_ylabel("end")
+    for panel in axes[-1]:
         panel.set_xlabel("start")
-        panel.set_title(title, fontsize=10)
-    axes[0, 0].set_ylabel("end")
+    figure.supxlabel(canvas.literal(f"predicted by {group.label}", 60), fontsize="medium")
     return figure
 
 
@@ -64,78 +74,75 @@ def phi_curves(groups: list[Group]) -> canvas.Figure | None:
     if not swept:
         return None
     splits = swept[0][0].splits
-    figure, axes = canvas.grid(1, len(splits) + 1, PANEL)
+    shifted = [split for split in splits if swept[0][0].discount(split)][-1:]
+    figure, axes = canvas.grid(len(splits) + len(shifted), 1, PANEL)
     for index, family in enumerate(swept):
-        config = family[0].config
+        config, by_phi = family[0].config, {group.config.tca.probability: group for group in family}
         label = f"{config.name}, {'with' if config.caf.enabled else 'without'} CAF"
-        for panel, split in zip(axes[0], splits, strict=False):
-            _line(
-                panel,
-                {g.config.tca.probability: Estimate.over_seeds(g.scores(split, metrics.HEADLINE)) for g in family},
-                label,
-                index,
-            )
-            panel.set(title=split, xlabel="φ", ylabel=metrics.HEADLINE)
-        if ratios := {g.config.tca.probability: ratio for g in family if (ratio := g.discount(splits[-1]))}:
-            _line(axes[0, -1], ratios, label, index)
-    axes[0, -1].set(title=f"discount ratio on {splits[-1]}", xlabel="φ")
+        for panel, split in zip(axes[:, 0], splits, strict=False):
+            if split in family[0].splits:
+                points = {phi: Estimate.over_seeds(g.scores(split, metrics.HEADLINE)) for phi, g in by_phi.items()}
+                _line(panel, points, label, index)
+            panel.set(title=canvas.literal(split), xlabel="φ", ylabel=metrics.HEADLINE)
+        for split in shifted:
+            if ratios := {phi: ratio for phi, group in by_phi.items() if (ratio := group.discount(split))}:
+                _line(axes[-1, 0], ratios, label, index)
+            axes[-1, 0].set(title=canvas.literal(split), xlabel="φ", ylabel="discount ratio")
     return _with_legend(figure)
 
 
 def lambda_curves(groups: list[Group]) -> canvas.Figure | None:
-    if not any(group.config.caf.enabled for group in groups):
+    if not (splits := list(dict.fromkeys(split for group in groups for split in group.lambda_splits))):
         return None
-    splits = list(dict.fromkeys(["val", *splits_of(groups)]))
-    figure, axes = canvas.grid(1, len(splits), PANEL)
-    for panel, split in zip(axes[0], splits, strict=True):
+    figure, axes = canvas.grid(len(splits), 1, PANEL)
+    for panel, split in zip(axes[:, 0], splits, strict=True):
         for index, group in enumerate(groups):
-            if group.config.caf.enabled and split in ("val", *group.splits):
+            if split in group.lambda_splits:
                 _line(panel, by_lambda(group, split), group.label, index)
-        panel.set(title=split, xlabel="λ", ylabel=metrics.HEADLINE)
+        panel.set(title=canvas.literal(split), xlabel="λ", ylabel=metrics.HEADLINE)
     return _with_legend(figure)
 
 
 def learning_curves(groups: list[Group]) -> canvas.Figure:
-    figure, axes = canvas.grid(1, 2, (6, 3.6))
-    for panel, (split, name) in zip(axes[0], (("train", "loss"), ("val", "mIoU")), strict=True):
+    figure, axes = canvas.grid(2, 1, PANEL, sharex=True)
+    for panel, (split, name) in zip(axes[:, 0], (("train", "loss"), ("val", "mIoU")), strict=True):
         for index, group in enumerate(groups):
             by_epoch = collections.defaultdict(list)
             for run in group.runs:
-                records = [record for record in run.folder.log() if record["split"] == split]
-                epochs, values = np.ceil([r["epoch"] for r in records]), np.array([r[name] for r in records])
-                for epoch in np.unique(epochs):
-                    by_epoch[epoch].append(float(values[epochs == epoch].mean()))
-            if by_epoch:
-                _line(
-                    panel,
-                    {epoch: Estimate.over_seeds(values) for epoch, values in by_epoch.items()},
-                    group.label,
-                    index,
-                )
-        panel.set(xlabel="epoch", ylabel=f"{split} {name}")
+                with contextlib.suppress(*UNREADABLE):  # A run whose log is damaged has no curve.
+                    records = [record for record in run.folder.log() if record["split"] == split]
+                    epochs, values = np.ceil([r["epoch"] for r in records]), np.array([r[name] for r in records])
+                    for epoch in np.unique(epochs):
+                        by_epoch[epoch].append(float(values[epochs == epoch].mean()))
+            if points := {e: Estimate.over_seeds(seeds) for e, seeds in by_epoch.items() if np.isfinite(seeds).all()}:
+                _line(panel, points, group.label, index)
+        panel.set_ylabel(f"{split} {name}")
+    axes[-1, 0].set_xlabel("epoch")
+    axes[-1, 0].xaxis.get_major_locator().set_params(integer=True)
     return _with_legend(figure)
 
 
-def scores_by_position(groups: list[Group]) -> canvas.Figure:
-    splits = splits_of(groups)
-    figure, axes = canvas.grid(2, len(splits), (max(PANEL[0], 9 / len(splits)), 3), sharey=True)
-    for column, split in enumerate(splits):
-        for index, group in enumerate(groups):
-            if split not in group.splits:
-                continue
-            start, end = positions.fractions(group.runs[0].truth(split).queries).T
-            hits = group.per_query(split)[metrics.HEADLINE]
-            for panel, (name, values) in zip(
-                axes[:, column], {"midpoint": (start + end) / 2, "length": end - start}.items(), strict=True
-            ):
+def scores_by_position(groups: Sequence[Method], splits: Sequence[str] = ()) -> canvas.Figure | None:
+    drawn = {
+        split: indices
+        for split in splits_of(groups, splits)
+        if (indices := [n for n, group in enumerate(groups) if split in group.splits and group.has_positions(split)])
+    }
+    if not drawn:
+        return None
+    figure, axes = canvas.grid(len(drawn), 2, (canvas.COLUMN / 2, 1.35 + 0.4 / len(drawn)), sharex=True, sharey=True)
+    for row, (split, indices) in zip(axes, drawn.items(), strict=True):
+        for index in indices:
+            start, end = positions.fractions(groups[index].queries(split)).T
+            hits = groups[index].per_query(split)[metrics.HEADLINE]
+            for panel, values in zip(row, ((start + end) / 2, end - start), strict=True):
                 bins = np.minimum((values * BINS).astype(int), BINS - 1)
                 if full := [n for n in range(BINS) if (bins == n).sum() >= FEWEST_IN_A_BIN]:
-                    _line(panel, {(n + 0.5) / BINS: Estimate(hits[bins == n].mean()) for n in full}, group.label, index)
-                panel.set(
-                    title=split,
-                    xlabel=f"the true moment's {name}, as a share of the video",
-                    xlim=(0, 1),
-                    ylim=(-3, 103),
-                )
-                panel.set_ylabel(metrics.HEADLINE)
+                    points = {(n + 0.5) / BINS: Estimate(hits[bins == n].mean()) for n in full}
+                    _line(panel, points, groups[index].label, index)
+                panel.set(title=canvas.literal(split, 26), xlim=(0, 1), ylim=(-3, 103))
+                panel.xaxis.set_major_formatter("{x:g}")
+        row[0].set_ylabel(metrics.HEADLINE)
+    for panel, name in zip(axes[-1], ("midpoint", "length"), strict=True):
+        panel.set_xlabel(f"true {name} / duration")
     return _with_legend(figure)

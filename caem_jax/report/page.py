@@ -1,100 +1,171 @@
 """Writes a report: one self-contained HTML page, and each table and figure as files of its own."""
 
 import base64
-import html
+import dataclasses
+import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from caem_jax import files
 from caem_jax.errors import CaemError
+from caem_jax.evaluation.scoring import Paths, path_list
+from caem_jax.readers.annotations import Annotations, read_annotations
 from caem_jax.report import canvas, cases, comparisons, curves
-from caem_jax.report.runs import Group, load_groups, parts_off
-from caem_jax.report.tables import Table
+from caem_jax.report.folder import replace_report
+from caem_jax.report.methods import Method
+from caem_jax.report.rows import holds, load_rows, load_truth
+from caem_jax.report.runs import UNREADABLE, Group, parts_off
+from caem_jax.report.tables import TEMPLATES, Table
 
-_HEAD = """<!doctype html>
-<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<link rel="icon" href="data:,"><title>caem-jax report</title><style>
-body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff; }
-body { max-width: 80rem; margin: 2rem auto; padding: 0 1rem; }
-table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums; }
-th, td { padding: .25rem .6rem; text-align: left; white-space: nowrap; border-bottom: 1px solid #ddd; }
-img { max-width: 100%; } figure { margin: 2rem 0; } figcaption { font-weight: 600; margin-bottom: .5rem; }
-.wide { overflow-x: auto; } .note { color: #555; font-size: 13px; margin: .3rem 0; }
-.warning { background: #fff3cd; border-left: 4px solid #e0a800; padding: .5rem .8rem; }
-</style></head><body><h1>caem-jax report</h1>"""
+Drawing = tuple[str, str, canvas.Figure | None]  # a name, a caption, and the figure if there is anything to draw
+
+
+@dataclasses.dataclass
+class _Section:
+    benchmark: str
+    tables: list[Table]
+    pictures: list[tuple[str, str]]  # a caption, and a PNG in base64
 
 
 def write_report(
-    paths: Sequence[files.PathLike], output: files.PathLike, baseline: files.PathLike | None = None
+    paths: Paths,
+    output: files.PathLike,
+    baseline: files.PathLike | None = None,
+    *,
+    rows: Mapping[str, Paths] | None = None,
+    columns: Sequence[str] = (),
+    splits: Sequence[str] = (),
+    annotations: Paths = (),
+    train: files.PathLike | None = None,
+    durations: Paths = (),
+    fields: str = "",
+    unit: str = "",
+    prediction_fields: str = "",
+    prediction_unit: str = "",
 ) -> tuple[list[Table], list[str]]:
-    """Returns the tables and the warnings. Differences are from the group that holds the run `baseline`."""
-    folder, chosen = files.absolute(output), baseline and files.absolute(baseline)
-    groups, warnings = load_groups([*paths, *([chosen] if chosen else [])])
-    holders = [g for g in groups if chosen and any(run.folder.path.is_relative_to(chosen) for run in g.runs)]
+    """Writes index.html, tables/ and figures/, as `caem report` does. An earlier report's files are replaced.
+
+    Args:
+        paths: Run folders, folders of runs, or files of predictions. Runs that differ only in their seed are one row.
+        output: The folder to write.
+        baseline: The row that the others are compared with: its name, or one of its runs or files. The default is
+            the fullest method.
+        rows: Rows with names of your own, in their order. Each has the runs of one method, or its files of
+            predictions, one for each seed and split.
+        columns: The metrics to show, such as "R@1,IoU=0.5" or "mIoU".
+        splits: The splits to show, in their order.
+        annotations: The true moments for files of predictions: a file for each split, or their folder. The default
+            is what the runs kept.
+        train: The training annotations, for the blind baselines and the bias audit of those files.
+        durations: Tables of videos' durations, for annotations that have none.
+        fields: Where each value lies in the annotations, as in "video=vid_name,start=ts[0],end=ts[1]".
+        unit: The unit of the annotations' times: "seconds", "ms", "percent", "fraction" or "frames:RATE".
+        prediction_fields: As `fields`, for the files of predictions.
+        prediction_unit: As `unit`, for the files of predictions.
+
+    Returns:
+        The tables, and the warnings, such as those about runs that were left out.
+    """
+
+    def read(path: files.Path) -> Annotations:
+        return read_annotations(path, duration_files=path_list(durations), fields=fields, unit=unit)
+
+    named = {name: path_list(row) for name, row in (rows or {}).items()}
+    chosen = [files.absolute(baseline)] if baseline and baseline not in named else []
+    if not (named or path_list(paths)):
+        raise CaemError("report needs run folders or files of predictions, as in `caem report runs/sweep`.")
+    truth_for = functools.partial(
+        load_truth, annotations=path_list(annotations), train=files.absolute(train) if train else None, read=read
+    )
+    methods, warnings = load_rows(named, path_list(paths) + chosen, truth_for, prediction_fields, prediction_unit)
+    holders = [m for m in methods if (holds(m, chosen[0]) if chosen else m.label == baseline)]
     if chosen and len(holders) != 1:
         raise CaemError(
-            f"{chosen} holds {len(holders)} finished methods. Give one run, or one method's seeds, as --baseline."
+            f"{chosen[0]} holds {len(holders)} finished methods. Give one run, or one method's seeds, as --baseline."
         )
-    page, tables = [_HEAD, *(f'<p class="warning">{html.escape(warning)}</p>' for warning in warnings)], []
-    for benchmark in dict.fromkeys(group.config.data.benchmark for group in groups):
-        own = [group for group in groups if group.config.data.benchmark == benchmark]
-        fullest = min(
-            own,
-            key=lambda g: (
-                len(parts_off(g.config)),
-                g.config.model.backbone != "matcher",
-                abs(g.config.tca.probability - 0.5),
-            ),
-        )
-        reference = next((group for group in holders if group in own), fullest)
-        page.append(f"<h2>{html.escape(benchmark)}</h2>")
-        for table in _tables(benchmark, own, reference):
+    columns, known = comparisons.chosen_columns(columns, methods), comparisons.splits_of(methods)
+    if unknown := [split for split in splits if split not in known]:
+        raise CaemError(f"No row has the split {unknown[0]!r}. Choose --splits among {', '.join(known)}.")
+
+    sections, contents = [], {}
+    for benchmark in dict.fromkeys(m.benchmark for m in methods if comparisons.splits_of([m], splits)):
+        own = [method for method in methods if method.benchmark == benchmark]
+        reference = next((method for method in holders if method.benchmark == benchmark), min(own, key=_fullness))
+        sections.append(section := _Section(benchmark, list(_tables(own, reference, columns, splits)), []))
+        for table in section.tables:
             for suffix, text in {"md": table.markdown(), "csv": table.csv(), "tex": table.latex()}.items():
-                files.write_text(folder / "tables" / f"{table.name}.{suffix}", text)
-            page.append(table.html())
-            tables.append(table)
-        for name, caption, figure in _figures(own, reference):
-            if figure is not None:
-                page.append(_save_figure(folder, f"{benchmark}_{name}", caption, figure, reference))
-    files.write_text(folder / "index.html", "\n".join([*page, "</body></html>\n"]))
-    return tables, warnings
+                contents[f"tables/{_file_name(table.name)}.{suffix}"] = text.encode(errors="replace")
+        with canvas.paper_style():
+            for name, caption, figure in _drawings(own, reference, list(named), splits, warnings):
+                if figure is not None:
+                    pictures, stem = _render(figure, own), _file_name(f"{benchmark}_{name}")
+                    contents |= {f"figures/{stem}.{kind}": picture for kind, picture in pictures.items()}
+                    section.pictures.append((caption, base64.b64encode(pictures["png"]).decode()))
+    page = TEMPLATES.get_template("page.html").render(sections=sections, warnings=warnings)
+    replace_report(files.absolute(output), contents | {"index.html": page.encode(errors="replace")})
+    return [table for section in sections for table in section.tables], warnings
 
 
-def _tables(benchmark: str, groups: list[Group], reference: Group) -> Iterator[Table]:
-    yield comparisons.score_table(benchmark, groups)
-    if len(groups) > 1:
-        yield comparisons.paired_table(benchmark, groups, reference)
-    if reference.config.caf.enabled:
+def _file_name(name: str) -> str:
+    return re.sub(r"\W", "_", name)[:200]
+
+
+def _fullness(method: Method) -> tuple[float, ...]:
+    """Least for the run that is nearest to the paper's method."""
+    if not isinstance(method, Group):
+        return (float("inf"),)
+    config = method.config
+    return len(parts_off(config)), config.model.backbone != "matcher", abs(config.tca.probability - 0.5)
+
+
+def _tables(methods: list[Method], reference: Method, columns: Sequence[str], splits: Sequence[str]) -> Iterator[Table]:
+    benchmark = reference.benchmark
+    yield comparisons.score_table(benchmark, methods, columns or comparisons.COLUMNS, splits)
+    if len(methods) > 1 or columns:
+        yield comparisons.compact_table(benchmark, methods, columns or comparisons.COMPACT, splits)
+    if len(methods) > 1:
+        yield comparisons.paired_table(benchmark, methods, reference, columns or comparisons.PAIRED, splits)
+    if (audit := comparisons.audit_table(benchmark, methods, splits)).rows:
+        yield audit
+    if isinstance(reference, Group) and reference.lambda_splits:
         yield comparisons.lambda_table(benchmark, reference)
 
 
-def _figures(groups: list[Group], reference: Group) -> Iterator[tuple[str, str, canvas.Figure | None]]:
-    examples, label = reference.runs[0].examples(), reference.label
-    yield "densities", f"Where moments lie, and where {label} puts them", curves.densities(reference)
-    yield "phi", "The chance of a counterfactual, φ (bars: deviation over seeds)", curves.phi_curves(groups)
-    yield "lambda", "The counterfactual branch's weight, λ (bars: deviation over seeds)", curves.lambda_curves(groups)
-    yield "learning", "Learning curves", curves.learning_curves(groups)
-    yield "by_position", "Scores by the true moment's position and length", curves.scores_by_position(groups)
+def _drawings(
+    methods: list[Method], reference: Method, named: list[str], splits: Sequence[str], warnings: list[str]
+) -> Iterator[Drawing]:
+    for number, method in enumerate(methods, 1):
+        if method is reference or method.label in named or not isinstance(method, Group):
+            name = "densities" if method is reference else f"densities_{number}"
+            yield name, f"Where moments lie, and where {method.label} puts them", curves.densities(method, splits)
+    yield "by_position", "Scores by the true moment's position and length", curves.scores_by_position(methods, splits)
+    if groups := [method for method in methods if isinstance(method, Group)]:
+        bars = "(bars: deviation over seeds)"
+        yield "phi", f"The chance of a counterfactual, φ {bars}", curves.phi_curves(groups)
+        yield "lambda", f"The counterfactual branch's weight, λ {bars}", curves.lambda_curves(groups)
+        yield "learning", "Learning curves", curves.learning_curves(groups)
+    if isinstance(reference, Group):
+        try:
+            yield from _examples(reference, splits)
+        except UNREADABLE as error:
+            path = reference.runs[0].folder.examples_file
+            warnings.append(f"{path} cannot be read ({error}), so its examples are not drawn.")
+
+
+def _examples(group: Group, splits: Sequence[str]) -> Iterator[Drawing]:
+    examples = group.runs[0].examples()
     for split in examples["queries"]:
-        caption = f"The best and worst queries of {label} on {split}. A red cross marks the truth in each score map"
-        yield f"cases_{split}", caption, cases.query_cases(examples, split)
-    yield (
-        "tca",
-        "What TCA does to a training video: its main feature components, with the label boxed",
-        cases.tca_pictures(examples),
-    )
+        if split in splits or not splits:
+            caption = f"The best and worst queries of {group.label} on {split}. A cross marks the truth in each map"
+            yield f"cases_{split}", caption, cases.query_cases(examples, split)
+    caption = "What TCA does to a training video: its main feature components, with the label boxed"
+    yield "tca", caption, cases.tca_pictures(examples)
 
 
-def _save_figure(folder: files.Path, name: str, caption: str, figure: canvas.Figure, reference: Group) -> str:
+def _render(figure: canvas.Figure, methods: list[Method]) -> dict[str, bytes]:
     # A figure travels without its page, so it carries its own source.
-    made_up = ", made-up data" * (reference.config.data.benchmark == "demo")
-    figure.suptitle(
-        canvas.literal(f"{reference.config.data.benchmark}{made_up}: {reference.features['name']}", 90),
-        fontsize=9,
-        color="0.4",
-    )
-    picture, stem = canvas.render(figure, "png"), re.sub(r"\W", "_", name)
-    files.write_bytes(folder / "figures" / f"{stem}.png", picture)
-    files.write_bytes(folder / "figures" / f"{stem}.pdf", canvas.render(figure, "pdf"))
-    source, text = base64.b64encode(picture).decode(), html.escape(caption)
-    return f'<figure><figcaption>{text}</figcaption><img alt="{text}" src="data:image/png;base64,{source}"></figure>'
+    source = methods[0].benchmark + (", made-up data" if any(method.is_made_up for method in methods) else "")
+    if features := dict.fromkeys(method.features["name"] for method in methods if method.features):
+        source += ": " + ", ".join(features)
+    figure.suptitle(canvas.literal(source, 60), fontsize=6.5, color="0.35")
+    return {kind: canvas.render(figure, kind) for kind in ("png", "pdf")}

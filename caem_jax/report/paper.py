@@ -55,7 +55,10 @@ def paper_rows(configs: list[ConfigDict]) -> dict[str, dict[tuple[str, str], flo
     """For configs of one benchmark: CAEM's row and those of the same methods, by (split, metric)."""
     wanted = {
         "CAEM",
-        *(", no ".join(filter(None, (_NETWORKS[c.model.backbone], " / ".join(parts_off(c))))) for c in configs),
+        *(
+            ", no ".join(filter(None, (_NETWORKS.get(c.model.backbone, "?"), " / ".join(parts_off(c)))))
+            for c in configs
+        ),
     }
-    rows = _ROWS.get(configs[0].data.benchmark, [])
+    rows = _ROWS.get(configs[0].data.benchmark, []) if configs else []
     return {name: dict(zip(columns, values, strict=True)) for name, columns, values in rows if name in wanted}

@@ -1,5 +1,6 @@
 """Finds finished runs, and groups those that differ only in their seed."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -7,17 +8,24 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 from ml_collections import ConfigDict
 
 from caem_jax import files, metrics
-from caem_jax.config import loading
+from caem_jax.config import schema
+from caem_jax.config.flat import flatten
+from caem_jax.config.parts import class_name
 from caem_jax.errors import CaemError
-from caem_jax.readers.annotations import Annotations, read_annotations
+from caem_jax.evaluation.audit import blind_label
+from caem_jax.readers.annotations import Annotations, Query, read_annotations
 from caem_jax.readers.predictions import read_predictions
+from caem_jax.report.methods import Method
 from caem_jax.report.tables import Estimate
-from caem_jax.storage.run_folder import FREE_KEYS, RunFolder
+from caem_jax.storage.run_folder import RunFolder
 
 SEARCH_DEPTH = 5
+# What reading a file of a run can raise, once it is cut short or edited.
+UNREADABLE = (CaemError, OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _SWITCHES = {
     "tca.probability": "TCA",
     "caf.enabled": "CAF",
@@ -28,8 +36,8 @@ _SWITCHES = {
 
 
 def parts_off(config: ConfigDict) -> list[str]:
-    flat = loading.flatten(config.to_dict())
-    return [name for key, name in _SWITCHES.items() if not flat[key]]
+    flat = flatten(config.to_dict())
+    return [name for key, name in _SWITCHES.items() if not flat.get(key, True)]
 
 
 class Run:
@@ -40,16 +48,21 @@ class Run:
 
     def settings(self) -> dict[str, Any]:
         """All that decides the result, but for the seed."""
-        flat = loading.flatten(self.config.to_dict())
-        ignored = {"seed", *FREE_KEYS, *loading.PATH_KEYS}
+        flat = flatten(self.config.to_dict())
+        ignored = {"seed", *schema.keys_with("any"), *schema.keys_with("same content")}
         return {key: value for key, value in flat.items() if key not in ignored} | self.folder.fingerprints()
 
+    @functools.cached_property
+    def kept_splits(self) -> list[str]:
+        """The scored splits whose truth it kept. A part of a split, such as its unseen videos, has only scores."""
+        return [split for split in self.metrics["splits"] if self.folder.truth(split).exists()]
+
     def _truth(self, split: str) -> Annotations:
-        return read_annotations(self.folder.truth(split))
+        return read_annotations(self.folder.truth(split), unit="seconds")
 
     def _top_spans(self, split: str) -> np.ndarray:
         """[n, 1, 2] in seconds, in the order of `truth`."""
-        spans = {p.qid: p.spans[0][:2] for p in read_predictions(self.folder.predictions(split))}
+        spans = {p.qid: p.spans[0][:2] for p in read_predictions(self.folder.predictions(split)) if p.spans}
         return np.array([[spans.get(query.qid, (np.nan, np.nan))] for query in self.truth(split).queries])
 
     def examples(self) -> dict[str, Any]:
@@ -57,7 +70,7 @@ class Run:
 
 
 @dataclasses.dataclass
-class Group:
+class Group(Method):
     """One method on one data set, over its seeds."""
 
     label: str
@@ -76,19 +89,70 @@ class Group:
         """The test splits, or val where there are none."""
         return [split for split in self.runs[0].metrics["splits"] if split != "val"] or ["val"]
 
+    @property
+    def benchmark(self) -> str:
+        return class_name(self.config.data.benchmark)
+
+    @property
+    def notes(self) -> list[str]:
+        return list(self.runs[0].metrics["notes"])
+
+    @property
+    def is_made_up(self) -> bool:
+        return bool(self.runs[0].metrics.get("made_up", any("data is made up" in note for note in self.notes)))
+
+    @property
+    def lambda_splits(self) -> list[str]:
+        """The splits that every seed scored over the grid of λ."""
+        curves = [run.metrics.get("by_lambda", {}) for run in self.runs]
+        return [split for split in curves[0] if all(each.get(split) for each in curves)]
+
     def scores(self, split: str, metric: str) -> list[float]:
-        return [run.metrics["splits"][split][metric] for run in self.runs]
+        scores = [run.metrics["splits"].get(split, {}).get(metric) for run in self.runs]
+        return [score for score in scores if score is not None]
+
+    def metric_names(self, split: str) -> list[str]:
+        return [name for name in self.runs[0].metrics["splits"][split] if name != "n"]
 
     def discount(self, split: str) -> Estimate | None:
         ratios = [run.metrics["discount_ratio"].get(split, {}).get(metrics.HEADLINE) for run in self.runs]
         return None if None in ratios else Estimate.over_seeds(ratios, digits=2)
 
-    def per_query(self, split: str) -> metrics.PerQuery:
-        """Each query's top-1 scores, averaged over the seeds."""
-        queries = self.runs[0].truth(split).queries
+    def baselines(self, split: str) -> dict[str, dict[str, float]]:
+        return {
+            blind_label(name, baseline["window"]) if "window" in baseline else name: baseline["splits"][split]
+            for name, baseline in self.runs[0].metrics["baselines"].items()
+            if split in baseline["splits"]
+        }
+
+    def queries(self, split: str) -> list[Query]:
+        if split != "train":
+            return self.runs[0].truth(split).queries if all(split in run.kept_splits for run in self.runs) else []
+        for run in self.runs:
+            with contextlib.suppress(*UNREADABLE):
+                return run.truth(split).queries
+        return []
+
+    def seed_spans(self, split: str) -> Float[np.ndarray, "seeds n 2"]:
+        return np.array([run.top_spans(split)[:, 0] for run in self.runs])
+
+    def seed_scores(self, split: str) -> list[metrics.PerQuery]:
+        """Of the best span only."""
+        queries = self.queries(split)
         windows, durations = [q.windows for q in queries], np.array([q.duration for q in queries])
         by_seed = [metrics.score_queries(run.top_spans(split), windows, durations) for run in self.runs]
-        return {name: np.mean([scores[name] for scores in by_seed], axis=0) for name in by_seed[0] if "@5" not in name}
+        return [{name: values for name, values in scores.items() if "@5" not in name} for scores in by_seed]
+
+
+def _read_whole(run: Run) -> list[object]:
+    """Reads all that the tables need, so that a damaged run fails here and alone."""
+    group = Group("", [run])
+    parts: list[object] = [run.settings(), feature_name(group.features), group.notes, group.lambda_splits]
+    for split in group.splits:
+        parts += [group.discount(split), group.baselines(split), group.scores(split, "n")[0]]
+        if split in run.kept_splits:
+            parts.append(run.top_spans(split))
+    return parts
 
 
 def _run_folders(path: files.Path, depth: int) -> Iterator[RunFolder]:
@@ -104,18 +168,29 @@ def load_groups(paths: Sequence[files.PathLike]) -> tuple[list[Group], list[str]
     folders: dict[files.Path, RunFolder] = {}
     for path in map(files.absolute, paths):
         if not (found := list(_run_folders(path, SEARCH_DEPTH)) if path.is_dir() else []):
-            raise CaemError(f"There is no run in {path}. Give folders that `train` or `sweep` wrote.")
+            raise CaemError(
+                f"There is no run in {path}. Give folders that `train` or `sweep` wrote, or files of predictions."
+            )
         folders |= {folder.path: folder for folder in found}
     warnings = [
         f"{folder.path} has not finished, and is left out." for folder in folders.values() if not folder.finished
     ]
     by_settings: dict[str, dict[int, Run]] = {}
-    for run in (Run(folder) for folder in folders.values() if folder.finished):
+    for folder in (folder for folder in folders.values() if folder.finished):
+        try:
+            _read_whole(run := Run(folder))
+        except UNREADABLE as error:
+            reason = error if isinstance(error, CaemError | OSError) else f"It is damaged ({error!r})."
+            warnings.append(f"{folder.path} cannot be read, and is left out. {reason}")
+            continue
         first = by_settings.setdefault(files.digest(run.settings()), {}).setdefault(run.config.seed, run)
         if first is not run:
             warnings.append(f"{run.folder.path} repeats {first.folder.path}, seed and all, and is left out.")
     if not by_settings:
-        raise CaemError(f"No run in {', '.join(map(str, paths))} has finished. Run its train command again.")
+        raise CaemError(
+            f"No run in {', '.join(map(str, paths))} has finished and can be read. Run its train command again. "
+            + warnings[-1]
+        )
     members = [[runs[seed] for seed in sorted(runs)] for runs in by_settings.values()]
     groups = [Group(_label(runs[0], [others[0] for others in members]), runs) for runs in members]
     return groups, warnings + _feature_warnings(groups)
@@ -128,7 +203,7 @@ def feature_name(features: dict[str, Any]) -> str:
 def _feature_warnings(groups: list[Group]) -> list[str]:
     by_benchmark: dict[str, set[str]] = {}
     for group in groups:
-        by_benchmark.setdefault(group.config.data.benchmark, set()).add(feature_name(group.features))
+        by_benchmark.setdefault(group.benchmark, set()).add(feature_name(group.features))
     return [
         f"The runs on {benchmark} use different features: {' and '.join(sorted(names))}. "
         "Features alone can move scores more than any method does."
@@ -141,10 +216,15 @@ def _label(run: Run, all_runs: list[Run]) -> str:
     """The config's name, the parts that are off, and whatever else sets it apart from most of its namesakes."""
     own = run.settings()
     off = parts_off(run.config)
-    namesakes = [other.settings() for other in all_runs if other.config.name == run.config.name]
+    rivals = [other.settings() for other in all_runs if other.config.name == run.config.name]
     parts = [run.config.name, *(["no " + " / ".join(off).replace("L_cl / L_mlm", "SCL")] if off else [])]
-    for key, value in own.items():
-        values = [other[key] for other in namesakes if key not in _SWITCHES or other[key]]
-        if 2 * values.count(value) <= len(values) and (key not in _SWITCHES or value):
-            parts.append(f"{key}={value}" if "." in key else f"{key} {value[:6]}")
+    fingerprints = run.folder.fingerprints()
+    # Fingerprints follow from the keys wherever a key differs, so they are named only where nothing else is.
+    for keys in ([key for key in own if key not in fingerprints], list(fingerprints)):
+        for key in keys:
+            values = [other.get(key) for other in rivals if key not in _SWITCHES or other.get(key)]
+            if 2 * values.count(value := own[key]) <= len(values) and (key not in _SWITCHES or value):
+                shown = class_name(value) if isinstance(value, str) and key not in fingerprints else value
+                parts.append(f"{key} {str(value)[:6]}" if key in fingerprints else f"{key}={shown}")
+        rivals = [other for other in rivals if all(other.get(key) == own[key] for key in keys)]
     return ", ".join(parts)

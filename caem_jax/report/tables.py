@@ -1,12 +1,14 @@
 """A table, and its Markdown, CSV, LaTeX and HTML. Users' text stays text in each."""
 
 import csv
-import html
 import io
+import itertools
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+import jinja2
 
 
 class Estimate(NamedTuple):
@@ -27,8 +29,31 @@ class Estimate(NamedTuple):
         )
 
 
+class Best(Estimate):
+    """The best of its column."""
+
+
 Cell = str | Estimate
 
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("caem_jax.report"), autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
+)
+TEMPLATES.tests["best"] = lambda cell: isinstance(cell, Best)
+
+
+def with_best_marked(rows: list[list[Cell]], columns: Iterable[int]) -> list[list[Cell]]:
+    """Marks the highest score of each column, and those that print the same, unless all do."""
+    rows = [list(row) for row in rows]
+    for column in columns:
+        scores = {n: cell for n, row in enumerate(rows) if isinstance(cell := row[column], Estimate)}
+        shown = {n: round(score.value, score.digits) for n, score in scores.items()}
+        for n, score in scores.items():
+            if min(shown.values()) < shown[n] == max(shown.values()):
+                rows[n][column] = Best(*score)
+    return rows
+
+
+_COLUMN_CHARACTERS = 70  # about what fits in one of a paper's two columns
 _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -42,6 +67,7 @@ _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "±": r"$\pm$",
     "λ": r"$\lambda$",
     "φ": r"$\phi$",
+    '"': "''",
 }
 
 
@@ -51,11 +77,32 @@ def _one_line(cell: Cell) -> str:
 
 def _markdown(cell: Cell) -> str:
     # An underscore inside a word, or brackets that no link follows, mean nothing in Markdown.
-    return re.sub(r"[\\`*<>|&~$]|\](?=[(\[:])|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(cell))
+    text = re.sub(r"[\\`*<>|&~$]|\](?=[(\[:])|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(cell))
+    return f"**{text}**" if isinstance(cell, Best) else text
 
 
 def _latex(cell: Cell) -> str:
-    return "".join(_LATEX.get(char, char) for char in _one_line(cell))
+    text = "".join(_LATEX.get(char, char) for char in _one_line(cell))
+    if isinstance(cell, Estimate):
+        text = text.replace("-", "$-$")
+    return rf"\textbf{{{text}}}" if isinstance(cell, Best) else text
+
+
+def _latex_row(cells: Iterable[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _latex_header(header: Sequence[str]) -> list[str]:
+    """Neighbours whose names share a first line stand under it together."""
+    uppers, _, lowers = zip(*(name.rpartition("\n") for name in header), strict=True)
+    spans, rules, first = [], [], 1
+    for upper, same in itertools.groupby(uppers):
+        count = len(list(same))
+        spans.append(rf"\multicolumn{{{count}}}{{c}}{{{_latex(upper)}}}")
+        if upper:
+            rules.append(rf"\cmidrule(lr){{{first}-{first + count - 1}}}")
+        first += count
+    return [*([_latex_row(spans), " ".join(rules)] if rules else []), _latex_row(map(_latex, lowers))]
 
 
 def _spreadsheet_text(text: str) -> str:
@@ -78,22 +125,38 @@ class Table(NamedTuple):
         return "\n\n".join([f"### {_markdown(self.title)}", "\n".join(lines), *map(_markdown, self.notes)]) + "\n"
 
     def latex(self) -> str:
-        header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in self._all_rows())
-        caption = _latex(" ".join([self.title + ".", *self.notes]))
-        opening = [
-            r"\begin{table*}",
-            rf"\caption{{{caption}}}",
-            r"\small",
-            rf"\begin{{tabular}}{{{'l' * len(self.header)}}}",
+        """Needs the packages booktabs and graphicx. A table that is wider than its place shrinks to fit."""
+        columns = list(zip(self.header, *self.rows, strict=True))
+        alignment = "".join("r" if any(isinstance(cell, Estimate) for cell in cells) else "l" for cells in columns)
+        characters = sum(2 + max(len(str(cell).rpartition("\n")[2]) for cell in cells) for cells in columns)
+        kind, body = "table" if characters <= _COLUMN_CHARACTERS else "table*", []
+        for index, row in enumerate(self.rows):
+            if index and self.header[0] == "split" and row[0] != self.rows[index - 1][0]:
+                body.append(r"\midrule")
+            body.append(_latex_row(map(_latex, row)))
+        lines = [
+            r"% Needs \usepackage{booktabs,graphicx}",
+            rf"\begin{{{kind}}}",
+            r"\centering\small",
+            rf"\caption{{{_latex(' '.join([self.title + '.', *self.notes]))}}}",
+            rf"\label{{tab:{re.sub('[^A-Za-z0-9]', '-', self.name)}}}\smallskip",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            rf"\begin{{tabular}}{{{alignment}}}",
+            r"\toprule",
+            *_latex_header(self.header),
+            r"\midrule",
+            *body,
+            r"\bottomrule",
+            r"\end{tabular}}",
+            rf"\end{{{kind}}}",
         ]
-        return "\n".join(
-            [*opening, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", r"\end{table*}", ""]
-        )
+        return "\n".join(lines) + "\n"
 
     def csv(self) -> str:
         """Numbers stay numbers: a deviation or an interval gets columns of its own."""
         columns: list[list[object]] = []
-        for name, *cells in zip(self.header, *self.rows, strict=True):
+        for title, *cells in zip(self.header, *self.rows, strict=True):
+            name = _spreadsheet_text(_one_line(title).removesuffix(" difference"))
             numbers = [cell if isinstance(cell, Estimate) else None for cell in cells]
             columns.append(
                 [
@@ -117,10 +180,4 @@ class Table(NamedTuple):
         return text.getvalue()
 
     def html(self) -> str:
-        def row(cells: Sequence[Cell], tag: str) -> str:
-            return "<tr>" + "".join(f"<{tag}>{html.escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
-
-        body = "\n".join(row(cells, "td") for cells in self.rows)
-        notes = "".join(f'<p class="note">{html.escape(note)}</p>' for note in self.notes)
-        table = f"<table><thead>{row(self.header, 'th')}</thead><tbody>{body}</tbody></table>"
-        return f'<h3>{html.escape(self.title)}</h3><div class="wide">{table}</div>{notes}'
+        return TEMPLATES.get_template("table.html").render(table=self)
