@@ -164,7 +164,8 @@ def elan_file(own):
     times = [time for a, b, _ in own for time in (a, b)]
     slots = "".join(f'<TIME_SLOT TIME_SLOT_ID="t{n}" TIME_VALUE="{1000 * time}"/>' for n, time in enumerate(times))
     notes = "".join(
-        f'<ANNOTATION><ALIGNABLE_ANNOTATION ANNOTATION_ID="a{n}" TIME_SLOT_REF1="t{2 * n}" TIME_SLOT_REF2="t{2 * n + 1}">'
+        f'<ANNOTATION><ALIGNABLE_ANNOTATION ANNOTATION_ID="a{n}" '
+        f'TIME_SLOT_REF1="t{2 * n}" TIME_SLOT_REF2="t{2 * n + 1}">'
         f"<ANNOTATION_VALUE>{q}</ANNOTATION_VALUE></ALIGNABLE_ANNOTATION></ANNOTATION>"
         for n, (_, _, q) in enumerate(own)
     )

@@ -82,7 +82,7 @@ def _collections(value: Any, path: str = "", depth: int = 6) -> Iterator[tuple[s
     if not depth or not items or _is_span(value):
         return
     shapes = {frozenset(item) if isinstance(item, dict) else type(item) for item in items[:3]}
-    alike = isinstance(value, list) or (len(shapes) == 1 and (len(items) > 1 or isinstance(items[0], list)))
+    alike = isinstance(value, list) or (len(shapes) == 1 and len(items) > 1)
     if alike and all(isinstance(item, dict | list) for item in items):
         yield from _collections(items[0], f"{path}[*]", depth - 1)
         yield f"{path}[*]", items[:5]

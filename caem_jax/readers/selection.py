@@ -101,7 +101,9 @@ class Selection:
         self._replaced = {other for role in given for other in _REPLACES.get(role, ())}
         own = {role: path for role, path in parse_fields(layout.fields).items() if role not in self._replaced}
         self.paths, self._defaults = own | dict(given), parse_fields(layout.defaults)
-        self.rows = self._rows_query(self.paths.pop("rows", "*") or "$")
+        root = document.root
+        is_one_row = isinstance(root, dict) and not all(isinstance(value, dict | list) for value in root.values())
+        self.rows = self._rows_query(self.paths.pop("rows", "$" if is_one_row else "*") or "$")
         self._replaced |= {other for role in self.paths for other in _REPLACES.get(role, ())} | set(self.paths)
         self._taken = set(self.paths.values())
 
@@ -161,6 +163,7 @@ class Selection:
         spelt = self._spell(tuple(row))
         names = {role: name for role, name in spelt.items() if role not in self._replaced and name not in self._taken}
         values = {role: row[name] for role, name in names.items()}
+        is_flat = "video" in values or self.paths.get("video") in row
         for holder in _around(node):
             if len(holder) > 100:
                 continue  # Its keys are ids, not names.
@@ -175,6 +178,8 @@ class Selection:
                 ):
                     names[role], values[role] = name, holder[name]
         unspelt = {role: path for role, path in self._defaults.items() if role not in {*values, *self._replaced}}
+        if not node.location or isinstance(node.location[-1], int):
+            unspelt.pop("qid", None)  # A key further up belongs to many rows.
         for role, path in (unspelt | self.paths).items():
             if path and (value := self.lookup(node, path, role not in _NEVER_INHERITED)) is not _ABSENT:
                 only = isinstance(value, list) and len(value) == 1 and role not in ("windows", "predicted", "queries")
@@ -182,7 +187,7 @@ class Selection:
         # A bare id names the video if nothing else does. Under a video, it may well count from 0 in each.
         if "id" in values and "video" not in values and "video" not in self._replaced:
             names["video"], values["video"] = names["id"], values["id"]
-        elif "id" in values and "qid" not in {*values, *self._replaced} and names.get("video") in row:
+        elif "id" in values and "qid" not in {*values, *self._replaced} and is_flat:
             names["qid"], values["qid"] = names["id"], values["id"]
         refined = self.layout.refine(values)
         return None if refined is None else Record(node, refined, names)
@@ -200,6 +205,8 @@ class Selection:
 
     def fits(self, complete: Callable[[Values], bool], sample: int) -> bool:
         for node in itertools.islice(_find(self.rows, self.document.root), sample):
+            if node.parent is None and isinstance(node.value, list):
+                continue  # The whole list is no row.
             marked = all(self.lookup(node, mark) is not _ABSENT for mark in self.layout.marks)
             if marked and (record := self.record(node)) and complete(record.values):
                 return True
