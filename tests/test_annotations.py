@@ -28,6 +28,7 @@ SPELLINGS = {
     "csv": CSV,
     "pasted": f"// exported\n```csv\n{CSV}```\n",
     "utf8_mark_and_crlf": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
+    "colour_codes": "\x1b[31m\x1b[0m\x1b[1m\n" + CSV,
     "old_mac": CSV.replace("\n", "\r"),
     "windows_1252": CSV.encode("cp1252"),
     "utf16_tsv": CSV.replace(",", "\t").encode("utf-16"),
@@ -141,3 +142,10 @@ def test_id_spellings():
 )
 def test_files_of_queries(write, name, content):
     assert read_queries(write(name, content)) == ["sits, then stands", "runs"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-be"])
+@pytest.mark.parametrize("sentence", ["man €5 ×", "naïve", "it’s … ½"])
+def test_short_text_with_symbols_keeps_its_encoding(write, encoding, sentence):
+    (query,) = read_annotations(write("a", f"video,start,end,query\na,1,2,{sentence}\n", encoding)).queries
+    assert query.sentence == sentence

@@ -225,3 +225,9 @@ def test_check_names_the_layouts_assumptions(caem, write, tmp_path):
         "check", "--config=custom:small", *(f"--config.data.{key}={path}" for key, path in paths.items())
     ).out
     assert "clip_uid is taken as the video" in printed and "5 videos are padded" in printed
+
+
+def test_a_moment_without_a_query_is_dropped_and_named(write):
+    annotations = read(write("a", writers.ego4d([("a", 1, 2, None), *MOMENTS])))
+    assert_holds(annotations, MOMENTS)
+    assert annotations.dropped[0].reason == "no words in the query"

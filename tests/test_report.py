@@ -209,8 +209,11 @@ def test_a_report_needs_none_of_a_users_classes_and_survives_cut_examples(caem, 
     for run in (runs := [copy_run(), copy_run(seed=1)]):
         edit(run / "config.json", own_parts), edit(run / "metrics.json", more_scores)
         (run / "examples.json").write_text('{"cells": [')
-    edit(runs[1] / "config.json", lambda c: (c.update(options={"depth": 3}), c["fingerprints"].update(code="c0de")))
+    edit(
+        runs[1] / "config.json",
+        lambda c: (c.update(options={"Net": {"depth": 3}}), c["fingerprints"].update(code="c0de")),
+    )
     output = caem("report", *runs, f"--output={tmp_path / 'report'}")
     assert "examples.json cannot be read" in output.err and "| test_ood | zero-shot |" in output.out
-    assert "demo, options.depth=3 |" in output.out and "/x/my.py" not in output.out
+    assert "demo, options.Net.depth=3 |" in output.out and "/x/my.py" not in output.out
     assert (tmp_path / "report" / "tables" / "Kitchen_scores.tex").exists()

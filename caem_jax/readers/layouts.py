@@ -124,7 +124,7 @@ def _refuse_unread_times(found: Selection, records: Sequence[Record]) -> None:
 def _rows(record: Record, place: str, clock: times.Clock) -> Iterator[Row]:
     """One row, or one for each sentence where a record holds lists of sentences and of their moments."""
     values = record.values
-    if not values:
+    if not isinstance(record.node.value, dict | list):
         raise BadValue(f"expected a row with a video and a query, not {quoted(record.node.value)}")
     role = "start" if "start" in values or "end" in values else "windows"
     spans = times.paired(values) if role == "start" else values.get("windows")
@@ -147,6 +147,8 @@ def _rows(record: Record, place: str, clock: times.Clock) -> Iterator[Row]:
     words = values["queries"] if isinstance(values.get("queries"), list) else values.get("query")
     if not isinstance(words, list):
         labels = None if spans is None else windows(spans)
+        # Ego4D has moments without a query. They are dropped and named, as a table's blank cell is.
+        words = "" if words is None and "queries" not in values else words
         yield Row(place, query_id(values.get("qid")), video, sentence(words), duration, labels, split)
         return
     if spans is not None and (not isinstance(spans, list) or len(spans) != len(words)):

@@ -149,7 +149,7 @@ class Selection:
         if path == "@key":
             return _ABSENT if (key := self.key(node)) is None else key
         if path == "@index":
-            return next((part for part in reversed(node.location) if isinstance(part, int)), _ABSENT)
+            return node.location[-1] if node.location and isinstance(node.location[-1], int) else _ABSENT
         if "+" in path.strip("+"):
             parts = [self.lookup(node, part, inherit) for part in path.split("+") if part]
             return _ABSENT if _ABSENT in parts else "_".join(map(str, parts))

@@ -14,7 +14,8 @@ MAX_FILE_BYTES = 1 << 30
 MAX_ROWS = 5_000_000
 MAX_LINE_CHARACTERS = 1_000_000
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
+_NARROW = ["utf_8", "cp1252"]
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 _CHUNK_BYTES = 4 * MAX_LINE_CHARACTERS + 4  # more than any line within the limit takes
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a spreadsheet workbook. Unpack it, or save the sheet as CSV",
@@ -36,8 +37,11 @@ def require_file(path: files.Path) -> None:
 
 def encoding_of(content: bytes) -> str:
     """UTF-8, -16 or -32, or Windows-1252. Bytes that are none of these are called UTF-8."""
-    match = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1.0).best()
-    return match.encoding if match else "utf_8"
+    # Left to judge by looks, the library takes "€5" in UTF-8 for Windows-1252, and ASCII with symbols for Chinese.
+    # So no text is too messy, only bytes with zeros can be wide, and UTF-8 wins wherever it is valid.
+    allowed = _WIDE if b"\0" in content.rstrip(b"\0") else _NARROW
+    found = [match.encoding for match in charset_normalizer.from_bytes(content, cp_isolation=allowed, threshold=1e9)]
+    return found[0] if found and "utf_8" not in found else "utf_8"
 
 
 def is_web_page(head: bytes) -> bool:
@@ -96,7 +100,7 @@ def read_text(path: files.Path) -> str:
         raise CaemError(f"{path}, byte {error.start}: this is not text, or is broken. Save it as UTF-8.") from None
     text = text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     text = text.rstrip("\x00\x1a")
-    if "\x00" in text:
+    if "\x00" in text or (b"\0" in content and not re.search(r"[\t\n ,;]", text)):
         raise CaemError(f"{path} is not a text file. Save it as UTF-8 text.")
     text = _without_wrapping(text)
     if not text.strip():

@@ -37,7 +37,7 @@ def grid(rows: int, columns: int, cell: tuple[float, float], **options: Any) -> 
 
 def literal(text: str, width: int = 60) -> str:
     """A user's text, wrapped, and never read as mathematics."""
-    return textwrap.fill(text, width, max_lines=3).replace("$", r"\$")
+    return textwrap.fill(text.encode(errors="replace").decode(), width, max_lines=3).replace("$", r"\$")
 
 
 def render(figure: Figure, kind: str) -> bytes:

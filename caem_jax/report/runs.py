@@ -50,6 +50,8 @@ class Run:
         """All that decides the result, but for the seed."""
         flat = flatten(self.config.to_dict())
         ignored = {"seed", *schema.keys_with("any"), *schema.keys_with("same content")}
+        # A user's class is the same wherever its file lies.
+        flat |= {key: ",".join(map(class_name, v.split(","))) for key, v in flat.items() if isinstance(v, str)}
         return {key: value for key, value in flat.items() if key not in ignored} | self.folder.fingerprints()
 
     @functools.cached_property
@@ -224,7 +226,6 @@ def _label(run: Run, all_runs: list[Run]) -> str:
         for key in keys:
             values = [other.get(key) for other in rivals if key not in _SWITCHES or other.get(key)]
             if 2 * values.count(value := own[key]) <= len(values) and (key not in _SWITCHES or value):
-                shown = class_name(value) if isinstance(value, str) and key not in fingerprints else value
-                parts.append(f"{key} {str(value)[:6]}" if key in fingerprints else f"{key}={shown}")
+                parts.append(f"{key} {str(value)[:6]}" if key in fingerprints else f"{key}={value}")
         rivals = [other for other in rivals if all(other.get(key) == own[key] for key in keys)]
     return ", ".join(parts)
