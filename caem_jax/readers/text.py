@@ -38,8 +38,9 @@ def require_file(path: files.Path) -> None:
 def encoding_of(content: bytes) -> str:
     """UTF-8, -16 or -32, or Windows-1252. Bytes that are none of these are called UTF-8."""
     # Left to judge by looks, the library takes "€5" in UTF-8 for Windows-1252, and ASCII with symbols for Chinese.
-    # So no text is too messy, only bytes with zeros can be wide, and UTF-8 wins wherever it is valid.
-    allowed = _WIDE if b"\0" in content.rstrip(b"\0") else _NARROW
+    # So no text is too messy, wide text needs a mark or zero bytes, and UTF-8 wins wherever it is valid.
+    is_wide = content.startswith((b"\xff\xfe", b"\xfe\xff")) or content[:400].rstrip(b"\0").count(0) > 4
+    allowed = _WIDE if is_wide else _NARROW
     found = [match.encoding for match in charset_normalizer.from_bytes(content, cp_isolation=allowed, threshold=1e9)]
     return found[0] if found and "utf_8" not in found else "utf_8"
 
@@ -100,7 +101,7 @@ def read_text(path: files.Path) -> str:
         raise CaemError(f"{path}, byte {error.start}: this is not text, or is broken. Save it as UTF-8.") from None
     text = text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     text = text.rstrip("\x00\x1a")
-    if "\x00" in text or (b"\0" in content and not re.search(r"[\t\n ,;]", text)):
+    if "\x00" in text:
         raise CaemError(f"{path} is not a text file. Save it as UTF-8 text.")
     text = _without_wrapping(text)
     if not text.strip():
