@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from caem_jax import devices
 from caem_jax.batch import Sampling
 from caem_jax.data.sums import running_sums
+from caem_jax.data.vocabulary import TextTable
 from caem_jax.errors import DoesNotFit
 from caem_jax.inputs import resident, tca
 from caem_jax.inputs.augmentation import RULES, counterfactuals
@@ -39,7 +40,7 @@ def both_placements(sampling, edits, pair):
     cuts = cut(edits, sampling, np.array([pair]), ROWS[[pair]])
     on_host = np.full((1, sampling.tokens, 2), np.nan, np.float32)
     pool_cuts(cuts, sampling, videos().__getitem__, on_host)
-    store = DeviceStore(np.concatenate(videos()), np.cumsum(ROWS + 1) - (ROWS + 1), None, sampling)
+    store = DeviceStore(np.concatenate(videos()), np.cumsum(ROWS + 1) - (ROWS + 1), TextTable(None, None), sampling)
     return on_host[0], np.asarray(pool_on_device(store, cuts))[0]
 
 

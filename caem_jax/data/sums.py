@@ -5,7 +5,7 @@ from jaxtyping import Float
 
 from caem_jax.readers.features import unit_rows
 
-Sums = Float[np.ndarray, "n+1 d"]
+Sums = Float[np.ndarray, "sums d"]
 
 
 def running_sums(rows: Float[np.ndarray, "n d"], center: bool) -> Sums:

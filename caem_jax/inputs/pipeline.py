@@ -168,7 +168,7 @@ class TrainBatches:
         block, place = divmod(step, STEPS_PER_PLAN)
         plan = self._plan_of_block(block, share.start, share.stop, share.step)
         plan = jax.tree.map(lambda array: array.reshape(STEPS_PER_PLAN, -1, *array.shape[1:])[place], plan)
-        return self.build(plan._replace(examples=plan.examples.shortened(size or self.padded_lengths([step])[0])))
+        return self.build(plan._replace(examples=plan.examples.shortened(size or int(self.padded_lengths([step])[0]))))
 
     def _plan_block(self, block: int, *share: int | None) -> Plan:
         return self.plan(range(block * STEPS_PER_PLAN, (block + 1) * STEPS_PER_PLAN), slice(*share), self._longest)

@@ -34,7 +34,7 @@ class Order(NamedTuple):
 class Packed:
     """An order as one array of 32-bit words, since a transfer costs more to start than to finish."""
 
-    words: Int[Any, "*seeds b n"]
+    words: Any  # int32 [*seeds, b, n]. As in any pytree, a sharding may stand in its place.
     layout: tuple[tuple[tuple[int, ...], str], ...] = dataclasses.field(metadata={"static": True})
 
     @classmethod
@@ -57,8 +57,8 @@ class Packed:
 class DeviceStore:
     """The running sums of all training videos end to end, and the text table. Every device holds it whole."""
 
-    sums: Float[Any, "rows d"]
-    first_row: Int[Any, " videos"]
+    sums: Any  # float32 [rows, d]
+    first_row: Any  # int32 [videos]
     text: TextTable
     sampling: Sampling = dataclasses.field(metadata={"static": True})
 

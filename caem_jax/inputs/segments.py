@@ -50,7 +50,7 @@ def token_counts(sampling: Sampling, rows: Int[np.ndarray, " b"]) -> Int[np.ndar
 
 def cut(edits: Edits, sampling: Sampling, videos: Int[np.ndarray, "b 2"], rows: Int[np.ndarray, "b 2"]) -> Cuts:
     """`videos` numbers each example's own video and the one that it borrows from, and `rows` gives their lengths."""
-    edited_rows = np.round(rows[:, 0] * edits.stretch)
+    edited_rows = np.maximum(np.round(rows[:, 0] * edits.stretch), 1).astype(int)
     length = token_counts(sampling, edited_rows)
     units = {"instants": 2 * (length - 1), "release": edited_rows}.get(sampling.kind, length)[:, None]
     video, available = (np.where(edits.borrowed, pair[:, 1:], pair[:, :1]) for pair in (videos, rows))

@@ -66,8 +66,8 @@ class Dropout(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "*n"], parts: tuple[int, ...] = (), unpadded: UInt32[Array, " e"] | None = None
-    ) -> Float[Array, "*n"]:
+        self, x: Float[Any, "*n"], parts: tuple[int, ...] = (), unpadded: UInt32[Array, " e"] | None = None
+    ) -> Float[Any, "*n"]:
         """Give `parts` if the last axis joins several sequences, each with its own padding."""
         if self.rate == 0 or not self.has_rng("dropout"):
             return x

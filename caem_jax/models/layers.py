@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Real
 
 from caem_jax.models.dropout import Dropout
 
@@ -31,7 +31,7 @@ def length_mask(length: Int[Any, " b"], size: int) -> Bool[Array, "b n"]:
     return jnp.arange(size)[None] < length[:, None]
 
 
-def sinusoids(positions: Float[np.ndarray, " n"], width: int) -> Float[np.ndarray, "1 n width"]:
+def sinusoids(positions: Real[np.ndarray, " n"], width: int) -> Float[np.ndarray, "1 n width"]:
     """Sines on even channels and cosines on odd ones."""
     channel = np.arange(width)
     angle = positions[:, None] / 10000 ** (2 * (channel // 2) / width)
@@ -77,7 +77,7 @@ class Dense(nn.Module):
     kernel_init: nn.initializers.Initializer = nn.initializers.lecun_normal()
 
     @nn.compact
-    def __call__(self, x: Float[Array, "*n i"]) -> Float[Array, "*n o"]:
+    def __call__(self, x: Float[Any, "*n i"]) -> Float[Array, "*n o"]:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         # Only in training, since JAX cannot differentiate `project` in forward mode.
@@ -164,7 +164,7 @@ class Lstm(nn.Module):
     features: int
 
     @nn.compact
-    def __call__(self, x: Float[Array, "b l i"]) -> Float[Array, "b l h"]:
+    def __call__(self, x: Float[Any, "b l i"]) -> Float[Array, "b l h"]:
         drive = Dense(4 * self.features, name="input")(x)
         shape = (self.features, 4 * self.features)
         recurrent = self.param("recurrent", nn.initializers.lecun_normal(), shape).astype(x.dtype)

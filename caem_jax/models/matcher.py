@@ -119,7 +119,7 @@ class Encoder(nn.Module):
             return x + Dense(size.hidden, name="neighbours_output")(nn.gelu(local))
         return _numbered(x)
 
-    def _text(self, text: Text) -> Float[Array, "b 1+l h"]:
+    def _text(self, text: Text) -> Float[Array, "b _ h"]:
         width = self.size.hidden
         words = Dense(width, name="word_input")(text.vectors)
         words = layers.hide_words(words, text.masked, self.param("mask", nn.initializers.normal(1.0), (width,)))

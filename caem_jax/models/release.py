@@ -26,6 +26,7 @@ _dense = functools.partial(Dense, kernel_init=_INIT)
 _norm = functools.partial(layers.layer_norm, epsilon=1e-12)
 
 Stream = tuple[Float[Array, "b n h"], Bool[Array, "b n"]]
+OtherStream = tuple[Float[Array, "b m h"], Bool[Array, "b m"]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,7 +72,7 @@ class Side(nn.Module):
     size: Release
 
     @nn.compact
-    def __call__(self, own: Stream, other: Stream | None = None) -> Float[Array, "b n h"]:
+    def __call__(self, own: Stream, other: OtherStream | None = None) -> Float[Array, "b n h"]:
         size, (x, mask) = self.size, own
 
         def project(source: Array, *names: str) -> list[Array]:

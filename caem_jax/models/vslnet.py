@@ -1,7 +1,7 @@
 """VSLNet (Zhang et al., ACL 2020): start and end distributions over highlighted clips, with no map."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Integer
 
 from caem_jax import candidates, losses
 from caem_jax.batch import ALPHABET_SIZE, Labels, Sampling, Text, Video
@@ -124,7 +124,7 @@ class CharacterEncoder(nn.Module):
     embedding: int
 
     @nn.compact
-    def __call__(self, characters: Int[Array, "b l n"], dtype: jnp.dtype) -> Float[Array, "b l 100"]:
+    def __call__(self, characters: Integer[Any, "b l n"], dtype: Any) -> Float[Array, "b l 100"]:
         x = nn.Embed(ALPHABET_SIZE, self.embedding, dtype=dtype, name="embedding")(characters)
         present, count = (characters > 0)[..., None], characters.shape[-1]
         padded = jnp.pad(x * present, ((0, 0), (0, 0), (0, 3), (0, 0)))
