@@ -1,31 +1,44 @@
 """Processes, the device mesh, and where arrays live on it."""
 
 import ctypes
+import faulthandler
 import logging
 import os
 import pathlib
-from collections.abc import Sequence
+import signal
+import threading
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from caem_jax import files
 from caem_jax.batch import Batch, Labels, Text, Video
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, Stopped
 
 logger = logging.getLogger(__name__)
 
 AXIS = "data"
 HEARTBEAT_SECONDS = 30
+SECONDS_TO_STOP = 90  # launch/slurm.sh asks for SIGTERM 120 seconds before the time limit.
 SMALLEST_SHARDED = 4096
+
+
+def _default_cache() -> str:
+    return str(files.absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "caem_jax" / "xla")
 
 
 def configure_jax() -> None:
     """Process-wide settings for commands. The library alone never changes them."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        cache = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "caem_jax" / "xla"
-        jax.config.update("jax_compilation_cache_dir", str(cache))
+    cache = jax.config.values["jax_compilation_cache_dir"]
+    if cache != "":  # An empty JAX_COMPILATION_CACHE_DIR turns the cache off.
+        jax.config.update("jax_compilation_cache_dir", str(files.absolute(cache or _default_cache())))
+    if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
+        # JAX only warns if it cannot use its cache. XLA's GPU autotuner, given the same folder, fails.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if (platforms := jax.config.values["jax_platforms"]) and "cpu" not in platforms:
@@ -41,6 +54,12 @@ def join_cluster(coordinator: str | None, processes: int | None, process_id: int
         options["cluster_detection_method"] = "deactivate"
         if coordinator.startswith(("127.", "localhost:")):
             options["coordinator_bind_address"] = coordinator
+    elif "JAX_LOCAL_DEVICE_IDS" not in os.environ:
+        options["local_device_ids"] = slurm_task_gpus(os.environ)
+    if jax.config.values["jax_compilation_cache_dir"] == _default_cache():
+        # Only the first process writes to the cache. On hosts that do not share it, the others would later compile
+        # alone, and on GPUs wait for its share of the autotuning.
+        jax.config.update("jax_compilation_cache_dir", None)
     try:
         jax.distributed.initialize(coordinator, processes, process_id, **options)
     except ValueError as error:
@@ -48,8 +67,43 @@ def join_cluster(coordinator: str | None, processes: int | None, process_id: int
             f"No cluster was found ({error}). Outside Slurm and TPU pods, give --coordinator=HOST:PORT, "
             "--num_processes and --process_id."
         ) from error
+    _limit_time_to_stop()
     if jax.default_backend() == "cpu":
         _prepare_gloo()
+
+
+def slurm_task_gpus(environment: Mapping[str, str]) -> list[int] | None:
+    """Which of the GPUs that this Slurm task sees are its own. JAX would take only number SLURM_LOCALID."""
+    visible = environment.get("CUDA_VISIBLE_DEVICES") or environment.get("ROCR_VISIBLE_DEVICES")
+    if not visible or "SLURM_GTIDS" not in environment:
+        return None
+    seen, tasks = len(visible.split(",")), len(environment["SLURM_GTIDS"].split(","))
+    if seen < tasks or seen < int(environment.get("SLURM_GPUS_ON_NODE", seen)):
+        return list(range(seen))  # Slurm has already divided the node's GPUs among its tasks.
+    task = int(environment["SLURM_LOCALID"])
+    return list(range(task * seen // tasks, (task + 1) * seen // tasks))
+
+
+def _limit_time_to_stop() -> None:
+    """jax.distributed notes a SIGTERM for the next step, which never comes if a collective is stuck.
+
+    Python's handlers cannot run then either. faulthandler's can: it writes the stack to a pipe, and calls JAX's.
+    """
+    signalled, pipe = os.pipe()
+    os.set_blocking(pipe, False)
+    faulthandler.register(signal.SIGTERM, pipe, all_threads=False, chain=True)
+
+    def watch() -> None:
+        os.read(signalled, 1)
+        time.sleep(SECONDS_TO_STOP)
+        logger.error(
+            "Still busy or waiting for another process %d seconds after SIGTERM, so stopping without a save. "
+            "Run the same command to resume from the last checkpoint.",
+            SECONDS_TO_STOP,
+        )
+        os._exit(Stopped.exit_status)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _prepare_gloo() -> None:

@@ -3,15 +3,31 @@
 set -uo pipefail
 
 command=("$@")
-((${SLURM_NTASKS:-1} > 1)) && command+=(--distributed)
-[[ -n ${SLURM_ARRAY_TASK_ID:-} ]] && command+=("--index=$SLURM_ARRAY_TASK_ID")
+job=$SLURM_JOB_ID
+if [[ -n ${SLURM_ARRAY_TASK_ID:-} ]]; then
+  command+=("--index=$SLURM_ARRAY_TASK_ID")
+  # One task of an array has the array's own id, which Slurm reads as all of them.
+  job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+fi
 
-# Preemption signals this shell too. It must outlive the tasks' save.
-trap : TERM
-srun "${command[@]}"
+# Only a task knows how many there are. With --nodes=2 alone, this shell is not told.
+# shellcheck disable=SC2016
+task='if ((SLURM_NTASKS > 1)); then exec "$@" --distributed; else exec "$@"; fi'
+
+is_running() { [[ $(squeue --noheader --jobs="$job" --format=%T) == RUNNING ]]; }
+
+# srun answers SIGTERM by killing the tasks. So it gets a process group of its own, and a signal to this shell's group
+# is passed to the tasks through Slurm. Once Slurm is ending the job, it signals them itself and refuses srun's kill.
+trap 'is_running && scancel --signal=TERM "$job"' TERM
+setsid --wait srun bash -c "$task" task "${command[@]}" &
+step=$!
+# A trapped signal interrupts wait, so wait again while srun lives.
+while kill -0 "$step" 2>/dev/null; do wait "$step"; done
+wait "$step"
 status=$?
+
 # 75 means "saved, run me again". A job that scancel ended is not brought back.
-if ((status == 75)) && [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]]; then
-  scontrol requeue "$SLURM_JOB_ID"
+if ((status == 75)) && is_running; then
+  scontrol requeue "$job"
 fi
 exit "$status"

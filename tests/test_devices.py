@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 from helpers import tiny_config
 
@@ -18,6 +22,20 @@ def test_an_idle_gpu_gets_a_warning(write, tmp_path, caplog):
     assert not caplog.text
     devices.warn_of_idle_gpu(write("nvidia0", "").parent)
     assert "JAX runs on the CPU" in caplog.text
+
+
+COMPILE = """
+import jax
+from caem_jax import devices
+devices.configure_jax()
+add = jax.jit(lambda x: x + 1).lower(1).compile()
+print(add(1), jax.config.jax_persistent_cache_enable_xla_caches)
+"""
+
+
+def test_a_cache_that_cannot_be_written_is_not_fatal_and_is_kept_from_the_gpu_autotuner(write):
+    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(write("a file", "") / "cache")}
+    assert subprocess.check_output([sys.executable, "-c", COMPILE], env=environment, text=True) == "2 none\n"
 
 
 def test_collectives_are_counted_once_with_their_sizes():

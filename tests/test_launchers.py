@@ -38,12 +38,14 @@ def test_slurm_submits_a_job_that_can_be_requeued():
     [(0, "RUNNING", False), (2, "RUNNING", False), (75, "RUNNING", True), (75, "COMPLETING", False)],
 )
 def test_the_slurm_job_requeues_only_after_a_clean_stop(write, tmp_path, status, state, requeued):
-    mocks = {"srun": f'printf "%s\\n" "$@"; exit {status}', "squeue": f"echo {state}", "scontrol": 'echo "$@"'}
+    mocks = {"srun": 'exec "$@"', "squeue": f"echo {state}", "scontrol": 'echo "$@"'}
+    mocks["caem"] = f'printf "%s\\n" "$@"; exit {status}'
     for name, body in mocks.items():
         write(name, f"#!/bin/sh\n{body}\n").chmod(0o755)
     slurm = {
         "PATH": f"{tmp_path}:{os.environ['PATH']}",
         "SLURM_JOB_ID": "7",
+        "SLURM_ARRAY_JOB_ID": "7",
         "SLURM_NTASKS": "4",
         "SLURM_ARRAY_TASK_ID": "3",
     }
@@ -51,7 +53,17 @@ def test_the_slurm_job_requeues_only_after_a_clean_stop(write, tmp_path, status,
         [ROOT / "launch" / "slurm_job.sh", "caem", AWKWARD], env=slurm, capture_output=True, text=True
     )
     assert result.returncode == status
-    assert result.stdout.splitlines() == ["caem", AWKWARD, "--distributed", "--index=3"] + ["requeue 7"] * requeued
+    assert result.stdout.splitlines() == [AWKWARD, "--index=3", "--distributed"] + ["requeue 7_3"] * requeued
+
+
+@pytest.mark.parametrize(("asked", "installed"), [("", "[cuda]"), ("torch", "[torch,cuda]"), ("cuda13", "[cuda13]")])
+def test_slurm_installs_one_version_of_cuda(write, tmp_path, asked, installed):
+    write("env/bin/pip", '#!/bin/sh\necho "$@"\n').chmod(0o755)
+    write("sbatch", "#!/bin/sh\n").chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CAEM_VENV": tmp_path / "env", "PYTHON": sys.executable}
+    command = [ROOT / "launch" / "slurm.sh", "--", "--config=demo"]
+    result = subprocess.run(command, env=variables | {"CAEM_EXTRAS": asked}, capture_output=True, text=True, check=True)
+    assert result.stderr.endswith(f"{ROOT}{installed}\n")
 
 
 def test_the_tpu_command_is_quoted_for_the_remote_shell():

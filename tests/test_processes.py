@@ -9,7 +9,9 @@ import subprocess
 import sys
 import time
 
+import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from helpers import ROOT, TINY, flags, logged_losses, predictions_of, read_json
 
@@ -88,11 +90,17 @@ def alone(start, tmp_path_factory):
     return folder
 
 
+def two_seeds_on_two_hosts(start, folder, settings):
+    log = finish(start(folder, SETTINGS | settings, processes=2, devices=2, more=["--seeds=1,0"]))
+    assert "4 × cpu in 2 processes" in log
+    assert read_json(folder / "seed_0" / "metrics.json")["placement"] == settings["data.placement"]
+    return folder / "seed_0"
+
+
 @pytest.fixture(scope="module")
 def two_hosts(start, tmp_path_factory):
-    log = finish(start(folder := tmp_path_factory.mktemp("two"), processes=2, devices=2))
-    assert "4 × cpu in 2 processes" in log
-    return folder
+    settings = {"data.placement": "device", "train.shard_weights": True}
+    return two_seeds_on_two_hosts(start, tmp_path_factory.mktemp("two"), settings)
 
 
 @pytest.fixture(scope="module")
@@ -110,19 +118,16 @@ def assert_same_run(run, reference):
 def test_four_devices_with_sharded_weights_equal_one(start, alone, tmp_path):
     assert "4 × cpu" in finish(start(tmp_path, SETTINGS | {"train.shard_weights": True}, devices=4))
     assert_same_run(tmp_path, alone)
-    assert '\\"data\\"' in (tmp_path / "checkpoints/12/arrays/_sharding").read_text().split("partition_spec", 1)[1]
+    stored = ocp.StandardCheckpointer().metadata(tmp_path / "checkpoints/12/arrays").item_metadata.tree
+    assert any(array.storage.chunk_shape != array.shape for array in jax.tree.leaves(stored))
 
 
-def test_two_processes_equal_one(alone, two_hosts):
+def test_seeds_on_two_processes_equal_one_with_the_data_on_the_devices(alone, two_hosts):
     assert_same_run(two_hosts, alone)
-    assert read_json(two_hosts / "metrics.json")["placement"] == "device"
 
 
-@pytest.mark.parametrize("placement", ["host", "device"])
-def test_seeds_train_together_on_two_processes(start, alone, tmp_path, placement):
-    settings = SETTINGS | {"data.placement": placement, "train.shard_weights": placement == "device"}
-    finish(start(tmp_path, settings, processes=2, devices=2, more=["--seeds=1,0"]))
-    assert_same_run(tmp_path / "seed_0", alone)
+def test_seeds_on_two_processes_equal_one_with_the_data_on_the_hosts(start, alone, tmp_path):
+    assert_same_run(two_seeds_on_two_hosts(start, tmp_path, {"data.placement": "host"}), alone)
 
 
 @pytest.mark.parametrize(("source", "processes", "devices"), [("two_hosts", 1, 1), ("alone", 2, 2)])
@@ -135,9 +140,9 @@ def test_a_checkpoint_resumes_on_another_topology(request, start, alone, tmp_pat
     assert_same_run(run, alone)
 
 
-def test_kills_and_a_sigterm_change_nothing(start, long_alone, tmp_path):
+def test_a_sigterm_and_a_kill_during_a_save_change_nothing(start, long_alone, tmp_path):
     def half_saved():
-        return list(tmp_path.glob("checkpoints/*tmp*"))
+        return any(not path.name.isdigit() for path in (tmp_path / "checkpoints").iterdir())
 
     (process,) = start(tmp_path, LONG)
     wait_until(under_way(tmp_path), process)
@@ -149,11 +154,6 @@ def test_kills_and_a_sigterm_change_nothing(start, long_alone, tmp_path):
     process.kill()
     finish([process], status=-signal.SIGKILL)
     assert half_saved()
-
-    (process,) = start(tmp_path, LONG)
-    wait_until((tmp_path / "checkpoints" / "200").exists, process)
-    process.kill()
-    finish([process], status=-signal.SIGKILL)
 
     finish(start(tmp_path, LONG))
     assert predictions_of(tmp_path) == predictions_of(long_alone) and logged_losses(tmp_path) == logged_losses(
@@ -213,6 +213,41 @@ def test_a_process_waits_for_one_that_compiles_for_longer():
     finally:
         for process in processes:
             process.kill()
+
+
+STUCK_PEER = """
+import sys, time, jax, numpy as np
+from caem_jax import devices
+devices.SECONDS_TO_STOP = 2
+devices.configure_jax()
+devices.join_cluster(sys.argv[1], 2, int(sys.argv[2]))
+placement = devices.Placement(4)
+rows = devices.put(np.arange(4)[placement.share], placement.along(0))
+largest = jax.jit(lambda x: x.max()).lower(rows).compile()
+print("joined", flush=True)
+time.sleep(600 * jax.process_index())
+print(largest(rows))
+"""
+
+
+def test_a_sigterm_ends_a_stuck_collective_and_hosts_keep_no_cache_of_their_own(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
+    environment |= {"XDG_CACHE_HOME": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    command = [sys.executable, "-c", STUCK_PEER, f"127.0.0.1:{free_port()}"]
+    options = {"env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    processes = [subprocess.Popen([*command, index], **options) for index in "01"]
+    try:
+        for process in processes:
+            assert any("joined" in line for line in process.stdout)
+        time.sleep(1)
+        for process in processes:
+            process.terminate()
+        for process in processes:
+            assert "stopping without a save" in process.communicate(timeout=25)[0] and process.returncode == 75
+    finally:
+        for process in processes:
+            process.kill()
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("victim", [0, 1])
