@@ -92,7 +92,9 @@ def nameless(monkeypatch):
     monkeypatch.setattr(grp, "getgrgid", no_entry)
 
 
-def test_a_user_without_a_name_checks_downloads_and_prepares_data(corpus, nameless, write):
+def test_a_user_without_a_name_checks_downloads_and_prepares_data(caem, nameless, write, tmp_path, monkeypatch):
     blob = "ce013625030ba8dba906f756967f9e9ca394464a"
     assert download.checksum(download.Remote("", git_blob=blob), files.Path(write("a.txt", "hello\n"))) == blob
-    assert builders.open_prepared(corpus)("v3").shape == (21, 6)
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    caem("prepare", "--config=custom", *flags(own_data(tmp_path / "own")))
+    assert len(list(tmp_path.glob("tfds/caem_custom/*/*/dataset_info.json"))) == 1

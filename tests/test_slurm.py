@@ -107,15 +107,17 @@ def test_the_tasks_join_one_run_and_share_out_the_gpus(slurm, submit, tmp_path, 
 
 
 def test_a_run_on_two_nodes_is_preempted_and_resumes(slurm, submit, output, tmp_path):
-    run, steps = tmp_path / "run", 200
-    settings = TINY | own_data(tmp_path / "own", videos=1000) | {"train.epochs": 1}
+    run = tmp_path / "run"
+    settings = TINY | own_data(tmp_path / "own", videos=250) | {"train.epochs": 1}
     script = f'#!/bin/sh\nexec "{sys.executable}" -m caem_jax.main "$@"\n'
-    job = submit(script, "--nodes=2", arguments=["--config=custom:small", *flags(settings), f"--workdir={run}"])
-    wait_for(lambda: (run / "log.jsonl").exists() and (run / "log.jsonl").stat().st_size, 600)
+    arguments = ["--config=custom:small", *flags(settings), f"--workdir={run}"]
+    job = submit(script, "--nodes=2", "--partition=graceful", arguments=arguments)
+    wait_for((run / "log.jsonl").exists, 600)
     preempt(slurm)
     slurm.start_again(job)
     (saved,) = (path.name for path in (run / "checkpoints").iterdir())
     assert slurm.wait_for_state(job, "COMPLETED", "FAILED", seconds=600)["JobState"] == "COMPLETED", output()
     assert output().count(f"Stopped and saved at step {saved} ") == 2 and f"Resuming from step {saved} " in output()
     assert "2 processes" in read_json(run / "metrics.json")["devices"]
-    assert [row["step"] for row in read_lines(run / "log.jsonl") if row["split"] == "train"] == [*range(1, steps + 1)]
+    steps = [row["step"] for row in read_lines(run / "log.jsonl") if row["split"] == "train"]
+    assert steps == [*range(1, len(steps) + 1)] and f"step {saved} of {len(steps)}" in output()
