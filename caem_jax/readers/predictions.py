@@ -93,8 +93,9 @@ def read_prediction_file(
         source, others = _choose_source(found, records, Unit.parse(unit))
         if not _PREDICTED.search(plain_name("".join(source.values()))):
             selection.refuse_rivals(found, records, ("start", "end"), advice.prediction_fields_flag)
-        found = Selection(document, found.layout, given | source, _spell)
-        records = found.records()
+        if not all(source.items() <= record.names.items() for record in records):
+            found = Selection(document, found.layout, given | source, _spell)
+            records = found.records()
     if problem := layouts.lacking_paths(given, records):
         raise advice.unknown_layout(document, problem, of_predictions=True)
 
@@ -144,6 +145,7 @@ def _sources(names: tuple[str, ...]) -> tuple[list[Source], list[Source]]:
     return ours or said, possible
 
 
+@functools.lru_cache(maxsize=256)
 def _spell(names: tuple[str, ...]) -> Mapping[str, str]:
     spelt = {role: name for role, name in names_by_role(names).items() if role not in (*selection.TIMES, "duration")}
     said, possible = _sources(names)

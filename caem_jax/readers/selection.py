@@ -72,7 +72,7 @@ def _compiled(path: str) -> jsonpath.JSONPathQuery | None:
 def _within(value: Any, path: str) -> Any:
     if isinstance(value, dict) and path in value:
         return value[path]
-    if path.isidentifier() or not isinstance(value, dict | list) or (query := _compiled(path)) is None:
+    if path.isidentifier() or path[0] in "@^" or not isinstance(value, dict | list) or (query := _compiled(path)) is None:
         return _ABSENT
     found = [node.value for node in _find(query, value)]
     return _ABSENT if not found else found[0] if query.singular_query() else found
@@ -105,6 +105,11 @@ class Selection:
         is_one_row = isinstance(root, dict) and not all(isinstance(value, dict | list) for value in root.values())
         self.rows = self._rows_query(self.paths.pop("rows", "$" if is_one_row else "*") or "$")
         self._replaced |= {other for role in self.paths for other in _REPLACES.get(role, ())} | set(self.paths)
+        self._open_places = [
+            -back
+            for back, segment in enumerate(reversed(self.rows.segments), 1)
+            if len(segment.selectors) > 1 or not isinstance(segment.selectors[0], NameSelector)
+        ]
         self._taken = set(self.paths.values())
 
     def _rows_query(self, path: str) -> jsonpath.JSONPathQuery:
@@ -125,21 +130,20 @@ class Selection:
 
     def key(self, node: Node) -> str | None:
         """The nearest key above a row that the path of the rows does not spell out."""
-        for part, segment in zip(reversed(node.location), reversed(self.rows.segments), strict=False):
-            if isinstance(part, str) and (
-                len(segment.selectors) > 1 or not isinstance(segment.selectors[0], NameSelector)
-            ):
+        for place in self._open_places:
+            if isinstance(part := node.location[place], str):
                 return part
         return None
 
     def place(self, node: Node) -> str:
         first, *deeper = node.location or (None,)
+        steps = "".join([f"[{part!r}]" for part in deeper])[:100]
         if isinstance(first, int):
             place = self.document.places[first] if self.document.places else f"item {first + 1}"
-            return place + (", " + node.path().partition("]")[2][:80] if deeper else "")
+            return f"{place}, {steps}" if steps else place
         if self.paths.get("video") == "@key" and node.location[-1:] == (self.key(node),):
             return f"video {quoted(node.location[-1])}"
-        return "line 1" if first is None else node.path()[1:120]
+        return "line 1" if first is None else f"[{quoted(first)}]{steps}"
 
     def lookup(self, node: Node, path: str, inherit: bool = False) -> Any:
         if (value := _within(node.value, path)) is not _ABSENT:

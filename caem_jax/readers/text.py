@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import charset_normalizer
+import numpy as np
 
 from caem_jax import files
 from caem_jax.errors import CaemError
@@ -79,11 +80,12 @@ def _check_limits(path: files.Path) -> None:
         line_end = b"\n" if b"\n" in chunk or b"\r" not in chunk else b"\r"
         lines, records = 0, -1 if mark == b"[" else 0
         while chunk:
-            ends = chunk.count(line_end)
+            codes = np.frombuffer(chunk, np.uint8)  # NumPy counts several times faster than bytes.count.
+            ends = int(np.count_nonzero(codes == ord(line_end)))
             if not ends and len(chunk) == _CHUNK_BYTES and not one_value:
                 raise line_too_long(path, lines + 1)
             lines += ends
-            records += chunk.count(mark) if one_value else 0
+            records += int(np.count_nonzero(codes == ord(mark))) if one_value else 0
             if max(lines, records) > MAX_ROWS:
                 what = "lines" if lines > MAX_ROWS else "records"
                 raise CaemError(f"{path} has more than the limit of {MAX_ROWS:,} {what}. Split it.")
