@@ -83,7 +83,9 @@ def average_precision(
     result = np.zeros((len(truths), len(thresholds)))
     for count in np.unique(counts):
         rows = np.flatnonzero(counts == count)
-        windows = np.array([truths[row][::-1] for row in rows])  # Among equals, the official scorer takes the last.
+        windows = np.array(
+            [truths[row][::-1] for row in rows.tolist()]
+        )  # Among equals, the official scorer takes the last.
         free, hits = np.ones((len(rows), len(thresholds), count), bool), []
         for rank in range(ranked.shape[1]):
             iou = np.nan_to_num(span_iou(ranked[rows, rank, None], windows))[:, None]

@@ -8,7 +8,7 @@ import shutil
 import layout_writers as writers
 import numpy as np
 import pytest
-from helpers import json_lines
+from helpers import ROOT, json_lines
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -231,3 +231,21 @@ def test_a_moment_without_a_query_is_dropped_and_named(write):
     annotations = read(write("a", writers.ego4d([("a", 1, 2, None), *MOMENTS])))
     assert_holds(annotations, MOMENTS)
     assert annotations.dropped[0].reason == "no words in the query"
+
+
+def documented(heading):
+    section = (ROOT / "docs" / "formats.md").read_text().split(f"\n{heading}\n")[1].split("\n#")[0]
+    rows = re.findall(r"(?m)^\| ([^|]+) \| `(.*?)` \|", section)
+    return [pytest.param(name, example.replace("`<br>`", "\n").replace("⇥", "\t"), id=name) for name, example in rows]
+
+
+@pytest.mark.parametrize(("name", "example"), documented("### Known layouts"))
+def test_the_manuals_examples_of_annotations(write, name, example):
+    (query,) = read_annotations(write("cam.txt", example), unit="frames:25" if "timeline" in name else "").queries
+    assert (query.video.removesuffix(".mp4"), query.windows, query.sentence) == ("cam", ((5, 10),), "a door opens")
+
+
+@pytest.mark.parametrize(("name", "example"), documented("## Predictions"))
+def test_the_manuals_examples_of_predictions(write, name, example):
+    truth = write("truth.csv", "qid,video,start,end,query\nq_0,cam,5,15,a door opens\n")
+    assert score_report(truth, write("predicted", example))["mIoU"] == 50

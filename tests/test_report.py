@@ -217,3 +217,13 @@ def test_a_report_needs_none_of_a_users_classes_and_survives_cut_examples(caem, 
     assert "examples.json cannot be read" in output.err and "| test_ood | zero-shot |" in output.out
     assert "demo, options.Net.depth=3 |" in output.out and "/x/my.py" not in output.out
     assert (tmp_path / "report" / "tables" / "Kitchen_scores.tex").exists()
+
+
+def test_a_strangers_page_is_replaced_only_when_asked(caem, files_only, write, tmp_path):
+    (truth, paths), page = files_only, write("site/index.html", "mine")
+    command = ["report", paths[0], f"--annotations={truth}", f"--output={page.parent}"]
+    assert "--overwrite" in caem(*command, status=2).err and page.read_text() == "mine"
+    caem(*command, "--overwrite")
+    page.unlink()  # as if the report had been stopped before its page
+    caem(*command)
+    assert "caem-jax report" in page.read_text()

@@ -24,6 +24,7 @@ def define(parser: Parser) -> None:
         "annotations", "The truth for files of predictions: a split's file, or a folder. The default is the runs'."
     )
     define_reading(parser)
+    parser.overwrite()
 
 
 def _named_rows(values: Sequence[str]) -> dict[str, list[files.Path]]:
@@ -51,6 +52,7 @@ def run(args: Arguments) -> None:
         columns=[name for name in re.split(",(?!IoU=)", flags.columns) if name],
         splits=[name.strip() for name in flags.splits.split(",") if name],
         annotations=listed_paths(flags.annotations),
+        overwrite=flags.overwrite,
         **reading_options(args),
     )
 

@@ -32,7 +32,8 @@ def scan_features(features: Features, videos: Iterable[str]) -> Scan:
     memo = files.data_dir() / "caem_cache" / f"scan_{files.digest([2, features.signature(), videos])}.json"
     with contextlib.suppress(OSError, ValueError, TypeError):
         return Scan(**json.loads(memo.read_bytes()))
-    content, counts, width = hashlib.sha256(), {}, 0
+    content, width = hashlib.sha256(), 0
+    counts: dict[str, int] = {}
     blank, held = [], []
     for video in tqdm(videos, "Checking features", unit="video", delay=2, disable=None, leave=False):
         rows = features.read(video)

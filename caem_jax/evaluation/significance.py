@@ -39,7 +39,7 @@ def compare(first: Sequence[PerQuery], second: Sequence[PerQuery], videos: Seque
     if systems := [seeds for seeds in (first, second) if len(seeds) > 1]:
         parts = [_seed_errors(seeds, list(scores), videos, random) for seeds in systems]
         by_seeds, counted_twice, freedom = zip(*parts, strict=True)
-        errors = _combine(by_videos, by_seeds, sum(counted_twice), freedom, random)
+        errors = _combine(by_videos, by_seeds, np.sum(counted_twice, axis=0), freedom, random)
     draws = values + errors
     tail = np.minimum((draws <= metrics.TIE).sum(axis=0), (draws >= -metrics.TIE).sum(axis=0))
     p_values = np.minimum(2 * (tail + 1) / (len(draws) + 1), 1)

@@ -48,7 +48,7 @@ def leaves(row: Any, path: str = "", depth: int = 3) -> dict[str, Any]:
     """A row's plain values and spans, by their paths."""
     if not isinstance(row, dict | list) or not depth or (path and _is_span(row)):
         return {path: row}
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in row.items() if isinstance(row, dict) else enumerate(row[: 1 if path else 20]):
         plain = not path and isinstance(key, str) and not isinstance(value, dict | list)
         found |= leaves(value, key if plain else _step(path, key), depth - 1)  # type: ignore[arg-type]

@@ -69,7 +69,8 @@ def read_annotations(
     each value lies, as in "video=vid_name,start=ts[0],end=ts[1]", and `unit` is that of the times, as in "ms" or
     "frames:25". Known layouts need neither.
     """
-    path, given, time_unit = files.absolute(path), selection.parse_fields(fields, layouts.ROLES), units.Unit.parse(unit)
+    path = files.absolute(path)
+    given, time_unit = selection.parse_fields(fields, layouts.ROLES), units.Unit.parse(unit)
     parts = documents.per_video_files(path) if path.is_dir() else []
     readings = [layouts.read_layout(part, given, time_unit) for part in parts or [path]]
     rows = [row for reading in readings for row in reading.rows]

@@ -100,7 +100,7 @@ def open_arrays(path: files.Path, stack: contextlib.ExitStack) -> Any:
 
 def matrices(node: Mapping[Any, Any], depth: int = 4) -> dict[str, Any]:
     """The arrays of two or more axes under a group or a dict, by their paths."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, child in node.items():
         if isinstance(child, Mapping) and depth:
             found |= {f"{name}/{path}": array for path, array in matrices(child, depth - 1).items()}

@@ -93,7 +93,8 @@ def read_layout(path: files.Path, given: Mapping[str, str], unit: Unit) -> Readi
     if not any(_has_a_moment(record.values) for record in records) and "windows" not in given:
         _refuse_unread_times(found, records)
 
-    clock, rows = times.Clock(found, records, unit, UNIT_FLAG), []
+    clock = times.Clock(found, records, unit, UNIT_FLAG)
+    rows: list[Row] = []
     for record in records:
         with at(path, place := found.place(record.node)):
             rows += _rows(record, place, clock)

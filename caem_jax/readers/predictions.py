@@ -87,8 +87,9 @@ def read_prediction_file(
     if (found := selection.recognise(document, candidates, given, _spell, (_has_an_answer,))) is None:
         problem = "no predictions were found. Check that this file holds predictions, not annotations."
         raise advice.unknown_layout(document, problem, of_predictions=True)
-    records, others = found.records(), []
-    source = {role: found.paths[role] for role in ("predicted", "start", "end") if role in found.paths}
+    records = found.records()
+    others: list[Source] = []
+    source: Source = {role: found.paths[role] for role in ("predicted", "start", "end") if role in found.paths}
     if not source:
         source, others = _choose_source(found, records, Unit.parse(unit))
         if not _PREDICTED.search(plain_name("".join(source.values()))):

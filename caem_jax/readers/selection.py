@@ -72,7 +72,12 @@ def _compiled(path: str) -> jsonpath.JSONPathQuery | None:
 def _within(value: Any, path: str) -> Any:
     if isinstance(value, dict) and path in value:
         return value[path]
-    if path.isidentifier() or path[0] in "@^" or not isinstance(value, dict | list) or (query := _compiled(path)) is None:
+    if (
+        path.isidentifier()
+        or path[0] in "@^"
+        or not isinstance(value, dict | list)
+        or (query := _compiled(path)) is None
+    ):
         return _ABSENT
     found = [node.value for node in _find(query, value)]
     return _ABSENT if not found else found[0] if query.singular_query() else found

@@ -12,10 +12,12 @@ from caem_jax.evaluation.scoring import Paths, path_list
 from caem_jax.readers.annotations import Annotations, read_annotations
 from caem_jax.report import canvas, cases, comparisons, curves
 from caem_jax.report.folder import replace_report
+from caem_jax.report.kind import REPORT
 from caem_jax.report.methods import Method
 from caem_jax.report.rows import holds, load_rows, load_truth
 from caem_jax.report.runs import UNREADABLE, Group, parts_off
 from caem_jax.report.tables import TEMPLATES, Table
+from caem_jax.storage.outputs import claim
 
 Drawing = tuple[str, str, canvas.Figure | None]  # a name, a caption, and the figure if there is anything to draw
 
@@ -42,6 +44,7 @@ def write_report(
     unit: str = "",
     prediction_fields: str = "",
     prediction_unit: str = "",
+    overwrite: bool = False,
 ) -> tuple[list[Table], list[str]]:
     """Writes index.html, tables/ and figures/, as `caem report` does. An earlier report's files are replaced.
 
@@ -62,6 +65,7 @@ def write_report(
         unit: The unit of the annotations' times: "seconds", "ms", "percent", "fraction" or "frames:RATE".
         prediction_fields: As `fields`, for the files of predictions.
         prediction_unit: As `unit`, for the files of predictions.
+        overwrite: Whether to write where an index.html, tables/ or figures/ is not a report's.
 
     Returns:
         The tables, and the warnings, such as those about runs that were left out.
@@ -74,6 +78,8 @@ def write_report(
     chosen = [files.absolute(baseline)] if baseline and baseline not in named else []
     if not (named or path_list(paths)):
         raise CaemError("report needs run folders or files of predictions, as in `caem report runs/sweep`.")
+    inputs = [*path_list(paths), *chosen, *path_list(annotations), *path_list(durations), *path_list(train or ())]
+    folder = claim(output, REPORT, inputs + [path for row in named.values() for path in row], overwrite)
     truth_for = functools.partial(
         load_truth, annotations=path_list(annotations), train=files.absolute(train) if train else None, read=read
     )
@@ -102,7 +108,7 @@ def write_report(
                     contents |= {f"figures/{stem}.{kind}": picture for kind, picture in pictures.items()}
                     section.pictures.append((caption, base64.b64encode(pictures["png"]).decode()))
     page = TEMPLATES.get_template("page.html").render(sections=sections, warnings=warnings)
-    replace_report(files.absolute(output), contents | {"index.html": page.encode(errors="replace")})
+    replace_report(folder, contents | {"index.html": page.encode(errors="replace")})
     return [table for section in sections for table in section.tables], warnings
 
 
