@@ -12,6 +12,7 @@ from jaxtyping import Float, UInt8
 from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.encoders.protocols import FrameEncoder
 from caem_jax.encoders.transformer import Weights
+from caem_jax.errors import CaemError
 
 _BICUBIC = 3  # Pillow's number for it, which preprocessor_config.json uses too.
 
@@ -30,7 +31,10 @@ class VisionTower(FrameEncoder):
         self._resample = self._preprocessing.get("resample", _BICUBIC)
 
     def encode(self, frames: UInt8[np.ndarray, "b s s 3"]) -> Float[np.ndarray, "b d"]:
-        return np.array(self._apply(jax.device_put(frames)))
+        if not np.isfinite(rows := np.array(self._apply(jax.device_put(frames)))).all():
+            model = self._pretrained.description["model"]
+            raise CaemError(f"{model} gives rows that are not finite, so its weights are damaged. Download it again.")
+        return rows
 
     @abc.abstractmethod
     def _apply(self, frames: UInt8[Array, "b s s 3"]) -> Float[Array, "b d"]: ...

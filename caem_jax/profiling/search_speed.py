@@ -6,6 +6,7 @@ The index is written to a temporary folder. With the default encoder it takes 14
 """
 
 import argparse
+import gc
 import os
 import statistics
 import subprocess
@@ -68,6 +69,7 @@ def main() -> None:
         library.search("a first query loads the encoder")
         _show("A query", [_timed(library.search, f"car number {n} turns left") for n in range(QUERIES)])
         del library
+        gc.collect()  # The command needs the memory.
         command = [sys.executable, "-m", "caem_jax.main", "search", "a dog", f"--videos={folder}", f"--index={index}"]
         runs = [_timed(subprocess.check_output, command) for _ in range(4)]
         _show("A whole command", runs[1:])  # The first fills the cache of compiled programs.

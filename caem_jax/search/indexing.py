@@ -21,8 +21,10 @@ class Progress:
     """How far an update has come with the files that are new or changed.
 
     Attributes:
-        files_done, files_total: Counts of those files.
-        seconds_done, seconds_total: Their seconds of video, as their headers state them.
+        files_done: How many of them are finished.
+        files_total: How many there are.
+        seconds_done: The seconds of video that are finished.
+        seconds_total: The seconds of video in them all, as their headers state.
         current: The path of the file in flight, or None.
         seconds_left: The wait that remains at the pace so far, or None before there is a pace.
     """

@@ -54,7 +54,8 @@ class Match:
 
     Attributes:
         video: The video's path, relative to the folder.
-        start, end: Seconds, as a player shows them.
+        start: When it starts, in seconds as a player shows them.
+        end: When it ends.
         score: From 0 to 1, and comparable between videos. It only ranks moments; it is not a probability.
         video_id: As `IndexedVideo.id`.
     """
