@@ -99,8 +99,11 @@ async function load(id, isLatest) {
     if (isLatest()) say("Making a copy that browsers can play. This happens once, and can take minutes for a long video.");
   }
   if (!isLatest()) return;
-  video = found;
   player.src = `/api/videos/${found.id}/media`;
+  await new Promise((resolve) => (player.onloadedmetadata = player.onerror = resolve));
+  if (player.error) throw new Error("This browser cannot play the video.");
+  if (!isLatest()) return;
+  video = found;
   $("tools").hidden = false;
   say("");
 }
