@@ -1,11 +1,12 @@
 """The `serve` command."""
 
+import contextlib
 import logging
 
 from caem_jax.commands import process
 from caem_jax.commands.arguments import Arguments, Parser
 from caem_jax.commands.search import define_library, open_library
-from caem_jax.errors import CaemError, import_extra
+from caem_jax.errors import CaemError, Terminated, import_extra
 from caem_jax.web import TOKEN_VARIABLE
 
 logger = logging.getLogger(__name__)
@@ -31,4 +32,5 @@ def run(args: Arguments) -> None:
     service = Service(flags.videos, flags.labels, lambda: open_library(args), flags.model)
     if reason := service.labels.why_read_only():
         logger.warning("%s", reason)
-    serve(service, flags.host, flags.port, lambda address: print(f"Open {address} (Ctrl+C stops it)", flush=True))
+    with contextlib.suppress(KeyboardInterrupt, Terminated):  # A signal is how a server ends.
+        serve(service, flags.host, flags.port, lambda address: print(f"Open {address} (Ctrl+C stops it)", flush=True))

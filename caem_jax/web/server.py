@@ -1,6 +1,5 @@
 """Listens on a port, and runs the app until it is stopped."""
 
-import contextlib
 import errno
 import os
 import re
@@ -56,7 +55,6 @@ def serve(service: Service, host: str, port: int, announce: Callable[[str], obje
         name = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
         address = f"http://{name}:{listener.getsockname()[1]}/"
         announce(f"{address}?token={token}" if token else address)
-        with contextlib.suppress(KeyboardInterrupt):
-            server.run([listener])
+        server.run([listener])
     if service.failure:
         raise service.failure
