@@ -2,6 +2,7 @@
 
 COMMANDS = {
     "search": "Finds the moments that a sentence describes in a folder of videos; needs no labels.",
+    "serve": "Opens a page to search, watch and label a folder of videos, and to train on the labels.",
     "train": "Prepares data, trains or resumes, and scores the chosen checkpoint.",
     "check": "Reports on the data without training.",
     "prepare": "Builds the TFDS data set.",

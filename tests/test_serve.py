@@ -1,0 +1,266 @@
+import concurrent.futures
+import io
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+from caem_jax.readers.annotations import read_annotations
+
+pytest.importorskip("fastapi", reason="needs the web extra")
+
+import av
+from made_up_videos import colour_of, write_colour_encoder, write_scenes
+from PIL import Image
+from serving import client_of, serving, until, write_videos
+
+from caem_jax.web.server import listen, token_for
+
+TOKEN = "a-token-for-tests-only"
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return str(write_colour_encoder(tmp_path_factory.mktemp("colours")))
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory, encoder):
+    write_videos((root := tmp_path_factory.mktemp("served")) / "videos")
+    with serving(root, encoder) as client:
+        yield root, client
+
+
+@pytest.fixture
+def client(shared):
+    root, client = shared
+    yield client
+    (root / "moments.csv").unlink(missing_ok=True)
+    shutil.rmtree(root / "moments.csv.caem", ignore_errors=True)
+
+
+@pytest.fixture
+def labels(shared):
+    return shared[0] / "moments.csv"
+
+
+def best(client, query):
+    return client.get("/api/search", params={"q": query}).raise_for_status().json()[0]
+
+
+def label_for(client, **changes):
+    return {"video_id": best(client, "red")["video_id"], "start": 11, "end": 14, "query": "red"} | changes
+
+
+def frames_of(content):
+    with av.open(io.BytesIO(content)) as container:
+        assert container.streams.video[0].codec_context.name == "h264"
+        return [colour_of(frame.to_ndarray(format="rgb24")) for frame in container.decode(video=0)]
+
+
+def test_a_result_comes_with_its_picture_its_curve_and_its_clip(client):
+    result = best(client, "red")
+    assert (result["video"], result["start"], result["end"]) == ("day1/cam.mp4", 11, 14)
+    video = f"/api/videos/{result['video_id']}"
+    assert colour_of(np.asarray(Image.open(io.BytesIO(client.get(f"{video}/thumbnail?at=12").content)))) == "red"
+    curve = client.get(f"{video}/curve?q=red&start=8&end=16").json()
+    assert curve["times"] == [7.5 + n for n in range(10)]
+    assert sorted(np.array(curve["times"])[np.argsort(curve["scores"])[-3:]]) == [11.5, 12.5, 13.5]
+    clip = client.get(f"{video}/clip", params={"start": 10.5, "end": 12, "q": 'red"\r\nX-Added: 1'})
+    assert frames_of(clip.content) == ["grey"] * 5 + ["red"] * 10
+    assert clip.headers["content-disposition"] == 'attachment; filename="red-X-Added-1_01_cam_10.5-12.0s.mp4"'
+
+
+def test_a_video_is_served_in_ranges_and_an_avi_as_a_kept_preview(client, shared):
+    part = client.get(f"/api/videos/{best(client, 'red')['video_id']}/media", headers={"Range": "bytes=100-199"})
+    assert (part.status_code, part.content) == (206, (shared[0] / "videos/day1/cam.mp4").read_bytes()[100:200])
+    address = f"/api/videos/{best(client, 'green')['video_id']}/media"
+    first, again = client.get(address), client.get(address)
+    assert frames_of(first.content) == ["green"] * 50 + ["grey"] * 90
+    assert first.headers["etag"] == again.headers["etag"]
+
+
+def test_a_label_is_added_changed_deleted_and_restored(client, labels):
+    added = client.post("/api/labels", json=label_for(client, end=99, query=" a  red\nsquare ")).json()
+    assert labels.read_text() == "video,start,end,query\nday1/cam.mp4,11,20,a red square\n"
+    changed = client.patch(f"/api/labels/{added['id']}", json={"end": 13.456}).json()
+    assert client.patch(f"/api/labels/{added['id']}", json={"end": 15}).status_code == 409
+    assert client.delete(f"/api/labels/{changed['id']}").status_code == 204
+    assert client.get("/api/labels").json()["removed"] == [changed | {"elsewhere": False}]
+    assert client.post(f"/api/labels/{changed['id']}/restore").json() == changed
+    assert labels.read_text() == "video,start,end,query\nday1/cam.mp4,11,13.46,a red square\n"
+
+
+def test_a_label_finds_its_video_without_the_suffix_but_not_in_another_folder(client, labels):
+    labels.write_text("video,start,end,query\nday1/cam,1,2,x\nday3/cam.mp4,1,2,x\ncam,1,2,x\n")
+    found = [label["video_id"] for label in client.get("/api/labels").json()["labels"]]
+    assert found == [best(client, "red")["video_id"], None, None]
+
+
+@pytest.mark.parametrize(
+    "change, status",
+    [
+        ({"start": 14}, 400),
+        ({"start": 25, "end": 30}, 400),
+        ({"start": -1}, 422),
+        ({"end": "nan"}, 422),
+        ({"query": " ?! "}, 400),
+        ({"query": "a\0b"}, 400),
+        ({"query": "a" * 1001}, 422),
+        ({"video_id": "day1/cam.mp4"}, 422),
+        ({"video_id": "0" * 16}, 404),
+    ],
+)
+def test_a_bad_label_gets_a_message_and_is_not_saved(client, labels, change, status):
+    answer = client.post("/api/labels", json=label_for(client, **change))
+    assert answer.status_code == status and answer.json()["detail"].endswith(".") and not labels.exists()
+
+
+def test_a_read_only_file_is_explained_and_searching_goes_on(client, labels):
+    labels.write_text("video,start,end,query\n")
+    labels.chmod(0o444)
+    answer = client.post("/api/labels", json=label_for(client))
+    assert answer.status_code == 403 and "moments.csv is read-only" in answer.json()["detail"]
+    assert client.get("/api/status").json()["warnings"] == [answer.json()["detail"]]
+    assert labels.read_text() == "video,start,end,query\n"
+
+
+def test_sixteen_clients_lose_no_label(client, labels):
+    def work(number):
+        for turn in range(3):
+            client.post("/api/labels", json=label_for(client, query=f"{number} and {turn}")).raise_for_status()
+
+    with concurrent.futures.ThreadPoolExecutor(16) as pool:
+        list(pool.map(work, range(16)))
+    saved = sorted(query.sentence for query in read_annotations(labels).queries)
+    assert saved == sorted(f"{number} and {turn}" for number in range(16) for turn in range(3))
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Host": "other.example"},
+        {"Host": "localhost.other.example:8000"},
+        {"Origin": "http://other.example"},
+        {"Origin": "http://127.0.0.1:1"},
+        {"Origin": "null"},
+        {"Sec-Fetch-Site": "cross-site"},
+        {"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": "document"},
+    ],
+)
+def test_another_site_can_neither_read_nor_write(client, labels, headers):
+    assert client.get("/api/videos", headers=headers).status_code == 403
+    assert client.post("/api/labels", json=label_for(client), headers=headers).status_code == 403
+    assert not labels.exists()
+
+
+def test_the_page_opens_from_a_link_and_through_a_tunnel_but_not_in_a_frame(client):
+    page = client.get("/", headers={"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"})
+    assert page.status_code == 200 and "frame-ancestors 'none'" in page.headers["content-security-policy"]
+    for host in ("localhost:9000", "[::1]:9000", "[::1]"):
+        assert client.get("/api/status", headers={"Host": host, "Origin": f"http://{host}"}).status_code == 200
+
+
+def test_a_path_opens_no_file(client):
+    for path in ("api/videos/other.mp4/media", "api/videos/day1%2Fcam.mp4/media", "static/%2e%2e/app.py"):
+        assert client.get(path).status_code in (404, 422)
+
+
+def test_large_requests_are_refused(client):
+    assert client.post("/api/labels", content=b" " * 65_537).status_code == 413
+    assert client.post("/api/labels", content=iter([b" " * 40_000] * 2)).status_code == 413
+    assert client.get("/api/search", params={"q": "a" * 17_000}).status_code == 414
+    assert client.get("/api/search?q=red&top_k=101").status_code == 422
+
+
+def test_every_route_is_described(client):
+    paths = client.get("/openapi.json").json()["paths"]
+    assert {"/api/search", "/api/labels", "/api/training"} < paths.keys()
+    assert all(route["description"] for methods in paths.values() for route in methods.values())
+
+
+def test_any_address_but_loopback_gets_a_token(monkeypatch):
+    monkeypatch.delenv("CAEM_TOKEN", raising=False)
+    assert [token_for(host) for host in ("127.0.0.1", "localhost", "::1")] == [None] * 3
+    assert len({token_for(host) for host in ("0.0.0.0", "::", "my-machine")} - {None}) == 3
+
+
+def test_a_token_is_taken_as_a_header_or_traded_for_a_cookie(tmp_path, encoder):
+    (tmp_path / "videos").mkdir()
+    with serving(tmp_path, encoder, token=TOKEN) as client:
+        for path in ("/", "/?token=wrong-é", "/api/status", "/openapi.json", "/static/main.js"):
+            assert client.get(path).status_code == 401
+        assert client.get("/api/status", headers={"Authorization": f"Bearer {TOKEN}", "Host": "box"}).is_success
+        assert "HttpOnly" in client.get(f"/?token={TOKEN}").headers["set-cookie"]
+        assert client.get("/api/status").is_success
+        assert client.post("/api/index", headers={"Origin": "http://other.example"}).status_code == 403
+
+
+def test_the_page_is_up_before_the_encoder(tmp_path, encoder):
+    (tmp_path / "videos").mkdir()
+    loaded = threading.Event()
+    with serving(tmp_path, encoder, prepare=lambda _: loaded.wait(), wait=False) as client:
+        assert client.get("/").is_success and client.get("/api/status").json()["indexing"]["state"] == "loading"
+        assert client.get("/api/search?q=red").status_code == 503
+        loaded.set()
+        assert until(lambda: client.get("/api/search?q=red").is_success)
+
+
+def test_videos_may_come_go_be_broken_and_have_any_name(tmp_path, encoder):
+    red = write_scenes(tmp_path / "videos" / "red.mp4", [("grey", 3), ("red", 3)])
+    (tmp_path / "videos" / "broken.mp4").write_text("no video")
+    with serving(tmp_path, encoder) as client:
+        assert "broken.mp4" in client.get("/api/status").json()["indexing"]["problems"][0]
+        video = best(client, "red")["video_id"]
+        write_scenes(tmp_path / "blue.mp4", [("blue", 3), ("grey", 3)]).rename(red.with_name(os.fsdecode(b"-\xe9.mp4")))
+        red.unlink()
+        gone = client.get(f"/api/videos/{video}/media")
+        assert gone.status_code == 410 and "red.mp4 has gone" in gone.json()["detail"]
+        until(lambda: [video["path"] for video in client.get("/api/videos").json()] == ["-\\xe9.mp4"])
+        client.post("/api/labels", json=label_for(client, start=0, end=3)).raise_for_status()
+        assert client.get("/api/labels").json()["labels"][0]["video_id"] == best(client, "blue")["video_id"]
+
+
+def test_mistakes_on_the_command_line_get_one_message(caem, tmp_path, write, monkeypatch):
+    (videos := tmp_path / "videos").mkdir()
+    flags = ["serve", f"--videos={videos}", f"--index={tmp_path / 'index'}", f"--encoder={videos}", "--port=0"]
+    labels = f"--labels={tmp_path / 'l.csv'}"
+    with listen("127.0.0.1", 0) as taken:
+        assert "is in use" in caem(*flags, labels, f"--port={taken.getsockname()[1]}", status=2).err
+    assert "never written to" in caem(*flags, f"--labels={videos / 'l.csv'}", status=2).err
+    assert "not a table of labels" in caem(*flags, f"--labels={write('x.csv', 'a,b')}", status=2).err
+    assert "has no model.safetensors" in caem(*flags, labels, status=2).err
+    monkeypatch.setenv("CAEM_TOKEN", "short")
+    assert "CAEM_TOKEN must hold" in caem(*flags, labels, status=2).err
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert "needs the 'web' extra" in caem(*flags, labels, status=2).err
+
+
+@pytest.mark.slow
+def test_a_kill_loses_no_saved_label(shared, encoder, tmp_path):
+    flags = [f"--videos={shared[0] / 'videos'}", f"--encoder={encoder}", f"--index={tmp_path / 'index'}", "--port=0"]
+    command = [sys.executable, "-m", "caem_jax.main", "serve", *flags, f"--labels={tmp_path / 'l.csv'}"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            client = client_of(re.search(r"http\S+", server.stdout.readline())[0])
+            until(lambda: client.get("/api/status").json()["indexing"]["state"] == "ready")
+            label, confirmed = label_for(client), []
+
+            def save(query):
+                client.post("/api/labels", json=label | {"query": query}).raise_for_status()
+                confirmed.append(query)
+
+            with concurrent.futures.ThreadPoolExecutor(4) as pool:
+                saves = [pool.submit(save, f"label {number}") for number in range(300)]
+                until(lambda: len(confirmed) > 10)
+                server.send_signal(signal.SIGKILL)
+        finally:
+            server.kill()
+    assert any(save.exception() for save in saves)
+    assert set(confirmed) <= {query.sentence for query in read_annotations(tmp_path / "l.csv").queries}
