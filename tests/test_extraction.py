@@ -58,3 +58,14 @@ def test_a_file_of_the_first_release_resumes_even_with_the_encoder_moved(extract
     write_scenes(tmp_path / "videos" / "b.mp4", [("red", 5)])
     assert "1 extracted, 1 already there" in extract("videos", "moved").out
     assert rows_of(tmp_path / "f.h5", "a", "b") == [1, 5]
+
+
+def test_a_strangers_file_is_replaced_only_when_asked_and_a_video_never(caem, extract, write, tmp_path):
+    video = write_scenes(tmp_path / "videos" / "a.mp4", [("red", 2)])
+    mine, before = write("f.h5", "mine"), video.read_bytes()
+    assert "--overwrite" in extract("videos", status=2).err and mine.read_text() == "mine"
+    command = ["extract", f"--videos={video.parent}", f"--encoder={tmp_path / 'encoder'}", "--overwrite"]
+    assert "an input of this command" in caem(*command, f"--output={video}", status=2).err
+    (link := tmp_path / "link.h5").symlink_to(mine)
+    caem(*command, f"--output={link}")
+    assert rows_of(mine, "a") == [2] and link.is_symlink() and video.read_bytes() == before

@@ -90,6 +90,34 @@ def test_a_file_of_queries_gives_json_csv_and_webvtt(search, write, tmp_path):
     assert "00:00:00.000 --> 00:00:05.000\ngreen\nday2/cam.avi" in cues and "=red &lt;b&gt; --&gt;" in cues
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.vtt", "clips/red_01_cam_11.0-14.0s.mp4"])
+def test_a_strangers_file_is_replaced_only_when_asked(name, search, write, tmp_path):
+    mine = write(name, "video,start,end,query,score\nday1/cam.mp4,11,14,red,\n")
+    flag, before = f"--clips={mine.parent}" if "/" in name else f"--output={mine}", mine.read_bytes()
+    assert "--overwrite" in search("red", flag, status=2).err
+    assert mine.read_bytes() == before and not (tmp_path / "cache").exists()
+    search("red", flag, "--top_k=1", "--overwrite")
+    assert mine.read_bytes() != before
+    search("red", flag, "--top_k=1")
+
+
+def test_an_input_is_never_an_output(search, videos, write, tmp_path):
+    queries = write("q.csv", "query\nred\n")
+    assert "an input of" in search(f"--queries={queries}", f"--output={queries}", "--overwrite", status=2).err
+    search("red", "--top_k=1", clips := f"--clips={tmp_path / 'clips'}")
+    (videos / "linked.mp4").symlink_to(*(tmp_path / "clips").iterdir())
+    assert "an input of" in search("red", clips, "--overwrite", status=2).err
+
+
+def test_a_repeated_search_leaves_none_of_its_old_clips_and_all_others(search, tmp_path):
+    clips = f"--clips={(folder := tmp_path / 'clips')}"
+    search("red", clips, "--top_k=3")
+    sorted(folder.iterdir())[2].rename(folder / "chosen.mp4")
+    search("blue", clips, "--top_k=1")
+    search("red", clips, "--top_k=1")
+    assert sorted(os.listdir(folder)) == ["blue_01_other_4.0-10.0s.mp4", "chosen.mp4", "red_01_cam_11.0-14.0s.mp4"]
+
+
 def test_only_new_content_is_encoded(videos, encoder):
     library, update = indexed(videos, encoder)
     assert len(update.encoded) == 3 and library.progress.seconds_done == pytest.approx(44, abs=0.2)

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 pytest.importorskip("fastapi", reason="needs the web extra")
-playwright = pytest.importorskip("playwright.sync_api")
+pytest.importorskip("playwright")
 
 import av
 from made_up_videos import colour_of, write_colour_encoder, write_scenes
+from playwright import sync_api as playwright
 from serving import serving, until, write_labelled_videos, write_videos
 
 CHROMIUM = shutil.which("chromium")

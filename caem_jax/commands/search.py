@@ -54,6 +54,7 @@ def define(parser: Parser) -> None:
     parser.positive("length", "The seconds that a moment typically lasts.", 8.0)
     parser.text("clips", "Write each moment as an MP4 file into this folder.")
     parser.text("output", "Write the moments into this CSV or WebVTT (.vtt) file.")
+    parser.overwrite()
     parser.json()
 
 
@@ -63,7 +64,7 @@ def run(args: Arguments) -> None:
         raise CaemError('search needs one sentence, as in `caem search "a car turns" --videos=FOLDER`, or --queries.')
     process.start_jax()
     from caem_jax.readers.query_list import read_queries
-    from caem_jax.search import results
+    from caem_jax.search import clips, results
 
     queries = read_queries(flags.queries) if flags.queries else [" ".join(args.positional)]
     _check(args, queries)
@@ -74,7 +75,8 @@ def run(args: Arguments) -> None:
     if flags.output:
         results.write_results(flags.output, answers)
     if flags.clips:
-        _write_clips(library, answers, files.absolute(flags.clips))
+        written = clips.write_clips(library, answers, files.absolute(flags.clips))
+        logger.info("Wrote %d clips to %s.", written, flags.clips)
     listed = [{"query": query, "moments": [_as_json(match) for match in answers[query]]} for query in queries]
     args.show(listed if flags.queries else listed[0]["moments"], lambda _: _describe(answers))
 
@@ -82,21 +84,26 @@ def run(args: Arguments) -> None:
 def _check(args: Arguments, queries: list[str]) -> None:
     """Mistakes are refused before the encoder is downloaded."""
     from caem_jax.data.video_files import no_videos, videos_under
+    from caem_jax.search import clips, results
     from caem_jax.search.library import refuse_inside, videos_folder
     from caem_jax.search.queries import check_queries
-    from caem_jax.search.results import require_known_format
 
     flags = args.flags
     check_queries(queries)
-    if not videos_under(folder := videos_folder(flags.videos)):
+    if not (names := videos_under(folder := videos_folder(flags.videos))):
         raise no_videos(folder)
+    outputs = [(flags.output, results.kind_of(flags.output))] if flags.output else []
     if flags.output:
-        require_known_format(flags.output)
         refuse_inside(folder, flags.output, "--output")
     if flags.clips:
         refuse_inside(folder, flags.clips, "--clips")
-        if (clips := files.absolute(flags.clips)).exists() and not clips.is_dir():
-            raise CaemError(f"{clips} is a file. Give a folder as --clips.")
+        place = files.absolute(flags.clips)
+        # The clips' names are not known yet, so a made-up one stands for them.
+        outputs += [(path, clips.CLIP) for path in [*clips.in_the_way(place, queries), place / ".clip.mp4"]]
+    if outputs:  # They lie outside the folder, where only a link can lead.
+        linked = [folder / name for name in names if files.resolved(folder / name) != folder / name]
+        for path, kind in outputs:
+            args.claim(path, kind, [flags.queries, *linked])
 
 
 def _update(library: "VideoLibrary") -> None:
@@ -124,17 +131,6 @@ def _update(library: "VideoLibrary") -> None:
         logger.warning("Another process is indexing this folder, so only its %d finished videos are searched.", ready)
     elif not library.videos():
         raise CaemError(f"None of the {len(update.broken)} videos in {library.folder} can be read. Check the files.")
-
-
-def _write_clips(library: "VideoLibrary", answers: "Answers", folder: files.Path) -> None:
-    from tqdm import tqdm
-
-    from caem_jax.search.results import clip_name
-
-    named = {clip_name(query, n, match): match for query in answers for n, match in enumerate(answers[query], 1)}
-    for name, match in tqdm(named.items(), "Cutting clips", delay=1, disable=None, leave=False):
-        library.write_clip(match.video, match.start, match.end, folder / name)
-    logger.info("Wrote %d clips to %s.", len(named), folder)
 
 
 def _as_json(match: "Match") -> dict[str, Any]:

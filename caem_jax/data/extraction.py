@@ -17,6 +17,7 @@ from caem_jax import files
 from caem_jax.data.video_files import checksum, no_videos, videos_under
 from caem_jax.errors import CaemError
 from caem_jax.readers.fields import VIDEO_SUFFIXES
+from caem_jax.storage.output_kinds import FEATURES
 from caem_jax.video.source import BrokenVideo
 
 if TYPE_CHECKING:
@@ -143,10 +144,12 @@ def extract_videos(
     output: files.Path,
     extractor: "Extractor",
     known_rows: Callable[[str], RowsAndDuration | None] = lambda _: None,
+    overwrite: bool = False,
 ) -> Extraction:
     """Each finished video is saved on its own at once, and all are joined into `output` at the end.
 
-    `known_rows` is asked for each file by its checksum, and what it gives is not encoded again.
+    `known_rows` is asked for each file by its checksum, and what it gives is not encoded again. With `overwrite`, an
+    `output` that holds no extracted features is replaced.
     """
     if files.is_remote(output):
         raise CaemError(f"{output} is in a bucket. Extract to a local file, and copy that.")
@@ -154,7 +157,7 @@ def extract_videos(
     parts = {video: folder / f"{video}.hdf5" for video in videos}
     mark_of = functools.cache(lambda video: checksum(videos[video]))
     with files.locked(output.with_name(f".{output.name}.lock"), f"Another process is writing {output}. Wait for it."):
-        done = _origins(output, extractor)
+        done = {} if overwrite and not FEATURES.wrote(output) else _origins(output, extractor)
         resumed = {video: origin for part in parts.values() for video, origin in _origins(part, extractor).items()}
         _refuse_nested(done.keys() | videos.keys())
         _refuse_namesakes(videos, resumed | done, mark_of, output)

@@ -48,7 +48,11 @@ class Extractor:
         self.pretrained, self._rate, self._batch_size = Pretrained(model, revision), rate, batch_size
         self._tower = vision_tower(self.pretrained, dtype)
         self.width = self._tower.width
-        self.description = {"kind": self.pretrained.family, **self.pretrained.description, "rows_per_second": rate}
+        self.description: dict[str, Any] = {
+            "kind": self.pretrained.family,
+            **self.pretrained.description,
+            "rows_per_second": rate,
+        }
         if skip_still:
             self.description["skip_still"] = True
 

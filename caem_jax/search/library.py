@@ -83,13 +83,7 @@ class VideoLibrary:
 
     Every method may be called from any thread. While `update` runs, here or in another process, the other methods
     see the videos that are finished. A `video` argument is an indexed video's id or relative path; nothing else is
-    ever opened.
-
-    Example:
-        library = VideoLibrary("videos")
-        library.update()
-        for match in library.search("a car turns left"):
-            print(match.video, match.start, match.end)
+    ever opened. Call `update` before the first `search`.
 
     Args:
         folder: The videos, in any depth of subfolders.
@@ -189,6 +183,7 @@ class VideoLibrary:
         return list(self._ready().videos)
 
     def video(self, video: str) -> IndexedVideo:
+        """The indexed video with this id or relative path."""
         ready, number = self._find(video)
         return ready.videos[number]
 
@@ -235,7 +230,9 @@ class VideoLibrary:
             )
             if model:
                 spans = reranking.rerank(model, query, direction, ready.contents, spans, self._rate, share)[:top_k]
-            answers.append([Match(ready.videos[n].path, *values, ready.videos[n].id) for n, *values in spans])
+            answers.append(
+                [Match(ready.videos[n].path, start, end, score, ready.videos[n].id) for n, start, end, score in spans]
+            )
         return answers
 
     def curve(self, query: str, video: str) -> tuple[Float[np.ndarray, " n"], Float[np.ndarray, " n"]]:

@@ -1,10 +1,9 @@
-"""Writes a search's results as clips, as a table or as WebVTT cues."""
+"""Writes a search's results as a table or as WebVTT cues."""
 
 import csv
 import html
 import io
 import os
-import posixpath
 import re
 from collections.abc import Mapping, Sequence
 
@@ -12,8 +11,22 @@ from caem_jax import files
 from caem_jax.errors import CaemError
 from caem_jax.search import CAUTION
 from caem_jax.search.library import Match
+from caem_jax.storage.outputs import Kind
 
 Answers = Mapping[str, Sequence[Match]]
+_COLUMNS = ["video", "start", "end", "query", "score"]
+_OPENING = f"WEBVTT\n\nNOTE {CAUTION}"
+
+
+def _is_table(path: files.Path) -> bool:
+    """Results in which someone has since mended or added a label are theirs, and have other decimals."""
+    header, *rows = csv.reader(io.StringIO(path.read_text()))
+    numbers = (f"{start} {end} {score}" for _, start, end, _, score in rows)
+    return header == _COLUMNS and all(re.fullmatch(r"(\d+\.\d{3} ){2}\d\.\d{4}", row) for row in numbers)
+
+
+TABLE = Kind("a table of results", _is_table)
+CUES = Kind("a file of results", lambda path: path.read_text().startswith(_OPENING))
 
 
 def clock(seconds: float, decimals: int = 1) -> str:
@@ -22,27 +35,20 @@ def clock(seconds: float, decimals: int = 1) -> str:
     return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{rest:0{3 + decimals}.{decimals}f}"
 
 
-def clip_name(query: str, place: int, match: Match) -> str:
-    """A file name that any system takes, and that sorts by query and then by place."""
-    stem = posixpath.splitext(posixpath.basename(match.video))[0]
-    words, video = ("-".join(re.findall(r"\w+", text)).encode()[:60].decode(errors="ignore") for text in (query, stem))
-    return f"{words}_{place:02}_{video}_{match.start:.1f}-{match.end:.1f}s.mp4"
-
-
-def require_known_format(path: files.PathLike) -> None:
+def kind_of(path: files.PathLike) -> Kind:
     if not os.fspath(path).lower().endswith((".csv", ".vtt")):
         raise CaemError(f"Results are written to a file that ends in .csv or .vtt, unlike {path}.")
+    return TABLE if os.fspath(path).lower().endswith(".csv") else CUES
 
 
 def write_results(path: files.PathLike, answers: Answers) -> None:
-    require_known_format(path)
-    files.write_text(path, as_csv(answers) if os.fspath(path).lower().endswith(".csv") else as_webvtt(answers))
+    files.write_text(path, as_csv(answers) if kind_of(path) is TABLE else as_webvtt(answers))
 
 
 def as_csv(answers: Answers) -> str:
     """The columns are those of a file of labels, with the score beside them."""
     table = csv.writer(text := io.StringIO())
-    table.writerow(["video", "start", "end", "query", "score"])
+    table.writerow(_COLUMNS)
     for query, matches in answers.items():
         for match in matches:
             # A spreadsheet would run a cell that starts like a formula.
@@ -54,7 +60,7 @@ def as_csv(answers: Answers) -> str:
 def as_webvtt(answers: Answers) -> str:
     """Cues in the order of time, as the format demands. Each names its video."""
     found = [(query, match) for query, matches in answers.items() for match in matches]
-    blocks = ["WEBVTT", f"NOTE {CAUTION}"]
+    blocks = [_OPENING]
     for query, match in sorted(found, key=lambda pair: pair[1].start):
         times = " --> ".join(clock(time, 3).zfill(12) for time in (match.start, match.end))
         lines = (html.escape(" ".join(line.split()), False) for line in (query, f"{match.video}, {match.score:.2f}"))

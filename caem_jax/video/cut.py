@@ -34,12 +34,18 @@ def plays_in_browsers(path: files.PathLike) -> bool:
         )
 
 
+def comment_of(path: files.PathLike) -> str:
+    with open_video(path) as source:
+        return source.container.metadata.get("comment", "")
+
+
 def write_clip(
     video: files.PathLike,
     output: files.PathLike,
     start: float = 0.0,
     end: float = math.inf,
     max_height: int | None = None,
+    comment: str = "",
 ) -> None:
     """Writes the seconds from `start` to `end`, upright and with their sound.
 
@@ -53,6 +59,7 @@ def write_clip(
         files.atomic_local_file(output) as partial,
         av.open("file:" + os.fspath(partial), "w", format="mp4", options={"movflags": "+faststart"}) as container,
     ):
+        container.metadata["comment"] = comment
         picture = _Picture(container, source, start, end, max_height)
         sound = _Sound(container, start, end) if source.sound else None
         for time, frame in source.frames(start, with_sound=True):

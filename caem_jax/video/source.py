@@ -26,7 +26,8 @@ class BrokenVideo(CaemError):
 @contextlib.contextmanager
 def open_video(path: files.PathLike) -> Iterator["Source"]:
     """Opens a file for one pass. A failure to open it, here or in `Source.frames`, is a `BrokenVideo`."""
-    av, path = import_extra("av", "video", "Reading video"), files.absolute(path)
+    av = import_extra("av", "video", "Reading video")
+    path = files.absolute(path)
     if path.is_dir():
         raise BrokenVideo(f"{path} is a folder. Give one video file, or search the folder with `caem search`.")
     with contextlib.ExitStack() as stack:
@@ -152,7 +153,8 @@ class Source:
         goal = self._origin + start - _LEAD
         if not self._may_restart:  # Such a file can only be read through, but that is quick without decoding.
             self.container.seek(int(goal / self.picture.time_base), stream=self.picture)
-        held, packets = [], self._packets()
+        held: list[Any] = []
+        packets = self._packets()
         for packet in packets:
             is_picture = packet.stream is self.picture
             has_arrived = is_picture and (packet.dts is None or packet.dts * packet.time_base > goal)

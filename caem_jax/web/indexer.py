@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from typing import Any
 
 from caem_jax.errors import CaemError
 from caem_jax.search.indexing import Progress
@@ -33,7 +34,7 @@ class BackgroundIndexer:
 
     def status(self) -> Indexing:
         status, progress, videos = self._status, self._progress, self._library.videos()
-        values = {"videos": len(videos), "seconds": sum(video.duration for video in videos)}
+        values: dict[str, Any] = {"videos": len(videos), "seconds": sum(video.duration for video in videos)}
         if not progress.files_total:
             return status.model_copy(update=values)
         return Indexing(

@@ -116,13 +116,13 @@ class ModelChoice(BaseModel):
 class Training(BaseModel):
     state: Literal["idle", "running", "finished", "cancelled", "failed"] = "idle"
     message: str = ""
-    fraction: float | None = Field(None, description="The share of the epochs that is done.")
+    fraction: float | None = Field(default=None, description="The share of the epochs that is done.")
 
 
 class Indexing(BaseModel):
     state: Literal["loading", "indexing", "ready", "elsewhere", "failed"] = "loading"
-    videos: int = Field(0, description="How many can be searched now.")
-    seconds: float = Field(0, description="How long those last together.")
+    videos: int = Field(default=0, description="How many can be searched now.")
+    seconds: float = Field(default=0, description="How long those last together.")
     files_done: int = 0
     files_total: int = 0
     fraction: float | None = None

@@ -13,8 +13,9 @@ import numpy as np
 from caem_jax import files
 from caem_jax.errors import CaemError
 from caem_jax.readers.fields import VideoIds
+from caem_jax.search.clips import clip_name
 from caem_jax.search.library import IndexedVideo, Match, VideoLibrary, refuse_inside, videos_folder
-from caem_jax.search.results import clip_name
+from caem_jax.storage.outputs import Kind, claim
 from caem_jax.web import MAX_CLIP_SECONDS, schemas
 from caem_jax.web.errors import Gone, NotFound, NotReady, message_of
 from caem_jax.web.improving import Improver
@@ -26,6 +27,7 @@ from caem_jax.web.sheet import Label, shown
 
 CURVE_POINTS = 1_000
 THUMBNAIL_HEIGHT = 240
+_LABELS = Kind("a table of labels", lambda _: True)  # It is edited row by row, and never replaced.
 
 
 class Service:
@@ -52,6 +54,7 @@ class Service:
         refuse_inside(self.folder, self.labels.path, "--labels file")
         refuse_inside(self.folder, self.labels.workdir, "folder for models")
         self.labels.read()
+        claim(self.labels.path, _LABELS)
         self.models, self.improver = Models(self.labels.workdir, model), Improver(self.labels.workdir)
         self.failure: Exception | None = None
         self._open_library, self._previews = open_library, Previews(lambda video: self.library.preview(video))
@@ -98,7 +101,7 @@ class Service:
 
     def search(self, query: str, top_k: int) -> list[schemas.Result]:
         matches = self.library.search(query, top_k)
-        return [schemas.Result(**dataclasses.asdict(match) | {"video": shown(match.video)}) for match in matches]
+        return [schemas.Result(**vars(dataclasses.replace(match, video=shown(match.video)))) for match in matches]
 
     def videos(self) -> list[schemas.Video]:
         return [_described(video) for video in self.library.videos()]

@@ -144,7 +144,7 @@ class Sheet:
                 read = [(row.sentence, bool(row.windows)) for row in layouts.read_rows(sample)]
             except CaemError:
                 read = []
-        if read not in ([(label.query, True)], [(cells[self.columns["query"]], True)]):
+        if read != [(label.query, True)]:
             raise CaemError(f"Training could not read {quoted(label.query)} back from a CSV file. Use plain words.")
 
     def _scale(self, role: str) -> float:
