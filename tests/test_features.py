@@ -1,4 +1,3 @@
-import pathlib
 import pickle
 import textwrap
 
@@ -173,13 +172,17 @@ def test_transposed_arrays_are_named_and_can_be_turned(tmp_path):
     assert not scan(tmp_path, {"a": random_rows(256, 500), "b": random_rows(256, 500)}).notes
 
 
-@pytest.mark.parametrize("one_file", [True, False])
-def test_the_advice_for_pickles_converts_them(write, tmp_path, monkeypatch, one_file):
-    path = write("all.bin", pickle.dumps({"a": ROWS})) if one_file else write("p/a.pkl", pickle.dumps(ROWS)).parent
+@pytest.mark.parametrize("kind", ["one file", "as Python 2 wrote it", "a folder", "inside a .npy file"])
+def test_the_advice_for_pickles_converts_them(write, tmp_path, monkeypatch, kind):
+    path = write("all.bin", pickle.dumps({"a": ROWS}, 0 if "Python 2" in kind else None))
+    if kind == "a folder":
+        path = write("p/a.pkl", pickle.dumps(ROWS)).parent
+    elif ".npy" in kind:
+        np.save(path := tmp_path / "all.npy", {"a": ROWS})
     with pytest.raises(CaemError, match="is pickled") as refusal:
         read(path)
-    monkeypatch.chdir(write("features/keep", "").parent.parent)
-    exec(textwrap.dedent(str(refusal.value).partition("\n")[2]), {"numpy": np, "pickle": pickle, "pathlib": pathlib})
+    monkeypatch.chdir(tmp_path)
+    exec(textwrap.dedent(str(refusal.value).partition("\n")[2]), {})
     np.testing.assert_array_equal(read(tmp_path / "features"), ROWS)
 
 

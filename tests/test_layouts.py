@@ -15,6 +15,8 @@ from hypothesis import strategies as st
 from caem_jax.errors import CaemError
 from caem_jax.evaluation.scoring import score_report
 from caem_jax.readers.annotations import read_annotations
+from caem_jax.readers.query_list import read_queries
+from caem_jax.readers.table import guarded
 
 PER_SECOND = {
     "": 1,
@@ -249,3 +251,19 @@ def test_the_manuals_examples_of_annotations(write, name, example):
 def test_the_manuals_examples_of_predictions(write, name, example):
     truth = write("truth.csv", "qid,video,start,end,query\nq_0,cam,5,15,a door opens\n")
     assert score_report(truth, write("predicted", example))["mIoU"] == 50
+
+
+@pytest.mark.parametrize("query", ["=sum(a)", "-5 degrees", "@home", "+1 person", "'=quoted'", "'tis a door"])
+def test_a_cell_that_is_guarded_against_formulas_reads_back_as_it_was(write, query):
+    path = write("a.csv", writers.table(["video", "start", "end", "query"], [("a", 1, 2, guarded(query))]))
+    assert guarded(query)[0] == "'" and [read(path).queries[0].sentence] == read_queries(path) == [query]
+
+
+def test_elans_lone_tier_holds_the_queries_and_one_of_several_must_be_named(write):
+    header = ["Begin Time - ss.msec", "End Time - ss.msec", "Duration - ss.msec", "Gestures", "File"]
+    rows = [(a, b, b - a, q, f"{v}.eaf") for v, a, b, q in MOMENTS]
+    assert_holds(read(write("one", writers.table(header, rows, "\t"))), MOMENTS)
+    path = write("two", writers.table([*header, "Speech"], [(*row, "hello") for row in rows], "\t"))
+    with pytest.raises(CaemError, match="--fields"):
+        read(path)
+    assert_holds(read(path, fields="query=Gestures"), MOMENTS)

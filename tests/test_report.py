@@ -10,11 +10,13 @@ from helpers import TINY, flags, read_json
 
 from caem_jax.experiments.studies import STUDIES
 from caem_jax.experiments.sweep import plan
+from caem_jax.inference.grounder import Moment
 from caem_jax.report import comparisons, curves
 from caem_jax.report.page import write_report
 from caem_jax.report.paper import paper_rows
 from caem_jax.report.runs import load_groups
 from caem_jax.report.tables import Estimate, Table, with_best_marked
+from caem_jax.report.timeline import plot_answers
 
 HOSTILE = "=<script>a_b & 50% | $x$ \\input"
 
@@ -227,3 +229,22 @@ def test_a_strangers_page_is_replaced_only_when_asked(caem, files_only, write, t
     page.unlink()  # as if the report had been stopped before its page
     caem(*command)
     assert "caem-jax report" in page.read_text()
+
+
+def test_the_scores_say_how_each_row_was_computed(copy_run):
+    def notes():
+        return [note for note in comparisons.score_table("demo", load_groups(runs)[0]).notes if "Trained" in note]
+
+    runs = [copy_run(), copy_run(phi=0.3)]
+    usual = "Trained with float32 values, products in float32 and data on the device, on 1 × cpu in 1 process"
+    assert notes() == [f"{usual}."]
+    edit(runs[1] / "metrics.json", lambda metrics: metrics.update(placement="host"))
+    assert notes() == [
+        f"{usual}: demo, tca.probability=0.5.",
+        f"{usual.replace('device', 'host')}: demo, tca.probability=0.3.",
+    ]
+
+
+def test_a_query_whose_bytes_were_not_utf8_is_plotted(tmp_path):
+    plot_answers(tmp_path / "a.png", [os.fsdecode(b"caf\xe9 $x^")], [[Moment(1, 2, 0.5)]], 10, None)
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")

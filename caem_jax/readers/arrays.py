@@ -63,10 +63,11 @@ class StoredArray:
         self._file = file
         first = np.lib.format.read_magic(file) == (1, 0)
         header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-        self.shape, _, self._dtype = header(file)
+        self.shape, _, dtype = header(file)
+        self.is_pickled = dtype.hasobject
 
     def load(self, source: str) -> np.ndarray:
-        if self._dtype.hasobject:
+        if self.is_pickled:
             raise CaemError(
                 f"{source} cannot be read: it holds pickled objects, which could run code. If you trust it, load it "
                 "with numpy.load(allow_pickle=True), and save each video's numbers as a .npy file of their own."

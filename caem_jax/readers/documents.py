@@ -84,7 +84,7 @@ def _cell(cell: str) -> Any:
     if cell.startswith(("[", "{")):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(cell)
-    return cell
+    return table.unguarded(cell)
 
 
 def _charades_sta(path: files.Path, content: str) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -8,6 +8,7 @@ import urllib.parse
 from caem_jax.readers.selection import Layout, Values
 
 _LISTS = ("annotations", "moments", "segments", "events", "queries", "labels", "data", "items")
+_ELAN_COLUMN = re.compile(r"(Begin Time|End Time|Duration) - |File( Path)?$")
 
 
 def _most_agreed_first(values: Values) -> Values:
@@ -30,7 +31,11 @@ def _uploaded_name(values: Values) -> Values:
     return values
 
 
-def _without_eaf(values: Values) -> Values:
+def _elan_row(values: Values) -> Values:
+    """Each tier is a column under the user's own name for it, so a lone one holds the queries."""
+    tiers = [cell for name, cell in values.pop("row").items() if not _ELAN_COLUMN.match(name)]
+    if len(tiers) == 1:
+        values.setdefault("query", tiers[0])
     if isinstance(values.get("video"), str):
         values["video"] = values["video"].removesuffix(".eaf")
     return values
@@ -77,11 +82,11 @@ def _elan(times: str, unit: str) -> Layout:
     begin, end = f"Begin Time - {times}", f"End Time - {times}"
     return Layout(
         "an ELAN table",
-        f"start={begin},end={end},duration=",
+        f"start={begin},end={end},duration=,row=@",
         marks=(begin,),
         defaults="video=@file,query=default",
         unit=unit,
-        refine=_without_eaf,
+        refine=_elan_row,
     )
 
 

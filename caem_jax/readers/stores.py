@@ -14,7 +14,7 @@ from caem_jax.errors import CaemError, some_of
 from caem_jax.readers import arrays, fields, text
 
 _ARRAY_SUFFIXES = (".npy", ".npz", *arrays.TORCH_SUFFIXES)
-_PICKLE_SUFFIXES = (".pkl", ".pickle")
+_PICKLE_SUFFIXES = (".pkl", ".pickle", ".p")
 _DEEPEST_FOLDER = 6
 _MOST_ARRAYS_OF_A_VIDEO = 8
 
@@ -72,6 +72,9 @@ class _OneFile(Store):
         super().__init__(path)
         with arrays.reading(path):
             content = arrays.open_arrays(path, self.stack)
+        if isinstance(content, arrays.StoredArray) and content.is_pickled and content.shape == ():
+            self.stack.close()
+            raise _refuse_pickle(path, f"numpy.load({str(path)!r}, allow_pickle=True).item().items()")
         self._videos = {path.stem: content}
         if isinstance(content, Mapping) and content.keys().isdisjoint((*arrays.USUAL_NAMES, *wanted)):
             found = list(arrays.matrices(content))
@@ -157,9 +160,11 @@ def _add_sources(file: h5py.File, found: dict[str, None]) -> None:
                         _add_sources(shard, found)
 
 
-def _not_read(path: files.Path, what: str, pairs: str) -> CaemError:
+def _not_read(path: files.Path, what: str, modules: str, pairs: str) -> CaemError:
     return CaemError(
         f"{path} is {what}. Convert it to a folder with one .npy file for each video, in Python:\n"
+        f"  import {modules}, numpy, pathlib\n"
+        "  pathlib.Path('features').mkdir()\n"
         f"  for video, rows in {pairs}:\n"
         "      numpy.save(f'features/{video}.npy', rows)"
     )
@@ -171,12 +176,14 @@ def _refuse_lmdb(path: files.Path) -> CaemError:
         f"for key, value in lmdb.open({str(path)!r}, readonly=True, subdir={path.is_dir()}).begin().cursor())"
     )
     return _not_read(
-        path, "an LMDB database, which is not read because each project packs its values differently", pairs
+        path, "an LMDB database, which is not read because each project packs its values differently", "io, lmdb", pairs
     )
 
 
 def _refuse_pickle(path: files.Path, pairs: str) -> CaemError:
-    return _not_read(path, "pickled. A pickle can run code, so it is never read; open it only if you trust it", pairs)
+    return _not_read(
+        path, "pickled. A pickle can run code, so it is never read; open it only if you trust it", "pickle", pairs
+    )
 
 
 def open_store(path: files.Path, wanted: list[str]) -> Store:
@@ -190,7 +197,7 @@ def open_store(path: files.Path, wanted: list[str]) -> Store:
             return _OneFile(path, wanted)
         if b"\xde\xc0\xef\xbe" in head[:24]:
             raise _refuse_lmdb(path)
-        if head[:1] == b"\x80" or path.suffix.lower() in _PICKLE_SUFFIXES:
+        if head.startswith((b"\x80", b"(dp0\n", b"(dp1\n")) or path.suffix.lower() in _PICKLE_SUFFIXES:
             raise _refuse_pickle(path, f"pickle.load(open({str(path)!r}, 'rb')).items()")
         return _Hdf5File(path)
     entries = files.visible_files(path)

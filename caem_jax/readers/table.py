@@ -15,7 +15,17 @@ from caem_jax.readers.text import MAX_LINE_CHARACTERS, numbered_lines
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 30
 _VIA_HEADER = re.compile(r"^# CSV_HEADER = ")
+_FORMULA = re.compile(r"'*\s*[=+\-@]")
 _TIMES = ("start", "end", "duration")
+
+
+def guarded(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula, but not after an apostrophe."""
+    return "'" + cell if _FORMULA.match(cell) else cell
+
+
+def unguarded(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
 def _rows(text: str, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
@@ -101,7 +111,7 @@ def read_table(path: files.Path, text: str, required: Sequence[str]) -> list[tup
     mark = fields.decimal_mark(cells[index] for _, cells in rows for index, _ in times.values())
     records = []
     for line, cells in rows:
-        record: dict[str, Any] = {role: cells[index] for role, (index, _) in roles.items()}
+        record: dict[str, Any] = {role: unguarded(cells[index]) for role, (index, _) in roles.items()}
         for role, (index, scale) in times.items():
             try:
                 record[role] = None if fields.is_blank(cells[index]) else fields.seconds(cells[index], mark, scale)

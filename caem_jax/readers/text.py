@@ -65,7 +65,7 @@ def _without_wrapping(text: str) -> str:
 
 def _check_limits(path: files.Path) -> None:
     """Counts lines and records a chunk at a time, so that a file past a limit is never loaded."""
-    if path.stat().length > MAX_FILE_BYTES:
+    if files.size(path) > MAX_FILE_BYTES:
         raise CaemError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20:,} MB. Split it.")
     with path.open("rb") as file:
         chunk = file.read(_CHUNK_BYTES)

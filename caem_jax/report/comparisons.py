@@ -50,6 +50,17 @@ def _notes(groups: Sequence[Method]) -> list[str]:
     return [*notes, *dict.fromkeys(note for group in groups for note in group.notes)]
 
 
+def _computation_notes(groups: Sequence[Method]) -> list[str]:
+    labels: dict[str, list[str]] = {}
+    for group in groups:
+        for way in group.computed_with:
+            labels.setdefault(way, []).append(group.label)
+    return [
+        f"Trained with {way}" + ("." if len(own) == len(groups) else f": {'; '.join(own)}.")
+        for way, own in labels.items()
+    ]
+
+
 def _mean(group: Method, split: str, metric: str) -> Cell:
     scores = group.scores(split, metric) if split in group.splits else []
     return Estimate.over_seeds(scores) if scores else ""
@@ -93,6 +104,7 @@ def score_table(
     ]
     if published:
         notes.append("The paper's figures are copied from it, and rest on its features and the whole data set.")
+    notes += _computation_notes(groups)
     header = ["split", "method", "features", "queries", "seeds", *columns, "discount ratio"]
     return Table(f"{benchmark}_scores", f"Scores on {benchmark}", header, rows, notes + _notes(groups))
 

@@ -35,6 +35,11 @@ class Method(abc.ABC):
         return {}
 
     @property
+    def computed_with(self) -> list[str]:
+        """The precision, placement and devices of its runs, where they were recorded."""
+        return []
+
+    @property
     def is_made_up(self) -> bool:
         return False
 

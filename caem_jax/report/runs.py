@@ -100,6 +100,12 @@ class Group(Method):
         return list(self.runs[0].metrics["notes"])
 
     @property
+    def computed_with(self) -> list[str]:
+        line = "{precision[dtype]} values, products in {precision[products]} and data on the {placement}, on {devices}"
+        recorded = (run.metrics for run in self.runs if {"precision", "placement"} <= run.metrics.keys())
+        return list(dict.fromkeys(line.format(**each) for each in recorded))
+
+    @property
     def is_made_up(self) -> bool:
         return bool(self.runs[0].metrics.get("made_up", any("data is made up" in note for note in self.notes)))
 
@@ -150,6 +156,7 @@ def _read_whole(run: Run) -> list[object]:
     """Reads all that the tables need, so that a damaged run fails here and alone."""
     group = Group("", [run])
     parts: list[object] = [run.settings(), feature_name(group.features), group.notes, group.lambda_splits]
+    parts += group.computed_with
     for split in group.splits:
         parts += [group.discount(split), group.baselines(split), group.scores(split, "n")[0]]
         if split in run.kept_splits:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import jinja2
 
+from caem_jax.readers.table import guarded
+
 
 class Estimate(NamedTuple):
     value: float
@@ -105,10 +107,6 @@ def _latex_header(header: Sequence[str]) -> list[str]:
     return [*([_latex_row(spans), " ".join(rules)] if rules else []), _latex_row(map(_latex, lowers))]
 
 
-def _spreadsheet_text(text: str) -> str:
-    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
-
-
 class Table(NamedTuple):
     name: str
     title: str
@@ -156,15 +154,12 @@ class Table(NamedTuple):
         """Numbers stay numbers: a deviation or an interval gets columns of its own."""
         columns: list[list[object]] = []
         for title, *cells in zip(self.header, *self.rows, strict=True):
-            name = _spreadsheet_text(_one_line(title).removesuffix(" difference"))
+            name = guarded(_one_line(title).removesuffix(" difference"))
             numbers = [cell if isinstance(cell, Estimate) else None for cell in cells]
             columns.append(
                 [
                     name,
-                    *(
-                        round(n.value, 4) if n else _spreadsheet_text(str(c))
-                        for n, c in zip(numbers, cells, strict=True)
-                    ),
+                    *(round(n.value, 4) if n else guarded(str(c)) for n, c in zip(numbers, cells, strict=True)),
                 ]
             )
             if any(n and n.deviation is not None for n in numbers):
