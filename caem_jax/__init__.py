@@ -10,7 +10,7 @@ _released.install()
 # Loaded on first use, so that commands without a model never import JAX.
 with epy.lazy_api_imports(globals()):
     from caem_jax.api import Result, evaluate, sweep, train, train_seeds
-    from caem_jax.batch import Labels, Sampling, Text, Video
+    from caem_jax.batch import Labels, Sampling, Text, TimedVideo, Video
     from caem_jax.config.keys import option, same_as
     from caem_jax.config.loading import load_config
     from caem_jax.data.benchmarks import Benchmark
@@ -18,6 +18,7 @@ with epy.lazy_api_imports(globals()):
     from caem_jax.errors import CaemError
     from caem_jax.evaluation.scoring import score_report as score
     from caem_jax.inference.grounder import EncodedVideo, Grounder, Moment
+    from caem_jax.inference.zero_shot import ZeroShot
     from caem_jax.inputs.augmentation import Augmentation
     from caem_jax.inputs.tca import Edits, Piece
     from caem_jax.models.backbone import Backbone, Proposals
@@ -34,6 +35,7 @@ with epy.lazy_api_imports(globals()):
 __all__ = [  # noqa: RUF022
     # Answering queries
     "Grounder",
+    "ZeroShot",
     "Moment",
     "EncodedVideo",
     "VideoLibrary",
@@ -56,6 +58,7 @@ __all__ = [  # noqa: RUF022
     "check_backbone",
     "Sampling",
     "Video",
+    "TimedVideo",
     "Text",
     "Labels",
     "Proposals",

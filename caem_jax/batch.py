@@ -21,10 +21,16 @@ class Sampling:
             pooled only when the rows are too many. With "instants", token k is the mean around the instant
             k / (tokens - 1), and "release" reaches the same instants through the authors' bins.
         tokens: How many tokens a video has, padding included.
+        timed: Whether the encoder gets a `TimedVideo`, which also tells how long each video lasts.
     """
 
     kind: Literal["instants", "release", "clips", "padded"]
     tokens: int
+    timed: bool = False
+
+    def video(self, tokens: Any, length: Any, seconds: Any) -> "Video | TimedVideo":
+        """The encoder's input: `tokens` and `length`, and `seconds` if the sampling is timed."""
+        return TimedVideo(tokens, length, seconds) if self.timed else Video(tokens, length)
 
 
 class Video(NamedTuple):
@@ -37,6 +43,23 @@ class Video(NamedTuple):
 
     tokens: Float[Any, "*v b t d"]
     length: Int[Any, "*v b"]
+
+
+class TimedVideo(NamedTuple):
+    """A `Video` with its duration, for a backbone whose `Sampling` is timed.
+
+    Attributes:
+        tokens: [b, t, d], means of unit-length feature rows.
+        length: [b], how many tokens are not padding.
+        seconds: [b], how long each video lasts, after any edit.
+    """
+
+    tokens: Float[Any, "*v b t d"]
+    length: Int[Any, "*v b"]
+    seconds: Float[Any, "*v b"]
+
+
+AnyVideo = Video | TimedVideo
 
 
 class Text(NamedTuple):
@@ -74,6 +97,6 @@ class Labels(NamedTuple):
 
 
 class Batch(NamedTuple):
-    video: Video
+    video: AnyVideo
     text: Text
     labels: Labels

@@ -109,7 +109,7 @@ class Parser:
     def _help_on_keys(self, argv: Sequence[str]) -> str:
         from caem_jax.config import flat, loading, reference, schema
 
-        if "config" not in self._flags:
+        if "config" not in self._flags or ("model" in self._flags and not any(w.startswith("--config=") for w in argv)):
             keys = [key for key in schema.declared_keys().values() if key.at_inference or key.base]
             return "Config keys that a trained model may be given:\n" + reference.help_text(keys, None)
         overrides, rest = _split_overrides(list(argv))

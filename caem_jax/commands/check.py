@@ -15,7 +15,7 @@ def run(args: Arguments) -> None:
     config = args.config()
     corpus = load_corpus(config, tolerate_missing=True)
     with corpus.features:
-        vocabulary, _ = load_text(config, corpus.sentences())
+        vocabulary, _ = load_text(config, corpus.usable_queries())
         report = check_corpus(corpus, vocabulary)
     if any(corpus.missing.values()) and not CorpusSettings.of(config).skip_missing:
         report["notes"].append("Training will stop at the videos without features, unless data.skip_missing is set.")

@@ -8,8 +8,8 @@ from caem_jax.config import schema
 from caem_jax.config.flat import nested
 from caem_jax.errors import CaemError
 
-BACKBONE_VARIANTS = ("release", "tan2d", "vslnet")
-VARIANTS = (*BACKBONE_VARIANTS, "small", "robust")
+BACKBONE_VARIANTS = ("release", "tan2d", "vslnet", "curves")
+VARIANTS = (*BACKBONE_VARIANTS, "small", "robust", "aligned")
 
 _BACKBONES: dict[str, dict[str, Any]] = {
     "matcher": {},
@@ -46,7 +46,28 @@ _BACKBONES: dict[str, dict[str, Any]] = {
         "train.clip_norm": 1.0,
         "train.batch_size": 16,
     },
+    "curves": {
+        "model.hidden": 128,
+        "model.layers": 2,
+        "model.kernel": 5,
+        "model.dropout": 0.6,
+        "loss.score": 1.0,
+        "loss.word": 0.0,
+        "loss.consistency": 0.0,
+        "tca.probability": 0.0,
+        "tca.rule": "anywhere",
+        "caf.enabled": False,
+        "caf.weight": 1.0,
+        "train.epochs": 8,
+        "train.learning_rate": 4e-3,
+        "train.schedule": "cosine",
+        "train.warmup_epochs": 1.0,
+        "train.weight_decay": 0.1,
+        "train.rarity": 0.5,
+        "train.keep_initial": True,
+    },
 }
+_ALIGNED = {"model.aligned": True, "data.text_unit": "direction"}
 
 _SMALL_TRAINING = {
     "train.epochs": 20,
@@ -65,6 +86,7 @@ _SMALL_TRANSFORMER = {
     "model.embedding": 32,
 }
 _SMALL_MODELS: dict[str, dict[str, Any]] = {
+    "curves": _BACKBONES["curves"] | {"model.hidden": 64, "model.clips": 32, "data.center": False},
     "matcher": _SMALL_TRANSFORMER | {"train.learning_rate": 3e-3, "model.dropout": 0.2},
     "release": _SMALL_TRANSFORMER | {"model.word_classes": 0},
     "tan2d": {
@@ -115,7 +137,7 @@ def base_config() -> ConfigDict:
 def is_preset(name: str, value: Any) -> bool:
     """Whether a config may have this value without the user's asking for it."""
     keys = schema.declared_keys()
-    presets = [*_BACKBONES.values(), *_SMALL_MODELS.values(), _SMALL_TRAINING, _ROBUST, _SMALL_ROBUST]
+    presets = [*_BACKBONES.values(), *_SMALL_MODELS.values(), _SMALL_TRAINING, _ROBUST, _SMALL_ROBUST, _ALIGNED]
     return (name in keys and keys[name].default == value) or any(preset.get(name) == value for preset in presets)
 
 
@@ -125,17 +147,23 @@ def benchmark_config(benchmark: str, variant: str = "") -> ConfigDict:
     if unknown := sorted(asked - set(VARIANTS)):
         raise CaemError(f"There is no variant {unknown[0]!r}. Choose among {', '.join(VARIANTS)}.")
     backbones = [name for name in BACKBONE_VARIANTS if name in asked]
+    if "aligned" in asked and "curves" not in asked:
+        backbones.append("aligned")
     if len(backbones) > 1:
         raise CaemError(f"The variants {' and '.join(backbones)} each choose a backbone. Give one of them.")
-    backbone = backbones[0] if backbones else "matcher"
     if "robust" in asked and backbones:
-        raise CaemError(f"The variant robust changes the paper's matcher, which {backbone} replaces. Give one of them.")
+        raise CaemError(
+            f"The variant robust changes the paper's matcher, which {backbones[0]} replaces. Give one of them."
+        )
+    backbone = "curves" if "aligned" in asked else next(iter(backbones), "matcher")
 
     values = {"data.benchmark": benchmark, "model.backbone": backbone} | _BACKBONES[backbone]
     if known := (schema.declared_keys()["data.benchmark"].built_in or {}).get(benchmark):
         values |= known.backbone_values.get(backbone, {})
     if "small" in asked:
-        values |= _SMALL_TRAINING | _SMALL_MODELS[backbone] | {"data.center": backbone != "release"}
+        values |= _SMALL_TRAINING | {"data.center": backbone != "release"} | _SMALL_MODELS[backbone]
+    if "aligned" in asked:
+        values |= _ALIGNED
     if "robust" in asked:
         values |= _ROBUST | (_SMALL_ROBUST if "small" in asked else {})
     variants = ",".join(name for name in VARIANTS if name in asked)

@@ -105,10 +105,13 @@ class Corpus:
     def queries(self) -> list[Query]:
         return [query for queries in self.splits.values() for query in queries]
 
-    def sentences(self) -> list[str]:
-        """Those of all queries with features, whichever of them this config uses."""
+    def usable_queries(self) -> list[Query]:
+        """All queries with features, whichever of them this config uses."""
         absent = {query.video for queries in self.missing.values() for query in queries}
-        return [query.sentence for file in self.files.values() for query in file.queries if query.video not in absent]
+        return [query for file in self.files.values() for query in file.queries if query.video not in absent]
+
+    def sentences(self) -> list[str]:
+        return [query.sentence for query in self.usable_queries()]
 
     def fingerprints(self) -> dict[str, str]:
         read = {name: [query[:3] + query[4:5] for query in file.queries] for name, file in self.files.items()}

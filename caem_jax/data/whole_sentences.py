@@ -55,8 +55,11 @@ class WholeSentences(Vocabulary):
     def encode(self, sentences: Sequence[str]) -> EncodedSentences:
         return self.make_encoder().encode(sentences)
 
-    def keep(self, sentences: Iterable[str], cache_key: object = None) -> None:
-        """Encodes the sentences once and for all. Given a `cache_key` for the encoder, they are also kept on disk."""
+    def too_long(self, sentences: Sequence[str]) -> list[str]:
+        return self.make_encoder().too_long(sentences)
+
+    def keep(self, sentences: Iterable[str], cache_key: object = None, encoder: SentenceEncoder | None = None) -> None:
+        """Encodes the sentences once and for all, perhaps with another `encoder`. A `cache_key` keeps them on disk."""
         wanted = sorted(set(sentences))
         path = (
             files.data_dir()
@@ -67,21 +70,29 @@ class WholeSentences(Vocabulary):
         with contextlib.suppress(OSError, CaemError):
             stored = tensors.load(path) if cache_key else {}
         if not stored:
-            rows = self._rows_of(wanted)
+            rows = self._rows_of(wanted, encoder)
             stored = {"rows": np.concatenate(rows), "ends": np.cumsum([len(own) for own in rows])}
             if cache_key:
                 tensors.save(path, stored)
         self._rows |= zip(wanted, np.split(stored["rows"], stored["ends"][:-1]), strict=True)
         self.vectors = np.zeros((0, stored["rows"].shape[1]), np.float32)
 
-    def _rows_of(self, sentences: Sequence[str]) -> list[Rows]:
+    def _rows_of(self, sentences: Sequence[str], encoder: SentenceEncoder | None = None) -> list[Rows]:
         new, fresh = sorted(set(sentences) - self._rows.keys(), key=lambda text: (len(text), text)), {}
         for first in tqdm(
             range(0, len(new), SENTENCES_AT_ONCE), "Encoding queries", delay=2, disable=None, leave=False
         ):
             some = new[first : first + SENTENCES_AT_ONCE]
-            fresh |= dict(zip(some, encoded_rows(self.make_encoder(), some), strict=True))
+            fresh |= dict(zip(some, encoded_rows(encoder or self.make_encoder(), some), strict=True))
         return [fresh[sentence] if sentence in fresh else self._rows[sentence] for sentence in sentences]
+
+    @property
+    def digest(self) -> str:
+        """Of the sentence vectors that it keeps."""
+        return files.digest_bytes(self.sentence_vectors(list(self._rows)).tobytes())
+
+    def sentence_vectors(self, sentences: Sequence[str]) -> Float[np.ndarray, "b e"]:
+        return np.stack([rows[0] for rows in self._rows_of(sentences)])
 
     def tabled(self, sentences: Iterable[str], max_words: int) -> Tabled:
         rows = [own[:max_words] for own in self._rows_of(list(sentences))]

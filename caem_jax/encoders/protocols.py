@@ -29,6 +29,10 @@ class SentenceEncoder(abc.ABC):
     def encode(self, sentences: Sequence[str]) -> EncodedSentences:
         """Encodes any number of sentences. A sentence's vectors must not depend on the others."""
 
+    def too_long(self, sentences: Sequence[str]) -> list[str]:
+        """Those of the `sentences` that `encode` cuts, of which the user is then warned. By default there are none."""
+        return []
+
 
 class FrameEncoder(abc.ABC):
     """A frozen image encoder, which turns each frame into one feature row.

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from ml_collections import ConfigDict
 
 from caem_jax import devices, metrics
-from caem_jax.batch import Text, Video
+from caem_jax.batch import AnyVideo, Text
 from caem_jax.data import positions
 from caem_jax.data.vocabulary import Sentences, Vocabulary, padded_length
 from caem_jax.data.words import TextSettings
@@ -24,7 +24,7 @@ from caem_jax.readers.annotations import Query
 from caem_jax.spans import in_seconds
 
 Ranked = Float[np.ndarray, "n k 3"]
-Inputs = tuple[Int[np.ndarray, " b"], tuple[Video, Text]]
+Inputs = tuple[Int[np.ndarray, " b"], tuple[AnyVideo, Text]]
 
 
 class Evaluator:
@@ -37,7 +37,7 @@ class Evaluator:
         placement: devices.Placement,
     ) -> None:
         self.config, self.model, self.store = config, model, store
-        self._vocabulary, self._placement = vocabulary, placement
+        self.vocabulary, self._placement = vocabulary, placement
         self.propose = self.compiled(
             lambda variables, video, text: model.apply(variables, video, text, method="propose")
         )
@@ -50,7 +50,7 @@ class Evaluator:
     def _groups(self, queries: Sequence[Query]) -> tuple[Sentences, list[Int[np.ndarray, " b"]], list[int]]:
         """Batches of queries of like length: their indices, and their places for words."""
         limit, size = TextSettings.of(self.config).max_words, self._placement.batch_size
-        sentences = Sentences((query.sentence for query in queries), self._vocabulary, limit)
+        sentences = Sentences((query.sentence for query in queries), self.vocabulary, limit)
         buckets = padded_length(sentences.lengths, limit)
         groups = np.split(np.argsort(buckets, kind="stable"), range(size, len(queries), size))
         return sentences, groups, [int(buckets[rows].max()) for rows in groups]
@@ -67,8 +67,10 @@ class Evaluator:
 
         def of_batch(index: int) -> Inputs:
             own = np.resize(groups[index], placement.batch_size)[placement.share]
-            local = (self.store.batch([queries[row].video for row in own]), sentences.text(own, sizes[index]))
-            return groups[index], devices.put(local, placement.inputs)
+            seconds = np.array([queries[row].duration for row in own], np.float32)
+            video = self.store.sampling.video(*self.store.batch([queries[row].video for row in own]), seconds)
+            local = (video, sentences.text(own, sizes[index]))
+            return groups[index], devices.put(local, placement.along(0))
 
         return prefetch(of_batch, 0, len(groups), InputSettings.of(self.config).threads)
 
@@ -89,7 +91,7 @@ class Evaluator:
         durations = np.array([query.duration for query in queries])
         lambdas = [devices.put(np.float32(weight), self._placement.replicated) for weight in weights]
 
-        def of_batch(video: Video, text: Text) -> list[jax.Array]:
+        def of_batch(video: AnyVideo, text: Text) -> list[jax.Array]:
             branches = self.propose({"params": params}, video, text)
             return [self._top(branches, weight) for weight in lambdas]
 

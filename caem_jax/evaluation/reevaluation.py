@@ -16,7 +16,7 @@ from caem_jax.data.words import load_text, saved_vocabulary, words_of
 from caem_jax.errors import CaemError, some_of
 from caem_jax.evaluation.evaluator import Evaluator
 from caem_jax.evaluation.provenance import corpus_for, notes_on_data, seen_in_training
-from caem_jax.evaluation.results import Results, evaluate_splits
+from caem_jax.evaluation.results import Results, chosen_splits, evaluate_splits, shift_notes
 from caem_jax.evaluation.shifted_corpus import shifted
 from caem_jax.inference.grounder import require_width, with_inference_overrides
 from caem_jax.inputs.assembly import InputSettings, video_store
@@ -40,17 +40,20 @@ class Reevaluation:
     def open(cls, saved: SavedModel, overrides: Mapping[str, Any], shift: float = 0.0) -> "Reevaluation":
         """`shift` is the seconds of noise that go in front of each video."""
         trained_on, saved = Sources.of(saved.config), with_inference_overrides(saved, overrides)
-        if Sources.of(saved.config).annotations != trained_on.annotations and "data.split_names" not in overrides:
-            saved = with_inference_overrides(saved, {"data.split_names": "open"})
+        if Sources.of(saved.config).annotations != trained_on.annotations:
+            # The ids of other annotations would find the features of the wrong sentences.
+            for_others = {"data.split_names": "open", "data.text_features": ""}
+            saved = with_inference_overrides(
+                saved, {name: x for name, x in for_others.items() if name not in overrides}
+            )
         config = saved.config
         placement = devices.Placement(
             -(-InputSettings.of(config).batch_size // jax.device_count()) * jax.device_count()
         )
         corpus = corpus_for(saved, trained_on)
-        notes = notes_on_data(saved, corpus)
+        notes = notes_on_data(saved, corpus) + shift_notes(shift)
         if shift:
             corpus = shifted(corpus, shift)
-            notes.append(f"Each video has {shift:g} s of noise in front, as in DCM's test.")
         require_width(saved, corpus.scan.width, corpus.features.location)
         vocabulary = _vocabulary(saved, corpus, reread="data.word_vectors" in overrides)
         (model, params), center = restore_model(saved), CorpusSettings.of(config).center
@@ -69,15 +72,7 @@ class Reevaluation:
 
     def splits(self, asked: Sequence[str]) -> list[str]:
         """The asked splits, or else every test split."""
-        known, tests = self.corpus.splits, self.corpus.tests
-        if "test" not in known and len(lone := [split for split in tests if split.startswith("test")]) == 1:
-            asked = [lone[0] if split == "test" else split for split in asked]
-        for split in asked:
-            if split not in known:
-                raise CaemError(f"This data has no split {split!r}. Choose among {', '.join(known)}.")
-            if self.shift and split == "train":
-                raise CaemError("--shift leaves train as it is, for the blind baselines. Choose another split.")
-        return list(asked) or tests or [list(known)[-1]]
+        return chosen_splits(self.corpus, asked, self.shift)
 
     def evaluate(self, asked: Sequence[str] = ()) -> Results:
         results = evaluate_splits(self.evaluator, self.params, self.corpus, self.splits(asked))
@@ -89,8 +84,8 @@ class Reevaluation:
 
 
 def _vocabulary(saved: SavedModel, corpus: Corpus, reread: bool) -> Vocabulary:
-    sentences = corpus.sentences()
-    vocabulary = load_text(saved.config, sentences)[0] if reread else saved_vocabulary(saved, sentences)
+    queries, sentences = corpus.usable_queries(), corpus.sentences()
+    vocabulary = load_text(saved.config, queries)[0] if reread else saved_vocabulary(saved, queries)
     if (width := vocabulary.vectors.shape[1]) != saved.sizes.word_width:
         path = word_vectors_path(saved.config)
         raise CaemError(

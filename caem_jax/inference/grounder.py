@@ -10,17 +10,21 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jaxtyping import Float
+from ml_collections import ConfigDict
 
 from caem_jax import files
-from caem_jax.batch import Text, Video
-from caem_jax.config import loading, schema
+from caem_jax.batch import AnyVideo, Text, Video
+from caem_jax.config import loading, parts, schema
 from caem_jax.config.flat import flatten
+from caem_jax.config.keys import Settings, key
 from caem_jax.data.corpus import CorpusSettings
 from caem_jax.data.sums import running_sums
 from caem_jax.data.vocabulary import Sentences, padded_length
 from caem_jax.data.words import TextSettings, saved_vocabulary
+from caem_jax.encoders.directions import warn_of_cut
 from caem_jax.errors import CaemError, quoted, some_of
 from caem_jax.inference.ranking import Ranking
+from caem_jax.inference.requests import require_queries, require_seconds
 from caem_jax.inputs import pooling
 from caem_jax.models.analysis import analyse_batch, attention_weights
 from caem_jax.models.build import ModelSettings
@@ -31,6 +35,18 @@ from caem_jax.storage.model_folder import SavedModel, load_model
 
 BATCH = 16
 LONG_VIDEO = 3
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VideoEncoderSettings(Settings):
+    encoder: str = key(
+        "data.video_encoder",
+        "",
+        "Where the folder of the encoder that extracted the features lies now, if it has moved.",
+        is_path=True,
+        on_resume="any",
+        at_inference=True,
+    )
 
 
 class Moment(NamedTuple):
@@ -111,8 +127,8 @@ class Grounder:
         """
         rows = as_rows(features, source)
         require_width(self.saved, rows.shape[1], source)
-        duration = _seconds(duration, "duration")
-        if window is not None and _seconds(window, "window") < duration:
+        duration = require_seconds(duration, "duration")
+        if window is not None and require_seconds(window, "window") < duration:
             if window < 2 * duration / len(rows):
                 raise CaemError(
                     f"A window of {window:g} s holds under two feature rows. "
@@ -154,7 +170,8 @@ class Grounder:
     def _extractor(self) -> Any:
         from caem_jax.encoders.extractor import Extractor
 
-        return Extractor.from_description(self.saved.features["extractor"])
+        moved_to = VideoEncoderSettings.of(self.config).encoder
+        return Extractor.from_description(self.saved.features["extractor"], moved_to or None)
 
     def ground(
         self,
@@ -186,24 +203,23 @@ class Grounder:
         window: float | None = None,
     ) -> list[list[Moment]]:
         """As `ground`, for several `queries` about one video. It returns a list of moments for each."""
-        if top_k < 1 or isinstance(queries, str):
-            raise CaemError("Give a list of queries, and a top_k of 1 or more.")
+        require_queries(queries, top_k)
         video = self._encoded(features, duration, window)
         if not len(queries):
             return []
-        sentences, parts = self._sentences(queries), len(video.windows)
+        sentences, count = self._sentences(queries), len(video.windows)
         # Only two batch sizes and a few query lengths are ever compiled.
-        total, found = len(queries) * parts, []
+        total, found = len(queries) * count, []
         size = 1 if total == 1 else BATCH
         for first in range(0, total, size):
-            query, part = np.divmod(np.minimum(np.arange(first, first + size), total - 1), parts)
+            query, part = np.divmod(np.minimum(np.arange(first, first + size), total - 1), count)
             branches = jax.device_get(self._propose(self._variables, *self._inputs(video, part, sentences, query)))
             start, end = video.windows[part].T
             top = self._ranking.in_seconds(branches, end - start, top_k)
             top[..., :2] = np.minimum(top[..., :2] + start[:, None, None], video.duration)
             found.append(top)
         merged = np.concatenate(found)[:total].reshape(len(queries), -1, 3)
-        if parts > 1:
+        if count > 1:
             merged = suppress(merged[..., :2], merged[..., 2], self._ranking.nms, top_k)
         return [[Moment(*moment) for moment in top[~np.isnan(top[:, 0])].tolist()] for top in merged]
 
@@ -231,16 +247,18 @@ class Grounder:
 
     def _encoded(self, features: Any, duration: float | None, window: float | None) -> EncodedVideo:
         if not isinstance(features, EncodedVideo):
-            return self.encode(features, _seconds(duration, "duration"), window=window)
+            return self.encode(features, require_seconds(duration, "duration"), window=window)
         if window is not None:
             raise CaemError("This video is already encoded. Give the window to encode() instead.")
         return features
 
     def _inputs(
         self, video: EncodedVideo, part: np.ndarray, sentences: Sentences, query: np.ndarray
-    ) -> tuple[Video, Text]:
+    ) -> tuple[AnyVideo, Text]:
         size = int(padded_length(sentences.lengths[query].max(), self._max_words))
-        return Video(video.inputs.tokens[part], video.inputs.length[part]), sentences.text(query, size)
+        seconds = np.diff(video.windows[part])[:, 0].astype(np.float32)
+        chosen = self._model.backbone.sampling.video(video.inputs.tokens[part], video.inputs.length[part], seconds)
+        return chosen, sentences.text(query, size)
 
     def _sentences(self, queries: Sequence[str]) -> Sentences:
         limit = self._max_words
@@ -251,6 +269,7 @@ class Grounder:
                 warnings.warn(f"A query of {len(words)} words was cut to its first {limit}.", stacklevel=3)
             if unknown := self._vocabulary.unknown(words[:limit]):
                 warnings.warn(f"These words have no vector, and count as blank: {some_of(unknown, 10)}.", stacklevel=3)
+        warn_of_cut(self._vocabulary, queries)
         return Sentences(queries, self._vocabulary, limit)
 
 
@@ -258,11 +277,11 @@ def with_inference_overrides(saved: SavedModel, overrides: Mapping[str, Any]) ->
     """Applies the overrides that need no retraining, and refuses the others. They may supply a user's classes."""
     config = loading.with_overrides(saved.config, overrides)
     old, new = flatten(saved.config.to_dict()), flatten(config.to_dict())
-    changed = [key for key in schema.differences(old, new) if key.name in overrides]
-    for key in changed:
-        if not key.at_inference:
+    changed = [own for own in schema.differences(old, new) if own.name in overrides]
+    for own in changed:
+        if not own.at_inference or (own.name.startswith("data.text_") and not _may_move(saved, config)):
             raise CaemError(
-                f"{key.name} is fixed by training ({old.get(key.name)!r}). "
+                f"{own.name} is fixed by training ({old.get(own.name)!r}). "
                 "Data paths, caf.weight and eval.nms can be changed."
             )
     if Ranking.of(config).weight != Ranking.of(saved.config).weight and ModelSettings.of(config).branches == 1:
@@ -271,15 +290,17 @@ def with_inference_overrides(saved: SavedModel, overrides: Mapping[str, Any]) ->
     return dataclasses.replace(saved, config=config, scores=saved.scores if not changed else {})
 
 
+def _may_move(saved: SavedModel, config: ConfigDict) -> bool:
+    """A pretrained encoder is known by its revision and not by its place, and stored text features stand in for it."""
+    old, new = TextSettings.of(saved.config), TextSettings.of(config)
+    if parts.is_import_path(old.encoder) or parts.is_import_path(new.encoder):
+        return parts.class_name(old.encoder) == parts.class_name(new.encoder)
+    return saved.text_encoder is not None and old.reads_sentences == new.reads_sentences
+
+
 def require_width(saved: SavedModel, width: int, source: str) -> None:
     if width != saved.sizes.feature_width:
         raise CaemError(
             f"{source}: {width} wide, but the model needs {saved.sizes.feature_width}. "
             f"Give rows of the kind that it was trained on ({saved.features['name']})."
         )
-
-
-def _seconds(value: Any, name: str) -> float:
-    if not isinstance(value, int | float | np.number) or not 0 < value < math.inf:
-        raise CaemError(f"The {name} must be a number of seconds above 0, not {quoted(value)}.")
-    return float(value)

@@ -20,6 +20,11 @@ from caem_jax.inputs.resident import DeviceStore, Order, Packed, upload_sums
 from caem_jax.inputs.segments import Cuts, cut
 
 
+def batch_shardings(placement: devices.Placement) -> Batch:
+    """One sharding stands for all of the video's arrays, so that it fits a timed video too."""
+    return placement.batch._replace(video=placement.batch.video.tokens)
+
+
 class Feed(abc.ABC):
     """Feeds one seed or several. Several get a leading axis, and the longest padding that any of them needs."""
 
@@ -82,7 +87,7 @@ class HostFeed(Feed):
 
     @property
     def _shardings(self) -> Batch:
-        return self._placement.batch
+        return batch_shardings(self._placement)
 
     def _of_seed(self, batches: TrainBatches, steps: range, sizes: list[int], share: slice) -> list[Batch]:
         return [batches.batch(step, share, size) for step, size in zip(steps, sizes, strict=True)]

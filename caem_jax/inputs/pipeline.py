@@ -66,6 +66,7 @@ class TrainBatches:
             [events.setdefault((q.video, window), len(events)) for q, window in windows], np.int32
         )
         self._moments = np.array([w for _, w in windows]) / np.array([[query.duration] for query, _ in windows])
+        self._seconds = np.array([query.duration for query in queries])
         self._window_count = np.array([len(query.windows) for query in queries])
         self._first_window = np.cumsum(self._window_count) - self._window_count
 
@@ -144,7 +145,9 @@ class TrainBatches:
         classes = np.take_along_axis(words, masked, axis=1)
         classes = np.where(masked < 0, -1, np.where(classes < settings.word_classes, classes, 0)).astype(np.int32)
         video_id = videos[:, 0].astype(np.int32)
-        examples = Examples(words, count, masked, classes, moments, weight, video_id, self._event_id[window])
+        stretch = np.stack([np.ones(len(rows)), edits.stretch][-settings.branches :], axis=1)
+        seconds = (self._seconds[rows, None] * stretch).astype(np.float32)
+        examples = Examples(words, count, masked, classes, moments, weight, video_id, self._event_id[window], seconds)
         return Plan(examples, edits, is_edited, videos)
 
     def build(self, plan: Plan) -> Batch:
@@ -159,9 +162,8 @@ class TrainBatches:
             edits = tca.Edits(*(field[slots] for field in plan.edits))
             names = [[self.videos[number] for number in pair] for pair in plan.videos[slots]]
             video.length[-1, slots] = store.pool_edits(edits, names, [video.tokens[-1, slot] for slot in slots])
-        return Batch(
-            video, self.sentences.table.text(examples.words, examples.word_count, examples.masked), examples.labels()
-        )
+        text = self.sentences.table.text(examples.words, examples.word_count, examples.masked)
+        return Batch(store.sampling.video(*video, examples.seconds.T), text, examples.labels())
 
     def batch(self, step: int, share: slice = slice(None), size: int | None = None) -> Batch:
         """The rows `share` of the global batch of `step`, built on the host."""

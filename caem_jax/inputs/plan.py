@@ -21,6 +21,7 @@ class Examples(NamedTuple):
     weight: Float[Any, "b v"]
     video_id: Int[Any, " b"]
     event_id: Int[Any, " b"]
+    seconds: Float[Any, "b v"]
 
     def labels(self) -> Labels:
         return Labels(self.moment.swapaxes(0, 1), self.weight.T, self.video_id, self.event_id, self.word_class)

@@ -13,7 +13,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from caem_jax import devices
-from caem_jax.batch import Batch, Sampling, Video
+from caem_jax.batch import Batch, Sampling
 from caem_jax.data.sums import Sums
 from caem_jax.data.vocabulary import TextTable
 from caem_jax.inputs.plan import Examples
@@ -88,7 +88,7 @@ class DeviceStore:
         examples, cuts = packed.order()
         tokens = jax.vmap(self.pool, in_axes=1)(cuts)
         text = self.text.text(examples.words, examples.word_count, examples.masked)
-        return Batch(Video(tokens, cuts.length.T), text, examples.labels())
+        return Batch(self.sampling.video(tokens, cuts.length.T, examples.seconds.T), text, examples.labels())
 
 
 def _in_equal_parts(x: Array, count: int) -> Array:

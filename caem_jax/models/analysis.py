@@ -8,14 +8,14 @@ from flax import traverse_util
 from jax import Array
 
 from caem_jax import losses
-from caem_jax.batch import Text, Video
+from caem_jax.batch import AnyVideo, Text
 from caem_jax.models.counterfactual import Counterfactual, fuse
 
 BRANCH_NAMES = ("factual", "counterfactual")
 
 
 def analyse_batch(
-    model: Counterfactual, weight: float, offsets: str, variables: Any, video: Video, text: Text
+    model: Counterfactual, weight: float, offsets: str, variables: Any, video: AnyVideo, text: Text
 ) -> dict[str, Array]:
     """Arrays with a leading batch axis. Maps are NaN off the candidates, and times are fractions."""
     backbone, outputs = model.backbone, model.apply(variables, video, text)
@@ -43,7 +43,7 @@ def analyse_batch(
     return arrays
 
 
-def attention_weights(model: Counterfactual, variables: Any, video: Video, text: Text) -> dict[str, Array]:
+def attention_weights(model: Counterfactual, variables: Any, video: AnyVideo, text: Text) -> dict[str, Array]:
     """For a batch of one: [branch, (layer,) head, query, key] by module path, with /N for a repeated call."""
     _, state = model.apply(variables, video, text, mutable="intermediates")
     found = {}

@@ -8,11 +8,12 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from ml_collections import ConfigDict
 
-from caem_jax.batch import CHARACTERS_PER_WORD, Text, Video
+from caem_jax.batch import CHARACTERS_PER_WORD, AnyVideo, Text
 from caem_jax.config import parts
 from caem_jax.config.keys import Settings, fill, key, same_as
 from caem_jax.models.backbone import Backbone
 from caem_jax.models.counterfactual import Counterfactual
+from caem_jax.models.curves import Curves
 from caem_jax.models.matcher import Matcher
 from caem_jax.models.release import Release
 from caem_jax.models.tan2d import Tan2d
@@ -24,6 +25,7 @@ BACKBONES: dict[str, type[Backbone]] = {
     "release": Release,
     "tan2d": Tan2d,
     "vslnet": VslNet,
+    "curves": Curves,
 }
 
 Params = dict[str, Any]
@@ -71,11 +73,15 @@ def build_model(config: ConfigDict, sizes: Sizes, platform: str | None = None) -
     return Counterfactual(backbone, settings.branches, settings.temperature, settings.dtype)
 
 
-def blank_inputs(model: Counterfactual, sizes: Sizes, batch: int = 1, words: int = 1) -> tuple[Video, Text]:
+def blank_inputs(model: Counterfactual, sizes: Sizes, batch: int = 1, words: int = 1) -> tuple[AnyVideo, Text]:
     """Inference inputs of the right shapes and types."""
-    tokens = model.backbone.sampling.tokens
+    sampling = model.backbone.sampling
     return (
-        Video(np.zeros((batch, tokens, sizes.feature_width), np.float32), np.full(batch, tokens, np.int32)),
+        sampling.video(
+            np.zeros((batch, sampling.tokens, sizes.feature_width), np.float32),
+            np.full(batch, sampling.tokens, np.int32),
+            np.ones(batch, np.float32),
+        ),
         Text(
             np.zeros((batch, words, sizes.word_width), np.float32),
             np.full(batch, words, np.int32),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from caem_jax.batch import Batch, Labels, Text, Video
+from caem_jax.batch import AnyVideo, Batch, Labels, Text
 from caem_jax.models.backbone import Backbone, Proposals
 from caem_jax.models.terms import Consistency, Forward, Loss
 from caem_jax.precision import products_at
@@ -28,7 +28,7 @@ class Counterfactual(nn.Module):
     dtype: str = "float32"
 
     @nn.compact
-    def __call__(self, video: Video, text: Text, moment: Float[Array, "branch b 2"] | None = None) -> Any:
+    def __call__(self, video: AnyVideo, text: Text, moment: Float[Array, "branch b 2"] | None = None) -> Any:
         """The head's float32 outputs, with a leading axis of branches.
 
         `video` has one view a branch, or no view axis, and then every branch sees the same.
@@ -46,7 +46,7 @@ class Counterfactual(nn.Module):
         return jax.tree.map(lambda x: x.reshape(-1, self.branches, *x.shape[1:]).swapaxes(0, 1), outputs)
 
     @nn.nowrap
-    def _encode(self, video: Video, text: Text) -> Any:
+    def _encode(self, video: AnyVideo, text: Text) -> Any:
         encoder, has_views = self.backbone.encoder("encoders"), video.tokens.ndim == 4
         unshared: dict[str, Any] = {
             "variable_axes": {"params": 0, "intermediates": 0},
@@ -88,7 +88,7 @@ class Counterfactual(nn.Module):
                 terms[loss.name] = jnp.mean(term * labels.weight, axis=1) if term.ndim else term
         return terms
 
-    def propose(self, video: Video, text: Text) -> Proposals:
+    def propose(self, video: AnyVideo, text: Text) -> Proposals:
         """Each branch's proposals for the real video."""
         return jax.vmap(self.backbone.propose)(self(video, text))
 

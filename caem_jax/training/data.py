@@ -12,6 +12,7 @@ from caem_jax.config.flat import flatten
 from caem_jax.data.corpus import Corpus, load_corpus, require_trainable
 from caem_jax.data.vocabulary import Sentences, Vocabulary
 from caem_jax.data.words import TextSettings, load_text
+from caem_jax.evaluation.zero_shot import is_aligned, warn_of_different_spaces
 from caem_jax.inputs.assembly import batch_settings, video_store
 from caem_jax.inputs.pipeline import TrainBatches
 from caem_jax.models.build import ModelSettings
@@ -28,12 +29,16 @@ class TrainingData:
     def load(cls, config: ConfigDict) -> "TrainingData":
         corpus = load_corpus(config)
         require_trainable(corpus)
-        return cls(corpus, *load_text(config, corpus.sentences()))
+        shared = (corpus.features, corpus.scan.width) if is_aligned(config) else ()
+        data = cls(corpus, *load_text(config, corpus.usable_queries(), *shared))
+        if shared:
+            warn_of_different_spaces(corpus, data.vocabulary)
+        return data
 
     def fingerprints(self) -> dict[str, str]:
         # An encoder's last bits differ between machines, so its revision stands for its vectors.
         words = (
-            self.text_encoder["revision"]
+            self.text_encoder.get("features", self.text_encoder["revision"])
             if self.text_encoder
             else files.digest_bytes(self.vocabulary.vectors.tobytes())
         )

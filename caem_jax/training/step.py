@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 from caem_jax.batch import Batch
 from caem_jax.devices import Placement, with_shardings
 from caem_jax.inputs.assembly import InputSettings
+from caem_jax.inputs.feeds import batch_shardings
 from caem_jax.models.build import Params, build_model, init_params
 from caem_jax.models.counterfactual import total_loss
 from caem_jax.models.terms import REPORTED, Loss, build_terms, loss_weights
@@ -39,11 +40,6 @@ class TrainState(NamedTuple):
 
 def placement_of(config: ConfigDict, devices: Any = None, platform: str | None = None) -> Placement:
     return Placement(InputSettings.of(config).batch_size, OptimizerSettings.of(config).shard_weights, devices, platform)
-
-
-def batch_shardings(placement: Placement) -> Any:
-    """One sharding serves the whole video, whichever arrays a backbone wants of it."""
-    return placement.batch._replace(video=placement.batch.video.tokens)
 
 
 class Trainer:

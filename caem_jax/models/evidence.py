@@ -1,0 +1,51 @@
+"""The zero-shot rule, on NumPy or JAX arrays. The curves backbone starts from it, and learns what to add."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from caem_jax.config.keys import Settings, key
+
+CHANGE_SHARE = 0.5  # of the change between steps, where the similarity has 1
+TEMPERATURE = 0.78
+USUAL_STEPS = 32
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LengthPrior(Settings):
+    """A log-normal belief about how long a moment lasts."""
+
+    moment_seconds: float = key(
+        "model.moment_seconds",
+        8.0,
+        "How long a typical moment lasts. Zero-shot assumes it, and the curves backbone starts from it.",
+        above=0,
+    )
+    moment_spread: float = key(
+        "model.moment_spread", 0.4, "The standard deviation of the logarithm of a moment's length.", above=0
+    )
+
+    def deviations(self, seconds: Float[Any, "*n"]) -> Float[Any, "*n"]:
+        """How many standard deviations each length lies above the typical one."""
+        return seconds.__array_namespace__().log(seconds / self.moment_seconds) / self.moment_spread
+
+
+def standardised(curve: Float[Any, "*b t"]) -> Float[Any, "*b t"]:
+    """With mean 0 and variance 1 over the video. A curve that is flat but for rounding stays flat."""
+    centred = curve - curve.mean(axis=-1, keepdims=True)
+    return centred / ((centred**2).mean(axis=-1, keepdims=True) + 1e-9) ** 0.5
+
+
+def change_curve(tokens: Float[Any, "*b t d"]) -> Float[Any, "*b t"]:
+    """How far each token lies from its neighbours, standardised. People describe the parts where something happens."""
+    xp = tokens.__array_namespace__()
+    steps = xp.sqrt(((tokens[..., 1:, :] - tokens[..., :-1, :]) ** 2).sum(axis=-1) + 1e-12)
+    steps = xp.concatenate([steps[..., :1], steps, steps[..., -1:]], axis=-1)
+    return standardised(steps[..., 1:] + steps[..., :-1])
+
+
+def agreement(iou: Float[np.ndarray, "*n"]) -> Float[np.ndarray, "*n"]:
+    """What an answer is worth if the truth overlaps it by `iou`: a soft step a little above 0.5."""
+    return np.where(iou > 0, 1 / (1 + np.exp((0.55 - iou) / 0.07)), 0).astype(np.float32)
