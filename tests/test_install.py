@@ -1,26 +1,130 @@
+"""The package as users install it, far from the checkout. The tests share one environment."""
+
+import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
-from helpers import ROOT, TINY, flags
+from helpers import ROOT, TINY, example_blocks, flags, logged_losses, random_rows
+
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.slow
-def test_the_wheel_runs_the_main_job_far_from_the_checkout(tmp_path):
-    def run(*command, check=True):
-        environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-        assert not check or result.returncode == 0, result.stderr
-        return result.stdout + result.stderr
+class Home:
+    """A user's folder, whose environment has the wheel and no extra."""
 
-    run(sys.executable, "-m", "uv", "build", "--wheel", "--python", sys.executable, "--out-dir=dist", ROOT)
-    run(sys.executable, "-m", "uv", "venv", "--python", sys.executable, "env")
-    (wheel,) = tmp_path.glob("dist/*.whl")
-    run(sys.executable, "-m", "uv", "pip", "install", "--python=env", "--constraint", ROOT / "requirements.txt", wheel)
-    caem = tmp_path / "env" / "bin" / "caem"
-    assert "Answer:" in run(caem, "--config=demo", *flags(TINY))
-    assert "sub_activitynet_v1-3.c3d.hdf5" in run(caem, "--config=anet_cd:small", check=False)
-    (tmp_path / "a.mp4").touch()
-    assert 'pip install ".[video]"' in run(caem, "extract", "--videos=.", "--output=f.h5", check=False)
-    assert not list(tmp_path.glob("env/lib/*/site-packages/tensorflow"))
+    def __init__(self, folder):
+        self.folder, self.program = folder, folder / "env" / "bin" / "caem"
+        self.environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        self.uv("build", "--wheel", "--python", sys.executable, "--out-dir=dist", ROOT)
+        self.uv("venv", "--python", sys.executable, "env")
+        (self.wheel,) = folder.glob("dist/*.whl")
+        self.install(self.wheel)
+
+    def run(self, *command, status=0):
+        result = subprocess.run(command, cwd=self.folder, env=self.environment, capture_output=True, text=True)
+        assert result.returncode == status, result.stderr
+        return result
+
+    def uv(self, *words):
+        return self.run(sys.executable, "-m", "uv", *words)
+
+    def install(self, *what):
+        self.uv(
+            "pip", "install", "--python=env", "--compile-bytecode", "--constraint", ROOT / "requirements.txt", *what
+        )
+
+    def caem(self, *words, status=0):
+        return self.run(self.program, *words, status=status)
+
+    def git_url(self):
+        """A repository of the checkout's files as they are now, committed or not."""
+        wanted = ("caem_jax", "configs", "pyproject.toml", "README.md", "LICENSE", ".gitignore")
+        git = ["git", "--git-dir=repository/.git", f"--work-tree={ROOT}", "-c", "user.name=t", "-c", "user.email=t@t"]
+        self.run("git", "init", "repository")
+        self.run(*git, "add", *(ROOT / name for name in wanted))
+        self.run(*git, "commit", "--no-gpg-sign", "--no-verify", "--message=all")
+        return f"git+{(self.folder / 'repository').as_uri()}"
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory, private_folders):
+    return Home(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture
+def without_extras(home):
+    if list(home.folder.glob("env/lib/*/site-packages/av")):
+        home.uv("pip", "uninstall", "--python=env", "av", "fastapi")
+    return home
+
+
+def test_the_wheel_runs_the_main_job_and_names_the_extras_that_it_lacks(without_extras):
+    home = without_extras
+    assert "Answer:" in home.caem("--config=demo", *flags(TINY)).stdout
+    assert "sub_activitynet_v1-3.c3d.hdf5" in home.caem("--config=anet_cd:small", status=2).stderr
+    (home.folder / "empty").mkdir()
+    (home.folder / "empty" / "a.mp4").touch()
+    for extra, *command in [("video", "extract", "--output=f.h5"), ("video", "search", "red"), ("web", "serve")]:
+        assert f'pip install ".[{extra}]"' in home.caem(*command, "--videos=empty", status=2).stderr
+    assert not list(home.folder.glob("env/lib/*/site-packages/tensorflow"))
+
+
+def test_one_file_adds_a_backbone_a_loss_and_an_augmentation(home):
+    source, mine = "\n\n".join(example_blocks("extending.md", "python")), home.folder / "my_idea.py"
+    mine.write_text(source)
+    settings = ["--config=my_idea.py", *flags(TINY)]
+    run = home.folder / "sweep" / "my_idea" / "full" / "seed_0"
+    home.caem("sweep", *settings, "--grid=options.Crop.most=0.4,0.8", "--seeds=0", "--workdir=sweep")
+    losses = logged_losses(run)
+    assert losses != logged_losses(run.parent.parent / "options.crop.most=0.4" / "seed_0")
+    assert "same_length" in (run / "log.jsonl").read_text()
+
+    (run / "metrics.json").unlink()
+    shutil.rmtree(run / "checkpoints" / "12")
+    assert "Resuming" in home.caem("train", *settings, f"--workdir={run}").stderr
+    assert logged_losses(run) == losses
+
+    np.save(home.folder / "video.npy", random_rows(20))
+    ask = ["--features=video.npy", "--duration=20", "--query=the door", "--config.model.backbone=my_idea.py:ConvNet"]
+    best = json.loads(home.caem("predict", f"--model={run}", *ask, "--json").stdout)[0]
+    assert 0 <= best["start"] < best["end"] <= 20
+
+    mine.write_text(source.replace("self.most * draws[:, 0]", "self.most * draws[:, 1]"))
+    home.caem("train", *settings, "--workdir=edited")
+    assert logged_losses(home.folder / "edited") != losses
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_search_gives_playable_clips_and_serve_its_page(home, origin, tmp_path):
+    pytest.importorskip("fastapi", reason="needs the web extra")
+    from made_up_videos import colour_of, write_colour_encoder
+    from serving import client_of, until, write_videos
+
+    from caem_jax.video.cut import plays_in_browsers
+    from caem_jax.video.decode import FrameReader
+
+    url = home.wheel.as_uri() if origin == "wheel" else home.git_url()
+    home.install("--reinstall-package=caem-jax", f"caem-jax[web] @ {url}")
+    videos, encoder = write_videos(tmp_path / "videos"), write_colour_encoder(tmp_path / "encoder")
+    library = [f"--videos={videos}", f"--encoder={encoder}", f"--index={tmp_path / 'index'}"]
+    home.caem("search", "red", *library, "--top_k=1", f"--clips={tmp_path / 'clips'}")
+    (clip,) = (tmp_path / "clips").iterdir()
+    assert plays_in_browsers(clip) and [colour_of(frame) for frame in FrameReader(clip, 1)] == ["red"] * 3
+
+    command, options = [home.program, "serve", *library, "--port=0"], {"cwd": home.folder, "env": home.environment}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as server:
+        try:
+            with client_of(re.search(r"http://127\.0\.0\.1:\d+", server.stdout.readline())[0]) as client:
+                static = ROOT / "caem_jax" / "web" / "static"
+                assert client.get("/").content == (static / "index.html").read_bytes()
+                for file in static.iterdir():
+                    assert client.get(f"/static/{file.name}").content == file.read_bytes()
+                until(lambda: client.get("/api/status").json()["indexing"]["videos"] == 3)
+                assert client.get("/api/search?q=red").json()[0]["video"] == "day1/cam.mp4"
+        finally:
+            server.terminate()

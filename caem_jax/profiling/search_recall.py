@@ -7,7 +7,6 @@ Every video is searched for every query whose own video is among them.
 """
 
 import argparse
-import dataclasses
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -20,17 +19,11 @@ from caem_jax.readers.features import Features
 from caem_jax.search import ranking
 from caem_jax.search.library import VideoLibrary
 from caem_jax.search.queries import centred, generic_vector
+from caem_jax.search.ranking import HeldVideo
 from caem_jax.spans import span_iou
 
 RANKS = (1, 10, 100)
 Found = list[tuple[int, float, float]]
-
-
-@dataclasses.dataclass(frozen=True)
-class HeldVideo:
-    duration: float
-    summary: np.ndarray
-    rows: np.ndarray
 
 
 def best_frames(videos: Sequence[HeldVideo], sentences: np.ndarray, rate: float) -> Iterable[Found]:
@@ -83,7 +76,7 @@ def main() -> None:
         with Features([args.features]) as features:
             rows = {name: features.read(name) for name in features.videos}
         encoder = load_text_encoder(args.encoder)
-    videos = [HeldVideo(len(own) / args.fps, ranking.summarise(own, args.fps), own) for own in rows.values()]
+    videos = [HeldVideo.of(own, len(own) / args.fps, args.fps) for own in rows.values()]
     table = [["queries", "search", "n", *(f"{kind}@{rank}" for kind in ("video", "moment") for rank in RANKS)]]
     generic = generic_vector(encoder)
     for path in args.annotations:

@@ -42,6 +42,18 @@ class Searchable(Protocol):
     def rows(self) -> Float[np.ndarray, "n d"]: ...
 
 
+class HeldVideo(NamedTuple):
+    """A `Searchable` in memory."""
+
+    duration: float
+    summary: Float[np.ndarray, "c d"]
+    rows: Float[np.ndarray, "n d"]
+
+    @classmethod
+    def of(cls, rows: Float[np.ndarray, "n d"], duration: float, rate: float) -> "HeldVideo":
+        return cls(duration, summarise(rows, rate), rows)
+
+
 class Span(NamedTuple):
     """Seconds in the video of that number."""
 

@@ -27,15 +27,14 @@ class BrokenVideo(CaemError):
 def open_video(path: files.PathLike) -> Iterator["Source"]:
     """Opens a file for one pass. A failure to open it, here or in `Source.frames`, is a `BrokenVideo`."""
     av = import_extra("av", "video", "Reading video")
-    path = files.absolute(path)
-    if path.is_dir():
-        raise BrokenVideo(f"{path} is a folder. Give one video file, or search the folder with `caem search`.")
+    if (place := files.absolute(path)).is_dir():
+        raise BrokenVideo(f"{place} is a folder. Give one video file, or search the folder with `caem search`.")
     with contextlib.ExitStack() as stack:
-        with _decoding(path):
+        with _decoding(place):
             # As a file object, so that a name is never taken for a URL or a pattern.
-            file = stack.enter_context(path.open("rb"))
+            file = stack.enter_context(place.open("rb"))
             options = {"protocol_whitelist": "none"}
-            source = Source(path, stack.enter_context(av.open(file, options=options, metadata_errors="replace")))
+            source = Source(place, stack.enter_context(av.open(file, options=options, metadata_errors="replace")))
         yield source
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import shutil
 import subprocess
 import sys
@@ -85,10 +86,19 @@ class Improver:
         with open(log, "wb") as errors, self._lock:
             if self._cancelled.is_set():
                 raise CaemError("Cancelled.")
+            # JAX would otherwise ask for three quarters of a GPU's memory, which the server has taken already.
+            environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
             # The trainer ends when its input does, so it cannot outlive a server that is killed.
             self._process = process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, text=True, start_new_session=True
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                text=True,
+                env=environment,
+                start_new_session=True,
             )
+            os.setpriority(os.PRIO_PROCESS, process.pid, 19)  # Searches come first.
         problem = f"Training ended unexpectedly. See {log}."
         with process:
             for line in process.stdout or ():
