@@ -201,8 +201,7 @@ def sentence(value: Any) -> str:
     words = value.encode(errors="replace").decode().split(maxsplit=MAX_WORDS)
     if len(words) > MAX_WORDS:
         raise BadValue(f"the query has more than the limit of {MAX_WORDS:,} words. Shorten it")
-    # An apostrophe in front is what keeps a spreadsheet from running a cell that starts like a formula.
-    return re.sub(r"^'(?='*[=+\-@])", "", " ".join(words))
+    return " ".join(words)
 
 
 def query_id(value: Any) -> str | int | None:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from caem_jax import files
 from caem_jax.errors import CaemError
+from caem_jax.readers.table import guarded
 from caem_jax.search import CAUTION
 from caem_jax.search.library import Match
 from caem_jax.storage.outputs import Kind
@@ -52,7 +53,7 @@ def as_csv(answers: Answers) -> str:
     for query, matches in answers.items():
         for match in matches:
             # A spreadsheet would run a cell that starts like a formula.
-            video, words = re.sub(r"^(?=[=+\-@\s])", "./", match.video), re.sub(r"^(?='*[=+\-@])", "'", query.strip())
+            video, words = re.sub(r"^(?=[=+\-@\s])", "./", match.video), guarded(query.strip())
             table.writerow([video, f"{match.start:.3f}", f"{match.end:.3f}", words, f"{match.score:.4f}"])
     return text.getvalue()
 

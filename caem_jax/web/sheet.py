@@ -102,7 +102,7 @@ class Sheet:
             if not (video and query and start < end):
                 self.unread.append(line)
                 continue
-            label = Label(video.removeprefix("./"), start, end, re.sub(r"^'(?='*[=+\-@])", "", " ".join(query.split())))
+            label = Label(video.removeprefix("./"), start, end, table.unguarded(" ".join(query.split())))
             seen[name := label.id] += 1
             self.rows[name if seen[name] == 1 else f"{name}-{seen[name]}"] = Row(label, line - 1, cells)
 
@@ -110,7 +110,7 @@ class Sheet:
         """A spreadsheet would run a cell that starts like a formula, so such a cell gets a harmless start."""
         values = {
             "video": re.sub(r"^(?=[=+\-@\s])", "./", label.video),
-            "query": re.sub(r"^(?='*[=+\-@])", "'", label.query),
+            "query": table.guarded(label.query),
             "start": self._time(label.start, "start"),
             "end": self._time(label.end, "end"),
         }
