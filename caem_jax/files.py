@@ -180,6 +180,10 @@ def atomic_folder(path: PathLike) -> Iterator[Path]:
         if target.exists():
             target.rename(old)
         partial.rename(target)
+    except OSError as error:
+        if error.errno and isinstance(error.filename, str):
+            error.filename = error.filename.replace(str(partial), str(target))
+        raise
     finally:
         shutil.rmtree(partial, ignore_errors=True)
         if target.exists():

@@ -92,9 +92,11 @@ def nameless(monkeypatch):
     monkeypatch.setattr(grp, "getgrgid", no_entry)
 
 
-def test_a_user_without_a_name_checks_downloads_and_prepares_data(caem, nameless, write, tmp_path, monkeypatch):
+def test_a_user_without_a_name_checks_downloads_trains_and_resumes(caem, nameless, write, tmp_path, monkeypatch):
     blob = "ce013625030ba8dba906f756967f9e9ca394464a"
     assert download.checksum(download.Remote("", git_blob=blob), files.Path(write("a.txt", "hello\n"))) == blob
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
-    caem("prepare", "--config=custom", *flags(own_data(tmp_path / "own")))
-    assert len(list(tmp_path.glob("tfds/caem_custom/*/*/dataset_info.json"))) == 1
+    settings = TINY | own_data(tmp_path / "own") | {"caf.enabled": False, "train.epochs": 2}
+    caem(*(command := ["--config=custom:small", *flags(settings), f"--workdir={tmp_path / 'run'}"]))
+    (tmp_path / "run" / "metrics.json").unlink()
+    assert "Resuming" in caem(*command).err

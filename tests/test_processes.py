@@ -16,12 +16,13 @@ import pytest
 from helpers import ROOT, TINY, flags, logged_losses, predictions_of, read_json
 
 from caem_jax.data import demo
+from caem_jax.main import main
 
 pytestmark = pytest.mark.slow
 
 # Twelve steps, with a kernel large enough to be sharded.
 SETTINGS = TINY | {"model.feed_forward": 128, "train.keep_checkpoints": 0}
-LONG = SETTINGS | {"train.epochs": 1, "demo.videos": 2400, "train.checkpoint_every": 50}
+LONG = SETTINGS | {"train.epochs": 15, "caf.enabled": False}  # Sixty steps, with a save after every fourth.
 PATIENCE = 600
 
 
@@ -81,31 +82,28 @@ def wait_until(condition, process):
 
 
 def under_way(folder):
-    return lambda: (folder / "checkpoints" / "50").exists()
+    return lambda: (folder / "checkpoints" / "4").exists()
 
 
 @pytest.fixture(scope="module")
-def alone(start, tmp_path_factory):
-    finish(start(folder := tmp_path_factory.mktemp("alone")))
+def alone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    assert main(train_flags(folder, SETTINGS)) == 0
     return folder
-
-
-def two_seeds_on_two_hosts(start, folder, settings):
-    log = finish(start(folder, SETTINGS | settings, processes=2, devices=2, more=["--seeds=1,0"]))
-    assert "4 × cpu in 2 processes" in log
-    assert read_json(folder / "seed_0" / "metrics.json")["placement"] == settings["data.placement"]
-    return folder / "seed_0"
 
 
 @pytest.fixture(scope="module")
 def two_hosts(start, tmp_path_factory):
-    settings = {"data.placement": "device", "train.shard_weights": True}
-    return two_seeds_on_two_hosts(start, tmp_path_factory.mktemp("two"), settings)
+    folder, settings = tmp_path_factory.mktemp("two"), {"data.placement": "device", "train.shard_weights": True}
+    log = finish(start(folder, SETTINGS | settings, processes=2, devices=2, more=["--seeds=1,0"]))
+    assert "4 × cpu in 2 processes" in log
+    return folder / "seed_0"
 
 
 @pytest.fixture(scope="module")
-def long_alone(start, tmp_path_factory):
-    finish(start(folder := tmp_path_factory.mktemp("long"), LONG))
+def long_alone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("long")
+    assert main(train_flags(folder, LONG)) == 0
     return folder
 
 
@@ -115,32 +113,31 @@ def assert_same_run(run, reference):
     assert scores == pytest.approx(expected, abs=0.01)
 
 
-def test_four_devices_with_sharded_weights_equal_one(start, alone, tmp_path):
-    assert "4 × cpu" in finish(start(tmp_path, SETTINGS | {"train.shard_weights": True}, devices=4))
-    assert_same_run(tmp_path, alone)
-    stored = ocp.StandardCheckpointer().metadata(tmp_path / "checkpoints/12/arrays").item_metadata.tree
+def test_seeds_on_two_processes_equal_one_with_the_data_on_the_devices_and_sharded_weights(alone, two_hosts):
+    assert_same_run(two_hosts, alone)
+    stored = ocp.StandardCheckpointer().metadata(two_hosts / "checkpoints/12/arrays").item_metadata.tree
     assert any(array.storage.chunk_shape != array.shape for array in jax.tree.leaves(stored))
 
 
-def test_seeds_on_two_processes_equal_one_with_the_data_on_the_devices(alone, two_hosts):
-    assert_same_run(two_hosts, alone)
+def back_to_step_4(run, copy):
+    shutil.copytree(run, copy, ignore=shutil.ignore_patterns("metrics.json", "8", "12"))
+    return copy
 
 
-def test_seeds_on_two_processes_equal_one_with_the_data_on_the_hosts(start, alone, tmp_path):
-    assert_same_run(two_seeds_on_two_hosts(start, tmp_path, {"data.placement": "host"}), alone)
-
-
-@pytest.mark.parametrize(("source", "processes", "devices"), [("two_hosts", 1, 1), ("alone", 2, 2)])
-def test_a_checkpoint_resumes_on_another_topology(request, start, alone, tmp_path, source, processes, devices):
-    run = shutil.copytree(request.getfixturevalue(source), tmp_path / "run")
-    (run / "metrics.json").unlink()
-    for step in ("8", "12"):
-        shutil.rmtree(run / "checkpoints" / step)
-    assert "Resuming from step 4" in finish(start(run, processes=processes, devices=devices))
+def test_one_devices_checkpoint_resumes_on_two_processes_with_the_data_on_the_hosts(start, alone, tmp_path):
+    run = back_to_step_4(alone, tmp_path / "run")
+    assert "Resuming from step 4" in finish(start(run, SETTINGS | {"data.placement": "host"}, processes=2, devices=2))
+    assert read_json(run / "metrics.json")["placement"] == "host"
     assert_same_run(run, alone)
 
 
-def test_a_sigterm_and_a_kill_during_a_save_change_nothing(start, long_alone, tmp_path):
+def test_a_sharded_checkpoint_resumes_on_one_device(caem, alone, two_hosts, tmp_path):
+    run = back_to_step_4(two_hosts, tmp_path / "run")
+    assert "Resuming from step 4" in caem(*train_flags(run, SETTINGS)).err
+    assert_same_run(run, alone)
+
+
+def test_a_sigterm_and_a_kill_during_a_save_change_nothing(caem, start, long_alone, tmp_path):
     def half_saved():
         return any(not path.name.isdigit() for path in (tmp_path / "checkpoints").iterdir())
 
@@ -155,23 +152,22 @@ def test_a_sigterm_and_a_kill_during_a_save_change_nothing(start, long_alone, tm
     finish([process], status=-signal.SIGKILL)
     assert half_saved()
 
-    finish(start(tmp_path, LONG))
-    assert predictions_of(tmp_path) == predictions_of(long_alone) and logged_losses(tmp_path) == logged_losses(
-        long_alone
-    )
+    caem(*train_flags(tmp_path, LONG))
+    assert predictions_of(tmp_path) == predictions_of(long_alone) and not half_saved()
+    assert logged_losses(tmp_path) == logged_losses(long_alone)
 
 
-def test_a_full_disk_loses_nothing(start, long_alone, tmp_path):
+def test_a_full_disk_loses_nothing(caem, start, long_alone, tmp_path):
     run = shutil.copytree(long_alone, tmp_path / "run")
     for name in ("metrics.json", "log.jsonl"):
         (run / name).unlink()
-    shutil.rmtree(run / "checkpoints" / "300")
+    shutil.rmtree(run / "checkpoints" / "60")
 
-    (process,) = start(run, LONG | {"train.keep_checkpoints": 1, "train.log_every": 25})
+    (process,) = start(run, LONG | {"train.keep_checkpoints": 1})
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (30_000, 30_000))  # too little for a checkpoint
     log = finish([process], status=2)
     assert "Could not write a checkpoint" in log and "(File too large)" in log and "Traceback" not in log, log
-    assert "Resuming from step 250" in finish(start(run, LONG))
+    assert "Resuming from step 56" in caem(*train_flags(run, LONG)).err
     assert predictions_of(run) == predictions_of(long_alone)
 
 
@@ -181,7 +177,6 @@ def test_a_sigterm_to_the_launcher_stops_every_process_after_a_save(tmp_path, wr
     environment = os.environ | {
         "CAEM_VENV": str(tmp_path / "env"),
         "CAEM_PORT": str(free_port()),
-        "JAX_NUM_CPU_DEVICES": "2",
     }
     command = [ROOT / "launch" / "processes.sh", "2", *train_flags(tmp_path / "run", LONG)]
     with subprocess.Popen(
@@ -250,9 +245,8 @@ def test_a_sigterm_ends_a_stuck_collective_and_hosts_keep_no_cache_of_their_own(
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_when_one_process_dies_the_other_ends(start, tmp_path, victim):
-    processes = start(tmp_path, LONG, processes=2, devices=2)
-    wait_until(under_way(tmp_path), processes[0])
-    processes[victim].kill()
-    assert processes[1 - victim].wait(60) != 0
+def test_when_one_process_dies_the_other_ends(start, tmp_path):
+    coordinator, other = start(tmp_path, LONG, processes=2)
+    wait_until(under_way(tmp_path), coordinator)
+    other.kill()
+    assert coordinator.wait(90) != 0

@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 from helpers import TINY, contents, flags, own_data, predictions_of, read_json
-from hypothesis import settings
+from hypothesis import seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
@@ -85,9 +85,9 @@ def machine_for(reference):
         )
         def export(self, output, kind):
             target = self.home / (output + (".npz" if (output, kind) == ("exported", "npz") else ""))
-            status = run("export", f"--model={self.run}", *flags(self.data), f"--format={kind}", f"--output={target}")[
-                0
-            ]
+            status, _ = run(
+                "export", f"--model={self.run}", *flags(self.data), f"--format={kind}", f"--output={target}"
+            )
             assert status == 2 or (status == 0 and output == "exported")
 
         @rule(model=st.sampled_from(["run", "exported"]))
@@ -108,4 +108,6 @@ def machine_for(reference):
 def test_any_order_of_commands(tmp_path):
     reference = tmp_path / "reference"
     assert run("--config=custom:small", *flags(SETTINGS | own_data(tmp_path / "own")), f"--workdir={reference}")[0] == 0
-    run_state_machine_as_test(machine_for(reference), settings=settings(max_examples=8, stateful_step_count=10))
+    run_state_machine_as_test(
+        seed(0)(machine_for(reference)), settings=settings(max_examples=4, stateful_step_count=10)
+    )

@@ -1,6 +1,8 @@
+import difflib
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import layout_writers
 import pytest
@@ -219,3 +221,11 @@ def test_the_audit_exposes_a_model_that_repeats_the_prior(caem, write):
     assert list(audit["truth"].values()) == pytest.approx([200 / 3] * 2, abs=1)
     assert [blind["R@1,IoU=0.5"] for blind in audit["baselines"].values()] == pytest.approx([0, 200 / 3, 200 / 3])
     assert "blind: a random training moment" in caem(*command).out
+
+
+def test_the_work_on_unmatched_sentences_does_not_grow_with_their_square(score):
+    truth = [WITHOUT_IDS[0] | {"query": f"a man sits {n}"} for n in range(300)]
+    lines = [right(0, "vid") | {"query": truth[0]["query"] if n == 0 else "x" * n} for n in range(300)]
+    with mock.patch.object(difflib, "SequenceMatcher", wraps=difflib.SequenceMatcher) as comparison:
+        result = score(lines, truth=truth)
+    assert (result["missing"], result["unused"]) == (299, 299) and 0 < comparison.call_count <= len(lines)

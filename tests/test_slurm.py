@@ -108,7 +108,7 @@ def test_the_tasks_join_one_run_and_share_out_the_gpus(slurm, submit, tmp_path, 
 
 def test_a_run_on_two_nodes_is_preempted_and_resumes(slurm, submit, output, tmp_path):
     run = tmp_path / "run"
-    settings = TINY | own_data(tmp_path / "own", videos=250) | {"train.epochs": 1}
+    settings = TINY | own_data(tmp_path / "own", videos=250) | {"train.epochs": 1, "caf.enabled": False}
     script = f'#!/bin/sh\nexec "{sys.executable}" -m caem_jax.main "$@"\n'
     arguments = ["--config=custom:small", *flags(settings), f"--workdir={run}"]
     job = submit(script, "--nodes=2", "--partition=graceful", arguments=arguments)
