@@ -1,6 +1,7 @@
 """Errors that end a command with one message and no traceback."""
 
 import importlib
+import sys
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -62,3 +63,10 @@ def quoted(value: object, limit: int = 60) -> str:
     """A user's value for a message, cut short."""
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def hide_late_callbacks() -> None:
+    """After one array of a checkpoint fails, TensorStore prints a traceback for each of the others."""
+    show, show_late, closed = sys.excepthook, sys.unraisablehook, "Event loop is closed"
+    sys.excepthook = lambda kind, error, trace: None if str(error) == closed else show(kind, error, trace)
+    sys.unraisablehook = lambda late: None if str(late.exc_value) == closed else show_late(late)

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Sequence
 
 from caem_jax.commands import COMMANDS, arguments, process
-from caem_jax.errors import CaemError, CheckpointNotWritten, Stopped, Terminated
+from caem_jax.errors import CaemError, Stopped, Terminated
 from caem_jax.version import __version__
 
 logger = logging.getLogger("caem_jax")
@@ -56,8 +56,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             with process.sigterm_unwinds():
                 _dispatch(words)
         except CaemError as error:
-            if isinstance(error, CheckpointNotWritten):
-                process.hide_late_callbacks()
             logger.error("%s", error)
             return error.exit_status
         except BrokenPipeError:

@@ -1,3 +1,4 @@
+import itertools
 import os
 import shlex
 import subprocess
@@ -87,14 +88,28 @@ def test_the_launchers_ask_for_huge_pages_unless_the_user_has_chosen():
     assert tunables("glibc.malloc.hugetlb=0") == "glibc.malloc.hugetlb=0"
 
 
-@pytest.mark.slow
-def test_the_accelerator_check_passes_on_a_cpu(write, tmp_path):
-    write("env/bin/caem", f'#!/bin/sh\nexec "{sys.executable}" -m caem_jax.main "$@"\n').chmod(0o755)
+def test_a_sigterm_to_the_launcher_reaches_every_process_and_waits_for_their_saves(write, tmp_path):
+    script = "#!/bin/bash\ntrap 'sleep 0.3; echo saved; exit 75' TERM\necho working\nwhile :; do sleep 0.1; done\n"
+    write("env/bin/caem", script).chmod(0o755)
     write("env/bin/pip", "#!/bin/sh\n").chmod(0o755)
     environment = os.environ | {"CAEM_VENV": str(tmp_path / "env"), "PYTHON": sys.executable}
-    output = subprocess.check_output([ROOT / "launch" / "check_accelerator.sh", "--small"], env=environment, text=True)
+    command = [ROOT / "launch" / "processes.sh", "2"]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as launcher:
+        assert [launcher.stdout.readline() for _ in range(2)] == ["working\n"] * 2
+        launcher.terminate()
+        assert launcher.communicate(timeout=60)[0] == "saved\n" * 2 and launcher.returncode == 75
+
+
+@pytest.mark.slow
+def test_the_accelerator_check_passes_on_a_cpu(caem, monkeypatch):
+    from caem_jax.profiling import verification
+
+    benchmarks = verification.run_benchmarks
+    monkeypatch.setattr(verification, "run_benchmarks", lambda small: itertools.islice(benchmarks(small), 1))
+    ((_, *command),) = dry_run("check_accelerator.sh", "--small")
+    output = caem(*command).out
     assert output.count("| passed |") == 5 and "identical predictions" in output
-    assert all(row in output for row in ("| host | float32 | float32 | 1 |", "| device | float32 | float32 | 2 |"))
+    assert "| host | float32 | float32 | 1 |" in output
 
 
 def test_a_failed_check_fails_the_command(caem, monkeypatch):

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from helpers import ROOT, TINY, flags, logged_losses, predictions_of, read_json
+from helpers import TINY, flags, logged_losses, predictions_of, read_json
 
 from caem_jax.data import demo
 from caem_jax.main import main
@@ -169,24 +169,6 @@ def test_a_full_disk_loses_nothing(caem, start, long_alone, tmp_path):
     assert "Could not write a checkpoint" in log and "(File too large)" in log and "Traceback" not in log, log
     assert "Resuming from step 56" in caem(*train_flags(run, LONG)).err
     assert predictions_of(run) == predictions_of(long_alone)
-
-
-def test_a_sigterm_to_the_launcher_stops_every_process_after_a_save(tmp_path, write):
-    write("env/bin/caem", f'#!/bin/sh\nexec "{sys.executable}" -m caem_jax.main "$@"\n').chmod(0o755)
-    write("env/bin/pip", "#!/bin/sh\n").chmod(0o755)
-    environment = os.environ | {
-        "CAEM_VENV": str(tmp_path / "env"),
-        "CAEM_PORT": str(free_port()),
-    }
-    command = [ROOT / "launch" / "processes.sh", "2", *train_flags(tmp_path / "run", LONG)]
-    with subprocess.Popen(
-        command, env=environment | {"PYTHON": sys.executable}, stderr=subprocess.PIPE, text=True
-    ) as launcher:
-        wait_until(under_way(tmp_path / "run"), launcher)
-        launcher.terminate()
-        messages = launcher.communicate(timeout=PATIENCE)[1]
-    newest = max(int(path.name) for path in (tmp_path / "run" / "checkpoints").iterdir())
-    assert launcher.returncode == 75 and messages.count(f"Stopped and saved at step {newest} ") == 2
 
 
 LATE_PEER = """

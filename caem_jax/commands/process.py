@@ -13,6 +13,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from caem_jax.commands.arguments import Arguments, Parser
 from caem_jax.errors import Diverged, Stopped, Terminated
+from caem_jax.errors import hide_late_callbacks as hide_late_callbacks
 
 _NARRATORS = ("absl", "asyncio")  # Orbax and TFDS narrate every file, and log each error that they raise.
 
@@ -64,13 +65,6 @@ def sigterm_unwinds() -> Iterator[None]:
 
 def _is_in_a_cluster() -> bool:
     return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
-
-
-def hide_late_callbacks() -> None:
-    """After one write of a checkpoint fails, TensorStore prints a traceback for each of the others."""
-    show, show_late, closed = sys.excepthook, sys.unraisablehook, "Event loop is closed"
-    sys.excepthook = lambda kind, error, trace: None if str(error) == closed else show(kind, error, trace)
-    sys.unraisablehook = lambda late: None if str(late.exc_value) == closed else show_late(late)
 
 
 def define_cluster(parser: Parser) -> None:

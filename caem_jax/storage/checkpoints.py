@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import re
+import sys
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 
 from caem_jax import files
-from caem_jax.errors import CaemError, CheckpointNotWritten
+from caem_jax.errors import CaemError, CheckpointNotWritten, hide_late_callbacks
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,25 @@ def _shows_damage(error: BaseException) -> bool:
     if isinstance(error, ValueError) and (status := re.match(r"([A-Z_]+): ", str(error))):
         return status[1] in _DAMAGE_STATUSES
     return isinstance(error, FileNotFoundError | KeyError | TypeError | ValueError)
+
+
+def _is_not_an_echo(record: logging.LogRecord) -> bool:
+    return "exception was never retrieved" not in record.getMessage()
+
+
+@contextlib.contextmanager
+def _without_echoes() -> Iterator[None]:
+    """The late callbacks of a failure begin before it is known, and those of a save go on until the process ends."""
+    show, show_late = sys.excepthook, sys.unraisablehook
+    hide_late_callbacks()
+    try:
+        yield
+    except CheckpointNotWritten:
+        logging.getLogger("asyncio").addFilter(_is_not_an_echo)
+        raise
+    finally:
+        if not isinstance(sys.exception(), CheckpointNotWritten):
+            sys.excepthook, sys.unraisablehook = show, show_late
 
 
 def wait_for_all_processes(name: str) -> None:
@@ -62,7 +82,16 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         )
         self._manager = ocp.CheckpointManager(folder, options=options, item_names=("arrays", "record"))
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __enter__(self) -> "Checkpoints":
+        self._stack = contextlib.ExitStack()
+        self._stack.enter_context(_without_echoes())
+        self._stack.push(self._close)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
+
+    def _close(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             with self._writing():
                 self._manager.close()
