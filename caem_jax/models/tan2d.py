@@ -37,6 +37,11 @@ class Tan2d(Backbone):
     bins: int = key("model.bins", 256, "The bins into which 2D-TAN pools a video before its clips.", least=1)
     kernel: int = same_as("model.kernel")
     text_layers: int = key("model.text_layers", 3, "The layers of 2D-TAN's LSTM.", least=1)
+    keeps_scale: bool = key(
+        "model.keep_scale",
+        False,
+        "Whether 2D-TAN's convolutions keep their input's scale. As published, each divides it by its kernel's size.",
+    )
     overlap_weight: float = key("loss.overlap", 1.0, "The weight of 2D-TAN's loss.", least=0)
 
     vectorises_well = False  # Mapped convolutions become grouped ones, six times slower on a CPU.
@@ -96,13 +101,14 @@ class MapConvolution(nn.Module):
     """An unpadded convolution and ReLU, divided by the number of valid cells under the kernel."""
 
     width: int
+    gain: float = 1.0
 
     @nn.compact
     def __call__(
         self, x: Float[Array, "b n n h"], valid: Bool[np.ndarray, "n n"]
     ) -> tuple[Float[Array, "b m m h"], Bool[np.ndarray, "m m"]]:
         seen = np.lib.stride_tricks.sliding_window_view(valid, (self.width, self.width)).sum(axis=(2, 3))
-        scale = np.where(seen > 0, 1 / np.maximum(seen, 1), 0).astype(x.dtype)
+        scale = np.where(seen > 0, self.gain / np.maximum(seen, 1), 0).astype(x.dtype)
         x = nn.Conv(x.shape[-1], (self.width, self.width), padding="VALID", dtype=x.dtype, name="filter")(x)
         return nn.relu(x) * scale[None, ..., None], seen > 0
 
@@ -127,8 +133,9 @@ class Encoder(nn.Module):
         x = jnp.where(valid[None, ..., None], losses.unit_length(fused), 0)
         margin = size.layers * (size.kernel // 2)
         x, valid = jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0))), np.pad(valid, margin)
+        gain = 2**0.5 * size.kernel**2 if size.keeps_scale else 1.0  # undoes the count of a whole kernel, and the ReLU
         for layer in range(size.layers):
-            x, valid = MapConvolution(size.kernel, name=f"map_{layer}")(x, valid)
+            x, valid = MapConvolution(size.kernel, gain, name=f"map_{layer}")(x, valid)
         return Encoding(x[:, first, last], query)
 
 
