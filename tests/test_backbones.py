@@ -31,7 +31,8 @@ ROWS, QUERY = random_rows(6), "w1 w2"
 
 @pytest.fixture(scope="module", params=BACKBONES, ids=lambda variant: variant or "matcher")
 def saved(request):
-    return untrained_model(request.param, {"tca.probability": 1, "tca.rule": "paper"})
+    paper = {"tca.probability": 1, "tca.rule": "paper", "caf.enabled": True, "loss.consistency": 0.01}
+    return untrained_model(request.param, paper)
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +78,7 @@ def test_awkward_moments_give_finite_losses_and_both_branches_learn(saved):
 def test_encoders_are_unshared_and_the_head_is_shared(saved):
     single = param_shapes(build_model(saved.config, saved.sizes).copy(branches=1), saved.sizes)
     double = restore_model(saved)[1]
-    assert jax.tree.map(np.shape, double["head"]) == jax.tree.map(lambda leaf: leaf.shape, single["head"])
+    assert jax.tree.map(np.shape, double.get("head")) == jax.tree.map(lambda leaf: leaf.shape, single.get("head"))
     assert {len(leaf) for leaf in jax.tree.leaves(double["encoders"])} == {2}
 
 
@@ -124,7 +125,8 @@ def test_stablehlo_round_trip(caem, saved, grounder, folder, tmp_path):
     text = Sentences([QUERY], Vocabulary(saved.words, saved.word_vectors), 32).text(
         np.zeros(3, int), TINY["data.max_words"]
     )
-    spans, scores = exported.call(*(x.repeat(3, axis=0) for x in grounder.encode(ROWS, 30).inputs), *text[:3])
+    seconds = [np.full(3, 30, np.float32)] if saved.config.model.backbone == "curves" else []
+    spans, scores = exported.call(*(x.repeat(3, axis=0) for x in grounder.encode(ROWS, 30).inputs), *text[:3], *seconds)
     top = rank_moments(np.asarray(spans), np.asarray(scores), np.full(3, 30.0), saved.config.eval.nms, 5)
     assert exported.platforms == ("cpu", "cuda", "tpu")
     np.testing.assert_allclose(top[2][~np.isnan(top[2, :, 0])], grounder.ground(ROWS, QUERY, 30), atol=1e-4)
@@ -149,7 +151,7 @@ def test_analysis_round_trip(caem, saved, grounder, folder, write, tmp_path):
     np.testing.assert_allclose(
         one["fused_scores"], (one["factual_scores"] + weight * one["counterfactual_scores"]) / (1 + weight), atol=1e-6
     )
-    assert bool(attention) == (saved.config.model.backbone != "tan2d")
+    assert bool(attention) == (saved.config.model.backbone not in ("tan2d", "curves"))
     for weights in attention.values():
         assert len(weights) == 2
         np.testing.assert_allclose(weights.sum(axis=-1), 1, atol=1e-5)
@@ -194,12 +196,25 @@ def test_without_offsets_spans_stay_on_the_grid():
     assert all(moment.start.is_integer() and moment.end.is_integer() for moment in moments)
 
 
-def test_one_branch_of_2d_tan_convolves_outside_any_loop():
-    """Inside one, XLA's CPU backend has no fast gradient for a convolution."""
-    saved = untrained_model("tan2d", {"caf.enabled": False})
-    model, params = restore_model(saved)
-    program = jax.jit(model.apply).lower({"params": params}, *blank_inputs(model, saved.sizes, words=3)).as_text()
-    assert program.count("stablehlo.while") == saved.config.model.text_layers  # the LSTM's
+def test_2d_tan_can_keep_the_scale_of_its_map():
+    sizes = Sizes(32, 6, 11)
+    video, text = jax.tree.map(np.ones_like, blank_inputs(build_model(tiny_config("tan2d"), sizes), sizes))
+
+    def scale(keeps):
+        model = build_model(tiny_config("tan2d", {"model.layers": 3, "model.keep_scale": keeps}), sizes)
+        return np.abs(model.init_with_output(jax.random.key(0), video, text)[0].logits).max()
+
+    assert scale(True) / scale(False) == pytest.approx((9 * 2**0.5) ** 3, rel=1e-3)
+
+
+def test_with_no_share_of_its_habit_the_curves_backbone_treats_all_places_alike():
+    def maps(share):
+        grounder = Grounder(untrained_model("curves", {"model.clips": 32, "model.habit_share": share}))
+        videos = [np.pad(random_rows(8), ((at, 56 - at), (0, 0))) for at in (24, 32)]  # four steps apart
+        early, late = (grounder.analyse(video, QUERY, 64)["fused_scores"] for video in videos)
+        return early[12, 13:17] / early[12, 15], late[16, 17:21] / late[16, 19]
+
+    assert np.allclose(*maps(0), atol=0.02) and not np.allclose(*maps(1), atol=0.02)
 
 
 def test_a_short_event_keeps_its_value_and_gets_a_damped_gradient():

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 
+import jax
 import numpy as np
 import pytest
 from helpers import random_rows, read_json, untrained_model, write_hdf5
@@ -28,11 +29,15 @@ def test_an_encoded_video_answers_as_its_features_do(grounder):
     np.testing.assert_allclose(grounder.ground_many(video, queries, top_k=3), singly, atol=1e-4)
 
 
-def test_query_lengths_share_compiled_programs():
+def test_query_lengths_share_compiled_programs(caplog):
     grounder = Grounder(untrained_model())
-    for words in range(1, 13):
-        grounder.ground(random_rows(words), "w1 " * words, duration=words, top_k=words)
-    assert grounder._propose._cache_size() == 1
+    grounder.ground(ROWS, "w1", duration=1)
+    with jax.log_compiles():
+        for words in range(2, 13):
+            grounder.ground(random_rows(words), "w1 " * words, duration=words, top_k=words)
+        assert "Compiling" not in caplog.text
+        grounder.ground(ROWS, "w1 " * 13, duration=1)
+    assert "Compiling" in caplog.text
 
 
 def test_unknown_empty_and_overlong_queries(grounder):

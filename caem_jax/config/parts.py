@@ -3,6 +3,7 @@
 import ast
 import importlib
 import inspect
+import os
 import pathlib
 import re
 import sys
@@ -105,6 +106,8 @@ def _load_one(key: Key, given: Any) -> str:
 
 def load(key: Key, value: Any) -> str:
     """Loads the classes that the user gave for `key`, as classes or import paths, and returns the value to store."""
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if not isinstance(value, str):
         given = value if key.many and isinstance(value, list | tuple) else [value]
         return ",".join(_load_one(key, each) for each in given)

@@ -63,7 +63,6 @@ _BACKBONES: dict[str, dict[str, Any]] = {
         "train.schedule": "cosine",
         "train.warmup_epochs": 1.0,
         "train.weight_decay": 0.1,
-        "train.rarity": 0.5,
         "train.keep_initial": True,
     },
 }

@@ -31,6 +31,8 @@ QUERY_DROPOUT = 0.5
 # Adam moves every weight at one pace, so these factors act as learning rates of their own.
 DIRECTION_PACE = 15
 GAIN_PACE = 5
+HABIT_PACE = 20
+HABIT_KNOTS = 9
 _zeros = nn.initializers.zeros
 
 
@@ -55,6 +57,17 @@ class Curves(Backbone):
         "model.directions", True, "Whether the curves backbone learns directions in the features' space."
     )
     uses_change: bool = key("model.change", True, "Whether the curves backbone sees how fast the features change.")
+    learns_habit: bool = key(
+        "model.habit", True, "Whether the curves backbone learns, in a term of its own, where moments usually lie."
+    )
+    habit_share: float = key(
+        "model.habit_share",
+        0.5,
+        "How much of that term counts in an answer: 1 trusts the positions of training, and 0 ignores them.",
+        least=0,
+        most=1,
+        at_inference=True,
+    )
     moment_seconds: float = same_as("model.moment_seconds")
     moment_spread: float = same_as("model.moment_spread")
     kernel: int = same_as("model.kernel")
@@ -126,6 +139,8 @@ class Encoder(nn.Module):
         of_similarity, of_change, longer, surer = (shared + 0.3 * Dense(4, _zeros, name="gain")(query)).T[..., None]
         known = (1 + of_similarity) * similarity + (evidence.CHANGE_SHARE + of_change) * change
         curves += (known / evidence.TEMPERATURE)[..., None] * jnp.eye(CURVES)[None, :1]
+        if size.learns_habit:
+            curves += self._habit(query) * (1 if self.has_rng("dropout") else size.habit_share)
         prior = evidence.LengthPrior(moment_seconds=size.moment_seconds, moment_spread=size.moment_spread)
         deviations = prior.deviations(video.seconds[:, None].astype(jnp.float32) * np.diff(size.spans).T)
         logits = jnp.tensordot(curves, size.span_shares(), axes=2, precision="highest")
@@ -146,6 +161,16 @@ class Encoder(nn.Module):
         kernel = self.param("directions", _zeros, (inputs.shape[1], CURVES * width)).astype(query.dtype)
         directions = (inputs @ kernel).reshape(-1, CURVES, width) * (DIRECTION_PACE * (512 / width) ** 0.5)
         return Dropout(self.size.dropout)(directions)
+
+    @nn.nowrap
+    def _habit(self, query: Float[Array, "b h"]) -> Float[Array, "b t 3"]:
+        """Where such moments usually start and end. It sees no video, and takes that bias off the other terms."""
+        place, knots = np.linspace(0, 1, self.size.clips)[:, None], np.linspace(0, 1, HABIT_KNOTS)[None]
+        shapes = np.hstack([np.maximum(1 - (HABIT_KNOTS - 1) * abs(place - knots), 0), place == 0, place == 1])
+        count = 2 * shapes.shape[1]
+        amounts = self.param("habit", _zeros, (1, count)) + 0.1 * Dense(count, _zeros, name="own_habit")(query)
+        ends = jnp.einsum("bek,tk->bte", HABIT_PACE * amounts.reshape(-1, 2, count // 2), shapes.astype(np.float32))
+        return jnp.pad(ends, ((0, 0), (0, 0), (1, 0)))
 
     @nn.nowrap
     def _states(self, curves: Float[Array, "b t k"], query: Float[Array, "b h"]) -> Float[Array, "b t e"]:

@@ -127,9 +127,10 @@ class Group(Method):
         return None if None in ratios else Estimate.over_seeds(ratios, digits=2)
 
     def baselines(self, split: str) -> dict[str, dict[str, float]]:
-        return {
-            blind_label(name, baseline["window"]) if "window" in baseline else name: baseline["splits"][split]
-            for name, baseline in self.runs[0].metrics["baselines"].items()
+        own = self.runs[0].metrics
+        return ({"zero-shot": own["zero_shot"][split]} if "zero_shot" in own else {}) | {
+            blind_label(name, baseline["window"]): baseline["splits"][split]
+            for name, baseline in own["baselines"].items()
             if split in baseline["splits"]
         }
 

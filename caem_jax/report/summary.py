@@ -27,8 +27,9 @@ def _row(split: str, method: str, scores: dict[str, float]) -> list[str]:
     return [split, method, f"{scores['n']:,}", *(f"{scores[column]:.2f}" for column in _COLUMNS)]
 
 
-def _blind_rows(summary: dict[str, Any], split: str) -> list[list[str]]:
-    return [
+def _baseline_rows(summary: dict[str, Any], split: str) -> list[list[str]]:
+    zero_shot = [_row(split, "zero-shot", summary["zero_shot"][split])] if "zero_shot" in summary else []
+    return zero_shot + [
         _row(split, "blind: {} [{:g}, {:g}]".format(name, *blind["window"]), blind["splits"][split])
         for name, blind in summary["baselines"].items()
     ]
@@ -43,7 +44,7 @@ def run_summary(summary: dict[str, Any]) -> str:
     """Every test split beside the blind baselines, and what the scores rest on."""
     rows = [_HEADER]
     for split in _shown_splits(summary):
-        rows += [_row(split, summary["name"], summary["splits"][split]), *_blind_rows(summary, split)]
+        rows += [_row(split, summary["name"], summary["splits"][split]), *_baseline_rows(summary, split)]
     lines = [aligned(rows, left=2), ""]
     for split, ratios in summary["discount_ratio"].items():
         if ratios[metrics.HEADLINE] is not None:
@@ -66,7 +67,7 @@ def seeds_summary(summaries: Sequence[dict[str, Any]]) -> str:
                 ("standard deviation", statistics.stdev),
             ):
                 rows.append(_row(split, name, scores[0] | {key: of([s[key] for s in scores]) for key in _COLUMNS}))
-        rows += _blind_rows(first, split)
+        rows += _baseline_rows(first, split)
     epochs = ", ".join(f"epoch {summary['selection']['epoch']} for seed {summary['seed']}" for summary in summaries)
     lines = [
         aligned(rows, left=2),
