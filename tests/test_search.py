@@ -16,7 +16,7 @@ from helpers import TINY, flags
 
 from caem_jax import CaemError
 from caem_jax.encoders.extractor import Extractor
-from caem_jax.search.library import VideoLibrary
+from caem_jax.search.library import Match, VideoLibrary
 from caem_jax.video.cut import plays_in_browsers
 from caem_jax.video.decode import FrameReader
 
@@ -251,6 +251,7 @@ def test_curves_thumbnails_and_previews(videos, encoder):
     library, _ = indexed(videos, encoder)
     times, scores = library.curve("red", red := library.search("red")[0].video_id)
     assert times[scores > 0.6].tolist() == [11.5, 12.5, 13.5]
+    assert 11 < library.peak("red", Match("day1/cam.mp4", 0, 15, 0, red)) < 14
     assert library.thumbnail(red, 12).startswith(b"\xff\xd8") and library.preview(red) == library.file(red)
     preview = library.preview("day2/cam.avi")
     assert (

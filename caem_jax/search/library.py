@@ -241,6 +241,13 @@ class VideoLibrary:
         scores = ranking.as_score(ranking.unit(self.rows(video)) @ self._direction(query))
         return np.minimum((np.arange(len(scores)) + 0.5) / self._rate, self.video(video).duration), scores
 
+    def peak(self, query: str, match: Match) -> float:
+        """The time in a match whose frame fits the query best, as for a thumbnail."""
+        first = min(int(match.start * self._rate), len(rows := self.rows(match.video)) - 1)
+        inside = rows[first : max(math.ceil(match.end * self._rate), first + 1)]
+        time = (first + int((ranking.unit(inside) @ self._direction(query)).argmax()) + 0.5) / self._rate
+        return min(max(time, match.start), match.end)
+
     def rows(self, video: str) -> Float[np.ndarray, "n d"]:
         """The video's feature rows, as `caem extract` gives them. They are read-only."""
         ready, number = self._find(video)

@@ -96,7 +96,7 @@ class Improver:
                 stderr=errors,
                 text=True,
                 env=environment,
-                start_new_session=True,
+                process_group=0,
             )
             os.setpriority(os.PRIO_PROCESS, process.pid, 19)  # Searches come first.
         problem = f"Training ended unexpectedly. See {log}."

@@ -27,6 +27,7 @@ class Result(BaseModel):
     start: float
     end: float
     score: float = Field(description="It only ranks moments; it is not a probability.")
+    peak: float = Field(description="The time of the span's best frame, for a thumbnail.")
 
 
 class Curve(BaseModel):

@@ -100,8 +100,16 @@ class Service:
             self._opened[1].look_again()
 
     def search(self, query: str, top_k: int) -> list[schemas.Result]:
-        matches = self.library.search(query, top_k)
-        return [schemas.Result(**vars(dataclasses.replace(match, video=shown(match.video)))) for match in matches]
+        return [
+            schemas.Result(**vars(dataclasses.replace(match, video=shown(match.video))), peak=self._peak(query, match))
+            for match in self.library.search(query, top_k)
+        ]
+
+    def _peak(self, query: str, match: Match) -> float:
+        try:
+            return self.library.peak(query, match)
+        except CaemError:  # The video has left the index since the search.
+            return match.start
 
     def videos(self) -> list[schemas.Video]:
         return [_described(video) for video in self.library.videos()]

@@ -46,7 +46,7 @@ function indexText({ state: phase, videos, seconds, files_done, files_total, sec
     return `Indexing ${Math.min(files_done + 1, files_total)} of ${files_total}${left}`;
   }
   const remark = { elsewhere: " · another process is indexing", failed: " · indexing failed" }[phase] ?? "";
-  return `${count(videos, "video")}, ${roughly(seconds)}${remark}`;
+  return (videos ? `${count(videos, "video")}, ${roughly(seconds)}` : "No videos") + remark;
 }
 
 function showWarnings(texts, kind) {

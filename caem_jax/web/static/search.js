@@ -60,7 +60,7 @@ async function search(q, { model, indexing }) {
   const results = found.map((result) => ({ ...result, start: hundredths(result.start), end: hundredths(result.end) }));
   return {
     results,
-    cards: results.map((r) => card(r, (r.start + r.end) / 2, spanText(r), r.score.toFixed(2))),
+    cards: results.map((r) => card(r, r.peak, spanText(r), r.score.toFixed(2))),
     more: results.length === shown.limit,
     summary: [`${count(results.length, "moment")} from ${count(indexing.videos, "video")} · ${model.name}. `
       + "Scores only rank moments; they are not probabilities."],
