@@ -55,7 +55,7 @@ def test_a_report_names_both_feature_sets_and_warns(caem, copy_run, tmp_path):
     assert {
         f"demo_{table}.{kind}" for table in ("scores", "paired", "lambda") for kind in ("md", "csv", "tex")
     } <= names
-    figures = ("densities", "lambda", "learning", "by_position", "cases_test_ood", "tca")
+    figures = ("densities", "lambda", "learning", "cases_test_ood", "tca")
     assert {f"demo_{figure}.{kind}" for figure in figures for kind in ("png", "pdf")} <= names
 
 
@@ -122,7 +122,7 @@ def test_the_page_stands_alone_in_a_browser(tiny_run, tmp_path):
     page = subprocess.run(
         [*command, (tmp_path / "alone.html").as_uri()], capture_output=True, text=True, timeout=120
     ).stdout
-    assert "<title>drawn 7 of 7, fetched 0</title>" in page and "blind: whole video" in page
+    assert "<title>drawn 6 of 6, fetched 0</title>" in page and "blind: whole video" in page
 
 
 def edit(path, change):
@@ -248,3 +248,19 @@ def test_the_scores_say_how_each_row_was_computed(copy_run):
 def test_a_query_whose_bytes_were_not_utf8_is_plotted(tmp_path):
     plot_answers(tmp_path / "a.png", [os.fsdecode(b"caf\xe9 $x^")], [[Moment(1, 2, 0.5)]], 10, None)
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("count", [curves.FEWEST_IN_A_BIN - 1, curves.FEWEST_IN_A_BIN])
+def test_scores_by_position_are_drawn_only_from_enough_queries(write, tmp_path, count):
+    truth = write(
+        "mine/test.csv", "video,start,end,query,duration\n" + "".join(f"{n},0,9,x,50\n" for n in range(count))
+    )
+    write_report(write("p.csv", "start,end\n" + "0,6\n" * count), tmp_path / "report", annotations=truth)
+    assert (tmp_path / "report/figures/mine_by_position.pdf").exists() == (count == curves.FEWEST_IN_A_BIN)
+
+
+def test_a_warning_about_any_seed_is_shown_with_its_method(copy_run):
+    runs = [copy_run(), copy_run(phi=0.3), copy_run(seed=1, phi=0.3)]
+    edit(runs[2] / "metrics.json", lambda metrics: metrics["notes"].append("It is no better."))
+    notes = comparisons.score_table("demo", load_groups(runs)[0]).notes
+    assert "demo, tca.probability=0.3: It is no better." in notes and sum("is made up" in note for note in notes) == 1

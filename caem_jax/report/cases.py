@@ -31,6 +31,7 @@ def query_cases(examples: dict[str, Any], split: str) -> canvas.Figure:
                 image[:side, :side],
                 origin="lower",
                 extent=(0, case["duration"]) * 2,
+                cmap="viridis_r",  # In grey, a light best cell would look like an empty one.
                 vmin=0,
                 vmax=np.max(case["scores"]),
             )

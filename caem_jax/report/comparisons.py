@@ -47,7 +47,12 @@ def _notes(groups: Sequence[Method]) -> list[str]:
         notes.append(f"Features: {' and '.join(names)}.")
     if unknown := [group.label for group in groups if not group.features]:
         notes.append(f"The features of {', '.join(unknown)} are not known.")
-    return [*notes, *dict.fromkeys(note for group in groups for note in group.notes)]
+    of_runs = [group.notes for group in groups if isinstance(group, Group)]
+    for group in groups:
+        for note in group.notes:
+            needs_label = isinstance(group, Group) and not all(note in others for others in of_runs)
+            notes.append(f"{group.label}: {note}" if needs_label else note)
+    return list(dict.fromkeys(notes))
 
 
 def _computation_notes(groups: Sequence[Method]) -> list[str]:

@@ -145,4 +145,4 @@ def scores_by_position(groups: Sequence[Method], splits: Sequence[str] = ()) -> 
         row[0].set_ylabel(metrics.HEADLINE)
     for panel, name in zip(axes[-1], ("midpoint", "length"), strict=True):
         panel.set_xlabel(f"true {name} / duration")
-    return _with_legend(figure)
+    return _with_legend(figure) if any(panel.lines for panel in axes.flat) else None

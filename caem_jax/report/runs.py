@@ -97,7 +97,7 @@ class Group(Method):
 
     @property
     def notes(self) -> list[str]:
-        return list(self.runs[0].metrics["notes"])
+        return list(dict.fromkeys(note for run in self.runs for note in run.metrics["notes"]))
 
     @property
     def computed_with(self) -> list[str]:
