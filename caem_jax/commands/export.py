@@ -1,6 +1,7 @@
 """The `export` command."""
 
 import functools
+from collections.abc import Callable
 
 from caem_jax import files
 from caem_jax.commands import process
@@ -47,7 +48,7 @@ def run(args: Arguments) -> None:
         with job.corpus.features:
             analysis.export_analysis(job, job.splits([flags.split] if flags.split else [])[-1], output)
     else:
-        writers = {
+        writers: dict[str, Callable[..., object]] = {
             "model": functools.partial(save_model, overwrite=flags.overwrite),
             "npz": npz.export_npz,
             "stablehlo": stablehlo.export_stablehlo,

@@ -39,7 +39,7 @@ def corpus_for(saved: SavedModel, trained_on: Sources) -> Corpus:
     regrouped: dict[str, list[Query]] = {split: own for split, own in corpus.splits.items() if split not in pooled}
     for query in (query for split in pooled for query in corpus.splits[split]):
         regrouped.setdefault(split_of.get(query.video, NEW_VIDEOS), []).append(query)
-    carved = [split for split in ("test", "val") if split in regrouped and (pooled == ["all"] or split in pooled)]
+    carved: list[str] = [s for s in ("test", "val") if s in regrouped and (pooled == ["all"] or s in pooled)]
     return dataclasses.replace(corpus, splits=in_order(regrouped), carved=carved)
 
 

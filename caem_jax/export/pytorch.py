@@ -97,7 +97,7 @@ def _unlearnt(config: ConfigDict, sizes: Sizes) -> StateDict:
     model = fill(Release, config)
     mask = np.zeros((model.clips + 1, model.clips + 1), np.float32)
     mask[tuple(candidates.instant_pairs(model.clips).T)] = 1
-    tensors = {_CELL_MASK: mask}
+    tensors: dict[str, np.ndarray] = {_CELL_MASK: mask}
     for branch in _BRANCHES:
         tensors[f"{branch}.{_POSITIONS}"] = position_table(model.position_period, model.position_period, model.hidden)
         if sizes.feature_width != model.hidden:

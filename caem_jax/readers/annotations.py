@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -71,7 +72,7 @@ def read_annotations(
     """
     path = files.absolute(path)
     given, time_unit = selection.parse_fields(fields, layouts.ROLES), units.Unit.parse(unit)
-    parts = documents.per_video_files(path) if path.is_dir() else []
+    parts = documents.per_video_files(path)
     readings = [layouts.read_layout(part, given, time_unit) for part in parts or [path]]
     rows = [row for reading in readings for row in reading.rows]
     notes = list(dict.fromkeys(note for reading in readings for note in reading.notes))
@@ -112,7 +113,7 @@ def read_annotations(
         queries.append(query)
     if not queries:
         raise CaemError(f"{path}: none of its {len(rows)} rows is usable, such as {dropped[0]}. Mend the file.")
-    notes = [f"{path.name}: {note}" for note in notes]
+    notes = [f"{os.path.basename(path)}: {note}" for note in notes]
     return Annotations(path, queries, clipped, dropped, has_ids, readings[0].layout, notes, unclipped)
 
 

@@ -33,7 +33,8 @@ class Document:
 
 def per_video_files(folder: files.Path) -> list[files.Path]:
     """The subtitle and ELAN files of a folder, which together are one set of annotations."""
-    return [file for file in files.visible_files(folder) if file.suffix.lower() in _PER_VIDEO_SUFFIXES]
+    entries = files.visible_files(folder) if folder.is_dir() else []
+    return [file for file in entries if file.suffix.lower() in _PER_VIDEO_SUFFIXES]
 
 
 def read_document(path: files.Path, columns: Collection[str] = (), headed: bool = True) -> Document:
