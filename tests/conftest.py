@@ -14,7 +14,13 @@ os.environ.setdefault(
 import pathlib
 
 import hypothesis
+import jaxtyping
 import pytest
+
+# Every annotation of the packages that handle arrays is checked on each call, shapes included.
+CHECKED = ["batch", "candidates", "losses", "metrics", "spans", "encoders", "inference", "inputs", "models"]
+jaxtyping.install_import_hook([f"caem_jax.{name}" for name in CHECKED], "typechecking.checker")
+
 from helpers import TINY, flags
 
 from caem_jax.main import main

@@ -26,8 +26,19 @@ WRITERS = {
         for kind in ("npz", "stablehlo", "analysis", "torch")
     },
     "import --output": ("import --checkpoint=w.pkl --config=charades_cd:release --output={out}", "model.json"),
+    "report --output": (f"report {MODEL.parent / 'run'} --output={{out}}", "index.html tables/mine.tex"),
+    "sweep --workdir": (
+        "sweep {train} --study=lambda --seeds=0 --workdir={out}",
+        "custom-small/full/seed_0/log.jsonl reports/custom-small-lambda/index.html",
+    ),
+}
+# These need videos, or never replace anything, so their own commands' tests hold them to the rule.
+TESTED_ELSEWHERE = {
+    *("extract --output", "search --clips", "search --output", "predict --plot"),
+    *("search --index", "serve --index", "serve --labels"),
 }
 NOT_OUTPUTS = {
+    *("against", "columns", "fields", "host", "prediction_fields", "prediction_unit", "row", "splits", "train", "unit"),
     "annotations",
     "baseline",
     "checkpoint",
@@ -67,7 +78,8 @@ def argv(template, data, out):
 
 def test_every_flag_that_could_name_an_output_is_under_the_rule():
     known = surface.flags()
-    assert {name for name in surface.text_flags() - set(WRITERS) if name.split("--")[1] not in NOT_OUTPUTS} == set()
+    unlisted = surface.text_flags() - set(WRITERS) - TESTED_ELSEWHERE - {"extract --index"}  # which it only reads
+    assert {name for name in unlisted if name.split("--")[1] not in NOT_OUTPUTS} == set()
     assert {f"{name.split()[0]} --overwrite" for name in WRITERS} <= set(known)
 
 
@@ -99,6 +111,12 @@ def test_an_input_is_never_an_output(caem, tmp_path, kind, way):
     command = ["export", f"--model={tmp_path / 'model'}", f"--format={kind}", f"--output={output}", "--overwrite"]
     assert "an input of this command" in caem(*command, *flags({} if way == "stored" else data), status=2).err
     assert contents(tmp_path) == before
+
+
+def test_a_plot_does_not_replace_an_input_through_a_link(caem, data, tmp_path):
+    (tmp_path / "plot.png").symlink_to(features := data["data.features"] / "v0.npy")
+    command = ["predict", f"--model={MODEL}", f"--features={features}", "--duration=9", "--query=a person"]
+    assert "an input of this command" in caem(*command, f"--plot={tmp_path / 'plot.png'}", status=2).err
 
 
 def test_a_file_in_a_folder_of_features_is_an_input(caem, data):

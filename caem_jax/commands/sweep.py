@@ -65,6 +65,6 @@ def run(args: Arguments) -> None:
     if prints and report:
         from caem_jax.commands.report import report_and_print
 
-        report_and_print([planned.folder for planned in runs], report)
+        report_and_print([planned.folder for planned in runs], report, overwrite=flags.overwrite)
     elif prints and flags.index is None:
         print(describe_folds(cross_validated(runs)))

@@ -114,7 +114,7 @@ _ACTIVITYNET: dict[str, Any] = {
         "release": {"model.position_period": 116},
         "tan2d": {"model.clips": 64, "model.layers": 4, "model.kernel": 9, "eval.nms": 0.5},
         "vslnet": {"model.character_embedding": 100},
-        "curves": {"model.clips": 64, "model.moment_seconds": 23.0, "model.moment_spread": 1.0},
+        "curves": {"model.clips": 64, "model.moment_seconds": 21.0, "model.moment_spread": 1.2},
     },
 }
 
