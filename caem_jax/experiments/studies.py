@@ -1,4 +1,4 @@
-"""The paper's studies and the ablation of `:robust`, each a list of changes to a config."""
+"""The paper's studies and the ablations of our own recipes, each a list of changes to a config."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ class Arm(NamedTuple):
 
 
 _PHIS = [{"tca.probability": step / 10} for step in range(1, 10)]
+_ALIGNED_PARTS = [{f"model.{part}": False} for part in ("aligned", "directions", "change", "habit")]
 
 STUDIES: dict[str, list[Arm]] = {
     "main": [Arm(ALONE, "vslnet"), Arm(ALONE, "tan2d"), Arm()],
@@ -36,4 +37,5 @@ STUDIES: dict[str, list[Arm]] = {
         Arm(),
         *(Arm(changes, "robust") for changes in (PAPERS_METHOD, NO_GATE, ABSOLUTE, NO_POOLING, NO_CONSENSUS, {})),
     ],
+    "aligned": [Arm(changes, "aligned") for changes in (ALONE, NO_CAF, {"tca.probability": 0.0}, *_ALIGNED_PARTS, {})],
 }
