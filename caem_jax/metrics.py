@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Real
 
 from caem_jax.spans import span_iou
 
@@ -33,7 +33,7 @@ def conventions(inclusive: bool = False, clip: bool = True) -> dict[str, str]:
 def score_queries(
     predictions: Float[np.ndarray, "n k 2"],
     truths: Sequence[Sequence[tuple[float, float]]],
-    durations: Float[np.ndarray, " n"],
+    durations: Real[np.ndarray, " n"],
     *,
     inclusive: bool = False,
     clip: bool = True,

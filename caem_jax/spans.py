@@ -3,7 +3,7 @@
 from typing import Any, TypeVar
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Real
 
 AnyArray = TypeVar("AnyArray", bound=Any)
 
@@ -41,7 +41,7 @@ def suppress(
     return xp.concatenate(kept, axis=1) if kept else moments[:, :0]
 
 
-def in_seconds(top: Float[np.ndarray, "b k 3"], durations: Float[np.ndarray, " b"]) -> Float[np.ndarray, "b k 3"]:
+def in_seconds(top: Float[np.ndarray, "b k 3"], durations: Real[np.ndarray, " b"]) -> Float[np.ndarray, "b k 3"]:
     """Converts what `suppress` kept of spans that are fractions of the video."""
     ranked = top.astype(np.float64)
     # An untrained model can reverse every span. The whole video is then the honest answer.
@@ -53,7 +53,7 @@ def in_seconds(top: Float[np.ndarray, "b k 3"], durations: Float[np.ndarray, " b
 def rank_moments(
     fractions: Float[np.ndarray, "b c 2"],
     scores: Float[np.ndarray, "b c"],
-    durations: Float[np.ndarray, " b"],
+    durations: Real[np.ndarray, " b"],
     nms: float,
     top_k: int,
 ) -> Float[np.ndarray, "b k 3"]:

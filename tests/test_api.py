@@ -62,7 +62,7 @@ def test_a_grid_gives_each_combination_its_own_folder():
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
-        ("--seeds=0", "--study or --grid"),
+        ("--seeds=0", "--study, --grid or --folds"),
         ("--grid=train.epoch=1,2", "Did you mean"),
         ("--grid=seed=1,2", "--seeds"),
         ("--grid=x", "each key once"),

@@ -39,7 +39,7 @@ def videos():
 def both_placements(sampling, edits, pair):
     cuts = cut(edits, sampling, np.array([pair]), ROWS[[pair]])
     on_host = np.full((1, sampling.tokens, 2), np.nan, np.float32)
-    pool_cuts(cuts, sampling, videos().__getitem__, on_host)
+    pool_cuts(cuts, sampling, videos().__getitem__, list(on_host))
     store = DeviceStore(np.concatenate(videos()), np.cumsum(ROWS + 1) - (ROWS + 1), TextTable(None, None), sampling)
     return on_host[0], np.asarray(pool_on_device(store, cuts))[0]
 

@@ -147,7 +147,7 @@ def test_a_model_answers_new_queries_and_its_encoder_may_move(run, data, encoder
     other = {"data.text_encoder": write_encoder(tmp_path / "other", "clip", seed=1)}
     with pytest.raises(CaemError, match="has changed since training"):
         Grounder.load(run.folder, overrides=other).ground(rows, "red", 32)
-    with pytest.raises(CaemError, match="data.text_encoder"):
+    with pytest.raises(CaemError, match=r"data\.text_encoder"):
         caem_jax.train(caem_jax.load_config("custom:small,aligned", QUICK | data | other), run.folder)
 
 

@@ -21,15 +21,15 @@ def _only(edits: tca.Edits) -> Edit:
 
 
 def shift(moment: Moment, by: float) -> Edit:
-    return _only(tca.shifted(np.array([moment]), np.array([by])))
+    return _only(tca.shifted(np.array([moment], float), np.array([by], float)))
 
 
 def prepend(moment: Moment, other_event: Moment, length: float) -> Edit:
-    return _only(tca.prepended(np.array([moment]), np.array([other_event]), np.array([length])))
+    return _only(tca.prepended(np.array([moment], float), np.array([other_event], float), np.array([length], float)))
 
 
 def counterfactual(rule: str, moment: Moment, amount: float, other_event: Moment | None) -> Edit | None:
-    other = np.array([(np.nan, np.nan) if other_event is None else other_event])
+    other = np.array([(np.nan, np.nan) if other_event is None else other_event], float)
     kind = augmentation.RULES.get(rule, augmentation.Delay)
-    edits, applies = augmentation.counterfactuals(kind(), np.array([moment]), np.array([[amount]]), other)
+    edits, applies = augmentation.counterfactuals(kind(), np.array([moment], float), np.array([[amount]], float), other)
     return _only(edits) if applies[0] else None

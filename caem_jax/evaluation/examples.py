@@ -47,7 +47,7 @@ def tca_examples(batches: TrainBatches) -> list[dict[str, Any]]:
     early_and_short = (lengths > 0.15) & (lengths < LONG_EVENT) & (moments[:, 0] < 0.12)
     for row in (*np.flatnonzero(early_and_short)[:1], *np.flatnonzero(lengths >= LONG_EVENT)[:1]):
         query, moment = batches.queries[row], tuple(moments[row].tolist())
-        if edited := batches.edited(row, moment, 0.7, 0.5):
+        if edited := batches.edited(int(row), moment, 0.7, 0.5):
             tokens, count = batches.store.tokens(query.video)
             before, after = _main_components(tokens[:count], edited[0][: edited[1]])
             examples.append(

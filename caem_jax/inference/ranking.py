@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Real
 from ml_collections import ConfigDict
 
 from caem_jax.config.keys import Settings, key
@@ -35,7 +35,7 @@ class Ranking(Settings):
         return fuse(branches, self.weight, self.offsets)
 
     def in_seconds(
-        self, branches: Proposals, durations: Float[np.ndarray, " b"], top_k: int
+        self, branches: Proposals, durations: Real[np.ndarray, " b"], top_k: int
     ) -> Float[np.ndarray, "b k 3"]:
         """The best moments of proposals that are on the host."""
         spans, scores = map(np.asarray, self.fused(branches))

@@ -71,7 +71,7 @@ def pool(
     sampling: Sampling,
     pieces: Sequence[Piece] = WHOLE_VIDEO,
     stretch: float = 1.0,
-    borrowed: Sums | None = None,
+    borrowed: Float[np.ndarray, "other d"] | None = None,
 ) -> tuple[Float[np.ndarray, "t d"], int]:
     """The tokens of a video, or of an edit of it, and how many are not padding."""
     videos = (sums, np.zeros_like(sums[:2]) if borrowed is None else borrowed)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
+from ml_collections import ConfigDict
 
 from caem_jax.batch import AnyVideo, Batch, Labels, Text
 from caem_jax.models.backbone import Backbone, Proposals
@@ -94,14 +95,14 @@ class Counterfactual(nn.Module):
 
 
 def total_loss(
-    terms: Mapping[str, Float[Array, "..."]], weights: Mapping[str, float]
+    terms: Mapping[str, Float[Array, "..."]], weights: Mapping[str, float] | ConfigDict
 ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
     """The weighted sum, and the terms in it. A term of weight 0 is left out, so jit never computes it."""
     used = {name: term.sum() for name, term in terms.items() if weights[name]}
     return sum((weights[name] * term for name, term in used.items()), jnp.zeros(())), used
 
 
-def fuse(branches: Proposals, weight: float, offsets: str = "average") -> Proposals:
+def fuse(branches: Proposals, weight: float | Float[Array, ""], offsets: str = "average") -> Proposals:
     """(s + λ·s*) / (1 + λ), on NumPy or JAX arrays. Spans are averaged likewise, or stay the factual ones."""
     spans, scores = branches
     if len(scores) == 1:

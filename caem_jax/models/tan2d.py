@@ -101,14 +101,13 @@ class MapConvolution(nn.Module):
     """An unpadded convolution and ReLU, divided by the number of valid cells under the kernel."""
 
     width: int
-    gain: float = 1.0
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "b n n h"], valid: Bool[np.ndarray, "n n"]
+        self, x: Float[Array, "b n n h"], valid: Bool[np.ndarray, "n n"], gain: float = 1.0
     ) -> tuple[Float[Array, "b m m h"], Bool[np.ndarray, "m m"]]:
         seen = np.lib.stride_tricks.sliding_window_view(valid, (self.width, self.width)).sum(axis=(2, 3))
-        scale = np.where(seen > 0, self.gain / np.maximum(seen, 1), 0).astype(x.dtype)
+        scale = np.where(seen > 0, gain / np.maximum(seen, 1), 0).astype(x.dtype)
         x = nn.Conv(x.shape[-1], (self.width, self.width), padding="VALID", dtype=x.dtype, name="filter")(x)
         return nn.relu(x) * scale[None, ..., None], seen > 0
 
@@ -135,7 +134,7 @@ class Encoder(nn.Module):
         x, valid = jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0))), np.pad(valid, margin)
         gain = 2**0.5 * size.kernel**2 if size.keeps_scale else 1.0  # undoes the count of a whole kernel, and the ReLU
         for layer in range(size.layers):
-            x, valid = MapConvolution(size.kernel, gain, name=f"map_{layer}")(x, valid)
+            x, valid = MapConvolution(size.kernel, name=f"map_{layer}")(x, valid, gain)
         return Encoding(x[:, first, last], query)
 
 
