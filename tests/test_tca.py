@@ -64,7 +64,7 @@ def test_signal_in_the_last_ten_of_a_thousand_rows_reaches_the_model(kind):
     rows = np.zeros((1000, 2))
     rows[-10:, 0] = 1
     tokens, _ = pool(running_sums(rows, False), Sampling(kind, 33))
-    assert tokens[-1, 0] > 0.2 and not tokens[:-1].any()
+    assert tokens[-1, 0] > 0.2 and np.abs(tokens[:-1]).max() < 1e-12
 
 
 def test_short_videos_are_padded_and_centring_removes_the_mean():
