@@ -22,7 +22,8 @@ class StoredText(SentenceEncoder):
     def __init__(self, path: files.Path, queries: Sequence[Query], other: Callable[[], SentenceEncoder]) -> None:
         self._path, self._other = path, other
         self._store = stores.open_store(path, [TOKENS])
-        stored, self._names = set(self._store.names), {}
+        stored = set(self._store.names)
+        self._names: dict[str, str] = {}
         sentences: dict[str, str] = {}
         for query in queries:
             if sentences.setdefault(str(query.qid), query.sentence) != query.sentence:

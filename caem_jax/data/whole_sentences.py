@@ -78,7 +78,8 @@ class WholeSentences(Vocabulary):
         self.vectors = np.zeros((0, stored["rows"].shape[1]), np.float32)
 
     def _rows_of(self, sentences: Sequence[str], encoder: SentenceEncoder | None = None) -> list[Rows]:
-        new, fresh = sorted(set(sentences) - self._rows.keys(), key=lambda text: (len(text), text)), {}
+        new = sorted(set(sentences) - self._rows.keys(), key=lambda text: (len(text), text))
+        fresh: dict[str, Rows] = {}
         for first in tqdm(
             range(0, len(new), SENTENCES_AT_ONCE), "Encoding queries", delay=2, disable=None, leave=False
         ):

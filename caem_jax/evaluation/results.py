@@ -44,7 +44,8 @@ def evaluate_splits(
         if queries[0].windows:
             curve = (metrics.summarise(score_ranked(top, queries)) for top in others)
             curves[split] = dict(zip(map(str, grid), curve, strict=True))
-    summary = _summary(config, corpus, ranked) | {
+    summary = _summary(config, corpus, ranked)
+    summary |= {
         "lambda": weight if has_two_branches else None,
         "precision": describe_precision(evaluator.model.dtype, evaluator.model.backbone.precision),
     }
@@ -59,7 +60,8 @@ def evaluate_zero_shot(corpus: Corpus, splits: list[str], shift: float = 0.0) ->
     zero_shot.warn_of_different_spaces(corpus, directions)
     corpus = shifted(corpus, shift) if shift else corpus
     ranked = {split: zero_shot.rank_zero_shot(corpus, directions, corpus.splits[split]) for split in splits}
-    summary = _summary(corpus.config, corpus, ranked) | {"name": "zero-shot", "lambda": None, "shift": shift}
+    summary = _summary(corpus.config, corpus, ranked)
+    summary |= {"name": "zero-shot", "lambda": None, "shift": shift}
     seconds = LengthPrior.of(corpus.config).moment_seconds
     summary["notes"] += [
         f"Zero-shot assumes moments of about {seconds:g} s (model.moment_seconds).",

@@ -8,7 +8,8 @@ NO_MLM = {"loss.word": 0.0}
 NO_SCL = NO_CL | NO_MLM
 NO_RLM = {"model.offsets": False}
 NO_CAF = {"caf.enabled": False}
-ALONE = NO_CAF | {"tca.probability": 0.0}
+NO_TCA: dict[str, Any] = {"tca.probability": 0.0}
+ALONE = NO_CAF | NO_TCA
 NO_GATE = {"model.query_gate": False}
 ABSOLUTE = {"model.positions": "absolute"}
 NO_POOLING = {"model.pooled_cells": False}
@@ -23,7 +24,9 @@ class Arm(NamedTuple):
 
 
 _PHIS = [{"tca.probability": step / 10} for step in range(1, 10)]
-_ALIGNED_PARTS = [{f"model.{part}": False} for part in ("aligned", "directions", "change", "habit")]
+_ALIGNED_PARTS: list[dict[str, Any]] = [
+    {f"model.{part}": False} for part in ("aligned", "directions", "change", "habit")
+]
 
 STUDIES: dict[str, list[Arm]] = {
     "main": [Arm(ALONE, "vslnet"), Arm(ALONE, "tan2d"), Arm()],
@@ -37,5 +40,5 @@ STUDIES: dict[str, list[Arm]] = {
         Arm(),
         *(Arm(changes, "robust") for changes in (PAPERS_METHOD, NO_GATE, ABSOLUTE, NO_POOLING, NO_CONSENSUS, {})),
     ],
-    "aligned": [Arm(changes, "aligned") for changes in (ALONE, NO_CAF, {"tca.probability": 0.0}, *_ALIGNED_PARTS, {})],
+    "aligned": [Arm(changes, "aligned") for changes in (ALONE, NO_CAF, NO_TCA, *_ALIGNED_PARTS, {})],
 }

@@ -104,8 +104,8 @@ def require_shapes(config: ConfigDict, sizes: Sizes) -> None:
             )
         forward = Forward(outputs, jax.vmap(backbone.propose)(outputs), labels)
         for loss in (loss for loss in further if model.branches >= loss.least_branches):
-            shape, wanted = _shape(loss(forward)), (model.branches, _BATCH)
-            _demand(shape in ((), wanted), loss, f"it must return [v, b], here {wanted}, or one value, not {shape}")
+            given, wanted = _shape(loss(forward)), (model.branches, _BATCH)
+            _demand(given in ((), wanted), loss, f"it must return [v, b], here {wanted}, or one value, not {given}")
 
     jax.eval_shape(trace, batch)
 

@@ -81,7 +81,7 @@ def _scores(model: Grounder, whole: h5py.File, test: Sequence[Query]) -> tuple[m
     rate, text = extractor["rows_per_second"], load_text_encoder(extractor["model"], extractor["revision"])
     vectors = directions(text, [query.sentence for query in test], generic_vector(text))
     # Where a sentence is labelled twice in a video, either moment is a right answer.
-    windows = collections.defaultdict(list)
+    windows: dict[tuple[str, str], list[tuple[float, float]]] = collections.defaultdict(list)
     for query in test:
         windows[query.video, query.sentence] += query.windows
     best = np.empty((2, len(test), 1, 2))
