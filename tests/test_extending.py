@@ -120,6 +120,11 @@ def test_the_example_keeps_the_contract(mine):
     mine.test_my_backbone()
 
 
+@pytest.mark.slow
+def test_a_backbone_with_a_shortcut_for_cpus_keeps_the_contract():
+    caem_jax.check_backbone("release", {"data.center": False, "model.layers": 1})
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

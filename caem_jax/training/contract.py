@@ -124,10 +124,10 @@ def check_backbone(backbone: type[Backbone] | str, overrides: Mapping[str, Any] 
     config = loading.load_config("demo", {"model.backbone": backbone, **(overrides or {})})
     sizes = Sizes(feature_width=24, word_width=24, word_classes=8)
     require_shapes(config, sizes)
-    model, batches = build_model(config, sizes), _awkward_batches(config, sizes)
+    model, batch = build_model(config, sizes), _awkward_batches(config, sizes).batch(0)
     params = jax.jit(lambda: init_params(model, sizes, jax.random.key(0)))()
-    _require_learning(config, model, params, batches.batch(0))
-    _require_answers(model, params, batches, config["data.max_words"])
+    _require_learning(config, model, params, batch)
+    _require_answers(build_model(config, sizes, platform="any"), params, batch)
 
 
 def _require_learning(config: ConfigDict, model: Counterfactual, params: Params, batch: Batch) -> None:
@@ -148,19 +148,20 @@ def _require_learning(config: ConfigDict, model: Counterfactual, params: Params,
         _demand(learns, model.backbone, "no gradient reaches the encoder's weights")
 
 
-def _require_answers(model: Counterfactual, params: Params, batches: TrainBatches, max_words: int) -> None:
+def _require_answers(model: Counterfactual, params: Params, batch: Batch) -> None:
     @jax.jit
     def propose(video: Any, text: Any) -> Any:
         return model.apply({"params": params}, video, text, method="propose")
 
-    batch = batches.batch(0, size=min(12, max_words))
     video = jax.tree.map(lambda views: views[0], batch.video)
     text = batch.text._replace(masked=np.full((_BATCH, 1), -1, np.int32))
     whole = jax.device_get(propose(video, text))
     is_valid = np.isfinite(whole.spans).all() and ((whole.scores >= 0) & (whole.scores <= 1 + _TOLERANCE)).all()
     _demand(is_valid, model.backbone, "spans must be finite, and scores must lie from 0 to 1")
 
-    row, words = int(text.length.argmax()), int(text.length.max())
+    # The query with the most padding, but for that of the video of zeros, whose answer may ignore the query.
+    row = min(np.flatnonzero(video.tokens.any(axis=(1, 2))), key=lambda row: text.length[row])
+    words = int(text.length[row])
     video, text = jax.tree.map(lambda x: x[row : row + 1], (video, text))
     alone = propose(video, text._replace(vectors=text.vectors[:, :words], characters=text.characters[:, :words]))
     is_same = all(np.allclose(a[:, 0], b[:, row], atol=_TOLERANCE) for a, b in zip(alone, whole, strict=True))
