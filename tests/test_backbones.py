@@ -231,6 +231,7 @@ def test_2d_tans_map_is_a_maximum_over_clips():
         np.testing.assert_array_equal(pooled[first, last], clips[first : last + 1].max(axis=0, initial=0))
 
 
+@pytest.mark.slow
 def test_a_cpu_runs_the_cells_in_parts_with_the_same_result(monkeypatch):
     monkeypatch.setattr(cells, "_CACHED_VALUES", 1)
     saved = untrained_model("release", {"caf.enabled": False})

@@ -22,6 +22,7 @@ QUICK = {
 
 
 @pytest.mark.parametrize(("chance", "least", "most"), [(0.8, 80, 100), (0.0, 0, 20)], ids=["with", "without"])
+@pytest.mark.slow
 def test_only_tca_finds_late_moments(tmp_path, chance, least, most):
     splits = train_and_evaluate(tiny_config("", QUICK | {"tca.probability": chance}), tmp_path)["splits"]
     assert splits["test_iid"]["R@1,IoU=0.5"] >= 80

@@ -91,6 +91,7 @@ def test_each_ablation_has_its_row_in_the_paper(study):
     assert len(rows) == 5 and rows["CAEM"]["test_ood", "R@1,IoU=0.5"] == 54.42
 
 
+@pytest.mark.slow
 def test_a_sweep_runs_one_index_and_skips_what_is_finished(caem, tiny_run, tmp_path):
     shutil.copytree(tiny_run, tmp_path / "demo" / "full" / "seed_0")
     command = ["sweep", "--config=demo", *flags(TINY), "--study=lambda", "--seeds=0", f"--workdir={tmp_path}"]
@@ -206,7 +207,7 @@ def test_a_report_needs_none_of_a_users_classes_and_survives_cut_examples(caem, 
 
     def more_scores(metrics):
         metrics["splits"]["test_ood (unseen)"] = metrics["splits"]["test_ood"]
-        metrics["baselines"]["zero-shot"] = {"splits": {"test_ood": metrics["splits"]["test_ood"]}}
+        metrics["zero_shot"] = metrics["splits"]
 
     for run in (runs := [copy_run(), copy_run(seed=1)]):
         edit(run / "config.json", own_parts), edit(run / "metrics.json", more_scores)

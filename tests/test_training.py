@@ -107,6 +107,7 @@ def test_another_seed_differs_and_the_checkpoint_is_chosen_on_val(caem, tiny_run
     assert second["splits"]["test_ood"] == pytest.approx(metrics["splits"]["test_ood"])
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_the_run_resumes_exactly(tiny_run, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         calls = []
@@ -134,6 +135,7 @@ def cut_every_file(checkpoint):
 
 
 @pytest.mark.parametrize("damage", [flip_a_bit, cut_every_file])
+@pytest.mark.slow
 def test_a_damaged_newest_checkpoint_falls_back(caem, tiny_run, unfinished, damage):
     damage(unfinished / "checkpoints" / "12")
     assert "step 12 is damaged" in caem(*train_flags(unfinished)).err
@@ -179,6 +181,7 @@ def test_a_users_own_files_train_with_no_code(caem, tmp_path):
     assert "the content of data.annotations" in caem(*command, status=2).err
 
 
+@pytest.mark.slow
 def test_benchmark(caem):
     result = json.loads(caem("benchmark", "--config=charades_cd:small", *flags(TINY), "--repeats=1", "--json").out)
     measured = (

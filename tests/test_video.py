@@ -117,6 +117,7 @@ def test_extract_names_a_broken_file_goes_on_and_resumes(caem, encoder, write, t
     assert "another extractor" in caem(*command, "--fps=2", status=2).err
 
 
+@pytest.mark.slow
 def test_videos_and_a_csv_are_all_that_training_needs(caem, encoder, write, tmp_path):
     videos = [write_video(tmp_path / "videos" / f"{n}.mp4", np.arange(40 + n) / 10) for n in range(4)]
     caem("extract", f"--videos={videos[0].parent}", f"--output={tmp_path / 'f.h5'}", f"--encoder={encoder}")
