@@ -31,6 +31,13 @@ def test_a_video_that_matches_throughout_beats_a_weak_bump():
     assert [span.video for span in rank([weak_bump, all_good], QUERY, 1.0, 2, per_video=1)] == [1, 0]
 
 
+def test_the_best_span_is_the_same_in_a_shorter_list():
+    curve = np.zeros(120)
+    curve[8:16], curve[90:94] = 0.1, 0.15  # The scan's chunks of four rows cut the better event in half.
+    best = [rank([video(curve)], QUERY, 1.0, count, per_video=count)[0] for count in (1, 3)]
+    assert best[0] == best[1] and (best[0].start, best[0].end) == (90, 94)
+
+
 def test_one_video_does_not_fill_the_list():
     videos = [video(np.full(600, 0.1))] + [video(np.zeros(20))] * 9
     for top_k, share in ((3, 1), (10, 3)):

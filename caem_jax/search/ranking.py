@@ -122,7 +122,9 @@ def rank(
     found = []
     for number in chosen:
         chunks = np.argsort(-coarse[number], kind="stable")[: np.count_nonzero(coarse[number] >= floor)].tolist()
-        found += [Span(number, *span) for span in _spans_in(videos[number], chunks, direction, rate, per_video, length)]
+        # The scan is coarse, so a video's best span may lie at its second or third place.
+        spans = _spans_in(videos[number], chunks, direction, rate, max(per_video, _MOST_PER_VIDEO), length)
+        found += [Span(number, *span) for span in spans[:per_video]]
     return sorted(found, key=lambda span: -span.score)[:top_k]
 
 
