@@ -71,6 +71,8 @@ def test_predict_takes_one_query_or_a_file_and_plots(caem, grounder, folder, wri
     output = caem(*command, f"--queries={queries}", "--video_id=a", f"--plot={tmp_path / 'p.png'}")
     assert json.loads(output.out)[0]["moments"][0] == pytest.approx(expected[0], abs=1e-4) and "no vector" in output.err
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+    caem(*command, "--query=w1 caf\udce9", "--video_id=a", f"--plot={tmp_path / 'latin.png'}")  # a Latin-1 terminal
+    assert (tmp_path / "latin.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_wrong_features_are_refused(caem, folder, tmp_path):
