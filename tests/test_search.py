@@ -101,6 +101,14 @@ def test_a_strangers_file_is_replaced_only_when_asked(name, search, write, tmp_p
     search("red", flag, "--top_k=1")
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.vtt"])
+@pytest.mark.parametrize(("old", "new"), [(b"11.000", b"11.500"), (b"red", b"rose")])
+def test_results_that_someone_has_corrected_are_theirs(name, old, new, search, tmp_path):
+    search("red", flag := f"--output={(path := tmp_path / name)}")
+    path.write_bytes(mine := path.read_bytes().replace(old, new, 1))
+    assert "--overwrite" in search("red", flag, status=2).err and path.read_bytes() == mine
+
+
 def test_an_input_is_never_an_output(search, videos, write, tmp_path):
     queries = write("q.csv", "query\nred\n")
     assert "an input of" in search(f"--queries={queries}", f"--output={queries}", "--overwrite", status=2).err

@@ -76,7 +76,7 @@ def run(args: Arguments) -> None:
         results.write_results(flags.output, answers)
     if flags.clips:
         written = clips.write_clips(library, answers, files.absolute(flags.clips))
-        logger.info("Wrote %d clips to %s.", written, flags.clips)
+        logger.info("Wrote %d clip%s to %s.", written, "s" * (written != 1), flags.clips)
     listed = [{"query": query, "moments": [_as_json(match) for match in answers[query]]} for query in queries]
     args.show(listed if flags.queries else listed[0]["moments"], lambda _: _describe(answers))
 

@@ -173,7 +173,7 @@ def _caveats(annotations: Annotations) -> list[str]:
     if unknown := sorted({query.video for query in annotations.queries if math.isnan(query.duration)}):
         notes.append(
             f"No duration is known for {some_of(unknown, 3)}, so ends are not clipped and dR is left out. "
-            "Give --durations."
+            "Give --durations, or name their column with duration=NAME in --fields."
         )
     if len(splits := sorted({query.split for query in annotations.queries})) > 1:
         notes.append(f"The splits {some_of(splits)} are scored together. Choose one with --split.")
@@ -196,6 +196,10 @@ def _score_rows(columns: dict[str, dict[str, Any]]) -> list[list[str]]:
 
 def _account_lines(account: dict[str, Any]) -> list[str]:
     lines = ["{predictions}: matched by {matched_by}; {missing:,} missing, {unused:,} unused".format(**account)]
+    if account["unused"]:
+        lines.append(
+            "  Predictions for other videos or sentences cost nothing: a query is scored within its own video."
+        )
     if any(account["ties"].values()):
         ties = ", ".join(f"{count:,} at {threshold}" for threshold, count in account["ties"].items())
         lines.append(f"  Best spans whose IoU ties with a threshold: {ties}")

@@ -233,7 +233,10 @@ class VideoIds:
         for index, within in searches:
             found = sorted({name for form in forms for name in index.get((*within, form), ())})
             if len(found) > 1:
-                raise CaemError(f"{self._source}: the video {video!r} could be {some_of(found)}. Rename or remove one.")
+                raise CaemError(
+                    f"{self._source}: the video {video!r} could be {some_of(found)}. "
+                    "Give one of those names in full, or rename one."
+                )
             if found:
                 return found[0]
         return None

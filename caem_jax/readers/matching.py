@@ -160,7 +160,8 @@ class _Matcher:
             raise self._refuse(
                 predictions[0],
                 f"{len(predictions):,} predictions cannot be told apart among {len(queries):,} queries of "
-                f"{self._annotations.path}. Give every query one prediction, or give both files ids.",
+                f"{self._annotations.path}. Give every query one prediction with its exact sentence, "
+                "or give both files ids.",
             )
         sentences = {_plain(query.sentence) for query in queries}
         for query, prediction in zip(queries, predictions, strict=True):

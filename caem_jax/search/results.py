@@ -15,19 +15,28 @@ from caem_jax.search.library import Match
 from caem_jax.storage.outputs import Kind
 
 Answers = Mapping[str, Sequence[Match]]
-_COLUMNS = ["video", "start", "end", "query", "score"]
+_COLUMNS = ["video", "start", "end", "query", "score", "checksum"]
 _OPENING = f"WEBVTT\n\nNOTE {CAUTION}"
+_CLOSING = "\n\nNOTE checksum "
+
+
+def _with_checksum(rows: Sequence[list[str]]) -> list[list[str]]:
+    """People correct results into labels, and the checksum in the first row tells such a file from ours."""
+    return [_COLUMNS, *([*row, "" if place else files.digest(rows)] for place, row in enumerate(rows))]
 
 
 def _is_table(path: files.Path) -> bool:
-    """Results in which someone has since mended or added a label are theirs, and have other decimals."""
-    header, *rows = csv.reader(io.StringIO(path.read_text()))
-    numbers = (f"{start} {end} {score}" for _, start, end, _, score in rows)
-    return header == _COLUMNS and all(re.fullmatch(r"(\d+\.\d{3} ){2}\d\.\d{4}", row) for row in numbers)
+    table = list(csv.reader(io.StringIO(path.read_bytes().decode(), newline="")))
+    return table == _with_checksum([row[:-1] for row in table[1:]])
+
+
+def _is_cues(path: files.Path) -> bool:
+    cues, _, checksum = path.read_text().rpartition(_CLOSING)
+    return checksum.strip() == files.digest(cues)
 
 
 TABLE = Kind("a table of results", _is_table)
-CUES = Kind("a file of results", lambda path: path.read_text().startswith(_OPENING))
+CUES = Kind("a file of results", _is_cues)
 
 
 def clock(seconds: float, decimals: int = 1) -> str:
@@ -48,13 +57,13 @@ def write_results(path: files.PathLike, answers: Answers) -> None:
 
 def as_csv(answers: Answers) -> str:
     """The columns are those of a file of labels, with the score beside them."""
-    table = csv.writer(text := io.StringIO())
-    table.writerow(_COLUMNS)
+    rows = []
     for query, matches in answers.items():
         for match in matches:
             # A spreadsheet would run a cell that starts like a formula.
             video, words = re.sub(r"^(?=[=+\-@\s])", "./", match.video), guarded(query.strip())
-            table.writerow([video, f"{match.start:.3f}", f"{match.end:.3f}", words, f"{match.score:.4f}"])
+            rows.append([video, f"{match.start:.3f}", f"{match.end:.3f}", words, f"{match.score:.4f}"])
+    csv.writer(text := io.StringIO()).writerows(_with_checksum(rows))
     return text.getvalue()
 
 
@@ -66,4 +75,5 @@ def as_webvtt(answers: Answers) -> str:
         times = " --> ".join(clock(time, 3).zfill(12) for time in (match.start, match.end))
         lines = (html.escape(" ".join(line.split()), False) for line in (query, f"{match.video}, {match.score:.2f}"))
         blocks.append("\n".join([times, *lines]))
-    return "\n\n".join(blocks) + "\n"
+    cues = "\n\n".join(blocks)
+    return f"{cues}{_CLOSING}{files.digest(cues)}\n"

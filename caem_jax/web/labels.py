@@ -174,8 +174,8 @@ class LabelFile:
     def _row(self, sheet: Sheet, name: str) -> Row:
         if name not in sheet.rows:
             raise Conflict(
-                f"This label is no longer in {self.path.name} as it was. It was changed or deleted in another tab or "
-                "program, so nothing was saved. Look at the labels again."
+                f"This label is no longer in {self.path.name} as it was. It has since been changed or deleted, "
+                "perhaps in another tab or program, so nothing was saved. Look at the labels again."
             )
         return sheet.rows[name]
 
