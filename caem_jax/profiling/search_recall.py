@@ -81,6 +81,8 @@ def main() -> None:
     generic = generic_vector(encoder)
     for path in args.annotations:
         queries = [query for query in read_annotations(path).queries if query.video in rows]
+        if not queries:
+            parser.error(f"No query of {path} is on these videos. Leave that file out.")
         sentences = encoder.sentence_vectors([query.sentence for query in queries])
         methods = {
             "best frame": best_frames(videos, sentences, args.fps),
