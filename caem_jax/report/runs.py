@@ -37,6 +37,8 @@ _SWITCHES = {
 
 def parts_off(config: ConfigDict) -> list[str]:
     flat = flatten(config.to_dict())
+    if flat["model.backbone"] == "curves":
+        flat.pop("loss.word", None)  # It has no such loss to turn off.
     return [name for key, name in _SWITCHES.items() if not flat.get(key, True)]
 
 
