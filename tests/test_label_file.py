@@ -121,7 +121,7 @@ def test_edits_in_a_spreadsheet_are_kept_and_a_stale_edit_is_refused(write):
     path.write_text("video,start,end,query,note\nb.mp4,3.00,4,y,checked\na.mp4,1,2.5,x,\n")
     file.change(second, Label("b.mp4", 3, 5, "y"))
     for stale in (lambda: file.change(first, Label("a.mp4", 0, 2, "x")), lambda: file.delete(first)):
-        with pytest.raises(CaemError, match="changed or deleted in another tab"):
+        with pytest.raises(CaemError, match="changed or deleted, perhaps in another tab"):
             stale()
     assert path.read_text() == "video,start,end,query,note\nb.mp4,3.00,5,y,checked\na.mp4,1,2.5,x,\n"
 
