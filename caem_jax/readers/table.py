@@ -24,6 +24,11 @@ def guarded(cell: str) -> str:
     return "'" + cell if _FORMULA.match(cell) else cell
 
 
+def guarded_path(cell: str) -> str:
+    """As `guarded`, for a relative path, which still names the same file after "./"."""
+    return re.sub(r"^(?=[=+\-@\s])", "./", cell)
+
+
 def unguarded(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 

@@ -4,12 +4,11 @@ import csv
 import html
 import io
 import os
-import re
 from collections.abc import Mapping, Sequence
 
 from caem_jax import files
 from caem_jax.errors import CaemError
-from caem_jax.readers.table import guarded
+from caem_jax.readers.table import guarded, guarded_path
 from caem_jax.search import CAUTION
 from caem_jax.search.library import Match
 from caem_jax.storage.outputs import Kind
@@ -56,12 +55,11 @@ def write_results(path: files.PathLike, answers: Answers) -> None:
 
 
 def as_csv(answers: Answers) -> str:
-    """The columns are those of a file of labels, with the score beside them."""
+    """The columns are those of a file of labels, with the score and a checksum beside them."""
     rows = []
     for query, matches in answers.items():
         for match in matches:
-            # A spreadsheet would run a cell that starts like a formula.
-            video, words = re.sub(r"^(?=[=+\-@\s])", "./", match.video), guarded(query.strip())
+            video, words = guarded_path(match.video), guarded(query.strip())
             rows.append([video, f"{match.start:.3f}", f"{match.end:.3f}", words, f"{match.score:.4f}"])
     csv.writer(text := io.StringIO()).writerows(_with_checksum(rows))
     return text.getvalue()

@@ -109,7 +109,7 @@ class Sheet:
     def cells_of(self, label: Label) -> Cells:
         """A spreadsheet would run a cell that starts like a formula, so such a cell gets a harmless start."""
         values = {
-            "video": re.sub(r"^(?=[=+\-@\s])", "./", label.video),
+            "video": table.guarded_path(label.video),
             "query": table.guarded(label.query),
             "start": self._time(label.start, "start"),
             "end": self._time(label.end, "end"),
