@@ -4,17 +4,14 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
-
-import jsonpath_rfc9535 as jsonpath
-from jsonpath_rfc9535.selectors import NameSelector
 
 from caem_jax.errors import CaemError, quoted
 from caem_jax.readers import fields
 from caem_jax.readers.documents import Document
+from caem_jax.readers.json_paths import JsonPath, Node, compile_path, holders
 
-Node = jsonpath.JSONPathNode
 Values = dict[str, Any]
 Spell = Callable[[tuple[str, ...]], Mapping[str, str]]
 
@@ -61,14 +58,6 @@ def parse_fields(text: str, roles: Sequence[str] | None = None) -> dict[str, str
     return paths
 
 
-@functools.lru_cache(maxsize=256)
-def _compiled(path: str) -> jsonpath.JSONPathQuery | None:
-    try:
-        return jsonpath.compile(path if path.startswith("$") else "$" + path if path[0] in "[." else "$." + path)
-    except (jsonpath.JSONPathError, RecursionError):
-        return None  # It may still be a column's name, such as "Begin Time - msec".
-
-
 def _within(value: Any, path: str) -> Any:
     if isinstance(value, dict) and path in value:
         return value[path]
@@ -76,26 +65,11 @@ def _within(value: Any, path: str) -> Any:
         path.isidentifier()
         or path[0] in "@^"
         or not isinstance(value, dict | list)
-        or (query := _compiled(path)) is None
+        or (query := compile_path(path)) is None
     ):
         return _ABSENT
-    found = [node.value for node in _find(query, value)]
-    return _ABSENT if not found else found[0] if query.singular_query() else found
-
-
-def _find(query: jsonpath.JSONPathQuery, value: Any) -> Iterator[Node]:
-    try:
-        yield from query.finditer(value)
-    except jsonpath.JSONPathError as error:
-        raise CaemError(f"The path {query} cannot be followed ({error}). Write it out in full.") from None
-
-
-def _around(node: Node) -> Iterator[dict[str, Any]]:
-    """The objects that hold a row, nearest first."""
-    while node.parent is not None:
-        node = node.parent
-        if isinstance(node.value, dict):
-            yield node.value
+    found = [node.value for node in query.find(value)]
+    return _ABSENT if not found else found[0] if query.is_singular else found
 
 
 class Selection:
@@ -110,27 +84,23 @@ class Selection:
         is_one_row = isinstance(root, dict) and not all(isinstance(value, dict | list) for value in root.values())
         self.rows = self._rows_query(self.paths.pop("rows", "$" if is_one_row else "*") or "$")
         self._replaced |= {other for role in self.paths for other in _REPLACES.get(role, ())} | set(self.paths)
-        self._open_places = [
-            -back
-            for back, segment in enumerate(reversed(self.rows.segments), 1)
-            if len(segment.selectors) > 1 or not isinstance(segment.selectors[0], NameSelector)
-        ]
+        self._open_places = [-back for back, is_name in enumerate(reversed(self.rows.is_name), 1) if not is_name]
         self._taken = set(self.paths.values())
 
-    def _rows_query(self, path: str) -> jsonpath.JSONPathQuery:
+    def _rows_query(self, path: str) -> JsonPath:
         root = self.document.root
         if isinstance(root, dict) and path in root:
             path = f"[{path!r}]"
         elif isinstance(root, list) and (path[0].isalpha() or path.startswith("['")):
             path = f"[*]{path}" if path[0] == "[" else f"[*].{path}"
-        if (query := _compiled(path)) is None:
+        if (query := compile_path(path)) is None:
             raise CaemError(f"rows={path} is not a JSONPath. Write one such as rows=data.items[*].")
-        if "rows" in self.given and query.segments and isinstance(query.segments[-1].selectors[0], NameSelector):
-            held = next((node.value for node in _find(query, root)), None)
+        if "rows" in self.given and query.is_name and query.is_name[-1]:
+            held = next((node.value for node in query.find(root)), None)
             if isinstance(held, list) or (
                 isinstance(held, dict) and all(isinstance(item, dict | list) for item in held.values())
             ):
-                return jsonpath.compile(f"{query}[*]")  # The path names the list, not its items.
+                return JsonPath(f"{query}[*]")  # The path names the list, not its items.
         return query
 
     def key(self, node: Node) -> str | None:
@@ -162,7 +132,7 @@ class Selection:
         if "+" in path.strip("+"):
             parts = [self.lookup(node, part, inherit) for part in path.split("+") if part]
             return _ABSENT if _ABSENT in parts else "_".join(map(str, parts))
-        for holder in _around(node) if inherit or path.startswith("^") else ():
+        for holder in holders(self.document.root, node) if inherit or path.startswith("^") else ():
             if (value := _within(holder, path.removeprefix("^") or "^")) is not _ABSENT:
                 return value
         return _ABSENT
@@ -173,7 +143,7 @@ class Selection:
         names = {role: name for role, name in spelt.items() if role not in self._replaced and name not in self._taken}
         values = {role: row[name] for role, name in names.items()}
         is_flat = "video" in values or self.paths.get("video") in row
-        for holder in _around(node):
+        for holder in holders(self.document.root, node):
             if len(holder) > 100:
                 continue  # Its keys are ids, not names.
             outer = self._spell(tuple(holder))
@@ -203,7 +173,7 @@ class Selection:
 
     def records(self) -> list[Record]:
         records = []
-        for node in _find(self.rows, self.document.root):
+        for node in self.rows.find(self.document.root):
             if (record := self.record(node)) is None:
                 raise CaemError(
                     f"{self.document.path}, {self.place(node)}: unlike the other rows, this one is not laid out as "
@@ -213,8 +183,8 @@ class Selection:
         return records
 
     def fits(self, complete: Callable[[Values], bool], sample: int) -> bool:
-        for node in itertools.islice(_find(self.rows, self.document.root), sample):
-            if node.parent is None and isinstance(node.value, list):
+        for node in itertools.islice(self.rows.find(self.document.root), sample):
+            if not node.location and isinstance(node.value, list):
                 continue  # The whole list is no row.
             marked = all(self.lookup(node, mark) is not _ABSENT for mark in self.layout.marks)
             if marked and (record := self.record(node)) and complete(record.values):
