@@ -90,16 +90,24 @@ class TextTower(SentenceEncoder):
         return 0
 
     def _token_ids(self, sentence: str) -> list[int]:
-        return self._tokenizer.encode(as_utf8(sentence), padding=None, truncation=None).ids
+        return self._tokenizer.encode(as_utf8(sentence)).ids
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
+        """It neither pads nor cuts. transformers holds the library below version 1, so both of its APIs serve."""
         tokenizers = import_extra("tokenizers", "video", "Encoding text")
         path = self._pretrained.file("tokenizer.json")
         try:
-            return tokenizers.Tokenizer.from_file(path).compile()
-        except ValueError as error:
+            tokenizer = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # Before version 1, it raises nothing more specific.
             raise CaemError(f"{path} is no tokenizer ({error}). Download it again.") from error
+        if tokenizers.__version__.startswith("0."):
+            tokenizer.no_padding()
+            tokenizer.no_truncation()
+            return tokenizer
+        tokenizer.padding = None
+        tokenizer.truncation = None
+        return tokenizer.compile()
 
 
 def as_utf8(text: str) -> str:

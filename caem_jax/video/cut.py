@@ -109,10 +109,10 @@ class _Picture:
             return
         if not self.has_begun:
             self._begin(self._shown)
-        frame, stream = self._shown, self._stream
+        frame, codec = self._shown, self._stream.codec_context
         if not self._source.is_upright(frame):
             frame = self._av.VideoFrame.from_image(self._source.upright(frame))
-        frame = frame.reformat(stream.width, stream.height, "yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
+        frame = frame.reformat(codec.width, codec.height, "yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
         frame.pts, frame.time_base, frame.pict_type = self._written, _TICK, self._av.video.frame.PictureType.NONE
         self._lengths[self._written], self._written = until - self._written, until
         self._mux(frame)

@@ -33,8 +33,10 @@ def open_video(path: files.PathLike) -> Iterator["Source"]:
         with _decoding(place):
             # As a file object, so that a name is never taken for a URL or a pattern.
             file = stack.enter_context(place.open("rb"))
-            options = {"protocol_whitelist": "none"}
-            source = Source(place, stack.enter_context(av.open(file, options=options, metadata_errors="replace")))
+            # Before version 19, which needs Python 3.12, PyAV refuses a file whose tags are not UTF-8.
+            lenient = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+            container = stack.enter_context(av.open(file, options={"protocol_whitelist": "none"}, **lenient))
+            source = Source(place, container)
         yield source
 
 
