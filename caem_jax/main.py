@@ -4,11 +4,12 @@ import importlib
 import io
 import logging
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
 
-from caem_jax.commands import COMMANDS, arguments, process
+from caem_jax.commands import COMMANDS
 from caem_jax.errors import CaemError, Stopped, Terminated
 from caem_jax.version import __version__
 
@@ -30,6 +31,8 @@ def _overview() -> str:
 
 
 def _dispatch(argv: list[str]) -> None:
+    from caem_jax.commands import arguments
+
     if not argv or argv[0] in ("-h", "--help", "help"):
         print(_overview())
         return
@@ -50,10 +53,12 @@ def _dispatch(argv: list[str]) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
+    from caem_jax.commands import process
+
     words = list(sys.argv[1:] if argv is None else argv)
     with process.messages_to_stderr(verbose="--verbose" in words):
         try:
-            with process.sigterm_unwinds():
+            with process.signals_unwind():
                 _dispatch(words)
         except CaemError as error:
             logger.error("%s", error)
@@ -79,6 +84,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run() -> None:
+    # Outside a command there is nothing to unwind, so Ctrl-C ends the process as it does any other.
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    from caem_jax.commands import process
+
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A narrow locale must not lose a result.
     try:

@@ -5,9 +5,10 @@ import fractions
 import av
 import numpy as np
 from safetensors.numpy import load_file, save_file
-from tiny_encoders import WIDTH, write_encoder
+from tiny_encoders import write_encoder
 
 from caem_jax.encoders.loading import load_frame_encoder, load_text_encoder
+from caem_jax.profiling.made_up_encoders import WIDTH
 from caem_jax.search.queries import directions, generic_vector
 from caem_jax.video.decode import FrameReader
 
@@ -24,8 +25,9 @@ def write_scenes(path, scenes, *, codec="libx264", sound=None, delay=0, offset=0
     colours = [colour for colour, seconds in scenes for _ in range(round(seconds * RATE))]
     with av.open(str(path), "w") as container:
         picture = container.add_stream(codec, rate=RATE, options={"g": "25", "sc_threshold": "1000000000"})
-        picture.width, picture.height, picture.bit_rate = *size, 10**6
-        picture.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        settings = picture.codec_context
+        settings.width, settings.height, settings.bit_rate = *size, 10**6
+        settings.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         audio = container.add_stream(sound, rate=SAMPLE_RATE, layout="mono") if sound else None
         if prepare:
             prepare(container, picture)

@@ -2,14 +2,17 @@ import dataclasses
 import functools
 import hashlib
 import http.server
+import subprocess
 import threading
 import zipfile
 
+import h5py
+import numpy as np
 import pytest
-from helpers import own_data
+from helpers import flags, own_data, random_rows
 
 from caem_jax import files
-from caem_jax.data import benchmarks
+from caem_jax.data import benchmarks, clip_subset
 from caem_jax.data.download import Remote, fetch
 from caem_jax.errors import CaemError
 
@@ -44,6 +47,7 @@ def test_annotations_and_glove_download_once(caem, server, write, tmp_path, monk
         and "github.com/microsoft/VideoX" in message
         and str(manual) in message
     )
+    assert "--config=charades_cd:small,aligned,clip" in message and "--config=demo" in message
     assert not (tmp_path / "data").exists()
 
     write(manual / "sub_activitynet_v1-3.c3d.hdf5", own["data.features"].read_bytes())
@@ -71,3 +75,61 @@ def test_a_bad_download_is_not_kept(server, write, tmp_path, name, content, sha2
     with pytest.raises(CaemError, match=f"{name}.*{message}"):
         fetch(Remote(f"{server}/{name}", sha256), files.Path(tmp_path / "got"), "key")
     assert not [path for path in (tmp_path / "got").iterdir() if path.suffix != ".lock"]
+
+
+@pytest.fixture
+def published(server, tmp_path, monkeypatch):
+    """The archive that GitHub would make of a repository with the CLIP subset's layout, and made-up rows."""
+    repository = tmp_path / "repository"
+    (repository / clip_subset.FOLDER).mkdir(parents=True)
+    (repository / "README.md").write_text("Another file.")
+    for number in range(10):
+        path = repository / clip_subset.FOLDER / f"v{number}__ViT-B_32__fps_1.npz"
+        np.savez(path, frame_timestamps=np.arange(10.0), image_embeddings=random_rows(10, 6, number))
+
+    def git(*words):
+        return subprocess.run(["git", "-C", repository, *words], capture_output=True, check=True).stdout
+
+    git("init")
+    git("add", ".")
+    tree = git("write-tree").decode().strip()
+    archive = tmp_path / "served" / "archive" / f"{clip_subset.COMMIT}.tar.gz"
+    archive.parent.mkdir(parents=True)
+    archive.write_bytes(git("archive", "--format=tar.gz", f"--prefix=name-{clip_subset.COMMIT}/", tree))
+    monkeypatch.setattr(clip_subset, "REPOSITORY", server)
+    monkeypatch.setattr(clip_subset, "GIT_TREE", git("rev-parse", f"{tree}:{clip_subset.FOLDER}").decode().strip())
+    return archive
+
+
+@pytest.fixture
+def check_clip_subset(caem, tmp_path):
+    own = own_data(tmp_path / "own") | {"data.features": "", "data.text_encoder": ""}
+    return functools.partial(caem, "check", "--config=charades_cd:small,clip", *flags(own))
+
+
+def test_the_clip_subset_says_what_it_is_and_downloads_once(published, check_clip_subset, tmp_path):
+    first_line = check_clip_subset().err.splitlines()[0]
+    assert "CLIP subset" in first_line and "79 MB" in first_line and "no licence" in first_line
+    with h5py.File(tmp_path / "data" / "downloads" / clip_subset.NAME) as features:
+        assert len(features) == 10
+        np.testing.assert_array_equal(features["v3"], random_rows(10, 6, 3))
+    published.unlink()
+    assert "Fetching" not in check_clip_subset().err
+
+
+@pytest.mark.parametrize("fault", ["cut short", "garbled", "other files"])
+def test_a_broken_clip_subset_is_never_used_and_starts_again(published, check_clip_subset, tmp_path, fault):
+    whole = published.read_bytes()
+    with pytest.MonkeyPatch.context() as patch:
+        if fault == "other files":
+            patch.setattr(clip_subset, "GIT_TREE", "0" * 40)
+        else:
+            published.write_bytes(whole[:2000] + (b"" if fault == "cut short" else b"?" * 50 + whole[2050:]))
+        assert "is damaged" in check_clip_subset(status=2).err
+    assert not files.visible_files(tmp_path / "data" / "downloads")
+    published.write_bytes(whole)
+    assert "6 wide" in check_clip_subset().out
+
+
+def test_the_clip_subset_is_of_charades_alone(caem):
+    assert "charades_cd:small,clip" in caem("--config=anet_cd:clip", status=2).err

@@ -43,7 +43,9 @@ def test_published_towers_give_the_values_recorded_from_transformers(model):
     try:
         load_text_encoder(model)
     except CaemError as error:
-        pytest.skip(f"the model cannot be had here: {error}")
+        if not str(error).startswith("Could not download"):
+            raise
+        pytest.skip(f"the hub cannot be reached: {error}")
     assert_matches(model, RECORDED["real"]["sentences"], RECORDED["real"][model])
 
 

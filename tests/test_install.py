@@ -1,4 +1,7 @@
-"""The package as users install it, far from the checkout. The tests share one environment."""
+"""The package as users install it: far from the checkout, and with no constraints. The tests share one environment.
+
+CAEM_TEST_PYTHON names its interpreter.
+"""
 
 import json
 import os
@@ -20,8 +23,9 @@ class Home:
     def __init__(self, folder):
         self.folder, self.program = folder, folder / "env" / "bin" / "caem"
         self.environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        self.environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # Any release of XLA knows this one.
         self.uv("build", "--wheel", "--python", sys.executable, "--out-dir=dist", ROOT)
-        self.uv("venv", "--python", sys.executable, "env")
+        self.uv("venv", "--python", os.environ.get("CAEM_TEST_PYTHON") or sys.executable, "env")
         (self.wheel,) = folder.glob("dist/*.whl")
         self.install(self.wheel)
 
@@ -34,9 +38,7 @@ class Home:
         return self.run(sys.executable, "-m", "uv", *words)
 
     def install(self, *what):
-        self.uv(
-            "pip", "install", "--python=env", "--compile-bytecode", "--constraint", ROOT / "requirements.txt", *what
-        )
+        self.uv("pip", "install", "--python=env", "--compile-bytecode", *what)
 
     def caem(self, *words, status=0):
         return self.run(self.program, *words, status=status)
@@ -66,6 +68,13 @@ def without_extras(home):
 def test_the_wheel_runs_the_main_job_and_names_the_extras_that_it_lacks(without_extras):
     home = without_extras
     assert "Answer:" in home.caem("--config=demo", *flags(TINY)).stdout
+    run, split = "runs/demo", "test_ood.jsonl"
+    scored = home.caem(
+        "score", f"--annotations={run}/truth/{split}", f"--predictions={run}/predictions/{split}", "--json"
+    )
+    evaluated = json.loads(home.caem("evaluate", f"--model={run}", "--json").stdout)["splits"]["test_ood"]
+    assert json.loads(scored.stdout)["mIoU"] == pytest.approx(evaluated["mIoU"], abs=0.01)
+    home.caem("export", f"--model={run}", "--format=stablehlo", "--output=demo.stablehlo")
     assert "sub_activitynet_v1-3.c3d.hdf5" in home.caem("--config=anet_cd:small", status=2).stderr
     (home.folder / "empty").mkdir()
     (home.folder / "empty" / "a.mp4").touch()
@@ -109,12 +118,16 @@ def test_search_gives_playable_clips_and_serve_its_page(home, origin, tmp_path):
     from caem_jax.video.decode import FrameReader
 
     url = home.wheel.as_uri() if origin == "wheel" else home.git_url()
-    home.install("--reinstall-package=caem-jax", f"caem-jax[web] @ {url}")
+    home.install(
+        "--reinstall-package=caem-jax", f"caem-jax[web] @ {url}", *(["transformers>=5"] if origin == "git" else [])
+    )
     videos, encoder = write_videos(tmp_path / "videos"), write_colour_encoder(tmp_path / "encoder")
     library = [f"--videos={videos}", f"--encoder={encoder}", f"--index={tmp_path / 'index'}"]
     home.caem("search", "red", *library, "--top_k=1", f"--clips={tmp_path / 'clips'}")
     (clip,) = (tmp_path / "clips").iterdir()
     assert plays_in_browsers(clip) and [colour_of(frame) for frame in FrameReader(clip, 1)] == ["red"] * 3
+
+    assert "3 extracted" in home.caem("extract", *library, f"--output={tmp_path / 'features.hdf5'}").stdout
 
     command, options = [home.program, "serve", *library, "--port=0"], {"cwd": home.folder, "env": home.environment}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as server:

@@ -5,7 +5,9 @@ from helpers import read_json
 
 from caem_jax import precision
 from caem_jax.config.loading import load_config
+from caem_jax.encoders.loading import load_frame_encoder
 from caem_jax.profiling import recorded
+from caem_jax.profiling.made_up_encoders import write_checkpoint
 from caem_jax.profiling.topology import traced_step
 
 
@@ -37,6 +39,27 @@ def test_the_chosen_precision_reaches_every_product(variant):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", recorded.ENCODERS)
+def test_each_encoder_gives_its_recorded_outputs(kind):
+    assert recorded.output_error(kind) < 2e-5
+
+
+@pytest.mark.parametrize(("dtype", "is_exact"), [("float32", True), ("bfloat16", False)])
+def test_float32_frames_ask_a_gpu_for_exact_products(dtype, is_exact, tmp_path, monkeypatch):
+    write_checkpoint(tmp_path, "siglip")
+    tower, programs = load_frame_encoder(str(tmp_path), dtype=dtype), []
+    apply, frames = tower._apply, np.zeros((1, 8, 8, 3), np.uint8)
+    tower.encode(frames)
+
+    def lowering(frames):
+        programs.append(jax.jit(apply).trace(frames).lower(lowering_platforms=("cuda",)).as_text())
+        return apply(frames)
+
+    monkeypatch.setattr(tower, "_apply", lowering)
+    tower.encode(frames)
+    assert {"HIGHEST" in line for line in programs[0].splitlines() if "dot_general" in line} == {is_exact}
+
+
 @pytest.mark.parametrize("network", recorded.NETWORKS)
 def test_the_recorded_outputs_hold(network):
     assert recorded.output_error(network) < 2e-5 and recorded.pooling_error(network) < 1e-5

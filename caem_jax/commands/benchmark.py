@@ -26,7 +26,7 @@ def run(args: Arguments) -> None:
     if flags.topology:
         os.environ["JAX_PLATFORMS"] = "cpu"  # before the config loads JAX
     config, seeds = args.config(), len(parse_seeds(flags.seeds))
-    prints = process.start_jax(args)
+    prints = process.start_jax(args, trains=True)
     from caem_jax.profiling import benchmark, topology, workload
 
     inputs = {name: getattr(flags, name, None) or usual for name, usual in workload.usual_sizes(config).items()}

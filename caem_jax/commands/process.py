@@ -8,6 +8,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 from tqdm.contrib.logging import logging_redirect_tqdm
 
@@ -46,21 +47,43 @@ def messages_to_stderr(verbose: bool = False) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def sigterm_unwinds() -> Iterator[None]:
-    """So that half-written files are removed, and a scheduler gets the status that asks for another go."""
+def signals_unwind() -> Iterator[None]:
+    """Ctrl-C raises `KeyboardInterrupt` and SIGTERM `Terminated`, wherever they land.
 
-    def terminate(*_: object) -> None:
-        raise Terminated
-
+    Half-written files are then removed, and a scheduler gets the status that asks for another go.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    previous = signal.signal(signal.SIGTERM, terminate)
+    raised: list[BaseException] = []
+
+    def stop(number: int, _: object) -> None:
+        raised.append(KeyboardInterrupt() if number == signal.SIGINT else Terminated())
+        raise raised[-1]
+
+    def send_again(lost: Any) -> None:
+        """Python drops what is raised inside the garbage collector, where XLA spends much of its import."""
+        if lost.exc_value not in raised:
+            return usual_hook(lost)
+        number = signal.SIGINT if isinstance(lost.exc_value, KeyboardInterrupt) else signal.SIGTERM
+        threading.Timer(0.01, os.kill, [os.getpid(), number]).start()
+
+    usual_hook = sys.unraisablehook
+    sys.unraisablehook = send_again
+    previous = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    if previous[signal.SIGINT] == signal.SIG_IGN:  # A shell's background jobs ignore Ctrl-C.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         yield
+    except Exception:
+        if raised:  # An extension module turns an interrupted import into an error of its own.
+            raise raised[0] from None
+        raise
     finally:
+        sys.unraisablehook = usual_hook
+        signal.signal(signal.SIGINT, previous[signal.SIGINT])
         if not _is_in_a_cluster():  # There JAX has taken the signal over.
-            signal.signal(signal.SIGTERM, previous)
+            signal.signal(signal.SIGTERM, previous[signal.SIGTERM])
 
 
 def _is_in_a_cluster() -> bool:
@@ -80,10 +103,13 @@ def _keep_stdout_for_results() -> None:
     os.dup2(2, 1)
 
 
-def start_jax(args: Arguments | None = None) -> bool:
+def start_jax(args: Arguments | None = None, trains: bool = False) -> bool:
     """Configures JAX and joins the cluster that `args` name. Returns whether this process prints."""
     from caem_jax import devices
 
+    if not trains:
+        # JAX would take three quarters of a GPU's memory at once, which pays only in training.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     devices.configure_jax()
     if args and (args.flags.distributed or args.flags.coordinator):
         _keep_stdout_for_results()

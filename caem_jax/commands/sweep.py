@@ -57,7 +57,7 @@ def run(args: Arguments) -> None:
     if flags.index is None and not flags.folds:
         report = f"{flags.workdir}/reports/{runs[-1].folder.parts[-3]}-{flags.study or 'grid'}"
         report = args.claim(report, REPORT, input_paths(runs[0].config))
-    prints = process.start_jax(args)
+    prints = process.start_jax(args, trains=True)
     from caem_jax.experiments.running import train_runs
     from caem_jax.training.job import Hooks
 

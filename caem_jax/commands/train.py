@@ -41,7 +41,7 @@ def run(args: Arguments) -> None:
         SeedsFolder(workdir).run_folders(seeds)  # So are repeated seeds and a taken folder.
     elif isinstance(sources.benchmark_of(config), Demo):
         args.claim(os.path.join(workdir, "report"), REPORT)
-    prints = process.start_jax(args)
+    prints = process.start_jax(args, trains=True)
     from caem_jax.training.job import Hooks
 
     hooks = Hooks(overwrite=args.flags.overwrite)

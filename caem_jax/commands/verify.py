@@ -11,12 +11,12 @@ logger = logging.getLogger(__name__)
 
 
 def define(parser: Parser) -> None:
-    parser.switch("small", "Check one network, and shrink the demo and the benchmarks.")
+    parser.switch("small", "Check one network and one encoder, and shrink the demo and the benchmarks.")
     parser.json()
 
 
 def run(args: Arguments) -> None:
-    process.start_jax()
+    process.start_jax(trains=True)
     import jax
 
     from caem_jax import devices

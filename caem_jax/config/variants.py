@@ -9,7 +9,7 @@ from caem_jax.config.flat import nested
 from caem_jax.errors import CaemError
 
 BACKBONE_VARIANTS = ("release", "tan2d", "vslnet", "curves")
-VARIANTS = (*BACKBONE_VARIANTS, "small", "robust", "aligned")
+VARIANTS = (*BACKBONE_VARIANTS, "small", "robust", "aligned", "clip")
 
 _BACKBONES: dict[str, dict[str, Any]] = {
     "matcher": {},
@@ -66,6 +66,8 @@ _BACKBONES: dict[str, dict[str, Any]] = {
     },
 }
 _ALIGNED = {"model.aligned": True, "data.text_unit": "direction"}
+# X-CLIP's text tower is CLIP ViT-B/32's, in a format that needs no PyTorch.
+_CLIP = {"data.clip_subset": True, "data.skip_missing": True, "data.text_encoder": "microsoft/xclip-base-patch32"}
 
 _SMALL_TRAINING = {
     "train.epochs": 20,
@@ -153,6 +155,8 @@ def benchmark_config(benchmark: str, variant: str = "") -> ConfigDict:
         raise CaemError(
             f"The variant robust changes the paper's matcher, which {backbones[0]} replaces. Give one of them."
         )
+    if "clip" in asked and not benchmark.startswith("charades"):
+        raise CaemError("The variant clip brings features of Charades' videos. Use it as in charades_cd:small,clip.")
     backbone = "curves" if "aligned" in asked else next(iter(backbones), "matcher")
 
     values = {"data.benchmark": benchmark, "model.backbone": backbone} | _BACKBONES[backbone]
@@ -162,6 +166,8 @@ def benchmark_config(benchmark: str, variant: str = "") -> ConfigDict:
         values |= _SMALL_TRAINING | {"data.center": backbone != "release"} | _SMALL_MODELS[backbone]
     if "aligned" in asked:
         values |= _ALIGNED
+    if "clip" in asked:
+        values |= _CLIP
     if "robust" in asked:
         values |= _ROBUST | (_SMALL_ROBUST if "small" in asked else {})
     variants = ",".join(name for name in VARIANTS if name in asked)

@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 from caem_jax import files
 from caem_jax.config import loading, parts
 from caem_jax.config.keys import Settings, fill, key, read_by
-from caem_jax.data import benchmarks, download
+from caem_jax.data import benchmarks, clip_subset, download
 from caem_jax.errors import CaemError
 
 DATA_FILE: dict[str, Any] = {"is_path": True, "on_resume": "same content", "at_inference": True}
@@ -33,6 +33,13 @@ class Sources(Settings):
         "A file or folder, or several streams joined by commas. Empty means the benchmark's manual download.",
         **DATA_FILE,
     )
+    clip_subset: bool = key(
+        "data.clip_subset",
+        False,
+        "Whether an empty data.features means Charades' CLIP subset, which downloads itself. The variant clip sets it.",
+        on_resume="any",
+        at_inference=True,
+    )
     word_vectors: str = key("data.word_vectors", "", "A file of word vectors. Empty downloads GloVe.", **DATA_FILE)
 
 
@@ -50,6 +57,8 @@ def _downloads() -> files.Path:
 def feature_paths(config: ConfigDict) -> list[files.Path]:
     if paths := files.path_list(Sources.of(config).features or str(benchmark_of(config).files().get("features", ""))):
         return paths
+    if Sources.of(config).clip_subset:
+        return [clip_subset.ensure_clip_subset(_downloads())]
     wanted, manual = benchmark_of(config).features, _downloads() / "manual"
     if wanted is None:
         raise CaemError(
@@ -63,7 +72,10 @@ def feature_paths(config: ConfigDict) -> list[files.Path]:
         f"{benchmark_of(config).title} needs {wanted.what}, which must be downloaded by hand.\n"
         f"  Get:   {' or '.join(wanted.names)}\n"
         f"  From:  {wanted.page}\n"
-        f"  Put it in {manual}/, or name it with --config.data.features=PATH."
+        f"  Put it in {manual}/, or name it with --config.data.features=PATH.\n"
+        "These two need no download by hand:\n"
+        "  caem --config=charades_cd:small,aligned,clip    (real CLIP features of Charades, 79 MB)\n"
+        "  caem --config=demo                              (made-up data)"
     )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from caem_jax import files
-from caem_jax.errors import CaemError, import_extra
+from caem_jax.errors import CaemError
 
 logger = logging.getLogger(__name__)
 
@@ -28,9 +28,10 @@ _SMALL_FILES = [
 
 @contextlib.contextmanager
 def _client(model: str) -> Iterator[Any]:
-    hub = import_extra("huggingface_hub", "video", f"Downloading {model}")
+    import huggingface_hub
+
     try:
-        yield hub
+        yield huggingface_hub
     except Exception as error:  # The hub's client has no one base class for its errors.
         reason = " ".join(str(error).split())[:200]
         raise CaemError(

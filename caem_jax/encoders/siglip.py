@@ -15,7 +15,7 @@ from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.encoders.text_tower import TextTower, as_utf8
 from caem_jax.encoders.transformer import Design, Weights, attend, dense, embed_patches, mlp, norm, pre_norm_layers
 from caem_jax.encoders.vision_tower import VisionTower
-from caem_jax.errors import CaemError, import_extra
+from caem_jax.errors import CaemError
 
 _DESIGN = Design(heads=12, epsilon=1e-6, activation="gelu_pytorch_tanh")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -90,7 +90,8 @@ class SiglipText(TextTower):
         return self._read_pieces("spiece.model")
 
     def _read_pieces(self, name: str) -> Any:
-        sentencepiece = import_extra("sentencepiece", "video", "Encoding text")
+        import sentencepiece
+
         path = self._pretrained.file(name)
         try:
             return sentencepiece.SentencePieceProcessor(model_file=str(path))

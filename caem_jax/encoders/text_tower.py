@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from tqdm import tqdm
 
 from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.encoders.protocols import EncodedSentences, SentenceEncoder
 from caem_jax.encoders.transformer import Weights
-from caem_jax.errors import CaemError, import_extra
+from caem_jax.errors import CaemError
 
 BATCH = 8
 _SHORTEST_PADDING = 16
@@ -63,11 +63,17 @@ class TextTower(SentenceEncoder):
             mask = np.arange(self._padded_length(int(lengths[rows].max())))[None] < lengths[rows, None]
             padded = np.full(mask.shape, self._padding_id())
             padded[mask] = np.concatenate([ids[row] for row in rows])
-            embedded = self._pretrained.look_up(self._table, padded)
-            with jax.default_matmul_precision("highest"):
-                in_context, vectors[rows] = jax.device_get(self._apply(*jax.device_put((embedded, mask))))
+            in_context, vectors[rows] = self.encode_ids(padded, mask)
             tokens[rows, : mask.shape[1]] = (in_context * mask[..., None])[:, :longest]
         return EncodedSentences(tokens, np.arange(longest)[None] < lengths[:, None], vectors)
+
+    def encode_ids(
+        self, ids: Int[np.ndarray, "batch tokens"], mask: Bool[np.ndarray, "batch tokens"]
+    ) -> tuple[Float[np.ndarray, "batch tokens width"], Float[np.ndarray, "batch sentence_width"]]:
+        """Token vectors and sentence vectors, from padded token ids."""
+        embedded = self._pretrained.look_up(self._table, ids)
+        with jax.default_matmul_precision("highest"):
+            return jax.device_get(self._apply(*jax.device_put((embedded, mask))))
 
     @abc.abstractmethod
     def _apply(
@@ -95,10 +101,11 @@ class TextTower(SentenceEncoder):
     @functools.cached_property
     def _tokenizer(self) -> Any:
         """It neither pads nor cuts. transformers holds the library below version 1, so both of its APIs serve."""
-        tokenizers = import_extra("tokenizers", "video", "Encoding text")
+        import tokenizers
+
         path = self._pretrained.file("tokenizer.json")
         try:
-            tokenizer = tokenizers.Tokenizer.from_file(str(path))
+            tokenizer: Any = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # Before version 1, it raises nothing more specific.
             raise CaemError(f"{path} is no tokenizer ({error}). Download it again.") from error
         if tokenizers.__version__.startswith("0."):

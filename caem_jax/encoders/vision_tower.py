@@ -13,6 +13,7 @@ from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.encoders.protocols import FrameEncoder
 from caem_jax.encoders.transformer import Weights
 from caem_jax.errors import CaemError
+from caem_jax.precision import products_at
 
 _BICUBIC = 3  # Pillow's number for it, which preprocessor_config.json uses too.
 
@@ -31,7 +32,10 @@ class VisionTower(FrameEncoder):
         self._resample = self._preprocessing.get("resample", _BICUBIC)
 
     def encode(self, frames: UInt8[np.ndarray, "b s s 3"]) -> Float[np.ndarray, "b d"]:
-        if not np.isfinite(rows := np.array(self._apply(jax.device_put(frames)))).all():
+        # An accelerator would otherwise round the operands of float32 products.
+        with products_at("highest" if self._product_type == jnp.float32 else "default"):
+            rows = np.array(self._apply(jax.device_put(frames)))
+        if not np.isfinite(rows).all():
             model = self._pretrained.description["model"]
             raise CaemError(f"{model} gives rows that are not finite, so its weights are damaged. Download it again.")
         return rows
@@ -42,9 +46,13 @@ class VisionTower(FrameEncoder):
     def _read_weights(self) -> Weights:
         return self._pretrained.weights("vision")
 
+    @property
+    def _product_type(self) -> np.dtype:
+        return jnp.dtype(self._dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16"))
+
     @functools.cached_property
     def _weights(self) -> Weights:
-        dtype = jnp.dtype(self._dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16"))
+        dtype = self._product_type
         weights = self._read_weights()
         # Only the layers' kernels are rounded. They hold nearly all of the work.
         layers = {name: x.astype(dtype, copy=False) if x.ndim == 3 else x for name, x in weights["layers"].items()}

@@ -57,12 +57,14 @@ class Counterfactual(nn.Module):
         answers_on_cpu = self.backbone.on_cpu and not self.has_rng("params") and not self.has_rng("dropout")
         if self.backbone.vectorises_well and not answers_on_cpu:
             both = nn.vmap(
-                lambda module, view: module(view, text),
-                in_axes=0 if has_views else None,
+                lambda module, view, words: module(view, words),
+                in_axes=(0 if has_views else None, 0),
                 axis_size=self.branches,
                 **unshared,
             )
-            return both(encoder, video)
+            # Given one text, the branches' kernels join in one product, for whose gradient XLA may find no GPU tiles.
+            texts = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.branches, *x.shape)), text)
+            return both(encoder, video, texts)
         in_turn = nn.scan(
             lambda module, _, view: (None, module(view, text)),
             in_axes=0 if has_views else nn.broadcast,

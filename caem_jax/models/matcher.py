@@ -128,6 +128,21 @@ class Encoder(nn.Module):
         return layer_norm(x, "word_norm")
 
 
+class Boundaries(nn.Module):
+    """A dense layer that gives each token's logits of being a start, an end and a centre.
+
+    It is written as a sum. As a matrix product, XLA on a GPU fuses the transpose of its result into its gradient, and
+    without autotuning then finds no tiles for an odd number of tokens.
+    """
+
+    @nn.compact
+    def __call__(self, tokens: Float[Array, "batch tokens width"]) -> Float[Array, "batch 3 tokens"]:
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), (tokens.shape[-1], 3))
+        bias = self.param("bias", nn.initializers.zeros, (3,))
+        products = tokens[:, None] * kernel.T[None, :, None]
+        return products.sum(axis=-1) + bias[None, :, None]
+
+
 class Head(nn.Module):
     size: Matcher
 
@@ -145,7 +160,7 @@ class Head(nn.Module):
         return MapOutputs(
             logits=cell[..., 2],
             offsets=cell[..., :2],
-            boundaries=Dense(3, name="boundary")(encoding.tokens).swapaxes(1, 2),
+            boundaries=Boundaries(name="boundary")(encoding.tokens),
             similarity=losses.cosine(self._fill(event_parts), query),
             event=jnp.sum(event_parts * target[..., None], axis=(0, 1)),
             query=query,

@@ -137,7 +137,7 @@ def _loop_seconds(config: ConfigDict, group: SeedGroup, feed: Feed, steps: int) 
     with tempfile.TemporaryDirectory() as folder:
         seeds = [
             _TimedSeed(
-                with_overrides(config, {"seed": seed, "train.epochs": 1}),
+                with_overrides(config, {"seed": seed, "train.epochs": 1, "train.keep_initial": False}),
                 RunFolder(seed_folder(folder, seed)),
                 group.trainer,
                 steps + 1,

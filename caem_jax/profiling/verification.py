@@ -37,12 +37,14 @@ class Check(NamedTuple):
 
 
 def run_checks(small: bool = False) -> Iterator[Check]:
-    """With `small`, one network is compared and the demo is cut down."""
-    for network in list(recorded.NETWORKS)[: 1 if small else None]:
+    """With `small`, one network and one encoder are compared, and the demo is cut down."""
+    count = 1 if small else None
+    for network in recorded.NETWORKS[:count]:
         error = recorded.pooling_error(network)
         yield Check(f"{network} pools as the host does", error <= POOLING_TOLERANCE, f"largest error {error:.1e}")
-        error = recorded.output_error(network)
-        yield Check(f"{network} gives the recorded outputs", error <= OUTPUT_TOLERANCE, f"largest error {error:.1e}")
+    for name in (*recorded.NETWORKS[:count], *recorded.ENCODERS[:count]):
+        error = recorded.output_error(name)
+        yield Check(f"{name} gives the recorded outputs", error <= OUTPUT_TOLERANCE, f"largest error {error:.1e}")
     config = loading.load_config("demo", {"data.placement": "device"} | (_SMALL_DEMO if small else {}))
     with tempfile.TemporaryDirectory() as folder:
         runs = {name: RunFolder(files.Path(folder) / name) for name in ("float32", "bfloat16", "stopped")}

@@ -10,6 +10,7 @@ from caem_jax.data.sums import running_sums
 from caem_jax.data.vocabulary import Sentences, Vocabulary
 from caem_jax.data.words import TextSettings
 from caem_jax.devices import Placement
+from caem_jax.evaluation.zero_shot import is_aligned
 from caem_jax.inputs.assembly import InputSettings, batch_settings, video_store
 from caem_jax.inputs.pipeline import TrainBatches
 from caem_jax.models.build import ModelSettings
@@ -36,12 +37,13 @@ def made_up_batches(
     config: ConfigDict, feature_width: int, words: int, rows: int, word_classes: int
 ) -> tuple[Sizes, TrainBatches]:
     random = np.random.default_rng(0)
-    sizes = Sizes(feature_width, WORD_WIDTH, ModelSettings.of(config).word_classes or word_classes)
+    word_width = feature_width if is_aligned(config) else WORD_WIDTH
+    sizes = Sizes(feature_width, word_width, ModelSettings.of(config).word_classes or word_classes)
     sums = {
         str(video): running_sums(random.standard_normal((rows, feature_width), np.float32), False)
         for video in range(VIDEOS)
     }
-    vocabulary = Vocabulary([f"w{n}" for n in range(500)], random.standard_normal((500, WORD_WIDTH), np.float32))
+    vocabulary = Vocabulary([f"w{n}" for n in range(500)], random.standard_normal((500, word_width), np.float32))
     queries = []
     for index in range(max(1024, InputSettings.of(config).batch_size)):
         # A quarter are long events, and half start early enough for the release's rule.
