@@ -1,6 +1,7 @@
 """Published files, against counts and scores recorded elsewhere."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -26,8 +27,9 @@ COUNTS = {
 
 
 @pytest.mark.parametrize("name", COUNTS)
-def test_counts(real_data, name):
-    read = [read_annotations(path) for path in splits.split_files(files.Path(real_data / name)).values()]
+def test_counts(real_data, name, tmp_path):
+    folder = shutil.copytree(real_data / name, tmp_path / name, ignore=shutil.ignore_patterns("charades_fig*"))
+    read = [read_annotations(path) for path in splits.split_files(files.Path(folder)).values()]
     assert [(len(file.queries) + len(file.dropped), len(file.dropped)) for file in read] == COUNTS[name]
     assert all(query.duration > 0 for file in read for query in file.queries)
     assert not any(file.notes for file in read)
