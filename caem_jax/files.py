@@ -130,8 +130,11 @@ def _beside(path: Path, purpose: str) -> Path:
 
 
 @contextlib.contextmanager
-def atomic_file(path: PathLike) -> Iterator[Path]:
-    """Yields a path to write. It becomes `path` when the block ends well, and is removed otherwise."""
+def atomic_file(path: PathLike, private: bool = False) -> Iterator[Path]:
+    """Yields a path to write. It becomes `path` when the block ends well, and is removed otherwise.
+
+    A `private` file, which must be local, can be read by this user alone from its first byte on.
+    """
     target = resolved(path)
     if target.is_dir():
         raise CaemError(f"{target} is a folder. Give the name of a file to write.")
@@ -139,6 +142,8 @@ def atomic_file(path: PathLike) -> Iterator[Path]:
     _remove_abandoned(target.parent)
     partial = _beside(target, "partial")
     try:
+        if private:
+            os.close(os.open(partial, os.O_CREAT | os.O_EXCL, 0o600))
         yield partial
         if not is_remote(partial):
             with open(partial, "rb") as written:
@@ -188,6 +193,26 @@ def atomic_folder(path: PathLike) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
         if target.exists():
             shutil.rmtree(old, ignore_errors=True)
+
+
+def make_private(path: PathLike) -> None:
+    """Closes a local file or folder to other users. One that is another user's, or on a drive without modes, stays."""
+    with contextlib.suppress(OSError):
+        if (mode := os.stat(path).st_mode) & 0o077:
+            os.chmod(path, mode & 0o700)
+
+
+def copy_access(source: PathLike, target: PathLike) -> None:
+    """Gives `target` the owner, group, mode and access list of `source`, as far as this user may."""
+    wanted = os.stat(source)
+    for owner in (-1, wanted.st_uid):  # Only root can give a file away, but a member can give it to the group.
+        with contextlib.suppress(OSError):
+            os.chown(target, owner, wanted.st_gid)
+    with contextlib.suppress(OSError):
+        shutil.copystat(source, target)
+        os.utime(target)
+        if os.stat(target).st_gid != wanted.st_gid:
+            os.chmod(target, wanted.st_mode & 0o707)
 
 
 def write_bytes(path: PathLike, content: bytes) -> None:

@@ -100,6 +100,7 @@ def test_a_files_other_numbers_settle_a_thousands_mark(write):
         ("video,start,end,query\na,1,2,sits, then stands", "line 2: 5 cells"),
         ('video,start,end,query\na,1,2,"sits\nb,1,2,x', "line 2: a quotation mark"),
         ("video,start,end,query,caption\na,1,2,x,y", "'query' and 'caption'"),
+        ("video,start,end,label,description\na,1,2,sits,check this", "'label' and 'description'.*--fields"),
         ("video,start,end,query,duration\na,1,2,x,10\na,1,2,x,20", "line 3.*20 s here and 10 s above"),
         ("qid,video,start,end,query\n1,a,1,2,x\n1,b,1,2,y", "line 3.*already names"),
         ("video,start,query\na,1,x", "only one of start and end"),
@@ -149,3 +150,42 @@ def test_files_of_queries(write, name, content):
 def test_short_text_with_symbols_keeps_its_encoding(write, encoding, sentence):
     (query,) = read_annotations(write("a", f"video,start,end,query\na,1,2,{sentence}\n", encoding)).queries
     assert query.sentence == sentence
+
+
+LANGUAGES = {
+    "cp1250": ["mężczyzna otwiera drzwi", "żółty samochód skręca w lewo", "człowiek siada na krześle"],
+    "cp1251": ["человек открывает дверь", "женщина пьёт кофе", "собака бежит"],
+    "cp1252": ["un garçon à côté de la fenêtre", "el niño abre la puerta", "ein Mädchen öffnet die Tür"],
+    "gbk": ["一个人打开门", "女人喝咖啡", "汽车左转"],
+    "cp932": ["男がドアを開ける", "猫が跳ぶ", "車が左に曲がる"],
+}
+
+
+def table_of(sentences):
+    return "video,start,end,query\n" + "".join(f"a,{n},{n + 2},{each}\n" for n, each in enumerate(sentences))
+
+
+@pytest.mark.parametrize("encoding", LANGUAGES)
+def test_another_encoding_is_read_right_and_named(caem, write, caplog, encoding):
+    sentences = LANGUAGES[encoding]
+    path = write("truth.csv", table_of(sentences), encoding)
+    assert [query.sentence for query in read_annotations(path).queries] == read_queries(path) == sentences
+    assert "truth.csv: It is read as" in caplog.text
+    perfect = write("perfect.csv", table_of(sentences))
+    scores = json.loads(caem("score", f"--annotations={path}", f"--predictions={perfect}", "--json").out)
+    assert scores["mIoU"] == 100 and sum("It is read as" in note for note in scores["notes"]) == 1
+
+
+def test_a_given_encoding_replaces_the_guess_and_leaves_utf_alone(caem, write):
+    content = table_of(["a door opens"] * 40 + ["kawę"])
+    path = write("truth.csv", content, "cp1250")
+    assert "read as Windows-1252" in read_annotations(path).notes[0]
+    for file in (path, write("utf.csv", content)):
+        assert read_annotations(file, encoding="windows-1250").queries[-1].sentence == "kawę"
+    command = ["score", f"--annotations={path}", f"--predictions={file}", "--json"]
+    assert json.loads(caem(*command, "--encoding=windows-1250").out)["missing"] == 0
+    assert "'polish' is not an encoding" in caem(*command, "--encoding=polish", status=2).err
+
+
+def test_a_column_of_classes_beside_the_queries_is_no_rival(write):
+    assert read_annotations(write("a", "video,start,end,label,query\na,1,2,c7,sits")).queries[0].sentence == "sits"

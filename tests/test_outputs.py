@@ -10,6 +10,7 @@ import sys
 import pytest
 import surface
 from helpers import FIXTURES, TINY, contents, flags, own_data, read_json, untrained_model
+from PIL import Image
 
 from caem_jax import files
 from caem_jax.storage.model_folder import load_model, save_model
@@ -46,6 +47,7 @@ NOT_OUTPUTS = {
     "coordinator",
     "durations",
     "encoder",
+    "encoding",
     "features",
     "grid",
     "model",
@@ -117,6 +119,22 @@ def test_a_plot_does_not_replace_an_input_through_a_link(caem, data, tmp_path):
     (tmp_path / "plot.png").symlink_to(features := data["data.features"] / "v0.npy")
     command = ["predict", f"--model={MODEL}", f"--features={features}", "--duration=9", "--query=a person"]
     assert "an input of this command" in caem(*command, f"--plot={tmp_path / 'plot.png'}", status=2).err
+
+
+@pytest.mark.parametrize("kind", ["png", "pdf", "svg"])
+def test_a_plot_replaces_only_a_plot_that_nobody_has_changed(caem, data, write, kind):
+    plot = write(f"paper.{kind}", "mine")
+    features = f"--features={data['data.features'] / 'v0.npy'}"
+    command = ["predict", f"--model={MODEL}", features, "--duration=9", "--query=a person", f"--plot={plot}"]
+    assert "--overwrite" in caem(*command, status=2).err and plot.read_text() == "mine"
+    caem(*command, "--overwrite")
+    caem(*command)
+    if kind == "png":
+        Image.open(plot).verify()
+    drawn = plot.read_bytes()
+    for changed in (drawn[:200] + b"an edit" + drawn[200:], drawn + b"a page of notes" * 9):
+        plot.write_bytes(changed)
+        assert "--overwrite" in caem(*command, status=2).err and plot.read_bytes() == changed
 
 
 def test_a_file_in_a_folder_of_features_is_an_input(caem, data):

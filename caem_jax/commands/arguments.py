@@ -92,6 +92,9 @@ class Parser:
     def model(self) -> None:
         self.text("model", "A run folder or a model folder.", required=True)
 
+    def encoding(self) -> None:
+        self.text("encoding", "The encoding of text files that are not UTF, where the guess is wrong.", "")
+
     def json(self) -> None:
         self.switch("json", "Print one JSON value, and nothing else, on standard output.")
 

@@ -27,7 +27,10 @@ def run(args: Arguments) -> None:
         path, layout = files.absolute(annotations), CorpusSettings.of(config)
         for file in splits.split_files(path).values() if path.is_dir() else [path]:
             words |= words_of(
-                query.sentence for query in read_annotations(file, fields=layout.fields, unit=layout.unit).queries
+                query.sentence
+                for query in read_annotations(
+                    file, fields=layout.fields, unit=layout.unit, encoding=layout.encoding
+                ).queries
             )
     save_model(import_torch(args.flags.checkpoint, config, words), output, args.flags.overwrite)
     print(args.flags.output)

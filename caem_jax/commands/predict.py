@@ -31,6 +31,7 @@ def define(parser: Parser) -> None:
     parser.positive("window", "Search a long video in overlapping windows of this many seconds.")
     parser.text("plot", "Draw the timeline into this PNG, PDF or SVG file.")
     parser.overrides()
+    parser.encoding()
     parser.overwrite()
     parser.json()
 
@@ -46,18 +47,19 @@ def run(args: Arguments) -> None:
     if not flags.model and (flags.window or args.overrides):
         raise CaemError("--window and config keys go with --model. Zero-shot searches a video of any length whole.")
     inputs = [flags.model, flags.queries, flags.video, *files.path_list(flags.features or "")]
-    plot = flags.plot and args.claim(flags.plot, PICTURE, inputs)
-    queries = [flags.query] if flags.queries is None else read_queries(flags.queries)
+    if flags.plot:
+        args.claim(flags.plot, PICTURE, inputs)
+    queries = [flags.query] if flags.queries is None else read_queries(flags.queries, flags.encoding)
     process.start_jax()
     grounder, video = _with_model(args) if flags.model else _zero_shot(args)
     answers = grounder.ground_many(video, queries, top_k=flags.top_k)
     results = [
         {"query": query, "moments": [m._asdict() for m in found]} for query, found in zip(queries, answers, strict=True)
     ]
-    if plot:
+    if flags.plot:
         from caem_jax.report.timeline import plot_answers
 
-        plot_answers(plot, queries, answers, video.duration, flags.video)
+        plot_answers(flags.plot, queries, answers, video.duration, flags.video)
     args.show(results if flags.queries else results[0]["moments"], lambda _: "\n\n".join(map(_describe, results)))
 
 

@@ -31,10 +31,11 @@ def define_reading(parser: Parser) -> None:
     parser.text("unit", f"The unit of the annotations' times: {CHOICES}.", "")
     parser.text("prediction_fields", "As --fields, for the predictions, as in qid=id,predicted=answer.", "")
     parser.text("prediction_unit", "As --unit, for the predictions.", "")
+    parser.encoding()
 
 
 def reading_options(args: Arguments) -> dict[str, Any]:
-    names = ("train", "fields", "unit", "prediction_fields", "prediction_unit")
+    names = ("train", "fields", "unit", "prediction_fields", "prediction_unit", "encoding")
     return {name: args.flags[name].value for name in names} | {"durations": listed_paths(args.flags.durations)}
 
 

@@ -54,6 +54,7 @@ def define(parser: Parser) -> None:
     parser.positive("length", "The seconds that a moment typically lasts.", 8.0)
     parser.text("clips", "Write each moment as an MP4 file into this folder.")
     parser.text("output", "Write the moments into this CSV or WebVTT (.vtt) file.")
+    parser.encoding()
     parser.overwrite()
     parser.json()
 
@@ -66,7 +67,7 @@ def run(args: Arguments) -> None:
     from caem_jax.readers.query_list import read_queries
     from caem_jax.search import clips, results
 
-    queries = read_queries(flags.queries) if flags.queries else [" ".join(args.positional)]
+    queries = read_queries(flags.queries, flags.encoding) if flags.queries else [" ".join(args.positional)]
     _check(args, queries)
     library = open_library(args)
     _update(library)

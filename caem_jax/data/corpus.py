@@ -36,6 +36,12 @@ class CorpusSettings(Settings):
         "The unit of the annotations' times: seconds, ms, percent, fraction or frames:RATE.",
         at_inference=True,
     )
+    encoding: str = key(
+        "data.encoding",
+        "",
+        "The encoding of annotations that are not UTF, where the guess is wrong.",
+        at_inference=True,
+    )
     feature_arrays: str = key(
         "data.feature_arrays", "", "Which of a video's named arrays to use, as in rgb or rgb,flow.", at_inference=True
     )
@@ -165,7 +171,12 @@ def load_corpus(config: ConfigDict, *, tolerate_missing: bool = False, whole_fil
     duration_files, stored = files.path_list(settings.durations), functools.cache(features.durations)
     read = {
         name: read_annotations(
-            file, duration_files=duration_files, more_durations=stored, fields=settings.fields, unit=settings.unit
+            file,
+            duration_files=duration_files,
+            more_durations=stored,
+            fields=settings.fields,
+            unit=settings.unit,
+            encoding=settings.encoding,
         )
         for name, file in paths.items()
     }

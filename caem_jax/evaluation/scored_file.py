@@ -24,10 +24,14 @@ class ScoredFile:
     account: dict[str, Any]  # how the predictions were matched, and notes
 
 
-def read_for(annotations: Annotations, path: files.PathLike, fields: str = "", unit: str = "") -> PredictionFile:
+def read_for(
+    annotations: Annotations, path: files.PathLike, fields: str = "", unit: str = "", encoding: str = ""
+) -> PredictionFile:
     if not annotations.queries[0].windows:
         raise CaemError(f"{annotations.path} has no true times, so nothing can be scored. Give a labelled split.")
-    return read_prediction_file(path, fields=fields, unit=unit, videos={query.video for query in annotations.queries})
+    return read_prediction_file(
+        path, fields=fields, unit=unit, encoding=encoding, videos={query.video for query in annotations.queries}
+    )
 
 
 def score_predictions(

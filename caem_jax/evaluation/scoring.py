@@ -79,6 +79,7 @@ def score_report(
     unit: str = "",
     prediction_fields: str = "",
     prediction_unit: str = "",
+    encoding: str = "",
 ) -> dict[str, Any]:
     """Scores predictions against annotations, as `caem score --json` does.
 
@@ -95,6 +96,7 @@ def score_report(
         unit: The unit of the annotations' times: "seconds", "ms", "percent", "fraction" or "frames:RATE".
         prediction_fields: As `fields`, for the predictions.
         prediction_unit: As `unit`, for the predictions.
+        encoding: The encoding of the files that are not UTF, such as "windows-1250". The default is a guess.
 
     Returns:
         The first system's scores in percent, under keys such as "R@1,IoU=0.5", "mIoU" and "mAP", with their
@@ -114,7 +116,9 @@ def score_report(
         first, second = first[:1], first[1:]
 
     def read(path: files.PathLike, clip: bool) -> Annotations:
-        return read_annotations(path, clip=clip, duration_files=path_list(durations), fields=fields, unit=unit)
+        return read_annotations(
+            path, clip=clip, duration_files=path_list(durations), fields=fields, unit=unit, encoding=encoding
+        )
 
     truth = annotations if isinstance(annotations, Annotations) else read(annotations, clip)
     truth = only_split(truth, split) if split else truth
@@ -124,7 +128,7 @@ def score_report(
         audit = Audit(training_queries(read(train, True)), truth.queries, inclusive=inclusive, clip=clip)
 
     def scored(path: files.PathLike) -> ScoredFile:
-        file = read_for(truth, path, prediction_fields, prediction_unit)
+        file = read_for(truth, path, prediction_fields, prediction_unit, encoding)
         return score_predictions(truth, file, path, inclusive=inclusive, clip=clip)
 
     systems = [[scored(path) for path in seeds] for seeds in (first, second) if seeds]

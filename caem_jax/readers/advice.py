@@ -120,7 +120,7 @@ def unknown_layout(document: Document, problem: str, *, of_predictions: bool = F
     paths = ",".join(f"{role}={path[:80]}" for role, path in (wanted | guess).items())
     flag = prediction_fields_flag(paths) if of_predictions else fields_flag(paths)
     header = ""
-    if document.is_table:
+    if document.table:
         header = " A table without a header row is read by position, as in video=[0],start=[1]."
     return CaemError(
         f"{document.path}: {problem} Its first row holds {held or 'nothing'}. "

@@ -62,31 +62,32 @@ def read_annotations(
     more_durations: Callable[[], Mapping[str, float]] = dict,
     fields: str = "",
     unit: str = "",
+    encoding: str = "",
 ) -> Annotations:
     """Reads a file in any layout of docs/formats.md, or a folder with a subtitle or ELAN file for each video.
 
     With `clip`, windows are cut to the video and unusable rows are dropped. A duration that the file lacks
     comes from `duration_files`, else from such files beside it, else from `more_durations`. `fields` says where
     each value lies, as in "video=vid_name,start=ts[0],end=ts[1]", and `unit` is that of the times, as in "ms" or
-    "frames:25". Known layouts need neither.
+    "frames:25". Known layouts need neither. `encoding` is that of a file that is not UTF, in place of a guess.
     """
     path = files.absolute(path)
     given, time_unit = selection.parse_fields(fields, layouts.ROLES), units.Unit.parse(unit)
     parts = documents.per_video_files(path)
-    readings = [layouts.read_layout(part, given, time_unit) for part in parts or [path]]
+    readings = [layouts.read_layout(text.read_text(part, encoding), given, time_unit) for part in parts or [path]]
     rows = [row for reading in readings for row in reading.rows]
     notes = list(dict.fromkeys(note for reading in readings for note in reading.notes))
     if len(rows) > text.MAX_ROWS:
         raise CaemError(f"{path} has more than the limit of {text.MAX_ROWS:,} queries. Split it.")
     if not rows:
         raise CaemError(f"{path} holds no queries. See docs/formats.md for the layouts.")
-    lengths = _video_durations(path, rows, duration_files, more_durations)
+    lengths = _video_durations(path, rows, duration_files, more_durations, encoding)
     if time_unit.relative:
         rows = _in_seconds(path, rows, lengths)
     notes += _doubts(path, rows, lengths, time_unit)
     has_ids = all(row.qid is not None for row in rows)
     if has_ids:
-        rows = _merge_repeated_ids(path, rows)
+        rows = merge_repeated_ids(path, rows)
     labelled = any(row.windows for row in rows)
 
     queries, clipped, dropped, unclipped = [], [], [], {}
@@ -94,18 +95,10 @@ def read_annotations(
         duration = lengths[row.video] if row.duration is None else row.duration
         qid = row.qid if has_ids and row.qid is not None else index
         query = Query(qid, row.video, row.sentence, duration, row.windows or (), row.split)
-        usable = tuple(_clipped(window, duration) for window in query.windows if not _fault(window, duration))
-        if labelled and not query.windows:
-            reason = "no start or end"
-        elif duration <= 0:
-            reason = "the duration is not above 0"
-        elif clip and not tokenise(row.sentence):
-            reason = "no words in the query"
-        else:
-            reason = _fault(query.windows[0], duration) if clip and labelled and not usable else ""
-        if reason:
+        if reason := why_unusable(row, duration, labelled=labelled, clip=clip):
             dropped.append(Dropped(index, query, row.place, reason))
             continue
+        usable = tuple(_clipped(window, duration) for window in query.windows if not _fault(window, duration))
         if clip and usable != query.windows:
             unclipped[qid] = query.windows
             query = query._replace(windows=usable)
@@ -115,6 +108,18 @@ def read_annotations(
         raise CaemError(f"{path}: none of its {len(rows)} rows is usable, such as {dropped[0]}. Mend the file.")
     notes = [f"{os.path.basename(path)}: {note}" for note in notes]
     return Annotations(path, queries, clipped, dropped, has_ids, readings[0].layout, notes, unclipped)
+
+
+def why_unusable(row: Row, duration: float, *, labelled: bool = True, clip: bool = True) -> str:
+    """Why the row is dropped, or nothing. A duration of NaN is unknown."""
+    if labelled and not row.windows:
+        return "no start or end"
+    if duration <= 0:
+        return "the duration is not above 0"
+    if clip and not tokenise(row.sentence):
+        return "no words in the query"
+    faults = [_fault(window, duration) for window in row.windows or ()]
+    return faults[0] if clip and faults and all(faults) else ""
 
 
 def _in_seconds(path: files.Path, rows: list[Row], lengths: Mapping[str, float]) -> list[Row]:
@@ -138,10 +143,7 @@ def _doubts(path: files.Path, rows: list[Row], lengths: Mapping[str, float], uni
         return []
     if unit.name:
         return [f"Read as {unit.name}, {doubt.sign}. Check the unit and the durations."] if doubt.certain else []
-    message = (
-        f"The times do not look like seconds: {doubt.sign}. They may be in {doubt.likely}. "
-        f"Give their unit with {layouts.UNIT_FLAG.format('UNIT')}, which is seconds if they are right as they stand."
-    )
+    message = doubt.message(layouts.UNIT_FLAG)
     if doubt.certain:
         raise CaemError(f"{path}: {message}")
     return [message]
@@ -165,6 +167,7 @@ def _video_durations(
     rows: list[Row],
     duration_files: Sequence[files.Path],
     more: Callable[[], Mapping[str, float]],
+    encoding: str,
 ) -> dict[str, float]:
     stated: dict[str, float] = {}
     for row in rows:
@@ -182,13 +185,13 @@ def _video_durations(
         return stated
     folder = path if path.is_dir() else path.parent
     beside = (file for file in files.visible_files(folder) if durations.is_durations_file(file) and file != path)
-    for source in (durations.read_durations(duration_files or list(beside)), more()):
+    for source in (durations.read_durations(duration_files or list(beside), encoding), more()):
         ids = VideoIds(source, f"The durations for {path}")
         stated |= {video: source[name] for video in lacking - set(stated) if (name := ids.find(video))}
     return dict.fromkeys(lacking, float("nan")) | stated
 
 
-def _merge_repeated_ids(path: files.Path, rows: list[Row]) -> list[Row]:
+def merge_repeated_ids(path: files.Path, rows: list[Row]) -> list[Row]:
     """A table gives a query several windows by repeating its id."""
     merged: dict[str, Row] = {}
     for row in rows:

@@ -5,13 +5,14 @@ import dataclasses
 import html
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 from xml.etree import ElementTree
 
 from caem_jax import files
 from caem_jax.errors import CaemError, quoted
 from caem_jax.readers import fields, table, text
+from caem_jax.readers.table import Table
 
 _PER_VIDEO_SUFFIXES = (".srt", ".vtt", ".eaf")
 _CHARADES_LINE = re.compile(r"^[ \t]*\S+[ \t]+[-+\d.,:]+[ \t]+[-+\d.,:]+[ \t]*##", re.MULTILINE)
@@ -23,7 +24,7 @@ class Document:
     path: files.Path
     root: Any
     places: Sequence[str] = ()  # where each item of a root list stands in the file
-    is_table: bool = False
+    table: Table | None = None  # where the rows and their cells lie, if the file is a table
 
     @property
     def video(self) -> str:
@@ -37,9 +38,9 @@ def per_video_files(folder: files.Path) -> list[files.Path]:
     return [file for file in entries if file.suffix.lower() in _PER_VIDEO_SUFFIXES]
 
 
-def read_document(path: files.Path, columns: Collection[str] = (), headed: bool = True) -> Document:
-    """`columns` are names that mark a table's header, beside the usual ones. A table without one has lists as rows."""
-    content = text.read_text(path)
+def read_document(file: text.Text, worth: table.Worth, headed: bool = True) -> Document:
+    """`worth` finds a table's header. A table that is not `headed` has lists as rows."""
+    path, content, _ = file
     if text.looks_like_json(content):
         values = text.json_values(path, content)
         if len(values) == 1:
@@ -52,32 +53,18 @@ def read_document(path: files.Path, columns: Collection[str] = (), headed: bool 
     elif _CUE.search(content[:20_000]):
         placed = list(_subtitles(path, content))
     else:
-        return _table(path, content, columns, headed)
+        return _table(path, table.read_table(path, content, worth, headed), headed)
     return Document(path, [row for _, row in placed], [place for place, _ in placed])
 
 
-def _table(path: files.Path, content: str, columns: Collection[str], headed: bool) -> Document:
-    def worth(names: tuple[str, ...]) -> tuple[int, int]:
-        known = len(fields.names_by_role(names)) + sum(name in columns for name in names)
-        return known if headed and known > 1 else 0, len(names) if known < 2 or not headed else 0
-
-    line, separator, names = table.find_header(path, content, worth)
-    rows: list[Any]
+def _table(path: files.Path, found: Table, headed: bool) -> Document:
+    if not found.rows and not fields.names_by_role(found.columns):
+        return Document(path, [dict.fromkeys(found.columns, "")], [f"line {found.header_line}"], found)
+    rows: list[Any] = [list(map(_cell, row.cells)) for row in found.rows]
     if headed:
-        cells = table.read_cells(path, content, line, separator, names)
-        # Spaces keep a repeated name apart, and do not change the role that it spells.
-        seen: dict[str, int] = {}
-        keys = []
-        for name in names:
-            keys.append(name + " " * seen.get(name, 0))
-            seen[name] = seen.get(name, 0) + 1
-        rows = [{key: _cell(cell) for key, cell in zip(keys, row, strict=False) if key.strip()} for _, row in cells]
-    else:
-        cells = table.read_cells(path, content, 0, separator, tuple(f"[{index}]" for index in range(len(names))))
-        rows = [list(map(_cell, row)) for _, row in cells]
-    if not rows and not fields.names_by_role(names):
-        rows, cells = [dict.fromkeys(names, "")], [(line, [])]
-    return Document(path, rows, [f"line {number}" for number, _ in cells], is_table=True)
+        named = [(index, name) for index, name in enumerate(found.columns) if name.strip()]
+        rows = [{name: cells[index] for index, name in named} for cells in rows]
+    return Document(path, rows, [f"line {row.line}" for row in found.rows], found)
 
 
 def _cell(cell: str) -> Any:

@@ -4,7 +4,7 @@ import functools
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from caem_jax.errors import CaemError, quoted, some_of
@@ -26,7 +26,9 @@ _SPELLINGS = {
     "fps": "fps",
     "frames": "numframes",
 }
-# These count only where a record has no spelling above for the role, so they are never its rivals.
+# Beside "description" or "text", which may well hold notes, even a loose spelling is a rival. Beside these it is not.
+_SURELY_QUERIES = {"query", "sentence", "caption", "querytext"}
+# These count only where a record has no spelling above for the role.
 _LOOSE_SPELLINGS = {
     "video": "vidname imageid youtubeid ytid videouid clipuid clipname clipfile videourl filepath media",
     "query": "narration question label annotation action",
@@ -48,6 +50,7 @@ _TIME_ROLES = ("start", "end", "duration")
 _BLANKS = ("", "na", "n/a", "nan", "null", "none", "-", "#n/a")
 _CLOCK = re.compile(r"(?:(\d{1,4}):)?(\d{1,6}):([0-5]?\d(?:[.,]\d{1,20})?)")
 _NUMBER = re.compile(r"([+-]?(?:\d[\d.,' ]{0,40}|[.,]\d{1,40})(?:e[+-]?\d{1,3})?) ?([a-z]{0,12})")
+_PLAIN = re.compile(r"[0-9]{1,9}(\.[0-9]{1,2})?")  # most times, and quick to read
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _MAX_SECONDS = 1e9
 VIDEO_SUFFIXES = (
@@ -70,6 +73,10 @@ class BadValue(ValueError):
     """A value that cannot be read. The reader adds the file and the place."""
 
 
+class AmbiguousNumber(BadValue):
+    """Its comma may mark decimals or thousands, and nothing else in its file tells which."""
+
+
 def plain_name(name: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).lower())
 
@@ -87,18 +94,6 @@ def _role(name: str) -> tuple[str, int, float] | None:
 
 
 @functools.lru_cache(maxsize=256)
-def find_roles(names: tuple[str, ...]) -> dict[str, tuple[int, float]]:
-    """For each role among `names`: its index, and the seconds in the unit that its name gives."""
-    known = sorted((found, index) for index, name in enumerate(names) if (found := _role(name)))
-    roles: dict[str, tuple[int, float]] = {}
-    for (role, _, scale), index in known:
-        roles.setdefault(role, (index, scale))
-    if "id" in roles:
-        roles.setdefault("qid" if "video" in roles else "video", roles.pop("id"))
-    return roles
-
-
-@functools.lru_cache(maxsize=256)
 def names_by_role(names: tuple[str, ...]) -> dict[str, str]:
     """The name that best spells each role. A bare "id" keeps that role, since only its context tells what it is."""
     known = sorted(
@@ -109,6 +104,7 @@ def names_by_role(names: tuple[str, ...]) -> dict[str, str]:
     return {role: names[index] for (role, _), index in reversed(known)}
 
 
+@functools.lru_cache(maxsize=1024)
 def scale_of(name: str) -> float:
     """The seconds in the unit that a name such as start_ms gives, or else 1."""
     if found := _role(name):
@@ -116,20 +112,16 @@ def scale_of(name: str) -> float:
     return _UNITS.get(re.split(r"[\s_(\[-]+", name.lower().strip(" )]"))[-1], 1.0)
 
 
+def spells(name: str, role: str) -> bool:
+    """Whether it is one of the role's usual names, and not merely a loose one."""
+    return (found := _role(name)) is not None and found[0] == role
+
+
 def rivals(names: tuple[str, ...], role: str) -> list[int]:
     """The indices of every name that could play `role`."""
-    return [index for index, name in enumerate(names) if (found := _role(name)) and found[0] == role]
-
-
-def by_role(record: Any) -> dict[str, Any]:
-    """A JSON object's values under their roles' names."""
-    if not isinstance(record, Mapping):
-        raise BadValue(f"expected an object, not {quoted(record)}")
-    values = list(record.values())
-    return {
-        role: values[index] if scale == 1 or is_blank(values[index]) else seconds(values[index], scale=scale)
-        for role, (index, scale) in find_roles(tuple(record)).items()
-    }
+    in_doubt = role == "query" and _SURELY_QUERIES.isdisjoint(map(plain_name, names))
+    loose = _LOOSE_SPELLINGS[role].split() if in_doubt else ()
+    return [index for index, name in enumerate(names) if spells(name, role) or plain_name(name) in loose]
 
 
 def is_blank(value: Any) -> bool:
@@ -139,7 +131,7 @@ def is_blank(value: Any) -> bool:
 def decimal_mark(values: Iterable[str]) -> str | None:
     """The decimal mark that a file's numbers show beyond doubt, if they show exactly one."""
     marks = set()
-    for value in values:
+    for value in set(values):
         number = _NUMBER.fullmatch(value.strip().lower())
         if number and not _THOUSANDS.fullmatch(number[1].strip()) and (used := re.findall("[.,]", number[1])):
             marks.add(used[-1] if used.count(used[-1]) == 1 else {".": ",", ",": "."}[used[-1]])
@@ -160,6 +152,8 @@ def seconds(value: Any, mark: str | None = None, scale: float = 1.0) -> float:
 
 
 def _text_seconds(value: str, mark: str | None, scale: float) -> float:
+    if _PLAIN.fullmatch(value):
+        return round(float(value) * scale, 12)
     text = unicodedata.normalize("NFKC", value).strip().lower().replace("−", "-").replace("’", "'").lstrip("'")
     if clock := _CLOCK.fullmatch(text):
         return round(3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3].replace(",", ".")), 9)
@@ -170,7 +164,7 @@ def _text_seconds(value: str, mark: str | None, scale: float) -> float:
     if not _THOUSANDS.fullmatch(digits):
         mark = decimal_mark([digits])
     elif mark is None and "," in digits:
-        raise BadValue(
+        raise AmbiguousNumber(
             f"{quoted(value)} could be {digits.replace(',', '.')} or {digits.replace(',', '')} seconds. "
             "Write it with a decimal point and no thousands mark"
         )
@@ -182,6 +176,20 @@ def _text_seconds(value: str, mark: str | None, scale: float) -> float:
         return round(float(plain.replace(",", ".")) * _UNITS.get(number[2], scale), 12)
     except ValueError:
         return math.nan
+
+
+def written_like(sample: str, time: float, mark: str, scale: float) -> str:
+    """Seconds as a cell that `seconds` reads back: a clock time if `sample` is one, and else in its unit."""
+    if clock := _CLOCK.fullmatch(sample):
+        minutes, rest = divmod(time, 60)
+        hours = f"{minutes // 60:0{len(clock[1])}.0f}:" if clock[1] else ""
+        digits = f"{rest:011.8f}".rstrip("0").rstrip(".").replace(".", mark)
+        return f"{hours}{minutes % 60 if hours else minutes:0{min(len(clock[2]), 2)}.0f}:{digits}"
+    suffix = re.search(rf"(?<=\d) ?({'|'.join(_UNITS)})$", sample)
+    digits = f"{time / (_UNITS[suffix[1]] if suffix else scale):.8f}".rstrip("0").rstrip(".")
+    if _THOUSANDS.fullmatch(digits):
+        digits += "0"
+    return digits.replace(".", mark) + (suffix[0] if suffix else "")
 
 
 def identifier(value: Any, what: str) -> str:

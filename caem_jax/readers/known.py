@@ -183,5 +183,13 @@ PREDICTIONS = [
     Layout("rows", "rows=*"),
 ]
 
+QUERIES = [Layout("one row", "rows=$"), Layout("rows", "rows=*"), Layout("sentences", "rows=*,query=@", ("@index",))]
+DURATIONS = [
+    Layout("one row", "rows=$"),
+    Layout("one entry for each video", "rows=*,video=@key"),
+    Layout("seconds under their video", "rows=*,video=@key,duration=@"),
+    Layout("rows", "rows=*"),
+]
+
 # Names that tell a table's header from a title, beside the usual spellings.
 COLUMNS = {mark for layout in ANNOTATIONS for mark in layout.marks}

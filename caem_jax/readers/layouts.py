@@ -9,9 +9,10 @@ import numpy as np
 
 from caem_jax import files
 from caem_jax.errors import CaemError, quoted
-from caem_jax.readers import advice, documents, fields, known, selection, times, units
+from caem_jax.readers import advice, documents, fields, known, selection, text, times, units
+from caem_jax.readers.documents import Document
 from caem_jax.readers.fields import BadValue
-from caem_jax.readers.selection import Record, Selection, Values
+from caem_jax.readers.selection import Layout, Record, Selection, Values
 from caem_jax.readers.times import span_lists as span_lists
 from caem_jax.readers.units import Unit
 
@@ -47,17 +48,22 @@ class Reading(NamedTuple):
     notes: list[str]
 
 
-def read_rows(path: files.Path) -> Iterator[Row]:
-    return iter(read_layout(path, {}, Unit("")).rows)
-
-
-def open_document(path: files.Path, given: Mapping[str, str], columns: Sequence[str] = ()) -> documents.Document:
+def open_document(file: text.Text, given: Mapping[str, str], columns: Sequence[str] = ()) -> Document:
+    """`columns` are names that mark a table's header, beside the usual ones and those in the user's own fields."""
     paths = [value for value in given.values() if value and not value.startswith("@")]
     by_position = bool(paths) and all(re.fullmatch(r"\[\d+\]", value) for value in paths)
-    document = documents.read_document(path, {*known.COLUMNS, *paths, *columns}, headed=not by_position)
+    marks = {*known.COLUMNS, *paths, *columns}
+
+    def worth(names: tuple[str, ...]) -> tuple[int, int]:
+        spelt = len(fields.names_by_role(names)) + sum(name in marks for name in names)
+        return (spelt, 0) if spelt > 1 and not by_position else (0, len(names))
+
+    return documents.read_document(file, worth, headed=not by_position)
+
+
+def require_rows(document: Document) -> None:
     if not document.root:
-        raise CaemError(f"{path} holds no rows. See docs/formats.md for the layouts.")
-    return document
+        raise CaemError(f"{document.path} holds no rows. See docs/formats.md for the layouts.")
 
 
 def lacking_paths(given: Mapping[str, str], records: Sequence[Record]) -> str:
@@ -78,9 +84,9 @@ def _has_a_moment(values: Values) -> bool:
     return _has_a_query(values) and not values.keys().isdisjoint(("windows", "start", "end"))
 
 
-def read_layout(path: files.Path, given: Mapping[str, str], unit: Unit) -> Reading:
-    """`given` holds the user's own fields, by role."""
-    document = open_document(path, given)
+def select(document: Document, given: Mapping[str, str]) -> tuple[Selection, list[Record]]:
+    """The document's layout, and where each row's values lie. `given` holds the user's own fields, by role."""
+    require_rows(document)
     found = selection.recognise(document, known.ANNOTATIONS, given, fields.names_by_role, (_has_a_moment, _has_a_query))
     if found is None:
         problem = "its rows do not have the fields that were given." if given else "its layout is not a known one."
@@ -88,22 +94,26 @@ def read_layout(path: files.Path, given: Mapping[str, str], unit: Unit) -> Readi
     records = found.records()
     if problem := lacking_paths(given, records):
         raise advice.unknown_layout(document, problem)
-    contested = ("video", "query", "start", "end") if document.is_table else ("start", "end", "windows")
+    contested = ("video", "query", "start", "end") if document.table else ("start", "end", "windows")
     selection.refuse_rivals(found, records, contested, advice.fields_flag)
     if not any(_has_a_moment(record.values) for record in records) and "windows" not in given:
         _refuse_unread_times(found, records)
+    return found, records
 
+
+def read_layout(file: text.Text, given: Mapping[str, str], unit: Unit) -> Reading:
+    found, records = select(open_document(file, given), given)
     clock = times.Clock(found, records, unit, UNIT_FLAG)
     rows: list[Row] = []
     for record in records:
-        with at(path, place := found.place(record.node)):
-            rows += _rows(record, place, clock)
+        with at(file.path, place := found.place(record.node)):
+            rows += rows_of(record, place, clock)
     rows, notes = _settle_durations(rows, records, clock.unit)
     if found.layout.note and "video" not in given:
         notes.insert(0, f"It is read as {found.layout.name}. {found.layout.note}")
     if all(row.sentence.isdecimal() for row in rows):
         notes.append(f"Every query is a number. If the text lies elsewhere, give {advice.fields_flag('query=PATH')}.")
-    return Reading(rows, found.layout.name, notes)
+    return Reading(rows, found.layout.name, file.notes + notes)
 
 
 def _refuse_unread_times(found: Selection, records: Sequence[Record]) -> None:
@@ -122,18 +132,15 @@ def _refuse_unread_times(found: Selection, records: Sequence[Record]) -> None:
         )
 
 
-def _rows(record: Record, place: str, clock: times.Clock) -> Iterator[Row]:
+def rows_of(record: Record, place: str, clock: times.Clock) -> Iterator[Row]:
     """One row, or one for each sentence where a record holds lists of sentences and of their moments."""
     values = record.values
     if not isinstance(record.node.value, dict | list):
         raise BadValue(f"expected a row with a video and a query, not {quoted(record.node.value)}")
     role = "start" if "start" in values or "end" in values else "windows"
     spans = times.paired(values) if role == "start" else values.get("windows")
-    stated = values.get("duration")
-    duration = None
-    if not fields.is_blank(stated):
-        duration = clock.number(record, "duration", stated, fields.scale_of(record.names["duration"]))
-    elif clock.unit.name == "frames" and not fields.is_blank(values.get("frames")):
+    duration = clock.duration(record)
+    if duration is None and clock.unit.name == "frames" and not fields.is_blank(values.get("frames")):
         ((_, duration, _),) = clock.spans(record, "frames", [0, values["frames"]], offsets=(0, 0))
     video, split = fields.identifier(values.get("video"), "video id"), str(values.get("split") or "")
 
@@ -183,16 +190,19 @@ def _settle_durations(rows: list[Row], records: Sequence[Record], unit: Unit) ->
     return rows, [f"{name!r} is read in the unit of the times, since that fits the moments best."]
 
 
-def json_records(path: files.Path, values: list[tuple[int, Any]]) -> list[tuple[str, dict[str, Any]]]:
-    """The objects of a JSON-lines file or of one JSON array, by role."""
-    placed = [(f"line {line}", value) for line, value in values]
-    if len(values) == 1 and isinstance(values[0][1], list):
-        placed = [(f"item {number}", value) for number, value in enumerate(values[0][1], 1)]
-    records = []
-    for place, value in placed:
-        with at(path, place):
-            records.append((place, fields.by_role(value)))
-    return records
+def read_plainly(file: text.Text, roles: Sequence[str], forms: Sequence[Layout]) -> tuple[Selection, list[Record]]:
+    """The rows of a file that holds these roles and no moments, such as a list of queries or of durations."""
+    document = documents.read_document(file, lambda names: len(fields.names_by_role(names).keys() & {*roles, "id"}))
+    found = selection.recognise(document, forms, {}, fields.names_by_role, [lambda values: values.keys() >= {*roles}])
+    if found is None and document.root:
+        raise CaemError(
+            f"{file.path}: no {' and '.join(roles)} were found in its rows. "
+            f"A table needs a header row such as: {','.join(roles)}. See docs/formats.md for other layouts."
+        )
+    found = found or Selection(document, Layout("no rows", "rows=*"), {}, fields.names_by_role)
+    records = found.records()
+    selection.refuse_rivals(found, records, roles if document.table else (), None)
+    return found, records
 
 
 def sentence(value: Any) -> str:
@@ -210,7 +220,3 @@ def query_id(value: Any) -> str | int | None:
     if isinstance(value, float) and value.is_integer():
         return int(value)
     return value if type(value) is int else fields.identifier(value, "query id")
-
-
-def optional_seconds(value: Any) -> float | None:
-    return None if fields.is_blank(value) else fields.seconds(value)

@@ -17,6 +17,7 @@ from caem_jax.readers.annotations import Query
 from caem_jax.readers.fields import BadValue, identifier, is_blank, names_by_role, plain_name
 from caem_jax.readers.layouts import Window
 from caem_jax.readers.selection import Record, Selection, Values
+from caem_jax.readers.text import read_text
 from caem_jax.readers.units import Unit
 
 ROLES = ("rows", "video", "query", "qid", "start", "end", "predicted", "score", "rank", "fps")
@@ -76,11 +77,13 @@ def read_predictions(path: files.PathLike) -> list[Prediction]:
 
 
 def read_prediction_file(
-    path: files.PathLike, *, fields: str = "", unit: str = "", videos: Collection[str] = ()
+    path: files.PathLike, *, fields: str = "", unit: str = "", encoding: str = "", videos: Collection[str] = ()
 ) -> PredictionFile:
-    """`fields` and `unit` are as for annotations. `videos` tells a video "clip-1" from the second query of "clip"."""
+    """The options are as for annotations. `videos` tells a video "clip-1" from the second query of "clip"."""
     path, given = files.absolute(path), selection.parse_fields(fields, ROLES)
-    document = layouts.open_document(path, given, ("pred_start", "pred_end", "pred", "prediction", *_TEXTS))
+    file = read_text(path, encoding)
+    document = layouts.open_document(file, given, ("pred_start", "pred_end", "pred", "prediction", *_TEXTS))
+    layouts.require_rows(document)
     results = document.root.get("results") if isinstance(document.root, dict) else None
     by_video = isinstance(results, dict) and any(key in videos for key in results)
     candidates = [layout for layout in known.PREDICTIONS if not (by_video and layout is known.BY_NUMBER)]
@@ -113,6 +116,7 @@ def read_prediction_file(
             unreadable += [] if spans else [answer]
             several += len(spans) > 1
     notes = [f"{several:,} answers state several spans, and the first is taken as the best."] if several else []
+    notes += [f"{path.name}: {note}" for note in file.notes]
     hints = [_hint(record.values["hint"]) for record in records] if "hint" in records[0].values else None
     if hints is None:
         predictions = _merge_ranks(predictions, records)

@@ -220,7 +220,7 @@ def recognise(
 
 
 def refuse_rivals(
-    selection: Selection, records: Sequence[Record], roles: Sequence[str], flag: Callable[[str], str]
+    selection: Selection, records: Sequence[Record], roles: Sequence[str], flag: Callable[[str], str] | None
 ) -> None:
     """Refuses rows in which two names spell one role, and their values differ."""
 
@@ -238,8 +238,9 @@ def refuse_rivals(
         row = node.value if isinstance(node.value, dict) else {}
         for role, names in contested(tuple(row)):
             if role in used and role not in selection.paths and any(row[name] != row[names[0]] for name in names):
+                choice = f"choose one with {flag(f'{role}={names[-1].strip()}')}" if flag else "remove them"
                 raise CaemError(
                     f"{selection.document.path}, {selection.place(node)}: "
                     f"{' and '.join(repr(name.strip()) for name in names)} could each be the {role}, and they differ. "
-                    f"Choose one with {flag(f'{role}={names[-1].strip()}')}."
+                    f"Rename all but one, or {choice}."
                 )

@@ -1,22 +1,73 @@
-"""CSV and TSV files as spreadsheets and people write them."""
+"""CSV and TSV files as spreadsheets and people write them, and where in the text each row and each cell lies."""
 
-import csv
-import io
+import collections
+import contextlib
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from caem_jax import files
-from caem_jax.errors import CaemError, quoted
-from caem_jax.readers import fields
-from caem_jax.readers.text import MAX_LINE_CHARACTERS, numbered_lines
+from caem_jax.errors import CaemError
+from caem_jax.readers.text import numbered_lines
+
+Worth = Callable[[tuple[str, ...]], Any]  # of a row as the header. The highest wins, and the first among equals
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 30
-_VIA_HEADER = re.compile(r"^# CSV_HEADER = ")
+_VIA_HEADER = "# CSV_HEADER = "
 _FORMULA = re.compile(r"'*\s*[=+\-@]")
-_TIMES = ("start", "end", "duration")
+_RULE = re.compile(r"[-=:+]*")
+
+
+class BadQuotes(ValueError):
+    pass
+
+
+class Dialect(NamedTuple):
+    separator: str
+    quotes: bool = True  # False for a TSV file whose quotation marks are text
+
+    def locate(self, text: str, at: int = 0) -> list[re.Match[str]]:
+        """The cells of the row that starts at `at`. Each one's group "cell" leaves out the spaces around it."""
+        cells = []
+        while cell := _cell_pattern(self).match(text, at):
+            cells.append(cell)
+            if not text.startswith(self.separator, cell.end()):
+                return cells
+            at = cell.end() + 1
+        raise BadQuotes
+
+    def values(self, cells: Sequence[re.Match[str]]) -> list[str]:
+        texts = (cell["cell"] for cell in cells)
+        return [(text[1:-1].replace('""', '"') if self.quotes and text[:1] == '"' else text).strip() for text in texts]
+
+    def written(self, value: str, quote: bool = False) -> str:
+        if self.quotes and (quote or re.search(rf'["\r\n{self.separator}]', value)):
+            return '"' + value.replace('"', '""') + '"'
+        return value
+
+
+@functools.cache
+def _cell_pattern(dialect: Dialect) -> re.Pattern[str]:
+    ends = rf"{dialect.separator}\r\n"
+    plain = rf"(?: *[^{ends} ]++)*+"
+    cell = rf'"(?:[^"]++|"")*+"|(?!"){plain}' if dialect.quotes else plain
+    return re.compile(rf"[ \ufeff]*+(?P<cell>{cell}) *+(?![^{ends}])")
+
+
+class TableRow(NamedTuple):
+    line: int  # from 1
+    last_line: int  # A quoted cell may span lines.
+    cells: list[str]
+
+
+class Table(NamedTuple):
+    dialect: Dialect
+    header_line: int
+    columns: tuple[str, ...]  # Spaces keep a repeated name apart, and do not change the role that it spells.
+    rows: list[TableRow]
 
 
 def guarded(cell: str) -> str:
@@ -33,115 +84,67 @@ def unguarded(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
-def _rows(text: str, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    quoting: Any = csv.QUOTE_MINIMAL if strict else csv.QUOTE_NONE
-    if strict:
-        # The csv module allows spaces before a quoted cell, but not after it.
-        text = re.sub(rf'(?<=[^\s"{separator}])" +(?=[{separator}\n])', '"', text)
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, quoting=quoting, strict=strict)
-    line = 1
-    try:
-        for cells in reader:
-            yield line, [cell.strip() for cell in cells]
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise csv.Error(line) from error
-
-
-def find_header(
-    path: files.Path, text: str, worth: Callable[[tuple[str, ...]], Any]
-) -> tuple[int, str, tuple[str, ...]]:
-    """The line, separator and names that are worth most as a header. Titles and comments may stand above it."""
-    candidates = (
-        (number, separator, tuple(cell.strip() for cell in cells))
-        for number, line in itertools.islice(numbered_lines(path, text), _HEADER_WITHIN)
-        for separator in _SEPARATORS
-        for cells in csv.reader([_VIA_HEADER.sub("", line)], delimiter=separator, skipinitialspace=True)
-        if any(cell.strip() for cell in cells)
-    )
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS + 1))
-    return max(candidates, key=lambda candidate: worth(candidate[2]), default=(1, ",", ("1",)))
-
-
-def _required_header(path: files.Path, text: str, required: Sequence[str]) -> tuple[int, str, tuple[str, ...]]:
-    number, separator, names = find_header(path, text, lambda names: len({*required} & {*fields.find_roles(names)}))
-    if lacking := [role for role in required if role not in fields.find_roles(names)]:
-        raise CaemError(
-            f"{path}, line {number}: no column for {', '.join(lacking)} in "
-            f"{quoted(text.split(chr(10), number)[number - 1])}. "
-            f"A table needs a header row such as: {','.join(required)}. See docs/formats.md for other layouts."
-        )
-    return number, separator, names
-
-
-def _body(path: files.Path, text: str, header_line: int, separator: str) -> list[tuple[int, list[str]]]:
+def read_table(path: files.Path, text: str, worth: Worth, headed: bool = True) -> Table:
+    """Titles and comments may stand above the header. Without one, the columns are named by their positions."""
     lines = [line for _, line in numbered_lines(path, text)]
-    body = "\n" * header_line + "\n".join(lines[header_line:]) + "\n"
+    blank = (1, Dialect(","), ("1",))
+    header_line, dialect, names = max(_headers(lines), key=lambda header: worth(header[2]), default=blank)
+    if not headed:
+        header_line = 0
+        names = tuple(f"[{index}]" for index in range(len(names)))
     try:
-        return list(_rows(body, separator, strict=True))
-    except csv.Error as error:
-        if separator == "\t":  # TSV files often have no quoting, and their quotation marks are text.
-            return list(_rows(body, separator, strict=False))
-        raise CaemError(
-            f"{path}, line {error.args[0]}: a quotation mark is not closed. "
-            'Quote the whole cell, and write "" for a mark inside it.'
-        ) from None
+        body = list(_rows(path, text, lines, header_line, dialect))
+    except CaemError:
+        if dialect.separator != "\t":
+            raise
+        dialect = Dialect("\t", quotes=False)
+        body = list(_rows(path, text, lines, header_line, dialect))
 
-
-def read_cells(
-    path: files.Path, text: str, header_line: int, separator: str, names: tuple[str, ...]
-) -> list[tuple[int, list[str]]]:
-    """The line and the cells of each row below the header."""
+    filled = [name for name in names if name]
     width = max(index for index, name in enumerate(names) if name) + 1
-    rows = []
-    for line, cells in _body(path, text, header_line, separator):
-        if _is_filler(cells, names):
-            continue
+    rows = [row for row in body if not _is_filler(row.cells, filled, len(names))]
+    for line, _, cells in rows:
         if any(cells[width:]) and (len(cells) > len(names) or not names[width:]):
             raise CaemError(
                 f"{path}, line {line}: {len(cells)} cells, but the header has {len(names)}. "
-                f"Put quotation marks around a cell that holds {separator!r}."
+                f"Put quotation marks around a cell that holds {dialect.separator!r}."
             )
-        rows.append((line, cells + [""] * (width - len(cells))))
-    return rows
+        cells += [""] * (width - len(cells))
+    repeats: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+    return Table(dialect, header_line, tuple(name + " " * next(repeats[name]) for name in names), rows)
 
 
-def read_table(path: files.Path, text: str, required: Sequence[str]) -> list[tuple[str, dict[str, Any]]]:
-    """Each row's place, and its cells by role. Times come as seconds, or None where blank."""
-    header_line, separator, names = _required_header(path, text, required)
-    roles, rows = fields.find_roles(names), read_cells(path, text, header_line, separator, names)
-    _refuse_rival_columns(path, names, rows, required)
+def _headers(lines: list[str]) -> Iterator[tuple[int, Dialect, tuple[str, ...]]]:
+    for (number, line), separator in itertools.product(enumerate(lines[:_HEADER_WITHIN], 1), _SEPARATORS):
+        for dialect in (Dialect(separator), Dialect(separator, quotes=False)):
+            with contextlib.suppress(BadQuotes):
+                if any(names := tuple(dialect.values(dialect.locate(line.removeprefix(_VIA_HEADER))))):
+                    yield number, Dialect(separator), names
+                break
 
-    times = {role: roles[role] for role in _TIMES if role in roles}
-    mark = fields.decimal_mark(cells[index] for _, cells in rows for index, _ in times.values())
-    records = []
-    for line, cells in rows:
-        record: dict[str, Any] = {role: unguarded(cells[index]) for role, (index, _) in roles.items()}
-        for role, (index, scale) in times.items():
+
+def _rows(path: files.Path, text: str, lines: list[str], after: int, dialect: Dialect) -> Iterator[TableRow]:
+    starts = list(itertools.accumulate((len(line) + 1 for line in lines), initial=0))
+    while after < len(lines):
+        if '"' not in lines[after]:  # Most rows, and several times as fast.
+            row = TableRow(after + 1, after + 1, [cell.strip() for cell in lines[after].split(dialect.separator)])
+        else:
             try:
-                record[role] = None if fields.is_blank(cells[index]) else fields.seconds(cells[index], mark, scale)
-            except fields.BadValue as error:
-                raise CaemError(f"{path}, line {line}, column {names[index]!r}: {error}.") from None
-        records.append((f"line {line}", record))
-    return records
-
-
-def _is_filler(cells: list[str], names: tuple[str, ...]) -> bool:
-    """Empty rows, rules, comments and repeats of the header."""
-    filled = [cell for cell in cells if cell]
-    if all(re.fullmatch(r"[-=:+]+", cell) for cell in filled) or filled == [name for name in names if name]:
-        return True
-    return cells[0].startswith("#") and len(cells) < len(names)
-
-
-def _refuse_rival_columns(
-    path: files.Path, names: tuple[str, ...], rows: list[tuple[int, list[str]]], required: Sequence[str]
-) -> None:
-    for role in {*required, "start", "end"}:
-        columns = fields.rivals(names, role)
-        for line, cells in rows if len(columns) > 1 else ():
-            if len({cells[index] for index in columns}) > 1:
+                cells = dialect.locate(text, starts[after])
+            except BadQuotes:
                 raise CaemError(
-                    f"{path}, line {line}: the columns {' and '.join(repr(names[index]) for index in columns)} "
-                    f"could each be the {role}, and they differ. Rename or remove all but one."
-                )
+                    f"{path}, line {after + 1}: a quotation mark is not closed. "
+                    'Quote the whole cell, and write "" for a mark inside it.'
+                ) from None
+            row = TableRow(
+                after + 1, after + 1 + text.count("\n", starts[after], cells[-1].end()), dialect.values(cells)
+            )
+        yield row
+        after = row.last_line
+
+
+def _is_filler(cells: list[str], header: list[str], width: int) -> bool:
+    """Empty rows, rules, comments and repeats of the header."""
+    if _RULE.fullmatch("".join(cells)) or list(filter(None, cells)) == header:
+        return True
+    return cells[0].startswith("#") and len(cells) < width

@@ -1,22 +1,30 @@
 """Opens text and JSON files as people save them, within stated limits."""
 
+import codecs
 import json
+import logging
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import charset_normalizer
+import chardet
 import numpy as np
 
 from caem_jax import files
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, quoted
+
+logger = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 1 << 30
 MAX_ROWS = 5_000_000
 MAX_LINE_CHARACTERS = 1_000_000
 
-_NARROW = ["utf_8", "cp1252"]
-_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+# What programs save text in today. Among all that the library knows, it takes more Western files for something else.
+_GUESSED = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp874", "cp932", "cp949", "big5", "gbk"),
+)
+LINE_END = re.compile(r"\r\r\n|\r\n|\r|\n")
 _CHUNK_BYTES = 4 * MAX_LINE_CHARACTERS + 4  # more than any line within the limit takes
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a spreadsheet workbook. Unpack it, or save the sheet as CSV",
@@ -29,6 +37,25 @@ _NOT_TEXT = {
 }
 
 
+class Text(NamedTuple):
+    path: files.Path
+    content: str  # with Unix line ends, and each line under the number that it has in the file
+    encoding: str
+
+    @property
+    def notes(self) -> list[str]:
+        if _is_utf(self.encoding) or self.content.isascii():
+            return []
+        return [
+            f"It is read as {self.encoding}. If that garbles it, save it as UTF-8, "
+            "or name its encoding with --encoding (data.encoding in a config)."
+        ]
+
+    def log_notes(self) -> None:
+        for note in self.notes:
+            logger.warning("%s: %s", self.path, note)
+
+
 def require_file(path: files.Path) -> None:
     if not path.exists():
         raise CaemError(f"There is no file {path}. Check the path.")
@@ -36,14 +63,16 @@ def require_file(path: files.Path) -> None:
         raise CaemError(f"{path} is a folder. Give one file.")
 
 
-def encoding_of(content: bytes) -> str:
-    """UTF-8, -16 or -32, or Windows-1252. Bytes that are none of these are called UTF-8."""
-    # Left to judge by looks, the library takes "€5" in UTF-8 for Windows-1252, and ASCII with symbols for Chinese.
-    # So no text is too messy, wide text needs a mark or zero bytes, and UTF-8 wins wherever it is valid.
-    is_wide = content.startswith((b"\xff\xfe", b"\xfe\xff")) or content[:400].rstrip(b"\0").count(0) > 4
-    allowed = _WIDE if is_wide else _NARROW
-    found = [match.encoding for match in charset_normalizer.from_bytes(content, cp_isolation=allowed, threshold=1e9)]
-    return found[0] if found and "utf_8" not in found else "utf_8"
+def encoding_of(content: bytes, given: str = "") -> str:
+    """`given` replaces any guess but UTF, so that one flag serves a command that reads files of both kinds."""
+    guess = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_GUESSED)["encoding"]
+    if guess in (None, "ascii"):
+        return given or "utf-8"
+    return given if given and not _is_utf(guess) else guess
+
+
+def _is_utf(encoding: str) -> bool:
+    return codecs.lookup(encoding).name.startswith("utf")
 
 
 def is_web_page(head: bytes) -> bool:
@@ -63,8 +92,9 @@ def _without_wrapping(text: str) -> str:
     return text
 
 
-def _check_limits(path: files.Path) -> None:
-    """Counts lines and records a chunk at a time, so that a file past a limit is never loaded."""
+def check_file(path: files.Path) -> None:
+    """Refuses what is not text, and counts lines and records by chunks, so that a file past a limit is never loaded."""
+    require_file(path)
     if files.size(path) > MAX_FILE_BYTES:
         raise CaemError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20:,} MB. Split it.")
     with path.open("rb") as file:
@@ -92,23 +122,30 @@ def _check_limits(path: files.Path) -> None:
             chunk = file.read(_CHUNK_BYTES)
 
 
-def read_text(path: files.Path) -> str:
-    """A file's text with Unix line ends, from UTF-8, -16 or -32, or else Windows-1252."""
-    require_file(path)
-    _check_limits(path)
-    content = path.read_bytes()
-    try:
-        text = content.decode(encoding_of(content))
-    except UnicodeDecodeError as error:
-        raise CaemError(f"{path}, byte {error.start}: this is not text, or is broken. Save it as UTF-8.") from None
-    text = text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    text = text.rstrip("\x00\x1a")
-    if "\x00" in text:
-        raise CaemError(f"{path} is not a text file. Save it as UTF-8 text.")
-    text = _without_wrapping(text)
-    if not text.strip():
+def read_text(path: files.Path, encoding: str = "") -> Text:
+    check_file(path)
+    text = decode(path, path.read_bytes(), encoding)
+    if not text.content.strip():
         raise CaemError(f"{path} is empty. Check that it was saved or downloaded whole.")
     return text
+
+
+def decode(path: files.Path, data: bytes, encoding: str = "") -> Text:
+    try:
+        "".encode(encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise CaemError(f"{quoted(encoding)} is not an encoding. Give one such as windows-1250 or gbk.") from None
+    encoding = encoding_of(data, encoding)
+    try:
+        content = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise CaemError(f"{path}, byte {error.start}: this is not text in {encoding}. Save it as UTF-8.") from None
+    if "\r" in content:
+        content = LINE_END.sub("\n", content)
+    content = content.replace("\ufeff", "").rstrip("\x00\x1a")
+    if "\x00" in content:
+        raise CaemError(f"{path} is not a text file. Save it as UTF-8 text.")
+    return Text(path, _without_wrapping(content), encoding)
 
 
 def numbered_lines(path: files.Path, text: str) -> Iterator[tuple[int, str]]:

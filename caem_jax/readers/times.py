@@ -1,5 +1,6 @@
 """Turns the raw times of selected rows into seconds, or into shares of the video."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,12 +23,24 @@ def span_lists(value: Any) -> list[list[Any]]:
 
 
 def _as_list(span: dict[str, Any]) -> Any:
-    values = fields.by_role(span)
     names = fields.names_by_role(tuple(span))
-    ends = [values["start"], values["end"]] if values.keys() >= {"start", "end"} else span.get(names.get("windows", ""))
+    ends = span.get(names.get("windows", ""))
+    if names.keys() >= {"start", "end"}:
+        ends = [_in_seconds(span[names[role]], fields.scale_of(names[role])) for role in ("start", "end")]
     if not isinstance(ends, list):
         return span
-    return [*ends, values["score"]] if "score" in values else ends
+    return [*ends, span[names["score"]]] if "score" in names else ends
+
+
+def _in_seconds(value: Any, scale: float) -> Any:
+    return value if scale == 1 or fields.is_blank(value) else fields.seconds(value, scale=scale)
+
+
+@functools.lru_cache(maxsize=256)
+def _unit_in(name: str) -> Unit:
+    if "frame" in name.lower() and "time" not in name.lower():
+        return Unit.parse("frames")
+    return Unit("", fields.scale_of(name))
 
 
 class Clock:
@@ -37,25 +50,26 @@ class Clock:
         self._selection, self._flag = selection, flag
         self.unit = unit if unit.name else Unit.parse(selection.layout.unit)
         cells = (record.values.get(role) for record in records for role in ("start", "end", "duration"))
-        self._mark = fields.decimal_mark(cell for cell in cells if isinstance(cell, str))
+        self.mark = fields.decimal_mark(cell for cell in cells if isinstance(cell, str))
 
     def number(self, record: Record, role: str, value: Any, scale: float) -> float:
         if self.unit.name == "percent" and isinstance(value, str):
             value = value.strip().removesuffix("%")
         try:
-            return fields.seconds(value, self._mark, scale)
+            return fields.seconds(value, self.mark, scale)
         except BadValue as error:
             remedy = f", or give {self._flag.format('percent')}" if str(value).endswith("%") else ""
-            column = f"column {record.names.get(role)!r}: " if self._selection.document.is_table else ""
-            raise BadValue(f"{column}{error}{remedy}") from None
+            column = f"column {record.names.get(role)!r}: " if self._selection.document.table else ""
+            raise type(error)(f"{column}{error}{remedy}") from None
+
+    def duration(self, record: Record) -> float | None:
+        if fields.is_blank(stated := record.values.get("duration")):
+            return None
+        return self.number(record, "duration", stated, fields.scale_of(record.names["duration"]))
 
     def unit_of(self, record: Record, role: str) -> Unit:
         """The unit that the user gave, or else the layout's, or else the one in the value's name."""
-        name, unit = record.names.get(role, ""), self.unit
-        if not unit.name and "frame" in name.lower() and "time" not in name.lower():
-            unit = Unit.parse("frames")
-        if not unit.name:
-            return Unit("", fields.scale_of(name))
+        unit = self.unit if self.unit.name else _unit_in(record.names.get(role, ""))
         if unit.scale is not None:
             return unit
         if fields.is_blank(record.values.get("fps")):

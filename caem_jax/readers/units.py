@@ -44,6 +44,12 @@ class Doubt(NamedTuple):
     likely: str  # the units that would explain it
     certain: bool
 
+    def message(self, flag: str) -> str:
+        return (
+            f"The times do not look like seconds: {self.sign}. They may be in {self.likely}. "
+            f"Give their unit with {flag.format('UNIT')}, which is seconds if they are right as they stand."
+        )
+
 
 def doubt_about(ends: Float[np.ndarray, " n"], durations: Float[np.ndarray, " n"]) -> Doubt | None:
     """Why moments that end at `ends` do not look like seconds. A duration of NaN is unknown."""

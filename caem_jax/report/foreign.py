@@ -61,9 +61,9 @@ class Truth:
             blind_label(name, window): metrics.summarise(scores) for name, (window, scores) in blind.items() if window
         }
 
-    def score(self, path: files.Path, fields: str, unit: str) -> dict[str, ScoredFile]:
+    def score(self, path: files.Path, reading: Mapping[str, str]) -> dict[str, ScoredFile]:
         """The file's scores on each split of which it predicts half or more, or else on the one that it fits best."""
-        file = read_for(next(iter(self.splits.values())), path, fields, unit)
+        file = read_for(next(iter(self.splits.values())), path, **reading)
         videos = {prediction.video for prediction in file.predictions if prediction.video}
         scored, shares, errors = {}, {}, []
         for split, annotations in self.splits.items():
@@ -82,11 +82,11 @@ class Truth:
 class FileMethod(Method):
     """A method that is known only by its predictions. Files on the same split are its seeds."""
 
-    def __init__(self, label: str, truth: Truth, paths: Sequence[files.Path], fields: str = "", unit: str = "") -> None:
+    def __init__(self, label: str, truth: Truth, paths: Sequence[files.Path], reading: Mapping[str, str]) -> None:
         self.label, self.paths, self._truth = label, paths, truth
         self._seeds: dict[str, list[ScoredFile]] = {}
         for path in paths:
-            for split, scored in truth.score(path, fields, unit).items():
+            for split, scored in truth.score(path, reading).items():
                 self._seeds.setdefault(split, []).append(scored)
 
     @property

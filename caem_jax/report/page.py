@@ -44,6 +44,7 @@ def write_report(
     unit: str = "",
     prediction_fields: str = "",
     prediction_unit: str = "",
+    encoding: str = "",
     overwrite: bool = False,
 ) -> tuple[list[Table], list[str]]:
     """Writes index.html, tables/ and figures/, as `caem report` does. An earlier report's files are replaced.
@@ -65,6 +66,7 @@ def write_report(
         unit: The unit of the annotations' times: "seconds", "ms", "percent", "fraction" or "frames:RATE".
         prediction_fields: As `fields`, for the files of predictions.
         prediction_unit: As `unit`, for the files of predictions.
+        encoding: The encoding of the files that are not UTF, such as "windows-1250". The default is a guess.
         overwrite: Whether to write where an index.html, tables/ or figures/ is not a report's.
 
     Returns:
@@ -72,7 +74,7 @@ def write_report(
     """
 
     def read(path: files.Path) -> Annotations:
-        return read_annotations(path, duration_files=path_list(durations), fields=fields, unit=unit)
+        return read_annotations(path, duration_files=path_list(durations), fields=fields, unit=unit, encoding=encoding)
 
     named = {name: path_list(row) for name, row in (rows or {}).items()}
     chosen = [files.absolute(baseline)] if baseline and baseline not in named else []
@@ -83,7 +85,8 @@ def write_report(
     truth_for = functools.partial(
         load_truth, annotations=path_list(annotations), train=files.absolute(train) if train else None, read=read
     )
-    methods, warnings = load_rows(named, path_list(paths) + chosen, truth_for, prediction_fields, prediction_unit)
+    reading = {"fields": prediction_fields, "unit": prediction_unit, "encoding": encoding}
+    methods, warnings = load_rows(named, path_list(paths) + chosen, truth_for, reading)
     holders = [m for m in methods if (holds(m, chosen[0]) if chosen else m.label == baseline)]
     if chosen and len(holders) != 1:
         raise CaemError(

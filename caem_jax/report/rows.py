@@ -53,8 +53,7 @@ def load_rows(
     named: Mapping[str, Sequence[files.Path]],
     others: Sequence[files.Path],
     truth_for: Callable[[list[Group]], Truth],
-    fields: str,
-    unit: str,
+    reading: Mapping[str, str],
 ) -> tuple[list[Method], list[str]]:
     """The named rows in their order, then the other runs, then the other files; and warnings about them."""
     paths = list(dict.fromkeys([*(path for row in named.values() for path in row), *others]))
@@ -65,7 +64,7 @@ def load_rows(
     for name, row in named.items():
         own = [group for group in groups if any(holds(group, path) for path in row)]
         if truth and row and all(map(is_file, row)):
-            rows.append(FileMethod(name, truth, row, fields, unit))
+            rows.append(FileMethod(name, truth, row, reading))
             continue
         if any(map(is_file, row)) or not own or len(own) > len({group.benchmark for group in own}):
             raise CaemError(
@@ -85,5 +84,5 @@ def load_rows(
     for path in unnamed:
         assert truth
         label = path.stem if stems.count(path.stem) == 1 else f"{path.parent.name}/{path.name}"
-        rows.append(FileMethod(label, truth, [path], fields, unit))
+        rows.append(FileMethod(label, truth, [path], reading))
     return rows, warnings

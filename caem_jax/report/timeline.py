@@ -8,6 +8,7 @@ import numpy as np
 
 from caem_jax import files
 from caem_jax.report import canvas
+from caem_jax.storage.output_kinds import marked_plot
 
 FRAMES = 10
 MOST_QUERIES = 12
@@ -43,4 +44,5 @@ def plot_answers(
         row.set_title(canvas.literal(query, 110), loc="left", fontsize=10)
     if len(queries) > len(shown):
         figure.suptitle(f"The first {len(shown)} of {len(queries)} queries")
-    files.write_bytes(path, canvas.render(figure, files.Path(path).suffix[1:].lower()))
+    kind = files.Path(path).suffix[1:].lower()
+    files.write_bytes(path, marked_plot(canvas.render(figure, kind), kind))

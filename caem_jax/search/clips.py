@@ -18,10 +18,11 @@ _COMMENT = "Cut by caem search"
 CLIP = Kind("a clip", lambda path: cut.comment_of(path).startswith(_COMMENT))
 
 
-def clip_name(query: str, place: int, match: Match) -> str:
+def clip_name(query: str, place: int | None, match: Match) -> str:
     """A file name that any system takes, and that sorts by query and then by place."""
     video = _plain(posixpath.splitext(posixpath.basename(match.video))[0])
-    return f"{_plain(query)}_{place:02}_{video}_{match.start:.1f}-{match.end:.1f}s.mp4"
+    rank = f"{place:02}_" if place else ""
+    return f"{_plain(query)}_{rank}{video}_{match.start:.1f}-{match.end:.1f}s.mp4"
 
 
 def _plain(text: str) -> str:

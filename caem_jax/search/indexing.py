@@ -27,6 +27,7 @@ class Progress:
         seconds_total: The seconds of video in them all, as their headers state.
         current: The path of the file in flight, or None.
         seconds_left: The wait that remains at the pace so far, or None before there is a pace.
+        broken: Why each file that has failed so far cannot be read.
     """
 
     files_done: int = 0
@@ -35,6 +36,7 @@ class Progress:
     seconds_total: float = 0.0
     current: str | None = None
     seconds_left: float | None = None
+    broken: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass
@@ -77,13 +79,13 @@ class Indexer:
     def run(self) -> Update:
         pending = self._pending()
         lengths = {path: stated_duration(self._full(path)) for path in pending if not self._stop.is_set()}
-        self._report(files_total=len(pending), seconds_total=sum(lengths.values()))
+        self._report(files_total=len(pending), seconds_total=sum(lengths.values()), broken=self._broken())
         try:
             for number, (path, length) in enumerate(lengths.items()):
                 until = self._progress.seconds_done + length
                 self._report(current=path)
                 self._index(path, pending[path], until)
-                self._report(files_done=number + 1, seconds_done=until, current=None)
+                self._report(files_done=number + 1, seconds_done=until, current=None, broken=self._broken())
         except _Stopped:
             self._report(current=None)
         except OSError as error:
@@ -95,6 +97,9 @@ class Indexer:
             ) from error
         self._store.prune()
         return self._result
+
+    def _broken(self) -> tuple[str, ...]:
+        return tuple(self._result.broken.values())
 
     def _full(self, path: str) -> str:
         return os.path.join(self._folder, path)

@@ -235,6 +235,10 @@ class VideoLibrary:
             )
         return answers
 
+    def is_cut(self, query: str) -> bool:
+        """Whether the query is longer than the encoder reads, so that its end is ignored."""
+        return bool(self._text.too_long([query]))
+
     def curve(self, query: str, video: str) -> tuple[Float[np.ndarray, " n"], Float[np.ndarray, " n"]]:
         """The time of each row, and its zero-shot score for the query, from 0 to 1 in every video alike."""
         check_queries([query])
@@ -274,6 +278,7 @@ class VideoLibrary:
         with files.locked(copy.with_name(f".{copy.name}.lock")):
             if not copy.exists():
                 cut.write_clip(source, copy, max_height=PREVIEW_HEIGHT)
+        files.make_private(copy)
         return copy
 
     def write_features(self, output: files.PathLike, videos: Iterable[str] | None = None) -> None:

@@ -66,6 +66,7 @@ def open_index(
     place = place or default_place(extractor.description)
     store = Store(place, extractor.width, extractor.description["rows_per_second"])
     with files.locked(place / f".{DESCRIPTION}.lock"):
+        files.make_private(place)  # It holds the names, the rows and the previews of videos that may be private.
         if (recorded := _recorded(place)) is None and (place / CATALOGUE).exists():
             logger.warning("The index in %s has lost its description, so it is built again.", place)
             store.empty()

@@ -134,7 +134,7 @@ class Store:
     def add(self, checksum: str, produce: Callable[[Callable[[np.ndarray], object]], float]) -> None:
         """`produce` hands batches of rows to its argument, and returns the duration. They go straight to disk."""
         file = self._rows_file(checksum)
-        with files.atomic_file(file) as partial, open(partial, "wb") as output:
+        with files.atomic_file(file, private=True) as partial, open(partial, "wb") as output:
             duration = produce(lambda rows: output.write(rows.astype("<f4").tobytes()))
         summary = summarise(np.asarray(np.memmap(file, "<f4", "r")).reshape(-1, self._width), self._rate).tobytes()
         values = [checksum, duration, _crc(file), zlib.crc32(summary), summary]

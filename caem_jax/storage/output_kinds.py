@@ -3,12 +3,14 @@
 import json
 import os
 import zipfile
+import zlib
 from typing import Any
 
 from caem_jax import files
 from caem_jax.storage.outputs import Kind, has_keys
 
 MODEL_FILES = ("model.json", "weights.safetensors", "words.json", "words.safetensors", "spare.safetensors")
+_PLOT_MARK = b"Plotted by caem-jax "
 
 
 def _attributes(path: files.Path) -> dict[str, Any]:
@@ -39,6 +41,26 @@ def _is_state_dict(path: files.Path) -> bool:
         return b"bert_layer.iou_mask_map" in archive.read("archive/data.pkl")
 
 
+def marked_plot(picture: bytes, kind: str) -> bytes:
+    """Adds a comment with a checksum. A plain mark would survive an edit, and pass into a paper that holds the plot."""
+    at = {"png": len(picture) - 12, "pdf": picture.rfind(b"startxref"), "svg": len(picture)}[kind]
+    mark = _PLOT_MARK + files.digest_bytes(picture[:at]).encode()
+    chunk = b"tEXtComment\0" + mark
+    comment = {
+        "png": (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4),
+        "pdf": b"%" + mark + b"\n",
+        "svg": b"<!-- " + mark + b" -->\n",
+    }[kind]
+    return picture[:at] + comment + picture[at:]
+
+
+def _is_plot(path: files.Path) -> bool:
+    content = path.read_bytes()
+    at = content.rindex(_PLOT_MARK)
+    checksums = (files.digest_bytes(content[: at - opening]).encode() for opening in (16, 1, 5))  # as above
+    return len(content) - at < 80 and any(_PLOT_MARK + checksum in content[at:] for checksum in checksums)
+
+
 def evaluation_files(folder: files.Path) -> list[files.Path]:
     """The predictions that belong to the metrics.json in a folder."""
     metrics = json.loads((folder / "metrics.json").read_bytes())
@@ -64,4 +86,4 @@ STABLEHLO = Kind("a StableHLO export", _is_stablehlo)
 ANALYSIS = Kind("an analysis export", lambda path: {"format_version", "split", "model"} <= set(_attributes(path)))
 TORCH = Kind("a state dict", _is_state_dict)
 FEATURES = Kind("a file of extracted features", lambda path: "caem_extractor" in _attributes(path))
-PICTURE = Kind("a picture", lambda _: True)  # Content cannot tell, and the user has named the file.
+PICTURE = Kind("a plot", _is_plot)
