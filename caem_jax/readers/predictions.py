@@ -116,7 +116,7 @@ def read_prediction_file(
             unreadable += [] if spans else [answer]
             several += len(spans) > 1
     notes = [f"{several:,} answers state several spans, and the first is taken as the best."] if several else []
-    notes += [f"{path.name}: {note}" for note in file.notes]
+    notes += [f"{file.path.name}: {note}" for note in file.notes]
     hints = [_hint(record.values["hint"]) for record in records] if "hint" in records[0].values else None
     if hints is None:
         predictions = _merge_ranks(predictions, records)

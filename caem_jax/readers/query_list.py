@@ -10,12 +10,12 @@ def read_queries(path: files.PathLike, encoding: str = "") -> list[str]:
     path = files.absolute(path)
     file = text.read_text(path, encoding)
     file.log_notes()
-    if text.looks_like_json(file.content) or path.suffix.lower() in (".csv", ".tsv"):
+    if text.looks_like_json(file.content) or file.path.suffix.lower() in (".csv", ".tsv"):
         found, records = layouts.read_plainly(file, ("query",), known.QUERIES)
         placed = [(found.place(record.node), record.values.get("query")) for record in records]
     else:
         placed = [(f"line {number}", line) for number, line in text.numbered_lines(path, file.content) if line.strip()]
-        if fields.spells(placed[0][1], "query"):
+        if fields.spells(str(placed[0][1]), "query"):
             del placed[0]
     queries = []
     for place, value in placed:

@@ -84,6 +84,13 @@ def refuse_web_page(path: files.Path, head: bytes) -> None:
         raise CaemError(f"{path} is a web page, not data. Download the raw file again.")
 
 
+def refuse_other_formats(path: files.Path, head: bytes) -> None:
+    for start, what in _NOT_TEXT.items():
+        if head.startswith(start):
+            raise CaemError(f"{path} is {what}.")
+    refuse_web_page(path, head)
+
+
 def _without_wrapping(text: str) -> str:
     """Blanks the code fence and // comments around pasted data, so that line numbers hold."""
     if opening := re.match(r"(?:[ \t]*(?:(?:```|//).*)?\n)+", text):
@@ -92,17 +99,14 @@ def _without_wrapping(text: str) -> str:
     return text
 
 
-def check_file(path: files.Path) -> None:
+def _check_file(path: files.Path) -> None:
     """Refuses what is not text, and counts lines and records by chunks, so that a file past a limit is never loaded."""
     require_file(path)
     if files.size(path) > MAX_FILE_BYTES:
         raise CaemError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20:,} MB. Split it.")
     with path.open("rb") as file:
         chunk = file.read(_CHUNK_BYTES)
-        for start, what in _NOT_TEXT.items():
-            if chunk.startswith(start):
-                raise CaemError(f"{path} is {what}.")
-        refuse_web_page(path, chunk[:200])
+        refuse_other_formats(path, chunk)
         head = _without_wrapping(chunk.replace(b"\0", b"").decode("ascii", errors="ignore"))
         one_value = looks_like_json(head) and not re.match(r"\s*\{.*\}\s*\n\s*\{", head)
         # A record is counted by the mark that opens it, or by its comma if it is a plain value.
@@ -123,7 +127,7 @@ def check_file(path: files.Path) -> None:
 
 
 def read_text(path: files.Path, encoding: str = "") -> Text:
-    check_file(path)
+    _check_file(path)
     text = decode(path, path.read_bytes(), encoding)
     if not text.content.strip():
         raise CaemError(f"{path} is empty. Check that it was saved or downloaded whole.")

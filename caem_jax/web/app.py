@@ -19,7 +19,7 @@ from caem_jax.web.service import Service
 _STATIC = pathlib.Path(__file__).with_name("static")
 
 
-def make_app(service: Service, token: str | None = None) -> FastAPI:
+def make_app(service: Service, token: str) -> FastAPI:
     """The caller starts the service, and the app closes it."""
 
     @contextlib.asynccontextmanager
@@ -47,6 +47,8 @@ def make_app(service: Service, token: str | None = None) -> FastAPI:
 
 async def _explain(_: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
+        if any(fault["type"] == "string_pattern_mismatch" for fault in error.errors()):
+            return refusal(422, "This is not the id of a video. The link may be damaged, so open the video again.")
         faults = "; ".join(f"{fault['loc'][-1]}: {fault['msg']}" for fault in error.errors()[:5])
         return refusal(422, message_of(CaemError(f"The request is not valid ({faults}).")))
     return refusal(getattr(error, "http_status", 400) if isinstance(error, CaemError) else 500, message_of(error))

@@ -21,6 +21,7 @@ import tempfile
 import time
 import urllib.parse
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from caem_jax import files
@@ -28,21 +29,22 @@ from caem_jax.errors import CaemError
 from caem_jax.profiling.search_speed import make_up_index
 from caem_jax.readers.annotations import read_annotations
 from caem_jax.search import DEFAULT_ENCODER
-from caem_jax.web import TOKEN_VARIABLE
 
 MINUTES_EACH = 10
 RESULTS = 12  # as on the page
 SEARCHES = 15
+LABELS = 10_000
 CLIENTS, TURNS = 16, 4
 
 
 class Client:
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, token: str) -> None:
         self._port, self._numbers = port, itertools.count()
+        self._headers = {"Content-Type": "application/json", "Authorization": f"Bearer {token}"}
 
     def call(self, method: str, path: str, body: Any = None) -> Any:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._port, timeout=300)) as connection:
-            connection.request(method, f"/api/{path}", body and json.dumps(body), {"Content-Type": "application/json"})
+            connection.request(method, f"/api/{path}", body and json.dumps(body), self._headers)
             answer = connection.getresponse()
             content = answer.read()
         if answer.status >= 400:
@@ -99,6 +101,16 @@ def many_clients(client: Client, labels: files.Path) -> None:
     )
 
 
+def many_labels(client: Client, labels: files.Path) -> None:
+    videos, before = client.call("GET", "videos"), labels.read_text()
+    rows = (f"{videos[n % len(videos)]['path']},{n % 500}.25,{n % 500 + 3}.5,label number {n}\n" for n in range(LABELS))
+    files.write_text(labels, before + "".join(rows))
+    client.call("GET", "labels")
+    new = [{"video_id": videos[0]["id"], "start": n, "end": n + 2, "query": "one more"} for n in range(SEARCHES)]
+    _show(f"A save among {LABELS:,} labels", [_seconds(partial(client.call, "POST", "labels", each)) for each in new])
+    files.write_text(labels, before)
+
+
 def while_training(client: Client) -> None:
     client.call("POST", "training")
     _show("A search while training", _searches_while(client, "training", "running", pause=1.5))
@@ -123,11 +135,11 @@ def while_indexing(client: Client, video: str, folder: files.Path) -> None:
 def _server(root: files.Path) -> Iterator[Client]:
     flags = [f"--videos={root / 'videos'}", f"--index={root / 'index'}", f"--labels={root / 'labels.csv'}", "--port=0"]
     command, began = [sys.executable, "-m", "caem_jax.main", "serve", *flags], time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | {TOKEN_VARIABLE: ""}) as server:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
-            if not (port := re.search(r":(\d+)/", next(server.stdout or iter(()), ""))):
+            if not (address := re.search(r":(\d+)/\?token=(\S+)", next(server.stdout or iter(()), ""))):
                 raise CaemError("The server did not start.")
-            (client := Client(int(port[1]))).call("GET", "status")
+            (client := Client(int(address[1]), address[2])).call("GET", "status")
             print(f"The page is up after {time.perf_counter() - began:.1f} s", flush=True)
             client.wait_until("indexing", lambda status: status["state"] == "ready")
             print(f"It can search after {time.perf_counter() - began:.1f} s", flush=True)
@@ -149,6 +161,7 @@ def main() -> None:
         with _server(root) as client:
             _show("A search", [_seconds(client.search) for _ in range(SEARCHES)])
             many_clients(client, root / "labels.csv")
+            many_labels(client, root / "labels.csv")
             while_training(client)
             while_indexing(client, args.video, root / "videos")
 

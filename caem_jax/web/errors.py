@@ -36,3 +36,7 @@ def message_of(error: Exception) -> str:
     else:
         text = f"Something went wrong ({type(error).__name__}). The server's terminal has the details."
     return text.encode(errors="backslashreplace").decode()
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,6 +1,5 @@
 """Decides which requests reach the routes, so that no other site or machine can read or change anything."""
 
-import ipaddress
 import secrets
 
 from starlette.datastructures import MutableHeaders
@@ -10,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from caem_jax.web import MAX_ADDRESS_BYTES, MAX_BODY_BYTES
 
+_COOKIE_SECONDS = 365 * 86_400  # A bookmark has no token, so it needs the cookie after the browser has closed.
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'",
     "Cross-Origin-Opener-Policy": "same-origin",
@@ -20,21 +20,14 @@ _HEADERS = {
 }
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
-
-
 def refusal(status: int, message: str) -> Response:
     return JSONResponse({"detail": message}, status)
 
 
 class Guard:
-    """Without a token, only requests that name a loopback host are served. With one, only those that carry it."""
+    """Only requests that carry the token are served."""
 
-    def __init__(self, app: ASGIApp, token: str | None) -> None:
+    def __init__(self, app: ASGIApp, token: str) -> None:
         self._app, self._token = app, token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -78,17 +71,11 @@ class Guard:
         return None
 
     def _check_access(self, request: Request) -> Response | None:
-        if self._token is None:
-            # A site that points its own name at this machine still sends that name.
-            host = request.headers.get("host", "")
-            name, _, port = host.rpartition(":")
-            if is_loopback(name if port.isdecimal() else host):
-                return None
-            return refusal(403, "This server answers only at localhost. Use the address that `caem serve` printed.")
         cookie = f"caem_token_{request.scope['server'][1]}"  # Browsers share cookies between ports.
         if request.scope["path"] == "/" and self._is_token(request.query_params.get("token", "")):
-            answer = RedirectResponse("/", 303)
-            answer.set_cookie(cookie, self._token, httponly=True, samesite="lax")
+            rest = request.url.remove_query_params("token").query
+            answer = RedirectResponse(f"/?{rest}" if rest else "/", 303)
+            answer.set_cookie(cookie, self._token, max_age=_COOKIE_SECONDS, httponly=True, samesite="lax")
             return answer
         bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
         if self._is_token(bearer) or self._is_token(request.cookies.get(cookie, "")):
@@ -96,7 +83,7 @@ class Guard:
         return refusal(401, "This server needs its token. Open the whole address that `caem serve` printed.")
 
     def _is_token(self, given: str) -> bool:
-        return self._token is not None and secrets.compare_digest(given.encode(), self._token.encode())
+        return secrets.compare_digest(given.encode(), self._token.encode())
 
 
 async def _read_body(request: Request) -> tuple[bytes, Response | None]:

@@ -9,17 +9,19 @@ import sys
 import threading
 from collections.abc import Sequence
 
+import jax
+
 from caem_jax import files
 from caem_jax.errors import CaemError
 from caem_jax.search.library import VideoLibrary
 from caem_jax.web.errors import Conflict, message_of
-from caem_jax.web.models import COMPARISON, numbered_folders
-from caem_jax.web.schemas import SavedLabel, Training
-from caem_jax.web.sheet import ROLES, shown
+from caem_jax.web.footage import shown
+from caem_jax.web.models import is_finished, last_number, numbered_folders
+from caem_jax.web.schemas import Labels, SavedLabel, Training
+from caem_jax.web.sheet import ROLES
 
 logger = logging.getLogger(__name__)
 
-FEWEST_VIDEOS = 3  # one each to train, to choose the weights, and to score
 LABELS, FEATURES = "labels.json", "features.hdf5"
 
 
@@ -32,13 +34,10 @@ class Improver:
         self._process: subprocess.Popen[str] | None = None
         self.status = Training()
 
-    def start(self, library: VideoLibrary, labels: Sequence[SavedLabel]) -> Training:
-        usable = [label for label in labels if label.video_id]
-        if (videos := len({label.video_id for label in usable})) < FEWEST_VIDEOS:
-            raise CaemError(
-                f"There are too few labels to train. They must cover at least {FEWEST_VIDEOS} indexed videos, so that "
-                f"some can be held out, and they cover {videos}. Label moments in more videos."
-            )
+    def start(self, library: VideoLibrary, labels: Labels) -> Training:
+        if not labels.supply.enough:
+            raise CaemError(f"There are too few labels to train. {' '.join(labels.supply.notes)}")
+        usable = [label for label in labels.labels if not label.problem]
         with self._lock:
             if self.status.state == "running":
                 raise Conflict("A model is being trained already. Wait for it, or cancel it.")
@@ -47,6 +46,11 @@ class Improver:
             self._thread = threading.Thread(target=self._run, args=(library, usable), name="improver", daemon=True)
             self._thread.start()
         return started
+
+    def forget_outcome(self) -> None:
+        with self._lock:
+            if self.status.state != "running":
+                self.status = Training()
 
     def cancel(self) -> Training:
         with self._lock:
@@ -62,11 +66,12 @@ class Improver:
         try:
             with files.locked(self._workdir / ".training.lock", busy):
                 self._remove_unfinished()
-                number = max(numbered_folders(self._workdir), default=0) + 1
+                number = max([last_number(self._workdir), *numbered_folders(self._workdir)]) + 1
                 try:
                     self._train(library, labels, self._workdir / f"model_{number}")
                 finally:
                     self._remove_unfinished()
+                last_number(self._workdir)
             outcome = Training(state="finished", message=f"Model {number} is ready.")
         except Exception as error:
             outcome = Training(state="cancelled", message="Training was cancelled.")
@@ -76,6 +81,7 @@ class Improver:
         self.status = outcome
 
     def _train(self, library: VideoLibrary, labels: Sequence[SavedLabel], folder: files.Path) -> None:
+        folder.mkdir(0o700)  # It will hold sentences and rows of videos.
         # Copies of one video share an id, and so one path: they cannot fall into different splits.
         paths = {label.video_id: library.video(label.video_id).path for label in labels if label.video_id}
         library.write_features(folder / FEATURES, paths.values())
@@ -86,8 +92,6 @@ class Improver:
         with open(log, "wb") as errors, self._lock:
             if self._cancelled.is_set():
                 raise CaemError("Cancelled.")
-            # JAX would otherwise ask for three quarters of a GPU's memory, which the server has taken already.
-            environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
             # The trainer ends when its input does, so it cannot outlive a server that is killed.
             self._process = process = subprocess.Popen(
                 command,
@@ -95,7 +99,7 @@ class Improver:
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 text=True,
-                env=environment,
+                env=os.environ | _share_of_the_accelerator(),
                 process_group=0,
             )
             os.setpriority(os.PRIO_PROCESS, process.pid, 19)  # Searches come first.
@@ -108,10 +112,15 @@ class Improver:
                     else:
                         self.status = news
             process.wait()
-        if not (folder / COMPARISON).exists():
+        if not is_finished(folder):
             raise CaemError(problem)
 
     def _remove_unfinished(self) -> None:
         for folder in numbered_folders(self._workdir).values():
-            if not (folder / COMPARISON).exists():
+            if not is_finished(folder):
                 shutil.rmtree(folder, ignore_errors=True)
+
+
+def _share_of_the_accelerator() -> dict[str, str]:
+    """A TPU admits one process, which is the server. Of a GPU's memory, JAX would ask for three quarters."""
+    return {"JAX_PLATFORMS": "cpu"} if jax.default_backend() == "tpu" else {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}

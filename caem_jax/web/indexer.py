@@ -2,14 +2,15 @@
 
 import logging
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from caem_jax.errors import CaemError
 from caem_jax.search.indexing import Progress
 from caem_jax.search.library import VideoLibrary
 from caem_jax.web.errors import message_of
+from caem_jax.web.footage import Video, Videos, shown
 from caem_jax.web.schemas import Indexing
-from caem_jax.web.sheet import shown
 
 logger = logging.getLogger(__name__)
 
@@ -17,8 +18,13 @@ RESCAN_SECONDS = 60
 
 
 class BackgroundIndexer:
-    def __init__(self, library: VideoLibrary) -> None:
-        self._library, self._status, self._progress = library, Indexing(state="indexing"), Progress()
+    def __init__(self, library: VideoLibrary, on_settled: Callable[[Videos], object]) -> None:
+        """`on_settled` is called after each look at the whole folder."""
+        self._library = library
+        self._on_settled = on_settled
+        self._status = Indexing(state="indexing")
+        self._progress = Progress()
+        self._videos: tuple[object, Videos] = (None, Videos())
         self._wake, self._stop = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="indexer", daemon=True)
         self._thread.start()
@@ -32,9 +38,28 @@ class BackgroundIndexer:
         self._wake.set()
         self._thread.join(30)
 
+    def videos(self, settled: bool = False) -> Videos:
+        settled = settled or (self._status.state == "ready" and not self._progress.files_total)
+        indexed = self._library.videos()
+        key, videos = self._videos
+        if key != (indexed, settled):
+            videos = Videos((Video(each.id, each.path, each.duration) for each in indexed), settled, self._is_there)
+            self._videos = ((indexed, settled), videos)
+        return videos
+
+    def _is_there(self, path: str) -> bool:
+        try:
+            return bool(self._library.file(path))
+        except CaemError:
+            return False
+
     def status(self) -> Indexing:
-        status, progress, videos = self._status, self._progress, self._library.videos()
-        values: dict[str, Any] = {"videos": len(videos), "seconds": sum(video.duration for video in videos)}
+        status, progress, videos = self._status, self._progress, self.videos()
+        values: dict[str, Any] = {
+            "videos": len(videos.all),
+            "seconds": sum(video.duration for video in videos.all),
+            "version": videos.version,
+        }
         if not progress.files_total:
             return status.model_copy(update=values)
         return Indexing(
@@ -45,19 +70,23 @@ class BackgroundIndexer:
             fraction=min(progress.seconds_done / (progress.seconds_total or 1), 1),
             current=progress.current and shown(progress.current),
             seconds_left=progress.seconds_left,
-            problems=status.problems,
+            problems=[message_of(CaemError(problem)) for problem in progress.broken],
         )
 
     def _run(self) -> None:
         while not self._stop.is_set():
             self._wake.clear()
-            self._status = self._update()
+            status = self._update()
+            if not self._wake.is_set():  # Otherwise another look is owed, and the state must not say ready.
+                self._status = status
             self._progress = Progress()
             self._wake.wait(RESCAN_SECONDS)
 
     def _update(self) -> Indexing:
         try:
             update = self._library.update(lambda progress: setattr(self, "_progress", progress), self._stop)
+            if not (update.busy or self._stop.is_set()):
+                self._on_settled(self.videos(settled=True))
         except Exception as error:  # What is indexed can still be searched, and the next round tries again.
             if [message_of(error)] != self._status.problems:
                 logger.error("%s", message_of(error), exc_info=not isinstance(error, CaemError | OSError))

@@ -1,6 +1,10 @@
 """The models that can search, and the user's choice among them."""
 
+import contextlib
 import logging
+import os
+import re
+import shutil
 import threading
 
 from caem_jax import files
@@ -15,11 +19,40 @@ FORMAT_VERSION = 1
 ZERO_SHOT = Model(id="zero-shot", name="Zero-shot")
 COMPARISON = "comparison.json"  # written last, so a folder without it is unfinished
 RUN = "run"
+_CHOICE = "choice.json"
 
 
 def numbered_folders(workdir: files.Path) -> dict[int, files.Path]:
     found = {folder.name.removeprefix("model_"): folder for folder in workdir.glob("model_*")}
     return {int(number): folder for number, folder in found.items() if number.isdecimal()}
+
+
+def is_finished(folder: files.Path) -> bool:
+    return os.path.exists(folder / COMPARISON)  # False too for another user's model, which is closed to us
+
+
+def _trained(number: int, folder: files.Path) -> Model:
+    model = Model(id=folder.name, name=f"Model {number}", folder=str(folder / RUN))
+    try:
+        model.comparison = Comparison(**files.read_versioned_json(folder / COMPARISON, FORMAT_VERSION))
+    except (CaemError, OSError, ValueError):
+        model.problem = f"Its scores cannot be read from {folder / COMPARISON}. Delete the model, or train again."
+    return model
+
+
+def last_number(workdir: files.Path) -> int:
+    """The highest that a model has had. It is noted, so that no later model takes a deleted one's name."""
+    note = workdir / "models.json"
+    known = {"last": 0, "id": ""}
+    for path in (note, workdir / _CHOICE):
+        with contextlib.suppress(CaemError, OSError):
+            known |= files.read_versioned_json(path, FORMAT_VERSION)
+    finished = [number for number, folder in numbered_folders(workdir).items() if is_finished(folder)]
+    numbers = re.findall(r"\d+", f"{known['last']} {known['id']}")
+    if (last := max([0, *finished, *map(int, numbers)])) != known["last"]:
+        with contextlib.suppress(OSError):
+            files.write_json(note, {"format_version": FORMAT_VERSION, "last": last})
+    return last
 
 
 class Models:
@@ -31,7 +64,7 @@ class Models:
     """
 
     def __init__(self, workdir: files.Path, given: files.PathLike | None) -> None:
-        self._workdir, self._choice_file, self._choosing = workdir, workdir / "choice.json", threading.Lock()
+        self._workdir, self._choice_file, self._choosing = workdir, workdir / _CHOICE, threading.Lock()
         folder = given and files.absolute(given)
         self._given = [Model(id="given", name=f"{folder.name} (--model)", folder=str(folder))] if folder else []
         self.current = self._given[0] if self._given else ZERO_SHOT
@@ -39,14 +72,27 @@ class Models:
 
     def all(self) -> list[Model]:
         """The newest trained model comes first."""
-        trained = []
-        for number, folder in sorted(numbered_folders(self._workdir).items(), reverse=True):
-            if (folder / COMPARISON).exists():
-                comparison = Comparison(**files.read_versioned_json(folder / COMPARISON, FORMAT_VERSION))
-                trained.append(
-                    Model(id=folder.name, name=f"Model {number}", folder=str(folder / RUN), comparison=comparison)
-                )
-        return [*trained, *self._given, ZERO_SHOT]
+        folders = sorted(numbered_folders(self._workdir).items(), reverse=True)
+        models = [_trained(number, folder) for number, folder in folders if is_finished(folder)]
+        models += [*self._given, ZERO_SHOT]
+        if (current := self.current).id not in [model.id for model in models]:
+            gone = "Its folder has gone. It searches until you choose another model, or restart."
+            models.insert(0, current.model_copy(update={"problem": gone}))
+        return models
+
+    def version(self) -> str:
+        finished = (number for number, folder in numbered_folders(self._workdir).items() if is_finished(folder))
+        return files.digest([self.current.id, *sorted(finished)])
+
+    def delete(self, library: VideoLibrary, name: str) -> None:
+        """If it is the one that searches, zero-shot takes over."""
+        if not self._find(name).id.startswith("model_"):
+            raise CaemError("Only a model that was trained here can be deleted.")
+        last_number(self._workdir)
+        if self.current.id == name:
+            self.choose(library, ZERO_SHOT.id)
+        if (folder := self._workdir / name).exists():
+            shutil.rmtree(folder)
 
     def choose(self, library: VideoLibrary, name: str) -> Model:
         with self._choosing:
@@ -62,10 +108,11 @@ class Models:
 
     def resume(self, library: VideoLibrary) -> None:
         """Uses the stored choice, unless the command line named a model."""
+        last_number(self._workdir)
         if self._given or not self._choice_file.exists():
             return
         try:
-            if (name := files.read_versioned_json(self._choice_file, FORMAT_VERSION)["id"]) != "given":
+            if (name := files.read_versioned_json(self._choice_file, FORMAT_VERSION).get("id", "")) != "given":
                 library.use_model((model := self._find(name)).folder)
                 self.current = model
         except (CaemError, OSError) as error:

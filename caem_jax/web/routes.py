@@ -29,6 +29,7 @@ def _gives(media_type: str) -> dict[str, Any]:
 Service = Annotated[service.Service, Depends(_service)]
 VideoId = Annotated[str, Path(pattern=schemas.VIDEO_ID)]
 Sentence = Annotated[str, Query(max_length=MAX_QUERY_CHARACTERS, description="A sentence that describes the moment.")]
+TopK = Annotated[int, Query(ge=1, le=MAX_RESULTS)]
 Seconds = Annotated[float, Query(ge=0, allow_inf_nan=False)]
 
 
@@ -45,10 +46,14 @@ def look_for_videos(service: Service) -> None:
 
 
 @router.get("/search")
-def search(
-    service: Service, q: Sentence, top_k: Annotated[int, Query(ge=1, le=MAX_RESULTS)] = 10
-) -> list[schemas.Result]:
+def search(service: Service, q: Sentence, top_k: TopK = 10) -> list[schemas.Result]:
     """The best moments in the videos that are indexed so far, best first."""
+    return service.search(q, top_k).results
+
+
+@router.get("/answer")
+def answer(service: Service, q: Sentence, top_k: TopK = 10) -> schemas.Answer:
+    """As /api/search, with how many videos were searched and any remarks."""
     return service.search(q, top_k)
 
 
@@ -98,16 +103,17 @@ def clip(
     start: Seconds,
     end: Seconds,
     q: Sentence = "clip",
+    rank: Annotated[int | None, Query(ge=1, le=MAX_RESULTS)] = None,
 ) -> Response:
-    """The span as an MP4 file, named after the sentence."""
-    file = service.clip(video, start, end, q, folder)
+    """The span as an MP4 file, named after the sentence and its rank among the results."""
+    file = service.clip(video, start, end, q, rank, folder)
     return FileResponse(file, filename=file.name)
 
 
 @router.get("/labels")
 def list_labels(service: Service) -> schemas.Labels:
     """The labels in the file as it is now, and those that can be restored."""
-    return service.list_labels()
+    return service.labels.all()
 
 
 @router.post("/labels", status_code=201)
@@ -116,10 +122,22 @@ def add_label(service: Service, label: schemas.NewLabel) -> schemas.SavedLabel:
     return service.add_label(label)
 
 
+@router.post("/labels/undo")
+def undo_change(service: Service, change: str | None = None) -> schemas.Change:
+    """Takes back the last change. Given that change's id, the status is 409 if another has been made since."""
+    return service.labels.undo(change)
+
+
+@router.post("/labels/dismiss", status_code=204)
+def dismiss_notices(service: Service) -> None:
+    """Ends the notices about labels that another program changed, and about those that followed their video."""
+    service.labels.dismiss()
+
+
 @router.patch("/labels/{label}")
 def change_label(service: Service, label: str, change: schemas.LabelChange) -> schemas.SavedLabel:
-    """Changes a label. The status is 409 if someone else has changed it first."""
-    return service.change_label(label, change)
+    """Changes a label, or links it to another video. The status is 409 if someone else has changed it first."""
+    return service.labels.change(label, change)
 
 
 @router.delete("/labels/{label}", status_code=204)
@@ -131,7 +149,7 @@ def delete_label(service: Service, label: str) -> None:
 @router.post("/labels/{label}/restore")
 def restore_label(service: Service, label: str) -> schemas.SavedLabel:
     """Puts a removed label back, with its other cells."""
-    return service.restore_label(label)
+    return service.labels.restore(label)
 
 
 @router.post("/training", status_code=202)
@@ -150,6 +168,12 @@ def cancel_training(service: Service) -> schemas.Training:
 def list_models(service: Service) -> list[schemas.Model]:
     """The models that can search, with their scores beside zero-shot."""
     return service.models.all()
+
+
+@router.delete("/models/{model}", status_code=204)
+def delete_model(service: Service, model: str) -> None:
+    """Deletes a model that was trained here, for good. If it was searching, zero-shot takes over."""
+    service.delete_model(model)
 
 
 @router.put("/model")

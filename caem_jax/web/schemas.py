@@ -30,6 +30,13 @@ class Result(BaseModel):
     peak: float = Field(description="The time of the span's best frame, for a thumbnail.")
 
 
+class Answer(BaseModel):
+    results: list[Result]
+    videos: int = Field(description="How many were searched.")
+    index_version: str = Field(description="As in the status, when the search began.")
+    notes: list[str]
+
+
 class Curve(BaseModel):
     """Zero-shot scores. Where there are many rows, a point is the best of its neighbours."""
 
@@ -56,25 +63,50 @@ class LabelChange(BaseModel):
     start: Seconds | None = None
     end: Seconds | None = None
     query: Sentence | None = None
+    video_id: str | None = Field(default=None, pattern=VIDEO_ID, description="Links the label to this video.")
+    whole_video: bool = Field(default=False, description="Also links the other labels of its former video.")
 
 
 class SavedLabel(BaseModel):
     id: str = Field(description="From the label's values, so an edit gives it a new id.")
     video: str
-    video_id: str | None = Field(description="Null if the video is not indexed.")
+    video_id: str | None = Field(description="Null if its footage is not in the index.")
     start: float
     end: float
     query: str
+    problem: str | None = Field(description="Why training would leave it out.")
 
 
 class RemovedLabel(SavedLabel):
     elsewhere: bool = Field(description="Whether another program changed or removed it after it was saved here.")
 
 
+class Notice(BaseModel):
+    text: str
+    dismissible: bool = False
+
+
+class Change(BaseModel):
+    id: str
+    description: str
+
+
+class Supply(BaseModel):
+    """What the labels offer for training."""
+
+    labels: int
+    videos: int
+    enough: bool = Field(description="Whether training can start.")
+    notes: list[str] = Field(description="How many more are needed, and which are left out.")
+
+
 class Labels(BaseModel):
     labels: list[SavedLabel]
     removed: list[RemovedLabel]
     unread_lines: list[int] = Field(description="Rows of the file that hold no usable label. They are kept.")
+    notices: list[Notice]
+    last_change: Change | None = Field(description="The one that an undo would take back.")
+    supply: Supply
 
 
 class Score(BaseModel):
@@ -108,6 +140,7 @@ class Model(BaseModel):
     name: str
     folder: str | None = None
     comparison: Comparison | None = None
+    problem: str | None = None
 
 
 class ModelChoice(BaseModel):
@@ -124,6 +157,7 @@ class Indexing(BaseModel):
     state: Literal["loading", "indexing", "ready", "elsewhere", "failed"] = "loading"
     videos: int = Field(default=0, description="How many can be searched now.")
     seconds: float = Field(default=0, description="How long those last together.")
+    version: str = Field(default="", description="Differs after a video has come, gone or moved.")
     files_done: int = 0
     files_total: int = 0
     fraction: float | None = None
@@ -136,6 +170,7 @@ class Status(BaseModel):
     folder: str
     labels_file: str
     labels_version: str = Field(description="Differs after every change to the labels, by any program.")
+    models_version: str
     warnings: list[str]
     model: Model = Field(description="The one that searches.")
     indexing: Indexing

@@ -1,29 +1,27 @@
 """Everything that the page can do, in Python. The routes only call this."""
 
-import contextlib
 import dataclasses
-import functools
 import math
 import threading
-import unicodedata
 from collections.abc import Callable
 
 import numpy as np
 
 from caem_jax import files
 from caem_jax.errors import CaemError
-from caem_jax.readers.fields import VideoIds
 from caem_jax.search.clips import clip_name
 from caem_jax.search.library import IndexedVideo, Match, VideoLibrary, refuse_inside, videos_folder
 from caem_jax.storage.outputs import Kind, claim
 from caem_jax.web import MAX_CLIP_SECONDS, schemas
 from caem_jax.web.errors import Gone, NotFound, NotReady, message_of
+from caem_jax.web.footage import Videos, shown
 from caem_jax.web.improving import Improver
 from caem_jax.web.indexer import BackgroundIndexer
+from caem_jax.web.labelling import Labelling, checked_span
 from caem_jax.web.labels import LabelFile
 from caem_jax.web.models import Models
 from caem_jax.web.previews import Previews
-from caem_jax.web.sheet import Label, shown
+from caem_jax.web.sheet import Options
 
 CURVE_POINTS = 1_000
 THUMBNAIL_HEIGHT = 240
@@ -38,6 +36,7 @@ class Service:
         labels: The CSV file of labels. One that is not such a table is refused here.
         open_library: Opens the folder's library. It runs in the background, since it may download an encoder.
         model: The folder of the model that `open_library` uses, if any.
+        options: How the labels are read.
 
     Attributes:
         failure: What kept the library from opening, if anything did.
@@ -49,13 +48,18 @@ class Service:
         labels: files.PathLike,
         open_library: Callable[[], VideoLibrary],
         model: files.PathLike | None = None,
+        options: Options | None = None,
     ) -> None:
-        self.folder, self.labels = videos_folder(folder), LabelFile(labels)
-        refuse_inside(self.folder, self.labels.path, "--labels file")
-        refuse_inside(self.folder, self.labels.workdir, "folder for models")
-        self.labels.read()
-        claim(self.labels.path, _LABELS)
-        self.models, self.improver = Models(self.labels.workdir, model), Improver(self.labels.workdir)
+        self.folder = videos_folder(folder)
+        self._file = LabelFile(labels, options)
+        refuse_inside(self.folder, self._file.path, "--labels file")
+        refuse_inside(self.folder, self._file.workdir, "folder for models")
+        claim(self._file.path, _LABELS)
+        self._file.read(Videos())
+        self.labels = Labelling(self._file, self._indexed)
+        self.models = Models(self._file.workdir, model)
+        self.improver = Improver(self._file.workdir)
+        self._failed_on: object = None
         self.failure: Exception | None = None
         self._open_library, self._previews = open_library, Previews(lambda video: self.library.preview(video))
         self._opened: tuple[VideoLibrary, BackgroundIndexer] | None = None
@@ -65,7 +69,7 @@ class Service:
             try:
                 self.models.resume(library := self._open_library())
                 library.search("The first search compiles the encoder.")
-                self._opened = library, BackgroundIndexer(library)
+                self._opened = library, BackgroundIndexer(library, self.labels.follow)
             except Exception as error:
                 self.failure = error
                 on_failure()
@@ -83,27 +87,51 @@ class Service:
             raise NotReady("The encoder is still loading. Try again in a moment.")
         return self._opened[0]
 
+    def _indexed(self) -> Videos:
+        return self._opened[1].videos() if self._opened else Videos()
+
     def status(self) -> schemas.Status:
-        warnings = (self.labels.why_read_only(), self.models.warning)
+        indexing = self._opened[1].status() if self._opened else schemas.Indexing()
+        self._forget_a_mended_failure()
+        warnings = (*self._file.warnings(), self.models.warning)
         return schemas.Status(
             folder=shown(self.folder),
-            labels_file=shown(self.labels.path),
-            labels_version=self.labels.version(),
+            labels_file=shown(self._file.path),
+            labels_version=self._file.version(),
+            models_version=self.models.version(),
             warnings=[message_of(CaemError(warning)) for warning in warnings if warning],
             model=self.models.current,
-            indexing=self._opened[1].status() if self._opened else schemas.Indexing(),
+            indexing=indexing,
             training=self.improver.status,
         )
+
+    def _forget_a_mended_failure(self) -> None:
+        """Why training failed stops being news once the labels or the videos have changed."""
+        now = (self._file.version(), self._indexed().version) if self.improver.status.state == "failed" else None
+        if now and self._failed_on not in (None, now):
+            self.improver.forget_outcome()
+        self._failed_on = now
 
     def look_for_videos(self) -> None:
         if self._opened:
             self._opened[1].look_again()
 
-    def search(self, query: str, top_k: int) -> list[schemas.Result]:
-        return [
-            schemas.Result(**vars(dataclasses.replace(match, video=shown(match.video))), peak=self._peak(query, match))
-            for match in self.library.search(query, top_k)
-        ]
+    def search(self, query: str, top_k: int) -> schemas.Answer:
+        library = self.library
+        videos = self._indexed()
+        matches = library.search(query, top_k)
+        cut = "The sentence is longer than the encoder reads, so its end was ignored. Shorten it."
+        return schemas.Answer(
+            results=[
+                schemas.Result(
+                    **vars(dataclasses.replace(match, video=shown(match.video))), peak=self._peak(query, match)
+                )
+                for match in matches
+            ],
+            videos=len({video.path for video in videos.all} | {match.video for match in matches}),
+            index_version=videos.version,
+            notes=[cut] if library.is_cut(query) else [],
+        )
 
     def _peak(self, query: str, match: Match) -> float:
         try:
@@ -149,85 +177,37 @@ class Service:
             raise NotReady("A copy of this video that browsers can play is still being made. Try again later.")
         return file
 
-    def clip(self, video: str, start: float, end: float, query: str, folder: files.Path) -> files.Path:
+    def clip(
+        self, video: str, start: float, end: float, query: str, rank: int | None, folder: files.Path
+    ) -> files.Path:
         """Writes the clip into the folder, under the name that its download should have."""
         found = self.video(video)
-        start, end = _span(start, end, found.duration)
+        start, end = checked_span(start, end, found.duration)
         if end - start > MAX_CLIP_SECONDS:
             raise CaemError(f"A clip can last up to {MAX_CLIP_SECONDS // 60} minutes. Choose a shorter span.")
-        clip = folder / clip_name(query, 1, Match(found.path, start, end, 0, video))
+        clip = folder / clip_name(query, rank, Match(found.path, start, end, 0, video))
         self.library.write_clip(video, start, end, clip)
         return clip
 
-    def list_labels(self) -> schemas.Labels:
-        removed, sheet, find = self.labels.removed(), self.labels.read(), self._video_finder()
-        return schemas.Labels(
-            labels=[
-                schemas.SavedLabel(id=name, video_id=find(row.label.video), **vars(row.label))
-                for name, row in sheet.rows.items()
-            ],
-            removed=[
-                schemas.RemovedLabel(id=name, video_id=find(label.video), elsewhere=elsewhere, **vars(label))
-                for name, label, elsewhere in removed
-            ],
-            unread_lines=sheet.unread,
-        )
-
     def add_label(self, new: schemas.NewLabel) -> schemas.SavedLabel:
-        video = self.video(new.video_id)
-        label = Label(video.path, *_span(new.start, new.end, video.duration), _sentence(new.query))
-        return schemas.SavedLabel(id=self.labels.add(label), video_id=video.id, **vars(label))
-
-    def change_label(self, name: str, change: schemas.LabelChange) -> schemas.SavedLabel:
-        label = dataclasses.replace(self.labels.label(name), **change.model_dump(exclude_none=True))
-        video = self._video_finder()(label.video)
-        if change.start is not None or change.end is not None:
-            start, end = _span(label.start, label.end, self.library.video(video).duration if video else math.inf)
-            label = dataclasses.replace(label, start=start, end=end)
-        label = dataclasses.replace(label, query=_sentence(label.query))
-        return schemas.SavedLabel(id=self.labels.change(name, label), video_id=video, **vars(label))
-
-    def restore_label(self, name: str) -> schemas.SavedLabel:
-        label = self.labels.restore(name)
-        return schemas.SavedLabel(id=label.id, video_id=self._video_finder()(label.video), **vars(label))
+        self.video(new.video_id)
+        return self.labels.add(new)
 
     def train(self) -> schemas.Training:
-        return self.improver.start(self.library, self.list_labels().labels)
+        self._failed_on = None
+        return self.improver.start(self.library, self.labels.all())
 
     def choose_model(self, name: str) -> schemas.Model:
+        self._file.require_drive()
         model = self.models.choose(self.library, name)
         self.library.search("The first search compiles the model.")
         return model
 
-    def _video_finder(self) -> Callable[[str], str | None]:
-        """Gives the id of the video that a label names, as training would find it."""
-        ids = {shown(video.path): video.id for video in (self.library.videos() if self._opened else ())}
-        spellings = functools.cache(lambda: VideoIds(ids, self.folder, strict=True))
-
-        @functools.cache
-        def find(name: str) -> str | None:
-            with contextlib.suppress(CaemError):  # The name fits several videos.
-                return ids.get(name) or ids.get(spellings().find(name) or "")
-            return None
-
-        return find
+    def delete_model(self, name: str) -> None:
+        self._file.require_drive()
+        self.models.delete(self.library, name)
+        self.improver.forget_outcome()
 
 
 def _described(video: IndexedVideo) -> schemas.Video:
     return schemas.Video(id=video.id, path=shown(video.path), duration=video.duration)
-
-
-def _span(start: float, end: float, duration: float) -> tuple[float, float]:
-    """Cut to the video, in hundredths of a second."""
-    if start >= duration:
-        raise CaemError(f"The span starts at {start:g} s, and the video ends at {duration:g} s. Give an earlier start.")
-    if (span := (round(start, 2), round(min(end, duration), 2)))[0] >= span[1]:
-        raise CaemError(f"A span must end after it starts, unlike {start:g} to {end:g} s.")
-    return abs(span[0]), span[1]  # JSON allows -0.0.
-
-
-def _sentence(query: str) -> str:
-    query = " ".join(query.replace("\ufeff", "").split())
-    if not any(map(str.isalnum, query)) or "Cc" in map(unicodedata.category, query):
-        raise CaemError("A label needs a sentence that describes the moment, in words and without control characters.")
-    return query

@@ -1,185 +1,265 @@
-"""A CSV file of labels, in which one row can change while every other line keeps its bytes."""
+"""A table of labels as the readers see it, in which cells and rows can change while every other byte stays."""
 
 import codecs
 import collections
-import csv
 import dataclasses
+import functools
 import itertools
-import os
+import math
 import re
-import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from caem_jax import files
 from caem_jax.errors import CaemError, quoted
-from caem_jax.readers import fields, layouts, table, text
+from caem_jax.readers import fields, layouts, selection, table, text, times
+from caem_jax.readers.documents import Document
+from caem_jax.readers.units import Unit
 
 ROLES = ("video", "start", "end", "query")
-Cells = dict[int, str]  # by the number of the column
-
-_LINE = re.compile(r"[^\r\n]*(?:\r\r\n|\r\n|\r|\n)|[^\r\n]+")
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf_32_le",
-    codecs.BOM_UTF32_BE: "utf_32_be",
-    codecs.BOM_UTF16_LE: "utf_16_le",
-    codecs.BOM_UTF16_BE: "utf_16_be",
-}
+_TIMES = ("start", "end")
 
 
-def shown(path: files.PathLike) -> str:
-    """A path as valid text, spelt as in a feature file even where its bytes are not UTF-8."""
-    return os.fsencode(path).decode(errors="backslashreplace")
+class Options(NamedTuple):
+    """How the file is read, as for `read_annotations`."""
+
+    fields: str = ""
+    unit: str = ""
+    encoding: str = ""
 
 
-@dataclasses.dataclass(frozen=True)
-class Label:
-    """`video` is the video's name as the file gives it, which is usually its path in the folder."""
-
-    video: str
+class Label(NamedTuple):
+    video: str  # as the file names it, which is usually its path in the folder
     start: float
     end: float
     query: str
 
+
+@functools.lru_cache(maxsize=1 << 17)
+def id_of(label: Label) -> str:
+    """From the values alone, so it survives sorting, and an edit made elsewhere cannot pass unnoticed."""
+    return files.digest([label.video, float(label.start), float(label.end), label.query])
+
+
+class Row(NamedTuple):
+    id: str  # A repeated label's ends in -2, -3 and so on.
+    label: Label  # In a row that holds none, the span is empty.
+    read: layouts.Row | fields.BadValue
+    place: table.TableRow
+    raw: bytes  # without its line end
+
     @property
-    def id(self) -> str:
-        """From the values alone, so it survives sorting, and an edit made elsewhere cannot pass unnoticed."""
-        return files.digest([self.video, float(self.start), float(self.end), self.query])
+    def is_label(self) -> bool:
+        return self.label.start < self.label.end
 
 
-@dataclasses.dataclass(frozen=True)
-class Row:
-    label: Label
-    line: int  # from 0
-    cells: list[str]
+class Edit(NamedTuple):
+    """Changes a row, or adds one if there is no `row`, or deletes it if there is no `label`."""
+
+    row: Row | None
+    label: Label | None = None
+    raw: bytes = b""
+    line: int = 0  # where a new row goes, if not below the last
 
 
 class Sheet:
-    """One version of the file. The methods that change it return the bytes of the next.
+    """One version of the file. Rows that an `earlier` version had too are not read again.
 
     Attributes:
-        rows: The rows that hold a label, by id, in the file's order. A repeated label's id ends in -2, -3 and so on.
-        unread: The lines, from 1, of the other rows. They are kept as they are.
+        rows: Every row, by id, in the file's order.
+        columns: The column of each role.
+        form: The bytes of a row mean the same in two sheets of one form.
     """
 
-    def __init__(self, path: files.Path, content: bytes) -> None:
-        self._path, self.content = path, content
-        self._encoding, whole = _decoded(path, content)
-        if not whole.strip("\ufeff \t\r\n"):
-            whole = ",".join(ROLES) + "\n"
-        self._lines = _LINE.findall(whole)
-        ending = re.search(r"\r\n|\r|\n", whole)
-        self._ending = ending[0] if ending else "\n"
-        plain = "\n".join(line.rstrip("\r\n") for line in self._lines).replace("\ufeff", "")
-        self._header, self._separator, self.names = table.find_header(
-            path, plain, lambda names: len(fields.names_by_role(names).keys() & ROLES)
-        )
-        self.columns = {role: self.names.index(name) for role, name in fields.names_by_role(self.names).items()}
-        if lacking := [role for role in ROLES if role not in self.columns]:
-            raise CaemError(
-                f"{path} is not a table of labels, since it has no column for {', '.join(lacking)}. "
-                f"Give a new file as --labels, or a CSV file with the header {','.join(ROLES)}."
-            )
-        if "id" in self.columns:
-            self.columns.setdefault("qid", self.columns["id"])
-        self._cells = table.read_cells(path, plain, self._header, self._separator, self.names)
-        times = (cells[self.columns[role]] for _, cells in self._cells for role in ("start", "end"))
-        self._mark = fields.decimal_mark(times)
-        self.rows: dict[str, Row] = {}
-        self.unread: list[int] = []
-        self._read_rows()
+    def __init__(self, path: files.Path, content: bytes, options: Options, earlier: "Sheet | None" = None) -> None:
+        self.path = path
+        self.content = content
+        self.options = options
+        file = text.decode(path, content, options.encoding)
+        self.encoding = file.encoding
+        self.notes = file.notes
+        self._codec = _without_mark(file.encoding, content)
+        if not file.content.strip():
+            content += f"{','.join(ROLES)}\n".encode(self._codec)
+            file = text.decode(path, content, file.encoding)
+        self._pieces = _lines_and_ends(content, self._codec)
 
-    def _read_rows(self) -> None:
-        seen: collections.Counter[str] = collections.Counter()
-        for line, cells in self._cells:
-            video, query = (cells[self.columns[role]] for role in ("video", "query"))
-            try:
-                start, end = (
-                    fields.seconds(cells[self.columns[role]], self._mark, self._scale(role))
-                    for role in ("start", "end")
-                )
-            except fields.BadValue:
-                start = end = 0.0
-            if not (video and query and start < end):
-                self.unread.append(line)
-                continue
-            label = Label(video.removeprefix("./"), start, end, table.unguarded(" ".join(query.split())))
-            seen[name := label.id] += 1
-            self.rows[name if seen[name] == 1 else f"{name}-{seen[name]}"] = Row(label, line - 1, cells)
+        self._given = selection.parse_fields(options.fields, layouts.ROLES)
+        document = layouts.open_document(file, self._given)
+        if document.table is None or not document.table.header_line:
+            raise _not_labels(path, "it is no table with a header")
+        self._table = document.table
+        self.form = files.digest([self._codec, self._table.dialect, self._table.columns])
+        self._read_header(document)
+        self._read_rows(document, earlier)
 
-    def cells_of(self, label: Label) -> Cells:
-        """A spreadsheet would run a cell that starts like a formula, so such a cell gets a harmless start."""
-        values = {
-            "video": table.guarded_path(label.video),
-            "query": table.guarded(label.query),
-            "start": self._time(label.start, "start"),
-            "end": self._time(label.end, "end"),
-        }
-        return {self.columns[role]: value for role, value in values.items()}
-
-    def column(self, role: str) -> list[str]:
-        return [cells[self.columns[role]] for _, cells in self._cells]
-
-    def with_new_row(self, cells: Mapping[int, str]) -> bytes:
-        lines = list(self._lines)
-        if not lines[-1].endswith(("\r", "\n")):
-            lines[-1] += self._ending
-        return self._encoded([*lines, self._line([cells.get(number, "") for number in range(len(self.names))])])
-
-    def with_changed_row(self, row: Row, changes: Mapping[int, str]) -> bytes:
-        cells, after = self._record(row)
-        cells += [""] * (len(self.names) - len(cells))
-        line = self._line([changes.get(number, cell) for number, cell in enumerate(cells)])
-        return self._encoded([*self._lines[: row.line], line, *self._lines[after:]])
-
-    def without_row(self, row: Row) -> bytes:
-        return self._encoded(self._lines[: row.line] + self._lines[self._record(row)[1] :])
-
-    def refuse_unreadable(self, label: Label) -> None:
-        """A few texts look like another format, such as a JSON list. One of them must not spoil the file."""
-        cells = self.cells_of(label)
-        with tempfile.TemporaryDirectory() as folder:
-            sample = files.absolute(folder) / "sample.csv"
-            sample.write_text(self._line([self.names[n] for n in cells]) + self._line(list(cells.values())))
-            try:
-                read = [(row.sentence, bool(row.windows)) for row in layouts.read_rows(sample)]
-            except CaemError:
-                read = []
-        if read != [(label.query, True)]:
-            raise CaemError(f"Training could not read {quoted(label.query)} back from a CSV file. Use plain words.")
-
-    def _scale(self, role: str) -> float:
-        return fields.scale_of(self.names[self.columns[role]])
-
-    def _time(self, seconds: float, role: str) -> str:
-        number = f"{seconds / self._scale(role):.8f}".rstrip("0").rstrip(".")
-        if len(number.partition(".")[2]) == 3:  # 1,234 could be a thousand and more.
-            number += "0"
-        return number.replace(".", self._mark or ".")
-
-    def _record(self, row: Row) -> tuple[list[str], int]:
-        """The row's cells with their spaces, and the line after it. A quoted cell may span lines."""
-        lines = itertools.islice(self._lines, row.line, None)
-        reader = csv.reader(lines, delimiter=self._separator, skipinitialspace=True)
-        return next(reader), row.line + reader.line_num
-
-    def _line(self, cells: list[str]) -> str:
-        # A spreadsheet may split at another separator than the file's, so a cell that holds any of them is quoted.
-        plain = rf'[^,;\t"\r\n{self._separator}]*'
-        written = (cell if re.fullmatch(plain, cell) else '"' + cell.replace('"', '""') + '"' for cell in cells)
-        return self._separator.join(written) + self._ending
-
-    def _encoded(self, lines: list[str]) -> bytes:
+    def _read_header(self, document: Document) -> None:
+        """Asks the reader where it would look in a new row."""
+        names = self._table.columns
+        blank = dataclasses.replace(document, root=[dict.fromkeys(names, "")], places=["the header"])
         try:
-            return "".join(lines).encode(self._encoding)
-        except UnicodeEncodeError:  # Windows-1252 lacks most scripts. The mark tells spreadsheets of the change.
-            return "".join(lines).encode("utf_8_sig")
+            found, (self._blank,) = layouts.select(blank, self._given)
+        except CaemError as error:
+            raise _not_labels(self.path, str(error).removeprefix(f"{self.path}: ").rstrip(".")) from None
+        self.columns = {role: name for role, name in self._blank.names.items() if name in names}
+        if lacking := [role for role in ROLES if role not in self.columns]:
+            raise _not_labels(self.path, f"it has no column for {', '.join(lacking)}")
+        self._clock = times.Clock(found, [], Unit.parse(self.options.unit), layouts.UNIT_FLAG)
+        if self._clock.unit.relative:
+            raise CaemError(f"Labels cannot be saved as shares of a video. Convert {self.path} to seconds first.")
+        timed = [names.index(self.columns[role]) for role in (*_TIMES, "duration") if role in self.columns]
+        self._times = [row.cells[index] for row in self._table.rows for index in timed]
+        self._clock.mark = fields.decimal_mark(self._times)
+
+    def _read_rows(self, document: Document, earlier: "Sheet | None") -> None:
+        raws = [b"".join(self._pieces[2 * row.line - 2 : 2 * row.last_line - 1]) for row in self._table.rows]
+        known = {}
+        if earlier and (earlier.form, earlier._clock.mark) == (self.form, self._clock.mark):
+            known = {row.raw: (row.label, row.read) for row in earlier.rows.values()}
+        if new := [number for number, raw in enumerate(raws) if raw not in known]:
+            part = dataclasses.replace(
+                document, root=[document.root[n] for n in new], places=[document.places[n] for n in new]
+            )
+            for number, record in zip(new, layouts.select(part, self._given)[1], strict=True):
+                known[raws[number]] = self._read_row(record)
+        self.rows: dict[str, Row] = {}
+        seen: dict[Label, int] = collections.defaultdict(int)
+        for place, raw in zip(self._table.rows, raws, strict=True):
+            label, read = known[raw]
+            seen[label] += 1
+            name = id_of(label) if seen[label] == 1 else f"{id_of(label)}-{seen[label]}"
+            self.rows[name] = Row(name, label, read, place, raw)
+
+    def _read_row(self, record: selection.Record) -> tuple[Label, layouts.Row | fields.BadValue]:
+        try:
+            read, *others = layouts.rows_of(record, "", self._clock)
+            if others or len(read.windows or ()) > 1:
+                raise fields.BadValue("it holds several moments. Give each a row of its own")
+        except fields.BadValue as error:
+            video = record.values["video"]
+            return Label(video.removeprefix("./") if isinstance(video, str) else "", 0, 0, ""), error
+        start, end = read.windows[0] if read.windows and read.sentence else (0, 0)
+        return Label(read.video.removeprefix("./"), start, end, read.sentence), read
+
+    def cells(self, row: Row) -> dict[str, str]:
+        return dict(zip(self._table.columns, row.place.cells, strict=False))
+
+    def written(self, label: Label, others: Mapping[str, str], row: Row | None = None) -> bytes:
+        """The bytes of a row with this label, and with `others` in their columns. Of `row`, all the rest stays."""
+        dialect, columns = self._table.dialect, self._table.columns
+        changes = {name: self._cell(value) for name, value in others.items() if name in columns}
+        for role in ROLES:
+            if row is None or getattr(label, role) != getattr(row.label, role):
+                changes[self.columns[role]] = self._label_cell(role, getattr(label, role), row)
+        raw = row.raw if row else b""
+        lacking = max(map(columns.index, changes), default=0) + 1 if row else len(columns)
+        lacking -= len(dialect.locate(raw.decode(self._codec)))
+        raw += self._encoded(dialect.separator * lacking)
+        line = raw.decode(self._codec)
+        for name, cell in reversed(list(zip(columns, dialect.locate(line), strict=False))):
+            if name in changes:
+                start, end = (len(self._encoded(line[:at])) for at in cell.span("cell"))
+                keeps_quotes = cell["cell"].startswith('"') and not changes[name].startswith('"')
+                new = dialect.written(changes[name], quote=True) if keeps_quotes else changes[name]
+                raw = raw[:start] + self._encoded(new) + raw[end:]
+        return raw
+
+    def _cell(self, value: str) -> str:
+        # A spreadsheet may split at another separator than the file's, and run what follows as a formula.
+        return self._table.dialect.written(value, quote=re.search(r"[,;\t]", value) is not None)
+
+    def _label_cell(self, role: str, value: str | float, row: Row | None) -> str:
+        if isinstance(value, str):
+            return self._cell(table.guarded_path(value) if role == "video" else table.guarded(value))
+        model = row or next((other for other in reversed(self.rows.values()) if other.is_label), None)
+        sample = self.cells(model)[self.columns[role]] if model else ""
+        # Where no number shows the decimal mark, a semicolon does: spreadsheets that write commas use it.
+        seen = re.search("[.,]", "".join(self._times))
+        mark = self._clock.mark or (seen[0] if seen else "," if self._table.dialect.separator == ";" else ".")
+        with layouts.at(self.path, "a new time"):
+            scale = self._clock.unit_of(self._blank, role).scale or 1.0
+        return self._table.dialect.written(fields.written_like(sample, value, mark, scale))
+
+    def _encoded(self, words: str) -> bytes:
+        try:
+            return words.encode(self._codec)
+        except UnicodeEncodeError as error:
+            letters = quoted(words[error.start : error.end])
+            raise CaemError(
+                f"{self.path.name} is read as {self.encoding}, which cannot hold {letters}, so nothing was saved. "
+                "Save the file as UTF-8 in a spreadsheet or an editor, and try again."
+            ) from None
+
+    def edited(self, edits: Sequence[Edit]) -> "tuple[Sheet, list[Row | None]]":
+        """The next version, and each edit's row in it. It is refused unless it reads back as it was meant."""
+        pieces = list(self._pieces)
+        meant = {(row.place.line, -1): row.label for row in self.rows.values()}
+        places = []
+        for number, (row, label, raw, line) in enumerate(edits):
+            if row:
+                place = (row.place.line, -1)
+                self._replace(pieces, row.place, raw)
+                del meant[place]
+            else:
+                place = (self._line_above(line), number)
+                pieces[2 * place[0] - 2] += self._line_end(place[0]) + raw
+            if label:
+                meant[place] = label
+            places.append(place)
+        after = Sheet(self.path, b"".join(pieces), self.options._replace(encoding=self.encoding), self)
+        found = dict(zip(sorted(meant), after.rows.values(), strict=False))
+        for place, label in meant.items():
+            if len(after.rows) != len(meant) or not _is_alike(found[place].label, label):
+                what = "it" if place in places else f"line {place[0]}"
+                raise CaemError(
+                    f"After this change, {what} would not read back from {self.path.name} as it should, so nothing "
+                    "was saved. Use plain words in a sentence, and one decimal mark in the file."
+                )
+        return after, [found.get(place) for place in places]
+
+    def _replace(self, pieces: list[bytes], row: table.TableRow, raw: bytes) -> None:
+        first, last = 2 * row.line - 2, 2 * row.last_line - 2
+        if not raw and self._pieces[last + 1 : -1]:
+            last += 1
+        elif not raw:  # The file's last line has no end of its own to take along.
+            first -= 1
+        pieces[first : last + 1] = [raw] + [b""] * (last - first)
+
+    def _line_above(self, line: int) -> int:
+        lowest = self._table.header_line
+        ends = [lowest, *(row.last_line for row in self._table.rows if not line or row.line < line)]
+        return max(ends[-1], min(line - 1, len(self._pieces) // 2 - 1))
+
+    def _line_end(self, line: int) -> bytes:
+        ends = self._pieces[1:-1:2]
+        return ends[min(line, len(ends)) - 1] if ends else self._encoded("\n")
 
 
-def _decoded(path: files.Path, content: bytes) -> tuple[str, str]:
-    """The encoding and the text. A byte order mark stays in the text, so that it is written again."""
-    marked = next((encoding for mark, encoding in _MARKS.items() if content.startswith(mark)), None)
-    encoding = marked or text.encoding_of(content)
-    try:
-        return encoding, content.decode(encoding)
-    except UnicodeDecodeError:
-        raise CaemError(f"{path} is not a text file. Give a CSV file as --labels, saved as UTF-8.") from None
+def _not_labels(path: files.Path, reason: str) -> CaemError:
+    return CaemError(
+        f"{path} is not a table of labels: {reason}. "
+        f"Give a new file as --labels, or a CSV file with the header {','.join(ROLES)}."
+    )
+
+
+def _is_alike(read: Label, meant: Label) -> bool:
+    """A time in minutes or in frames has been rounded."""
+    return read == meant or (
+        (read.video, read.query) == (meant.video, meant.query) and math.dist(read[1:3], meant[1:3]) < 1e-4
+    )
+
+
+def _without_mark(encoding: str, content: bytes) -> str:
+    """The codec that takes the file's byte order mark as text, and adds none."""
+    name = codecs.lookup(encoding).name.removesuffix("-sig")
+    if name in ("utf-16", "utf-32"):
+        return name + ("-be" if content.startswith("\ufeff".encode(f"{name}-be")) else "-le")
+    return name
+
+
+def _lines_and_ends(content: bytes, codec: str) -> list[bytes]:
+    """Lines and their ends in turn, and last any padding. They are cut from the bytes, since encoding a text again
+    can give other bytes, as in Shift JIS."""
+    pieces = re.split(f"({text.LINE_END.pattern})", content.decode(codec).rstrip("\x00\x1a"))
+    edges = itertools.accumulate((len(piece.encode(codec)) for piece in pieces), initial=0)
+    return [content[start:end] for start, end in itertools.pairwise([*edges, None])]

@@ -28,13 +28,13 @@ from caem_jax.search import ranking, reranking
 from caem_jax.search.queries import directions, generic_vector
 from caem_jax.training.callbacks import LogRow
 from caem_jax.web import excerpts
-from caem_jax.web.comparison import compare
+from caem_jax.web.comparison import TEST_SHARE, compare
 from caem_jax.web.errors import message_of
 from caem_jax.web.improving import FEATURES, LABELS
 from caem_jax.web.models import COMPARISON, FORMAT_VERSION, RUN
 from caem_jax.web.schemas import Training
 
-TEST_SHARE, VAL_SHARE = 0.3, 0.2  # of all videos, and of the rest
+VAL_SHARE = 0.2  # of the videos that are not held out
 _CANDIDATES = 3  # as many as one video has in a search
 
 
@@ -66,11 +66,7 @@ def _queries(labels: files.Path, whole: h5py.File) -> list[Query]:
     queries = []
     for number, row in enumerate(json.loads(labels.read_bytes())):
         duration = float(whole[video := posixpath.splitext(row["video"])[0]].attrs["duration"])
-        if (window := (max(row["start"], 0), min(row["end"], duration)))[0] >= window[1]:
-            raise CaemError(
-                f"The label {row['query']!r} lies outside {row['video']}, which lasts {duration:g} s. "
-                "Edit or delete it, and train again."
-            )
+        window = (max(row["start"], 0), min(row["end"], duration))
         queries.append(Query(number, video, row["query"], duration, (window,)))
     return queries
 

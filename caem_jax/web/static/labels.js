@@ -1,121 +1,125 @@
-// Saves labels, and lists them for editing, deleting and restoring.
+// The list of labels: editing, deleting, restoring, undoing, and linking those whose video is missing.
 
-import { $, api, count, empty, link, make, notice, on, publish, setText, spanText, state, toast, turns } from "./common.js";
+import { api, count, empty, html, notice, spanText } from "./common.js";
+import { deleteLabel, Form, formFor, save, setDraft, type } from "./form.js";
+import { act, allVideos, amend, fetchedLabels, link, setTyped, state, undo } from "./state.js";
 
 const MOST_ROWS = 200;
-const newTurn = turns();
-let loaded = null; // the versions of the file and of the index that the list reflects
-let editor = null; // It outlives a redraw, so that another tab's change does not wipe what is being typed.
 
-export const labelLink = ({ id, video_id, start, end, query }, q) => link({ q: q ?? query, video: video_id, start, end, label: id });
-
-async function reload() {
-  const isLatest = newTurn();
-  const labels = await api("GET", "labels").catch((error) => {
-    loaded = null;
-    return { labels: [], removed: [], unread_lines: [], ...state.labels, problem: error.message };
-  });
-  if (isLatest()) publish("labels", labels);
+function about({ query, video, ...label }, remark) {
+  return html`
+    <div class="about">
+      <div dir="auto">${query}</div>
+      <div class="muted"><bdi>${video}</bdi> · ${spanText(label)}${remark && html` · <span class="remark">${remark}</span>`}</div>
+    </div>`;
 }
 
-// Gives the answer, or null after an error has been shown.
-async function change(method, path, body, message, undo) {
-  let answer = null;
-  try {
-    answer = (await api(method, path, body)) ?? true;
-  } catch (error) {
-    toast(error.message, { bad: true });
-  }
-  await reload();
-  if (answer) toast(message, { undo });
-  return answer;
-}
+const button = (label, text, onClick) => html`<button class="quiet" aria-label="${text}: ${label.query}" onClick=${onClick}>${text}</button>`;
 
-const restoreLabel = (id) => change("POST", `labels/${id}/restore`, null, "Label restored.");
-export const deleteLabel = (id) => change("DELETE", `labels/${id}`, null, "Label deleted.", () => restoreLabel(id));
-export const saveLabel = (id, values) =>
-  id ? change("PATCH", `labels/${id}`, values, "Label updated.") : change("POST", "labels", values, "Label saved.");
-
-function about(label, remark) {
-  return make("div", { class: "about" }, make("div", { dir: "auto" }, label.query),
-    make("div", { class: "muted" }, make("bdi", {}, label.video), ` · ${spanText(label)}`, remark && ` · ${remark}`));
-}
-
-function button(label, text, click) {
-  return make("button", { class: "quiet", "data-key": `${text} ${label.id}`, "aria-label": `${text}: ${label.query}`, click }, text);
-}
-
-const focusOn = (key) => [...$("view-labels").querySelectorAll("[data-key]")].find((node) => node.dataset.key === key)?.focus();
-
-function edit(label) {
-  const field = (text, name, attributes) =>
-    make("label", { class: name === "query" && "wide" }, text, make("input", { name, value: label[name], required: true, ...attributes }));
-  const time = { type: "number", min: 0, step: "any" };
-  const finish = (id) => {
-    editor = null;
-    draw();
-    focusOn(`Edit ${id}`);
-  };
-  const submit = async (event) => {
-    event.preventDefault();
-    const { query, start, end } = event.target.elements;
-    const saved = await saveLabel(label.id, { query: query.value, start: start.valueAsNumber, end: end.valueAsNumber });
-    if (saved) finish(saved.id);
-  };
-  const form = make("form", { class: "editor", submit, keydown: (event) => event.key === "Escape" && finish(label.id) },
-    field("Sentence", "query", { maxlength: 1000, dir: "auto" }), field("Start (s)", "start", time), field("End (s)", "end", time),
-    make("button", { class: "primary" }, "Save"), make("button", { type: "button", click: () => finish(label.id) }, "Cancel"));
-  editor = { id: label.id, node: make("li", {}, form) };
-  draw();
-  form.elements.query.focus();
+function editor(label) {
+  const form = formFor(label.id, {});
+  const cancel = () => setDraft(label.id, null);
+  return html`
+    <${Form} form=${form} onSubmit=${() => save(form, !form.label)} onKeyDown=${(event) => event.key === "Escape" && cancel()}>
+      <button class="primary">Save</button>
+      <button type="button" onClick=${cancel}>Cancel</button>
+    <//>`;
 }
 
 function row(label) {
-  if (editor?.id === label.id) return editor.node;
-  return make("li", {}, about(label, !label.video_id && "its video is not indexed"),
-    label.video_id && make("a", { class: "quiet", href: labelLink(label), "aria-label": `Watch: ${label.query}` }, "Watch"),
-    button(label, "Edit", () => edit(label)), button(label, "Delete", () => deleteLabel(label.id)));
+  const { id, video_id, start, end, query } = label;
+  const edit = (event) => {
+    const item = event.target.closest("li");
+    type(formFor(id, {}), {});
+    item.querySelector("input").focus();
+  };
+  const watch = link({ q: query, video: video_id, start, end, label: id });
+  return html`
+    <li key=${id} tabindex="-1">
+      ${state.drafts[id] ? editor(label) : html`
+        ${about(label, label.problem)}
+        ${video_id && html`<a class="quiet" href=${watch} aria-label="Watch: ${query}">Watch</a>`}
+        ${button(label, "Edit", edit)}
+        ${button(label, "Delete", () => deleteLabel(label))}`}
+    </li>`;
 }
 
-function notesOn({ labels, removed, unread_lines: unread, problem }, matching) {
-  const lost = removed.filter((label) => label.elsewhere).length;
-  return [
-    problem && notice(problem, "bad"),
-    unread.length && notice(`The file has ${count(unread.length, "row")} without a usable label, first on line ${unread[0]}. Such rows are kept as they are.`),
-    lost && notice(`Another program has changed or removed ${count(lost, "label")} saved here. If that was not meant, restore from the list below.`),
-    matching.length > MOST_ROWS && notice(`These are the last ${MOST_ROWS} of ${count(matching.length, "label")}. Use the filter to find others.`),
-    !labels.length && !problem && empty("No labels yet", "Open a result, adjust its ends if need be, and press Save label."),
-    labels.length && !matching.length && empty("No label matches", "Try other words in the filter."),
-  ].filter(Boolean);
+function removedRow(label) {
+  const restore = () => act(`label ${label.id}`, () => api("POST", `labels/${label.id}/restore`).then(() => "Label restored."));
+  return html`
+    <li key=${label.id} tabindex="-1">
+      ${about(label, label.elsewhere && "changed or removed by another program")}${button(label, "Restore", restore)}
+    </li>`;
 }
 
-function draw() {
-  if (!state.labels) return;
-  const { labels, removed } = state.labels;
-  $("label-count").hidden = !labels.length;
-  $("label-count").textContent = labels.length;
-  if (state.address.view !== "labels") return;
-  const words = $("label-filter").value.toLowerCase();
-  const matches = (label) => `${label.query} ${label.video}`.toLowerCase().includes(words);
-  const [matching, focused] = [labels.filter(matches), document.activeElement];
-  const rows = matching.slice(-MOST_ROWS).reverse().map(row);
-  $("labels-note").replaceChildren(...notesOn(state.labels, matching));
-  $("labels").replaceChildren(...(editor && !rows.includes(editor.node) ? [editor.node] : []), ...rows);
-  $("removed-box").hidden = !removed.length;
-  $("removed-box").firstChild.textContent = `Removed (${removed.length})`;
-  $("removed").replaceChildren(...removed.filter(matches).slice(0, MOST_ROWS).map((label) =>
-    make("li", {}, about(label, label.elsewhere && "changed or removed by another program"), button(label, "Restore", () => restoreLabel(label.id)))));
-  if (focused.isConnected) focused.focus();
-  else focusOn(focused.dataset.key);
+function linkRow([name, labels]) {
+  const path = state.typed[`link ${name}`] ?? "";
+  const submit = (event) => {
+    event.preventDefault();
+    act(`label ${name}`, async () => {
+      const video = allVideos().find((each) => each.path === path);
+      if (!video) throw new Error("Choose one of the indexed videos from the list.");
+      await api("PATCH", `labels/${labels[0].id}`, { video_id: video.id, whole_video: true });
+      return `${count(labels.length, "label")} linked to ${path}.`;
+    });
+  };
+  return html`
+    <li key=${name} tabindex="-1">
+      <div class="about"><bdi>${name}</bdi><div class="muted">${count(labels.length, "label")} · ${labels[0].problem}</div></div>
+      <form class="row" onSubmit=${submit}>
+        <input list="paths" placeholder="Choose a video" aria-label="The video for ${name}" value=${path}
+          onInput=${(event) => setTyped(`link ${name}`, event.target.value)}/>
+        <button aria-label="Link: ${name}">Link</button>
+      </form>
+    </li>`;
 }
 
-$("label-filter").addEventListener("input", draw);
-on("labels", draw);
-on("address", draw);
-on("status", ({ labels_file, labels_version, indexing }) => {
-  setText($("labels-file"), labels_file);
-  const version = `${labels_version} ${indexing.videos} ${indexing.state === "loading"}`;
-  if (version === loaded) return;
-  loaded = version;
-  reload();
-});
+function missingVideos(labels) {
+  const groups = new Map();
+  for (const label of labels.filter(({ video_id }) => !video_id)) {
+    if (!groups.has(label.video)) groups.set(label.video, []);
+    groups.get(label.video).push(label);
+  }
+  return groups.size > 0 && state.status.indexing.state === "ready" && html`
+    <details class="box">
+      <summary>Link the labels of ${count(groups.size, "missing video")}</summary>
+      <datalist id="paths">${allVideos().map(({ path }) => html`<option value=${path}/>`)}</datalist>
+      <ul class="list">${[...groups].slice(0, MOST_ROWS).map(linkRow)}</ul>
+    </details>`;
+}
+
+function serverNotice({ text, dismissible }) {
+  const dismiss = () => act("dismiss", () => api("POST", "labels/dismiss"));
+  return html`<div class="notice row"><span>${text}</span>${dismissible && html`<button class="quiet" onClick=${dismiss}>Dismiss</button>`}</div>`;
+}
+
+export function Labels() {
+  const { value, error } = fetchedLabels();
+  const { labels = [], removed = [], notices = [], last_change: last } = value ?? {};
+  const { filter = "" } = state.address;
+  const matches = (label) => `${label.query} ${label.video}`.toLowerCase().includes(filter.toLowerCase());
+  const matching = labels.filter(matches);
+  const listed = matching.slice(-MOST_ROWS).reverse();
+  const unlisted = Object.values(state.drafts).map(({ base }) => base).filter((base) => base && !listed.some(({ id }) => id === base.id));
+  return html`
+    <section class="narrow" tabindex="-1">
+      <div class="row">
+        <h1>Labels</h1>
+        <input type="search" aria-label="Filter the labels" placeholder="Filter" value=${filter} onInput=${(event) => amend({ filter: event.target.value })}/>
+      </div>
+      <p class="muted">Each change is saved at once to <code>${state.status.labels_file}</code>.</p>
+      ${last && html`<p><button class="undo" onClick=${() => undo(last.id)}>Undo ${last.description}</button></p>`}
+      ${error && !state.status.warnings.includes(error) && notice(error, "bad")}
+      <div>${notices.map(serverNotice)}</div>
+      ${missingVideos(matching)}
+      ${matching.length > MOST_ROWS && notice(`These are the last ${MOST_ROWS} of ${count(matching.length, "label")}. Use the filter to find others.`)}
+      ${value && !labels.length && !notices.length && empty("No labels yet", "Open a result, adjust its ends if need be, and press Save label.")}
+      ${labels.length > 0 && !matching.length && empty("No label matches", "Try other words in the filter.")}
+      <ul id="labels" class="list">${[...unlisted, ...listed].map(row)}</ul>
+      ${removed.length > 0 && html`
+        <details class="box">
+          <summary>Removed (${removed.length})</summary>
+          <ul class="list">${removed.filter(matches).slice(0, MOST_ROWS).map(removedRow)}</ul>
+        </details>`}
+    </section>`;
+}

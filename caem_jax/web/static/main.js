@@ -1,37 +1,16 @@
-// Switches between the views, and follows the server's status.
+// Draws the page from the state: the header, the view that the address names, and the latest message.
 
-import { $, address, api, count, go, link, make, notice, on, publish, setProgress, setText, state, toast } from "./common.js";
-import "./improve.js";
-import "./labels.js";
-import "./search.js";
-import "./watch.js";
+import { $, api, count, html, notice } from "./common.js";
+import { followLabels } from "./form.js";
+import { Improve } from "./improve.js";
+import { Labels } from "./labels.js";
+import { Found, SearchBox } from "./search.js";
+import { act, arrive, fetchedLabels, go, link, onChange, poll, set, situation, state, undo } from "./state.js";
+import { render } from "./vendor/preact.module.js";
+import { afterDrawing, Watch } from "./watch.js";
 
-const VIEWS = ["search", "labels", "improve"];
-
-on("address", (now) => {
-  const view = VIEWS.includes(now.view) ? now.view : "search";
-  for (const name of VIEWS) {
-    $(`view-${name}`).hidden = name !== view;
-    $(`tab-${name}`).ariaCurrent = name === view ? "page" : null;
-  }
-  if (view === "search") $("tab-search").href = link({ q: now.q });
-  document.title = [{ labels: "Labels", improve: "Improve" }[view] ?? now.q, "caem"].filter(Boolean).join(" – ");
-});
-
-addEventListener("popstate", () => publish("address", address()));
-addEventListener("click", (event) => {
-  const target = event.target.closest("a[href^='/']");
-  if (!target || event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
-  event.preventDefault();
-  go(target.getAttribute("href"));
-});
-addEventListener("keydown", (event) => {
-  if (event.key !== "/" || event.target.matches("input")) return;
-  event.preventDefault();
-  if ($("view-search").hidden) go($("tab-search").getAttribute("href"));
-  $("query").focus();
-  $("query").select();
-});
+const VIEWS = new Map([["labels", Labels], ["improve", Improve]]);
+let lastSearch = "/"; // The Search tab leads back to it, player and all.
 
 function roughly(seconds) {
   if (seconds < 90) return `${Math.ceil(seconds)} s`;
@@ -49,42 +28,111 @@ function indexText({ state: phase, videos, seconds, files_done, files_total, sec
   return (videos ? `${count(videos, "video")}, ${roughly(seconds)}` : "No videos") + remark;
 }
 
-function showWarnings(texts, kind) {
-  if ($("warnings").textContent !== texts.join("")) $("warnings").replaceChildren(...texts.map((text) => notice(text, kind)));
+function indexing({ indexing: now, folder }) {
+  const busy = ["loading", "indexing"].includes(now.state);
+  return html`
+    <span title=${now.current ?? folder}>${indexText(now)}</span>
+    ${busy
+      ? html`<progress aria-label="Indexing" key=${now.fraction == null} value=${now.fraction ?? undefined}/>`
+      : html`<button class="quiet" onClick=${() => act("rescan", () => api("POST", "index"))}>Rescan</button>`}`;
 }
 
-on("status", ({ indexing, warnings, folder }) => {
-  const busy = ["loading", "indexing"].includes(indexing.state);
-  setText($("index-text"), indexText(indexing));
-  $("index-text").title = indexing.current ?? folder;
-  $("index-progress").hidden = !busy;
-  $("rescan").hidden = busy;
-  setProgress($("index-progress"), indexing.fraction);
-  const failed = indexing.state === "failed";
-  showWarnings(failed ? [...warnings, ...indexing.problems] : warnings);
-  const [summary, list] = $("problems").children;
-  $("problems").hidden = failed || !indexing.problems.length;
-  setText(summary, `${count(indexing.problems.length, "file")} could not be read`);
-  if (list.textContent !== indexing.problems.join("")) list.replaceChildren(...indexing.problems.map((text) => make("li", {}, text)));
+function header(View) {
+  const { labels = [], notices = [] } = (state.status && fetchedLabels().value) ?? {};
+  const tab = (href, view, ...content) => html`<a href=${href} aria-current=${View === view ? "page" : null}>${content}</a>`;
+  const badge = (labels.length > 0 || notices.length > 0) && html`
+    <span class="count ${notices.length ? "noted" : ""}" title=${notices.map(({ text }) => text).join("\n")}>${labels.length}</span>`;
+  return html`
+    <header>
+      <a class="brand" href="/"><img src="/static/icon.svg" alt="" width="26" height="26"/>caem</a>
+      <nav aria-label="Pages">
+        ${tab(lastSearch, Search, "Search")}${tab("/?view=labels", Labels, "Labels ", badge)}${tab("/?view=improve", Improve, "Improve")}
+      </nav>
+      <div class="indexing" tabindex="-1">${state.offline ? "Not connected" : state.status ? indexing(state.status) : "Connecting…"}</div>
+    </header>`;
+}
+
+function warnings() {
+  const { warnings: texts = [], indexing: { state: phase, problems = [] } = {} } = state.status ?? {};
+  const all = phase === "failed" ? [...texts, ...problems] : texts;
+  return html`
+    <div role="alert">${state.offline ? notice(state.offline, "bad") : all.map((text) => notice(text))}</div>
+    ${phase !== "failed" && problems.length > 0 && html`
+      <details class="notice">
+        <summary>${count(problems.length, "file")} could not be read</summary>
+        <ul>${problems.map((text) => html`<li>${text}</li>`)}</ul>
+      </details>`}`;
+}
+
+function toast({ text, bad, undo: change }) {
+  return html`
+    <div class=${bad ? "bad" : ""}>
+      <span>${text}</span>
+      ${change && html`<button class="quiet" onClick=${() => undo(change)}>Undo</button>`}
+      ${bad && html`<button class="quiet" onClick=${() => set({ message: null })}>Dismiss</button>`}
+    </div>`;
+}
+
+function Search() {
+  const { video } = state.address;
+  return html`
+    <${SearchBox}/>
+    ${state.status && html`<div id="stage" class=${video ? "watching" : ""}>${video && html`<${Watch}/>`}<${Found}/></div>`}`;
+}
+
+// When the focused element goes, the focus moves to the row that takes its row's place, or else to what held it.
+function keepingFocus(change) {
+  const heirs = [];
+  for (let node = document.activeElement; node; node = node.parentElement) {
+    heirs.push(node, ...(node.matches("li") ? [node.nextElementSibling, node.previousElementSibling] : []));
+  }
+  change();
+  if (heirs[0] !== document.activeElement) heirs.find((node) => node?.isConnected && (node === heirs[0] || node.hasAttribute("tabindex")))?.focus({ preventScroll: true });
+}
+
+let isDrawing = false;
+function draw() {
+  if (isDrawing) return;
+  isDrawing = true;
+  try {
+    if (state.status) followLabels();
+    if (state.message?.bad && state.message.situation !== situation()) state.message = null;
+    const View = VIEWS.get(state.address.view) ?? Search;
+    if (View === Search) lastSearch = link(state.address);
+    document.title = [View === Search ? state.address.q : View.name, "caem"].filter(Boolean).join(" – ");
+    keepingFocus(() => render(html`
+      ${header(View)}
+      <main tabindex="-1">${warnings()}${(state.status || View === Search) && html`<${View}/>`}</main>
+      <div id="toast" role="status">${state.message && toast(state.message)}</div>`, $("page")));
+  } finally {
+    isDrawing = false;
+  }
+  afterDrawing();
+}
+
+onChange(draw);
+addEventListener("popstate", arrive);
+document.addEventListener("visibilitychange", poll);
+addEventListener("click", (event) => {
+  // The second click of a double click would land on whatever has taken the button's place.
+  if (event.detail > 1 && event.target.closest("button, .list a")) {
+    event.preventDefault();
+    event.stopPropagation();
+    return;
+  }
+  const target = event.target.closest("a[href^='/']");
+  if (!target || event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
+  event.preventDefault();
+  go(target.getAttribute("href"));
+}, true);
+addEventListener("keydown", (event) => {
+  if (event.key !== "/" || event.target.matches("input")) return;
+  event.preventDefault();
+  if (!$("query")) go(lastSearch);
+  $("query").focus();
+  $("query").select();
 });
 
-$("rescan").addEventListener("click", () =>
-  api("POST", "index").then(() => publish("stale"), (error) => toast(error.message, { bad: true })));
-
-let pollTimer;
-async function poll() {
-  try {
-    if (!document.hidden || !state.status) publish("status", await api("GET", "status"));
-  } catch (error) {
-    showWarnings([error.message], "bad");
-  }
-  const calm = state.status?.indexing.state === "ready" && state.status.training.state !== "running";
-  clearTimeout(pollTimer);
-  pollTimer = setTimeout(poll, calm ? 2000 : 700);
-}
-
-on("stale", poll);
-document.addEventListener("visibilitychange", poll);
-publish("address", address());
+draw();
 if (!location.search) $("query").focus();
 poll();

@@ -1,70 +1,112 @@
 // The results of the search in the address. Without a search, the videos themselves.
 
-import { $, api, clock, count, empty, go, hundredths, link, make, notice, on, publish, spanText, state, turns, withParameters } from "./common.js";
+import { api, clock, count, empty, html, hundredths, notice, overlap, spanText, withParameters } from "./common.js";
+import { opened } from "./form.js";
+import { allLabels, allVideos, amend, fetched, fetchedVideos, go, link, set, setTyped, state } from "./state.js";
 
 const PAGE = 12;
 const MOST_RESULTS = 100;
-const newTurn = turns();
-let shown = { key: null, videos: null, limit: PAGE }; // What the list holds, and how many videos were indexed then.
 
-export const resultLink = ({ video_id, start, end }) => link({ q: state.address.q, video: video_id, start, end });
+const shown = () => Math.max(Math.trunc(state.address.n) || 0, PAGE);
+const listAddress = ({ q, n, filter } = state.address) => ({ q, n, filter });
+export const playerLink = (values) => link({ ...listAddress(), ...values });
+export const resultLink = ({ video_id, start, end }) => playerLink({ video: video_id, start, end });
+export const isOpen = ({ video_id, start, end }) => state.address.video === video_id && (start == null || opened() === `${start}-${end}`);
 
-export function isOpen({ video_id, start, end }) {
-  const now = state.address;
-  return now.video === video_id && (start == null || (Number(now.start) === start && Number(now.end) === end));
+function fetchedAnswer() {
+  const { q } = state.address;
+  const { model, indexing } = state.status;
+  if (!q || !indexing.videos) return {};
+  const topK = Math.min(shown(), MOST_RESULTS);
+  return fetched("answer", JSON.stringify([q, model.id]), topK, async () => {
+    const answer = await api("GET", withParameters("answer", { q, top_k: topK }));
+    const results = answer.results.map((result) => ({ ...result, start: hundredths(result.start), end: hundredths(result.end) }));
+    return { ...answer, results, model, hasMore: results.length === topK && topK < MOST_RESULTS };
+  });
 }
 
-function card(item, at, ...details) {
-  const missing = (event) => event.target.replaceWith(make("div", { class: "no-picture muted" }, "No picture"));
+export const results = () => fetchedAnswer().value?.results ?? [];
+
+function searchAgain() {
+  delete state.fetched.answer;
+  set();
+}
+
+// A result keeps its place when its video is renamed, but not the old name.
+export function pathOf({ video_id, video }) {
+  const paths = allVideos().filter(({ id }) => id === video_id).map(({ path }) => path);
+  return paths.includes(video) ? video : paths[0] ?? video;
+}
+
+function card(item, at, details, isLabelled) {
   const src = withParameters(`/api/videos/${item.video_id}/thumbnail`, { at: hundredths(at) });
-  const caption = make("div", { class: "caption" },
-    make("div", { class: "name", title: item.video, dir: "auto" }, item.video),
-    make("div", { class: "row muted" }, ...details.map((text) => make("span", {}, text))),
-    make("div", { class: "labelled", hidden: true }, "✓ Labelled"));
-  const node = make("a", { class: "card", href: resultLink(item) }, make("img", { loading: "lazy", src, alt: "", error: missing }), caption);
-  node.item = item;
-  return make("li", {}, node);
+  const lost = `${src} ${state.status.indexing.version}`;
+  return html`
+    <li key=${`${item.video} ${item.start}`}>
+      <a class="card" href=${resultLink(item)} aria-current=${isOpen(item) ? "true" : null}>
+        ${state.lostPictures.has(lost)
+          ? html`<div class="no-picture muted">No picture</div>`
+          : html`<img loading="lazy" src=${src} alt="" onError=${() => set({ lostPictures: state.lostPictures.add(lost) })}/>`}
+        <div class="caption">
+          <div class="name" title=${item.video} dir="auto">${item.video}</div>
+          <div class="row muted">${details.map((text) => html`<span>${text}</span>`)}</div>
+          ${isLabelled && html`<div class="labelled">✓ Labelled</div>`}
+        </div>
+      </a>
+    </li>`;
 }
 
-function markCards() {
-  const labels = (state.labels?.labels ?? []).filter((label) => label.query === state.address.q);
-  for (const node of $("results").querySelectorAll(".card")) {
-    const { video_id, start, end } = node.item;
-    node.ariaCurrent = isOpen(node.item) ? "true" : null;
-    node.querySelector(".labelled").hidden = !labels.some((l) => l.video_id === video_id && l.start < end && start < l.end);
-  }
+const skeletons = () => Array.from({ length: 4 }, () => html`<li class="skeleton"/>`);
+
+function list({ summary, notes, cards, hasMore, loading }) {
+  return html`
+    <div id="summary" class="muted" role="status">${summary}</div>
+    ${notes}
+    <div class="scroller">
+      <ol id="results" aria-busy=${loading ? "true" : null}>${cards}</ol>
+      ${hasMore && html`<button id="more" onClick=${() => amend({ n: shown() + PAGE })}>Show more</button>`}
+    </div>`;
 }
 
-function show({ cards = [], summary = [], note = "", more = false, results = [] }) {
-  const focused = document.activeElement.closest(".card")?.href;
-  $("results").replaceChildren(...cards);
-  $("results").ariaBusy = null;
-  $("summary").replaceChildren(...summary);
-  $("results-note").replaceChildren(note);
-  $("more").hidden = !more;
-  markCards();
-  [...$("results").querySelectorAll(".card")].find((node) => node.href === focused)?.focus();
-  publish("results", results);
+function videoList() {
+  const { value, error } = fetchedVideos();
+  const { filter = "" } = state.address;
+  const matching = allVideos().filter(({ path }) => path.normalize().toLowerCase().includes(filter.normalize().toLowerCase()));
+  const visible = matching.slice(0, 2 * shown());
+  return list({
+    summary: html`
+      <div class="row actions">
+        <input type="search" aria-label="Filter the videos by name" placeholder="Filter by name" value=${filter}
+          onInput=${(event) => amend({ filter: event.target.value, n: null })}/>
+        <span>${count(matching.length, "video")}. Search with a sentence, or open a video to label it.</span>
+      </div>`,
+    notes: error && notice(error, "bad"),
+    cards: value ? visible.map(({ id, path, duration }) => card({ video_id: id, video: path }, duration / 2, [clock(duration)])) : skeletons(),
+    hasMore: matching.length > visible.length,
+  });
 }
 
-async function listVideos() {
-  const videos = await api("GET", "videos");
-  const cards = videos.slice(0, 2 * shown.limit)
-    .map(({ id, path, duration }) => card({ video_id: id, video: path }, duration / 2, clock(duration)));
-  return { cards, more: videos.length > cards.length, summary: ["Search with a sentence, or open a video to label it."] };
-}
-
-async function search(q, { model, indexing }) {
-  const found = await api("GET", withParameters("search", { q, top_k: Math.min(shown.limit, MOST_RESULTS) }));
-  if (!found.length) return { note: empty("No moments were found", "The indexed videos may have been moved. Press Rescan.") };
-  const results = found.map((result) => ({ ...result, start: hundredths(result.start), end: hundredths(result.end) }));
-  return {
-    results,
-    cards: results.map((r) => card(r, r.peak, spanText(r), r.score.toFixed(2))),
-    more: results.length === shown.limit,
-    summary: [`${count(results.length, "moment")} from ${count(indexing.videos, "video")} · ${model.name}. `
-      + "Scores only rank moments; they are not probabilities."],
-  };
+function resultList() {
+  const { value: answer, error, loading } = fetchedAnswer();
+  if (error) return notice(error, "bad");
+  if (!answer) return list({ summary: "Searching…", cards: skeletons(), loading });
+  const labels = allLabels().filter(({ query }) => query === state.address.q);
+  const isLabelled = (result) => labels.some((label) => label.video_id === result.video_id && overlap(label, result));
+  // Results must not move under the user's hand, so a newer search is only offered.
+  const isOld = !loading && answer.index_version !== state.status.indexing.version;
+  return list({
+    summary: html`
+      ${count(answer.results.length, "moment")} from ${count(answer.videos, "video")} · ${answer.model.name}.
+      ${" "}Scores only rank moments; they are not probabilities.
+      ${isOld && html`<button class="quiet" onClick=${searchAgain}>The index has changed. Search again</button>`}`,
+    notes: [
+      answer.notes.map((text) => notice(text)),
+      !answer.results.length && empty("No moments were found", "The indexed videos may have been moved. Press Rescan."),
+    ],
+    cards: answer.results.map((r) => card({ ...r, video: pathOf(r) }, r.peak, [spanText(r), r.score.toFixed(2)], isLabelled(r))),
+    hasMore: answer.hasMore,
+    loading,
+  });
 }
 
 function nothingYet({ indexing, folder }) {
@@ -73,40 +115,24 @@ function nothingYet({ indexing, folder }) {
   return empty("No videos yet", `${folder} holds no video that can be read. Add some, and press Rescan.`);
 }
 
-async function refresh(force = false) {
-  const { status, address: { q = "", view } } = state;
-  if (!status || view === "labels" || view === "improve") return;
-  const { videos } = status.indexing;
-  const key = JSON.stringify([q, status.model.id, videos > 0 || status.indexing.state]);
-  if (key === shown.key && !force) {
-    if (videos === shown.videos) return;
-    // Results must not move under the user's hand, so a newer search is only offered.
-    if (q) return $("summary").querySelector("button") ?? $("summary").append(
-      make("button", { class: "quiet", click: () => refresh(true) }, "The index has changed. Search again"));
-  }
-  const isNew = key !== shown.key;
-  shown = { key, videos, limit: isNew ? PAGE : shown.limit };
-  const isLatest = newTurn();
-  if (!videos) return show({ note: nothingYet(status) });
-  if (isNew) show({ cards: Array.from({ length: 4 }, () => make("li", { class: "skeleton" })), summary: [q ? "Searching…" : "Loading…"] });
-  $("results").ariaBusy = "true";
-  const content = await (q ? search(q, status) : listVideos()).catch((error) => ({ note: notice(error.message, "bad") }));
-  if (isLatest()) show(content);
+export function Found() {
+  const content = !state.status.indexing.videos ? nothingYet(state.status) : state.address.q ? resultList() : videoList();
+  return html`<section id="found" aria-label="Results" tabindex="-1">${content}</section>`;
 }
 
-$("search-form").addEventListener("submit", (event) => {
-  event.preventDefault();
-  shown.key = null;
-  go(link({ q: $("query").value.trim().replace(/\s+/g, " ") }));
-});
-$("more").addEventListener("click", () => {
-  shown.limit += PAGE;
-  refresh(true);
-});
-on("address", ({ q = "" }) => {
-  $("query").value = q;
-  markCards();
-  refresh();
-});
-on("status", () => refresh());
-on("labels", markCards);
+export function SearchBox() {
+  const { q = "", video } = state.address;
+  const text = state.typed.query ?? q;
+  const submit = (event) => {
+    event.preventDefault();
+    delete state.fetched.answer;
+    go(link({ q: text.trim().replace(/\s+/g, " ") }));
+  };
+  return html`
+    <form id="search-form" role="search" onSubmit=${submit}>
+      <input id="query" type="search" maxlength="1000" autocomplete="off" aria-label="Describe a moment" dir="auto"
+        placeholder="Describe a moment, such as “a car turns left”" value=${text} onInput=${(event) => setTyped("query", event.target.value)}/>
+      <button class="primary">Search</button>
+      ${(q || video) && html`<a class="quiet" href="/">All videos</a>`}
+    </form>`;
+}

@@ -1,106 +1,105 @@
 // The strip under the player: the score curve, the span with its handles, and lanes of results and labels.
 
-import { $, api, clamp, clock, make, turns, withParameters } from "./common.js";
+import { $, api, clamp, clock, html, withParameters } from "./common.js";
+import { fetched, set, state } from "./state.js";
 
-const SHORTEST_VIEW = 90; // seconds
-const newTurn = turns();
-let view = { from: 0, to: 1 };
-let scene = null; // the video, the sentence, the span, and whether the whole video is shown
+const SHORTEST_FRAME = 90; // seconds
+const LANE_HEIGHT = 14; // pixels
+const NARROWEST_MARK = 0.02; // of the strip
 
-const share = (seconds) => clamp((seconds - view.from) / (view.to - view.from), 0, 1);
-
-function place(node, { start, end }) {
-  node.hidden = end < view.from || start > view.to;
-  node.style.left = `${100 * share(start)}%`;
-  node.style.width = `${100 * (share(end) - share(start))}%`;
-  return node;
-}
-
-function timeAt(x) {
-  const box = $("track").getBoundingClientRect();
-  return view.from + clamp((x - box.left) / box.width, 0, 1) * (view.to - view.from);
-}
-
-async function drawCurve() {
-  const [isLatest, { video, q }, { from, to }] = [newTurn(), scene, view];
-  $("curve").removeAttribute("d");
-  if (!q) return;
-  const path = withParameters(`videos/${video.id}/curve`, { q, start: from, end: to });
-  const { times, scores } = await api("GET", path).catch(() => ({ times: [] })); // The results show the error.
-  if (!isLatest() || !times.length) return;
-  const [low, high] = [Math.min(...scores), Math.max(...scores)];
-  const heights = scores.map((score) => 92 - (80 * (score - low)) / Math.max(high - low, 0.02));
-  const points = times.map((time, n) => `${1000 * share(time)},${heights[n]}`);
-  $("curve").setAttribute("d", `M-9,110 V${heights[0]} L${points.join(" ")} H1009 V110 Z`);
-}
-
-// A short span in a long video could not be dragged, so the view closes in on it.
-function frame(centre) {
-  const { video: { duration }, span, whole } = scene;
-  const close = Math.max(SHORTEST_VIEW, span ? 4 * (span.end - span.start) : 0);
-  const canZoom = duration > 2 * close;
-  const width = canZoom && !whole ? close : duration;
+// A short span in a long video could not be dragged, so the view closes in on it. Null stands for the whole video.
+export function frameAround(centre, duration, span) {
+  const width = Math.max(SHORTEST_FRAME, span ? 4 * (span.end - span.start) : 0);
   const from = clamp(centre - width / 2, 0, duration - width);
-  view = { from, to: from + width };
-  $("zoom").hidden = !canZoom;
-  $("zoom").textContent = whole ? "Zoom in" : "Whole video";
-  $("axis-start").textContent = clock(view.from);
-  $("axis-end").textContent = clock(view.to);
-  drawSpan(span);
-  for (const node of $("timeline").querySelectorAll(".lane a")) place(node, node.span);
-  drawCurve();
+  return duration > 2 * width ? { from, to: from + width } : null;
 }
 
-export function showTimeline(video, q, span) {
-  scene = { video, q, span, whole: !span };
-  frame(span ? (span.start + span.end) / 2 : 0);
+function curvePath(video, q, { from, to }, share) {
+  if (!q) return null;
+  const path = withParameters(`videos/${video.id}/curve`, { q, start: from, end: to });
+  const { times = [], scores } = fetched("curve", path, "", () => api("GET", path)).value ?? {}; // The results show an error.
+  if (!times.length) return null;
+  const low = Math.min(...scores);
+  const range = Math.max(Math.max(...scores) - low, 0.02);
+  const heights = scores.map((score) => 92 - (80 * (score - low)) / range);
+  const points = times.map((time, n) => `${1000 * share(time)},${heights[n]}`);
+  return `M-9,110 V${heights[0]} L${points.join(" ")} H1009 V110 Z`;
 }
 
-export function drawSpan(span) {
-  scene.span = span;
-  $("span").hidden = !span;
-  if (!span) return;
-  place($("span"), span);
-  for (const side of ["start", "end"]) {
-    const values = { ariaValueMin: 0, ariaValueMax: scene.video.duration, ariaValueNow: span[side], ariaValueText: clock(span[side]) };
-    Object.assign($(`handle-${side}`), values);
-  }
-}
-
-export function drawPlayhead(seconds, follow) {
-  if (follow && (seconds < view.from || seconds > view.to) && seconds < scene.video.duration) frame(seconds);
-  $("playhead").style.left = `${100 * share(seconds)}%`;
-}
-
-export function drawLane(id, marks) {
-  $(id).replaceChildren(...marks.map(({ span, href, title }) =>
-    place(Object.assign(make("a", { href, title, "aria-label": title }), { span }), span)));
-}
-
-export function listenToTimeline({ seek, moveEnd, now }) {
-  $("zoom").addEventListener("click", () => {
-    scene.whole = !scene.whole;
-    frame(now());
-    drawPlayhead(now());
+// Marks that overlap go on lines of their own.
+function lane(id, marks, share) {
+  const lineEnds = [];
+  const links = marks.toSorted((a, b) => a.start - b.start).map(({ start, end, href, title, current }) => {
+    let line = lineEnds.findIndex((taken) => taken <= share(start));
+    if (line < 0) line = lineEnds.length;
+    lineEnds[line] = Math.max(share(end), share(start) + NARROWEST_MARK);
+    const style = { ...placed({ start, end }, share), top: `${line * LANE_HEIGHT}px` };
+    return html`<a href=${href} title=${title} aria-label=${title} aria-current=${current ? "true" : null} style=${style}/>`;
   });
-  $("track").addEventListener("pointerdown", (down) => {
+  return html`<div id=${id} class="lane" style=${{ height: `${Math.max(lineEnds.length, 1) * LANE_HEIGHT}px` }}>${links}</div>`;
+}
+
+const placed = ({ start, end }, share) => ({ left: `${100 * share(start)}%`, width: `${100 * (share(end) - share(start))}%` });
+
+export function Timeline({ video, q, span, results, labels, seek, moveEnd, onMoved }) {
+  const frame = state.frame ?? { from: 0, to: video.duration };
+  const share = (seconds) => clamp((seconds - frame.from) / (frame.to - frame.from), 0, 1);
+  const isInFrame = ({ start, end }) => end > frame.from && start < frame.to;
+
+  function drag(down) {
     if (down.button) return;
-    const side = { "handle-start": "start", "handle-end": "end" }[down.target.id];
+    const { side } = down.target.dataset;
     // A handle lies beside its end of the span, and must not jump when it is gripped.
-    const box = $("span").getBoundingClientRect();
-    const grip = side ? down.clientX - (side === "start" ? box.left : box.right) : 0;
-    const move = (event) => (side ? moveEnd(side, timeAt(event.clientX - grip)) : seek(timeAt(event.clientX)));
-    $("track").setPointerCapture(down.pointerId);
-    $("track").addEventListener("pointermove", move);
-    $("track").addEventListener("lostpointercapture", () => $("track").removeEventListener("pointermove", move), { once: true });
+    const grip = side ? down.clientX - $("span").getBoundingClientRect()[side === "start" ? "left" : "right"] : 0;
+    const track = $("track");
+    const move = (event) => {
+      const box = track.getBoundingClientRect();
+      const seconds = frame.from + clamp((event.clientX - grip - box.left) / box.width, 0, 1) * (frame.to - frame.from);
+      if (side) moveEnd(side, seconds);
+      else seek(seconds);
+    };
+    track.setPointerCapture(down.pointerId);
+    track.onpointermove = move;
+    track.addEventListener("lostpointercapture", () => {
+      track.onpointermove = null;
+      onMoved();
+    }, { once: true });
     if (!side) move(down);
-  });
-  for (const side of ["start", "end"]) {
-    $(`handle-${side}`).addEventListener("keydown", (event) => {
+  }
+
+  function handle(side, title) {
+    const nudge = (event) => {
       const direction = { ArrowLeft: -1, ArrowDown: -1, ArrowRight: 1, ArrowUp: 1 }[event.key];
       if (!direction || event.altKey) return;
       event.preventDefault();
-      moveEnd(side, scene.span[side] + direction * (event.shiftKey ? 1 : 0.1));
-    });
+      moveEnd(side, span[side] + direction * (event.shiftKey ? 1 : 0.1));
+      onMoved();
+    };
+    return html`
+      <div id="handle-${side}" class="handle" data-side=${side} role="slider" tabindex="0" aria-label="${title} of the span" onKeyDown=${nudge}
+        aria-valuemin="0" aria-valuemax=${video.duration} aria-valuenow=${span[side]} aria-valuetext=${clock(span[side])}/>`;
   }
+
+  const closer = frameAround(state.playhead, video.duration, span);
+  return html`
+    <div id="timeline">
+      <div id="track" onPointerDown=${drag}>
+        <svg viewBox="0 0 1000 100" preserveAspectRatio="none" role="img" aria-label="Score over time">
+          <path id="curve" d=${curvePath(video, q, frame, share)}/>
+        </svg>
+        ${span && isInFrame(span) && html`<div id="span" style=${placed(span, share)}>${handle("start", "Start")}${handle("end", "End")}</div>`}
+        <div id="playhead" style=${{ left: `${100 * share(state.playhead)}%` }}/>
+      </div>
+      ${lane("lane-results", results.filter(isInFrame), share)}
+      ${lane("lane-labels", labels.filter(isInFrame), share)}
+      <div class="row axis">
+        <span>${clock(frame.from)}</span>
+        <span class="legend">
+          <i class="of-score"/>Score <i class="of-result"/>Results <i class="of-label"/>Labels
+          ${(state.frame || closer) && html`
+            <button class="quiet" onClick=${() => set({ frame: state.frame ? null : closer })}>${state.frame ? "Whole video" : "Zoom in"}</button>`}
+        </span>
+        <span>${clock(frame.to)}</span>
+      </div>
+    </div>`;
 }

@@ -1,243 +1,241 @@
 // The player, and the form that turns its span into a label.
 
-import { $, api, clamp, go, hundredths, link, make, on, request, spanText, state, toast, turns, withParameters } from "./common.js";
-import { deleteLabel, labelLink, saveLabel } from "./labels.js";
-import { isOpen, resultLink } from "./search.js";
-import { drawLane, drawPlayhead, drawSpan, listenToTimeline, showTimeline } from "./timeline.js";
+import { $, api, clamp, clock, html, hundredths, request, spanText, withParameters } from "./common.js";
+import { deleteLabel, Form, formFor, isAnotherMoment, opened, save, setDraft, type } from "./form.js";
+import { isOpen, pathOf, playerLink, resultLink, results } from "./search.js";
+import { act, allLabels, amend, fetched, fetchedLabels, go, set, state } from "./state.js";
+import { frameAround, Timeline } from "./timeline.js";
 
 const SHORTEST_SPAN = 0.1;
 const NEW_SPAN = 3;
-const player = $("video");
-const newTurn = turns();
-let video = null; // the one that is loaded
-let span = null;
-let editing = null; // the id of the label that Save changes
-let stopAt = null;
-let saving = false;
-let waiting = false; // for the encoder, before the address can be opened
 
-function say(text) {
-  $("screen-note").hidden = !text;
-  $("screen-note").textContent = text;
+const player = () => $("video");
+let stopsAtTheEnd = false;
+let begun = null; // the visit whose span has been played
+
+// The form of what the address has open, with its span as `shown` if that lies in the video.
+function current() {
+  const { video: video_id, label, q } = state.address;
+  const [start, end] = [state.address.start, state.address.end].map((text) => (text >= 0 ? Number(text) : null));
+  const key = label ?? `${video_id} ${opened()} ${q ?? ""}`;
+  const isLabel = allLabels().some(({ id }) => id === key) || state.drafts[key]?.base;
+  const form = formFor(key, { video_id, ...(start < end && { start, end }), ...(!isLabel && { query: q }) });
+  const shown = { start: Math.max(form.span.start, 0), end: Math.min(form.span.end, form.video?.duration) };
+  return { ...form, shown: shown.start < shown.end ? shown : null };
 }
 
-function setSpan(value) {
-  span = value && { start: hundredths(value.start), end: hundredths(value.end) };
-  $("start").value = span?.start ?? "";
-  $("end").value = span?.end ?? "";
-  $("replay").disabled = $("download").disabled = !span;
-  drawSpan(span);
-}
-
-function setEditing(id) {
-  editing = id;
-  $("save").textContent = id ? "Update label" : "Save label";
-  $("delete").hidden = !id;
+function keepSpanInAddress() {
+  const { shown } = current();
+  if (shown) amend({ start: hundredths(shown.start), end: hundredths(shown.end), from: opened() });
 }
 
 function seek(seconds) {
-  player.currentTime = clamp(seconds, 0, video.duration);
-  drawPlayhead(player.currentTime, true);
+  player().currentTime = clamp(seconds, 0, current().video.duration);
+  follow();
 }
 
 function playSpan() {
-  if (!span) return;
-  seek(span.start);
-  stopAt = span.end;
-  player.play().catch(() => {}); // After a reload, a browser may wait for a click before it plays.
+  const { shown } = current();
+  if (!shown) return;
+  seek(shown.start);
+  player().play().catch(() => {}); // After a reload, a browser may wait for a click before it plays.
+}
+
+// Play that begins inside the span stops at its end, unless that end is still to be marked.
+function decideWhereToStop() {
+  const { shown, draft: { marked = {} } } = current();
+  const now = player().currentTime;
+  stopsAtTheEnd = Boolean(shown) && now > shown.start - SHORTEST_SPAN && now < shown.end - 0.01 && (!marked.start || marked.end);
+}
+
+function follow() {
+  const { shown, video } = current();
+  if (!player() || !video) return;
+  if (stopsAtTheEnd && shown && !player().seeking && player().currentTime >= shown.end) {
+    stopsAtTheEnd = false;
+    player().pause();
+    player().currentTime = shown.end;
+  }
+  const playhead = player().currentTime;
+  const hasLeft = state.frame && (playhead < state.frame.from - 0.1 || playhead > state.frame.to + 0.1);
+  set({ playhead, frame: hasLeft ? frameAround(playhead, video.duration, shown) : state.frame });
+}
+
+function followEachFrame() {
+  follow();
+  if (player()?.paused === false) requestAnimationFrame(followEachFrame);
 }
 
 function moveEnd(side, seconds) {
-  const [low, high] = side === "start" ? [0, span.end - SHORTEST_SPAN] : [span.start + SHORTEST_SPAN, video.duration];
-  setSpan({ ...span, [side]: clamp(clamp(seconds, low, high), 0, video.duration) });
-  stopAt = null;
-  player.pause();
-  player.currentTime = span[side];
+  const form = current();
+  const { start, end } = form.shown;
+  const [low, high] = side === "start" ? [0, Math.max(end - SHORTEST_SPAN, 0)] : [start + SHORTEST_SPAN, form.video.duration];
+  const time = clamp(seconds, low, high);
+  type(form, { [side]: clock(time) });
+  player().pause();
+  seek(time);
 }
 
 // A mark beyond the span's other end takes that end along.
-function mark(side, seconds = player.currentTime) {
-  stopAt = null;
+function mark(side) {
+  const form = current();
+  const { shown, video: { duration } } = form;
+  const now = player().currentTime;
+  const span = {};
   if (side === "start") {
-    const start = clamp(seconds, 0, video.duration - SHORTEST_SPAN);
-    setSpan({ start, end: span?.end > start ? span.end : Math.min(start + NEW_SPAN, video.duration) });
+    span.start = clamp(now, 0, duration - SHORTEST_SPAN);
+    if (!(shown?.end > span.start)) span.end = Math.min(span.start + NEW_SPAN, duration);
   } else {
-    const end = clamp(seconds, SHORTEST_SPAN, video.duration);
-    setSpan({ start: span?.start < end ? span.start : Math.max(end - NEW_SPAN, 0), end });
+    span.end = clamp(now, SHORTEST_SPAN, duration);
+    if (!(shown?.start < span.end)) span.start = Math.max(span.end - NEW_SPAN, 0);
   }
+  stopsAtTheEnd = false;
+  const texts = Object.fromEntries(Object.entries(span).map(([name, time]) => [name, clock(time)]));
+  type(form, texts, { marked: { ...form.draft.marked, [side]: true } });
+  keepSpanInAddress();
 }
 
 function newSpan() {
-  setEditing(null);
-  setSpan(null);
+  const { query } = current().texts;
+  amend({ label: null, start: null, end: null, from: "new" });
+  setDraft(current().key, { typed: { query } });
   mark("start");
 }
 
-function drawLanes() {
-  if (!video) return;
-  const here = (item) => item.video_id === video.id;
-  drawLane("lane-results", state.results.filter(here).map((result) => (
-    { span: result, href: resultLink(result), title: `Result ${spanText(result)}, score ${result.score.toFixed(2)}` })));
-  drawLane("lane-labels", (state.labels?.labels ?? []).filter(here).map((label) => (
-    { span: label, href: labelLink(label, state.address.q), title: `Label ${spanText(label)}: ${label.query}` })));
+function saveCurrent(asNew = isAnotherMoment(current())) {
+  const form = current();
+  save(form, asNew);
+  if (!state.drafts[form.key]?.error) $("watch").focus({ preventScroll: true });
 }
 
-function unload() {
-  video = null;
-  player.removeAttribute("src");
-  player.load();
-  $("tools").hidden = true;
-}
-
-async function load(id, isLatest) {
-  unload();
-  $("video-name").textContent = "";
-  say("Loading…");
-  const found = await api("GET", `videos/${encodeURIComponent(id)}`);
-  if (isLatest()) $("video-name").textContent = found.path;
-  while (isLatest() && !(await api("POST", `videos/${found.id}/playback`)).ready) {
-    if (isLatest()) say("Making a copy that browsers can play. This happens once, and can take minutes for a long video.");
-  }
-  if (!isLatest()) return;
-  player.src = `/api/videos/${found.id}/media`;
-  await new Promise((resolve) => (player.onloadedmetadata = player.onerror = resolve));
-  if (player.error) throw new Error("This browser cannot play the video.");
-  if (!isLatest()) return;
-  video = found;
-  $("tools").hidden = false;
-  say("");
-}
-
-async function open(now) {
-  const isLatest = newTurn();
-  const wanted = Boolean(now.video) && !now.view;
-  $("watch").hidden = !wanted;
-  $("stage").classList.toggle("watching", wanted);
-  waiting = wanted && (!state.labels || state.status.indexing.state === "loading");
-  if (!wanted || waiting) return unload(), say("Loading…");
-  $("watch").focus({ preventScroll: true });
-  $("watch").scrollIntoView({ block: "nearest" });
-  try {
-    if (video?.id !== now.video) await load(now.video, isLatest);
-  } catch (error) {
-    if (isLatest()) say(error.message);
-    return;
-  }
-  if (!isLatest()) return;
-  const label = state.labels.labels.find(({ id }) => id === now.label);
-  const asked = { start: Math.max(Number(now.start), 0), end: Math.min(Number(now.end), video.duration) };
-  const first = asked.start < asked.end ? asked : null;
-  $("sentence").value = label?.query ?? now.q ?? "";
-  showTimeline(video, $("sentence").value, first);
-  setEditing(label?.id);
-  setSpan(first);
-  drawLanes();
-  drawPlayhead(first?.start ?? 0);
-  playSpan();
-}
-
-async function save(event) {
-  event.preventDefault();
-  if (saving) return;
-  saving = true;
-  const [from, values] = [state.address, { ...span, query: $("sentence").value }];
-  const label = await saveLabel(editing, editing ? values : { ...values, video_id: video.id });
-  saving = false;
-  if (state.address !== from) return;
-  if (!label) return state.labels.labels.some(({ id }) => id === editing) || setEditing(null);
-  if (editing) {
-    setEditing(label.id);
-    history.replaceState(null, "", labelLink(label, from.q));
-  }
-  $("watch").focus({ preventScroll: true });
-}
-
-async function download() {
-  Object.assign($("download"), { disabled: true, textContent: "Cutting…" });
-  try {
-    const response = await request("GET", withParameters(`videos/${video.id}/clip`, { ...span, q: $("sentence").value }));
-    const name = decodeURIComponent(response.headers.get("Content-Disposition").match(/(?:="|'')([^"]+)/)[1]);
-    const href = URL.createObjectURL(await response.blob());
-    make("a", { href, download: name }).click();
-    setTimeout(() => URL.revokeObjectURL(href), 60000);
-  } catch (error) {
-    toast(error.message, { bad: true });
-  }
-  Object.assign($("download"), { disabled: !span, textContent: "Download clip" });
-}
+const download = () => act("download", async () => {
+  const { video, shown, texts } = current();
+  const rank = results().findIndex(isOpen) + 1 || null;
+  const response = await request("GET", withParameters(`videos/${video.id}/clip`, { ...shown, q: texts.query, rank }));
+  const name = decodeURIComponent(response.headers.get("Content-Disposition").match(/(?:="|'')([^"]+)/)[1]);
+  const href = URL.createObjectURL(await response.blob());
+  Object.assign(document.createElement("a"), { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60000);
+});
 
 function step(by) {
-  const next = state.results[state.results.findIndex(isOpen) + by];
+  const next = results()[results().findIndex(isOpen) + by];
   if (next) go(resultLink(next));
 }
 
 function close() {
-  const card = $("results").querySelector("[aria-current]");
-  go(link({ q: state.address.q }));
+  const card = document.querySelector(".card[aria-current]");
+  go(playerLink({}));
   (card ?? $("query")).focus();
 }
 
-function follow() {
-  if (!video) return;
-  if (stopAt !== null && !player.seeking && player.currentTime >= stopAt) {
-    player.pause();
-    [player.currentTime, stopAt] = [stopAt, null];
-  }
-  drawPlayhead(player.currentTime, !player.paused);
+function fetchedPlayback() {
+  const id = state.address.video;
+  if (state.status.indexing.state === "loading") return { loading: true };
+  return fetched("playback", id, "", async (isWanted) => {
+    while (isWanted() && !(await api("POST", `videos/${encodeURIComponent(id.replaceAll("/", " "))}/playback`)).ready) set({ copying: id });
+    return true;
+  });
 }
 
-function eachFrame() {
-  follow();
-  if (!player.paused) requestAnimationFrame(eachFrame);
+async function explainFailure() {
+  const playback = fetchedPlayback();
+  playback.error = await api("GET", `videos/${playback.subject}`).then(() => "This browser cannot play the video.", (error) => error.message);
+  set();
 }
 
-player.addEventListener("play", eachFrame);
-player.addEventListener("timeupdate", follow); // A hidden tab draws no frames.
-player.addEventListener("seeking", () => {
-  if (span && (player.currentTime < span.start - SHORTEST_SPAN || player.currentTime > span.end)) stopAt = null;
-});
-player.addEventListener("error", async () => {
-  const failed = video;
-  if (!failed) return;
-  const reason = await api("GET", `videos/${failed.id}`).then(() => "This browser cannot play the video.", (error) => error.message);
-  if (video === failed) unload(), say(reason);
-});
+// What a new address does beyond drawing: it moves the view and the focus, and plays the span.
+export function afterDrawing() {
+  if (begun === state.visit || !$("watch")) return;
+  if (!(player()?.readyState > 0) || !current().video) return;
+  begun = state.visit;
+  const { shown, video } = current();
+  $("watch").focus({ preventScroll: true });
+  document.querySelector(".card[aria-current]")?.scrollIntoView({ block: "nearest", inline: "center" });
+  $("watch").scrollIntoView({ block: "nearest" });
+  set({ frame: shown && frameAround((shown.start + shown.end) / 2, video.duration, shown), playhead: player().currentTime });
+  playSpan();
+}
+
+function tools(form) {
+  const { video, label, shown, changed } = form;
+  const here = (item) => item.video_id === video.id;
+  const resultMarks = results().filter(here).map((result) => (
+    { ...result, href: resultLink(result), title: `Result ${spanText(result)}, score ${result.score.toFixed(2)}` }));
+  const labelMarks = allLabels().filter(here).map(({ id, start, end, query }) => ({
+    start, end, current: id === label?.id, title: `Label ${spanText({ start, end })}: ${query}`,
+    href: playerLink({ video: video.id, start, end, label: id }),
+  }));
+  const asNew = isAnotherMoment(form);
+  return html`
+    <${Timeline} video=${video} q=${label?.query ?? state.address.q} span=${shown} results=${resultMarks} labels=${labelMarks}
+      seek=${seek} moveEnd=${moveEnd} onMoved=${keepSpanInAddress}/>
+    <${Form} form=${form} onSubmit=${() => saveCurrent()} onTyped=${keepSpanInAddress}>
+      <button class="primary">${asNew ? "Save label" : "Update label"}</button>
+    <//>
+    <div class="row actions">
+      <button disabled=${!shown} onClick=${playSpan}>Play span</button>
+      <button onClick=${newSpan}>New span</button>
+      <button disabled=${!shown} onClick=${download}>${state.pending.has("download") ? "Cutting…" : "Download clip"}</button>
+      ${label && !asNew && html`<button onClick=${() => deleteLabel(label)}>Delete label</button>`}
+      ${label && changed.length > 0 && html`
+        <button onClick=${() => saveCurrent(!asNew)}>${asNew ? `Replace ${spanText(label)} instead` : "Save as another label"}</button>`}
+    </div>
+    <p class="keys">
+      <span><kbd>Space</kbd> play</span> <span><kbd>←</kbd><kbd>→</kbd> seek</span> <span><kbd>R</kbd> replay</span>
+      <span><kbd>I</kbd><kbd>O</kbd> mark start, end</span> <span><kbd>S</kbd> save</span>
+      <span><kbd>M</kbd> new span</span> <span><kbd>N</kbd><kbd>P</kbd> next, previous</span> <span><kbd>/</kbd> search</span>
+    </p>`;
+}
+
+export function Watch() {
+  const form = current();
+  const id = state.address.video;
+  const { error, loading } = fetchedPlayback();
+  const hasLabels = fetchedLabels().value || fetchedLabels().error;
+  const isReady = !error && !loading && hasLabels;
+  const wait = state.copying === id ? "Making a copy that browsers can play. This happens once, and can take minutes for a long video." : "Loading…";
+  const onPlay = () => {
+    decideWhereToStop();
+    followEachFrame();
+  };
+  return html`
+    <section id="watch" class="panel" aria-label="Player" tabindex="-1">
+      <div class="row">
+        <h2 dir="auto">${pathOf(results().find(isOpen) ?? { video_id: id })}</h2>
+        <button class="quiet" onClick=${close}>Close</button>
+      </div>
+      <div class="screen">
+        ${isReady
+          ? html`<video key=${id} id="video" controls playsinline src="/api/videos/${id}/media" onLoadedMetadata=${() => set()}
+              onPlay=${onPlay} onSeeking=${decideWhereToStop} onTimeUpdate=${follow} onError=${explainFailure}/>`
+          : html`<p id="screen-note" role="status">${error ?? wait}</p>`}
+      </div>
+      ${isReady && form.video && tools(form)}
+    </section>`;
+}
 
 const PLAYER_KEYS = {
-  " ": () => (player.paused ? player.play().catch(() => {}) : player.pause()),
-  arrowleft: (event) => seek(player.currentTime - (event.shiftKey ? 0.1 : 1)),
-  arrowright: (event) => seek(player.currentTime + (event.shiftKey ? 0.1 : 1)),
+  " ": () => (player().paused ? player().play().catch(() => {}) : player().pause()),
+  arrowleft: (event) => seek(player().currentTime - (event.shiftKey ? 0.1 : 1)),
+  arrowright: (event) => seek(player().currentTime + (event.shiftKey ? 0.1 : 1)),
   r: playSpan,
   i: () => mark("start"),
   o: () => mark("end"),
   m: newSpan,
-  s: () => $("label-form").requestSubmit(),
+  s: () => saveCurrent(),
 };
 const LIST_KEYS = { n: () => step(1), p: () => step(-1), escape: close };
 
 // It listens before the video element does, whose own keys would act a second time.
 addEventListener("keydown", (event) => {
   const key = event.key.toLowerCase();
-  if ($("watch").hidden || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (!$("watch") || event.ctrlKey || event.metaKey || event.altKey) return;
   if (event.target.matches("input")) return key === "escape" && $("watch").focus();
   if (key === " " ? event.target.matches("button, summary") : key.startsWith("arrow") && event.target.matches(".handle")) return;
-  const action = LIST_KEYS[key] ?? (video && PLAYER_KEYS[key]);
+  const action = LIST_KEYS[key] ?? ($("timeline") && PLAYER_KEYS[key]);
   if (!action) return;
   event.preventDefault();
   event.stopPropagation();
   action(event);
 }, true);
-
-listenToTimeline({ seek, moveEnd, now: () => player.currentTime });
-for (const side of ["start", "end"]) {
-  $(side).addEventListener("change", () => (Number.isFinite($(side).valueAsNumber) ? mark(side, $(side).valueAsNumber) : setSpan(span)));
-}
-$("label-form").addEventListener("submit", save);
-$("replay").addEventListener("click", playSpan);
-$("new-span").addEventListener("click", newSpan);
-$("download").addEventListener("click", download);
-$("close").addEventListener("click", close);
-$("delete").addEventListener("click", async () => (await deleteLabel(editing)) && (setEditing(null), $("watch").focus()));
-on("address", open);
-on("results", drawLanes);
-on("labels", () => (waiting ? open(state.address) : drawLanes()));
