@@ -38,14 +38,16 @@ hypothesis.settings.load_profile("quick")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_folders(tmp_path_factory):
-    """Prepared data and compiled programs go to temporary folders. Parallel workers share the second."""
+    """Prepared data, compiled programs and the token go to temporary folders. Parallel workers share the second."""
     import jax
 
     base = tmp_path_factory.getbasetemp()
     cache = os.environ.get("CAEM_TEST_CACHE") or str(
         (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "xla"
     )
-    os.environ.update(TFDS_DATA_DIR=str(base / "tfds"), JAX_COMPILATION_CACHE_DIR=cache)
+    os.environ.update(
+        TFDS_DATA_DIR=str(base / "tfds"), JAX_COMPILATION_CACHE_DIR=cache, XDG_STATE_HOME=str(base / "state")
+    )
     jax.config.update("jax_compilation_cache_dir", cache)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 

@@ -13,6 +13,8 @@ from caem_jax.web.app import make_app
 from caem_jax.web.server import listen
 from caem_jax.web.service import Service
 
+TOKEN = "a-token-for-tests-only"
+
 
 def write_videos(folder):
     """Red is at 11 to 14 s of an MP4 file, green at 0 to 5 s of an AVI file, and blue at 4 to 10 s of another MP4."""
@@ -40,12 +42,17 @@ def until(condition, seconds=120):
     return value
 
 
-def client_of(address, **options):
-    return httpx.Client(base_url=address, trust_env=False, timeout=120, **options)
+def client_of(address, token=TOKEN):
+    return httpx.Client(base_url=address, trust_env=False, timeout=120, headers={"Authorization": f"Bearer {token}"})
+
+
+def rescan(client):
+    client.post("/api/index").raise_for_status()
+    until(lambda: client.get("/api/status").json()["indexing"]["state"] == "ready")
 
 
 @contextlib.contextmanager
-def serving(root, encoder, *, token=None, prepare=lambda library: None, wait=True):
+def serving(root, encoder, *, prepare=lambda library: None, wait=True):
     """Serves root/videos with root/moments.csv, and yields a client. `prepare` gets the library once it is open."""
 
     def open_library():
@@ -53,7 +60,7 @@ def serving(root, encoder, *, token=None, prepare=lambda library: None, wait=Tru
         return library
 
     service = Service(root / "videos", root / "moments.csv", open_library)
-    server = uvicorn.Server(uvicorn.Config(make_app(service, token), log_config=None, timeout_graceful_shutdown=1))
+    server = uvicorn.Server(uvicorn.Config(make_app(service, TOKEN), log_config=None, timeout_graceful_shutdown=1))
     with listen("127.0.0.1", 0) as listener, client_of(f"http://127.0.0.1:{listener.getsockname()[1]}") as client:
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         service.start()

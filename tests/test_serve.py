@@ -1,6 +1,10 @@
 import concurrent.futures
+import hashlib
+import http.server
 import io
+import json
 import os
+import pathlib
 import re
 import shutil
 import signal
@@ -18,11 +22,9 @@ pytest.importorskip("fastapi", reason="needs the web extra")
 import av
 from made_up_videos import colour_of, write_colour_encoder, write_scenes
 from PIL import Image
-from serving import client_of, serving, until, write_videos
+from serving import TOKEN, client_of, rescan, serving, until, write_videos
 
-from caem_jax.web.server import listen, token_for
-
-TOKEN = "a-token-for-tests-only"
+from caem_jax.web.server import access_token, listen
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +76,7 @@ def test_a_result_comes_with_its_picture_its_curve_and_its_clip(client):
     assert sorted(np.array(curve["times"])[np.argsort(curve["scores"])[-3:]]) == [11.5, 12.5, 13.5]
     clip = client.get(f"{video}/clip", params={"start": 10.5, "end": 12, "q": 'red"\r\nX-Added: 1'})
     assert frames_of(clip.content) == ["grey"] * 5 + ["red"] * 10
-    assert clip.headers["content-disposition"] == 'attachment; filename="red-X-Added-1_01_cam_10.5-12.0s.mp4"'
+    assert clip.headers["content-disposition"] == 'attachment; filename="red-X-Added-1_cam_10.5-12.0s.mp4"'
 
 
 def test_a_video_is_served_in_ranges_and_an_avi_as_a_kept_preview(client, shared):
@@ -95,6 +97,38 @@ def test_a_label_is_added_changed_deleted_and_restored(client, labels):
     assert client.get("/api/labels").json()["removed"] == [changed | {"elsewhere": False}]
     assert client.post(f"/api/labels/{changed['id']}/restore").json() == changed
     assert labels.read_text() == "video,start,end,query\nday1/cam.mp4,11,13.46,a red square\n"
+
+
+def test_a_change_is_undone_unless_another_has_followed(client, labels):
+    assert client.post("/api/labels/undo").status_code == 409
+    client.post("/api/labels", json=label_for(client))
+    first = client.get("/api/labels").json()["last_change"]
+    client.post("/api/labels", json=label_for(client, query="again"))
+    assert client.post("/api/labels/undo", params={"change": first["id"]}).status_code == 409
+    assert client.post("/api/labels/undo").json()["description"] == "saving 'again'"
+    assert labels.read_text() == "video,start,end,query\nday1/cam.mp4,11,14,red\n"
+
+
+def test_labels_follow_a_renamed_folder_and_stay_away_from_another_card(tmp_path, encoder):
+    videos, labels = tmp_path / "videos", tmp_path / "moments.csv"
+    write_scenes(videos / "card" / "C1.mp4", [("grey", 2), ("red", 3)])
+    labels.write_text("video,start,end,query\ncard/C1.mp4,2,5,red\n")
+    with serving(tmp_path, encoder) as client:
+        (videos / "card").rename(videos / "day1")
+        rescan(client)
+        assert labels.read_text() == "video,start,end,query\nday1/C1.mp4,2,5,red\n"
+    write_scenes(videos / "day1" / "C1.mp4", [("blue", 6)])
+    with serving(tmp_path, encoder) as client:
+        listed = client.get("/api/labels").json()
+        assert listed["labels"][0]["video_id"] is None and listed["supply"]["labels"] == 0
+        assert "Other footage now lies at day1/C1.mp4" in listed["notices"][0]["text"]
+
+
+def test_the_index_and_its_previews_are_closed_to_other_users(client, shared):
+    client.get(f"/api/videos/{best(client, 'green')['video_id']}/media").raise_for_status()
+    index = shared[0] / "index"
+    copies = [index, *index.glob("rows/*"), *index.glob("previews/*.mp4")]
+    assert [path.stat().st_mode & 0o077 for path in copies] == [0] * 5
 
 
 def test_a_label_finds_its_video_without_the_suffix_but_not_in_another_folder(client, labels):
@@ -145,8 +179,6 @@ def test_sixteen_clients_lose_no_label(client, labels):
 @pytest.mark.parametrize(
     "headers",
     [
-        {"Host": "other.example"},
-        {"Host": "localhost.other.example:8000"},
         {"Origin": "http://other.example"},
         {"Origin": "http://127.0.0.1:1"},
         {"Origin": "null"},
@@ -185,21 +217,26 @@ def test_every_route_is_described(client):
     assert all(route["description"] for methods in paths.values() for route in methods.values())
 
 
-def test_any_address_but_loopback_gets_a_token(monkeypatch):
+def test_the_token_is_kept_where_only_the_user_can_read_it(monkeypatch, tmp_path):
     monkeypatch.delenv("CAEM_TOKEN", raising=False)
-    assert [token_for(host) for host in ("127.0.0.1", "localhost", "::1")] == [None] * 3
-    assert len({token_for(host) for host in ("0.0.0.0", "::", "my-machine")} - {None}) == 3
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    token, file = access_token(), tmp_path / "caem_jax" / "token"
+    assert access_token() == token == file.read_text() and file.stat().st_mode & 0o777 == 0o600
+    file.chmod(0o644)
+    assert access_token() != token and file.stat().st_mode & 0o777 == 0o600
+    monkeypatch.setenv("CAEM_TOKEN", TOKEN)
+    assert access_token() == TOKEN
 
 
-def test_a_token_is_taken_as_a_header_or_traded_for_a_cookie(tmp_path, encoder):
-    (tmp_path / "videos").mkdir()
-    with serving(tmp_path, encoder, token=TOKEN) as client:
-        for path in ("/", "/?token=wrong-é", "/api/status", "/openapi.json", "/static/main.js"):
-            assert client.get(path).status_code == 401
-        assert client.get("/api/status", headers={"Authorization": f"Bearer {TOKEN}", "Host": "box"}).is_success
-        assert "HttpOnly" in client.get(f"/?token={TOKEN}").headers["set-cookie"]
-        assert client.get("/api/status").is_success
-        assert client.post("/api/index", headers={"Origin": "http://other.example"}).status_code == 403
+def test_a_token_is_needed_as_a_header_or_traded_for_a_cookie(client):
+    assert client.get("/api/status", headers={"Host": "box"}).is_success
+    with client_of(client.base_url, token="wrong") as stranger:
+        for path in ("/", "/?token=wrong-é", "/api/status", "/api/labels", "/openapi.json", "/static/main.js"):
+            assert stranger.get(path).status_code == 401
+        entry = stranger.get(f"/?q=red&token={TOKEN}")
+        assert entry.headers["location"] == "/?q=red" and re.search("HttpOnly; Max-Age", entry.headers["set-cookie"])
+        assert stranger.get("/api/status").is_success
+        assert stranger.post("/api/index", headers={"Origin": "http://other.example"}).status_code == 403
 
 
 def test_the_page_is_up_before_the_encoder(tmp_path, encoder):
@@ -227,6 +264,24 @@ def test_videos_may_come_go_be_broken_and_have_any_name(tmp_path, encoder):
         assert client.get("/api/labels").json()["labels"][0]["video_id"] == best(client, "blue")["video_id"]
 
 
+@pytest.mark.parametrize("backend, platforms", [("tpu", "cpu"), ("gpu", "unchanged")])
+def test_training_leaves_a_tpu_to_the_server_and_a_failure_ends_with_its_cause(
+    client, labels, monkeypatch, backend, platforms
+):
+    """A stand-in for the trainer fails, with the platforms that it was given as its message."""
+    trainer = 'import os; print(\'{"state": "failed", "message": "%s"}\' % os.environ["JAX_PLATFORMS"])'
+    start = subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda _, **options: start([sys.executable, "-c", trainer], **options))
+    monkeypatch.setattr("jax.default_backend", lambda: backend)
+    monkeypatch.setenv("JAX_PLATFORMS", "unchanged")
+    labels.write_text("video,start,end,query\nday1/cam.mp4,1,2,x\nday2/cam.avi,1,2,x\nother.mp4,1,2,x\n")
+    client.post("/api/training").raise_for_status()
+    until(lambda: client.get("/api/status").json()["training"]["state"] != "running")
+    assert client.get("/api/status").json()["training"]["message"] == platforms
+    client.post("/api/labels", json=label_for(client))
+    assert client.get("/api/status").json()["training"]["state"] == "idle"
+
+
 def test_mistakes_on_the_command_line_get_one_message(caem, tmp_path, write, monkeypatch):
     (videos := tmp_path / "videos").mkdir()
     flags = ["serve", f"--videos={videos}", f"--index={tmp_path / 'index'}", f"--encoder={videos}", "--port=0"]
@@ -235,7 +290,11 @@ def test_mistakes_on_the_command_line_get_one_message(caem, tmp_path, write, mon
         assert "is in use" in caem(*flags, labels, f"--port={taken.getsockname()[1]}", status=2).err
     assert "never written to" in caem(*flags, f"--labels={videos / 'l.csv'}", status=2).err
     assert "not a table of labels" in caem(*flags, f"--labels={write('x.csv', 'a,b')}", status=2).err
-    assert "has no model.safetensors" in caem(*flags, labels, status=2).err
+    rivals = f"--labels={write('x.csv', 'video,start,end,label,description' + chr(10) + 'a,1,2,sits,check')}"
+    assert "'label' and 'description'" in caem(*flags, rivals, status=2).err
+    assert "has no model.safetensors" in caem(*flags, rivals, "--fields=query=label", status=2).err
+    monkeypatch.chdir(videos)
+    assert f"Labels go to {tmp_path / 'videos-moments.csv'}" in caem(*flags, "--videos=.", status=2).err
     monkeypatch.setenv("CAEM_TOKEN", "short")
     assert "CAEM_TOKEN must hold" in caem(*flags, labels, status=2).err
     monkeypatch.setitem(sys.modules, "uvicorn", None)
@@ -248,7 +307,7 @@ def test_a_kill_loses_no_saved_label(shared, encoder, tmp_path):
     command = [sys.executable, "-m", "caem_jax.main", "serve", *flags, f"--labels={tmp_path / 'l.csv'}"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
-            client = client_of(re.search(r"http\S+", server.stdout.readline())[0])
+            client = client_of(*re.search(r"(http\S+)\?token=(\S+)", server.stdout.readline()).groups())
             until(lambda: client.get("/api/status").json()["indexing"]["state"] == "ready")
             label, confirmed = label_for(client), []
 
@@ -264,3 +323,54 @@ def test_a_kill_loses_no_saved_label(shared, encoder, tmp_path):
             server.kill()
     assert any(save.exception() for save in saves)
     assert set(confirmed) <= {query.sentence for query in read_annotations(tmp_path / "l.csv").queries}
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    """Serves the files of `server.folder` as one model. While `server.fault` is set, its weights fail or are cut."""
+
+    def do_HEAD(self):
+        self.answer()
+
+    def do_GET(self):
+        self.wfile.write(self.answer())
+
+    def answer(self):
+        name, commit, folder = self.path.partition("?")[0].rpartition("/")[2], "a" * 40, self.server.folder
+        listing = {"id": "made/up", "sha": commit, "siblings": [{"rfilename": file.name} for file in folder.iterdir()]}
+        content = (folder / name).read_bytes() if (folder / name).is_file() else json.dumps(listing).encode()
+        fault = self.server.fault if name == "model.safetensors" and self.command == "GET" else None
+        self.send_response(403 if fault == "fails" else 200)
+        self.server.faults.add(fault)
+        checksum = hashlib.sha256(content).hexdigest()
+        for header in {"Content-Length": len(content), "ETag": f'"{checksum}"', "X-Repo-Commit": commit}.items():
+            self.send_header(*header)
+        self.end_headers()
+        return content[:100] if fault == "is cut" else content
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.slow
+def test_a_first_download_that_fails_or_is_cut_is_explained_and_made_again(shared, encoder, tmp_path):
+    flags = [f"--videos={shared[0] / 'videos'}", "--encoder=made/up", f"--labels={tmp_path / 'l.csv'}", "--port=0"]
+    command = [sys.executable, "-m", "caem_jax.main", "serve", *flags]
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        hub.folder, hub.faults = pathlib.Path(encoder), set()
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        own = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path), "NO_PROXY": "*"}
+        own |= {"XDG_CACHE_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | own
+        for hub.fault in ("fails", "is cut"):
+            ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+            assert ended.returncode == 2 and "Could not download made/up" in ended.stderr
+            assert hub.fault in hub.faults and "Traceback" not in ended.stderr
+        hub.fault = None
+        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as server:
+            try:
+                client = client_of(*re.search(r"(http\S+)\?token=(\S+)", server.stdout.readline()).groups())
+                until(lambda: client.get("/api/status").json()["indexing"]["state"] == "ready")
+                assert best(client, "red")["video"] == "day1/cam.mp4"
+            finally:
+                server.kill()
+                hub.shutdown()

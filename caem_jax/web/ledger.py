@@ -2,7 +2,8 @@
 
 import collections
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from caem_jax.web.errors import Conflict, NotFound
@@ -182,13 +183,13 @@ class Ledger:
                 edits.append((Edit(row), None))
             else:
                 name = right(self._name_for(row, kept, spelling), self.footage(kept))
-                edits.append((self._edit(row, kept, name), self.footage(kept)))
+                edits.append((self._edit(row, kept, name, itertools.chain(*others.values())), self.footage(kept)))
         for (old, footage), rows in others.items():
             if (name := right(old, footage)) != old:
                 self.history.moves.append((old, name, len(rows)))
                 for row in rows:
                     label = row.label._replace(video=name)
-                    edits.append((Edit(row, label, self.sheet.written(label, {}, row)), footage))
+                    edits.append((Edit(row, label, self.sheet.written(label, {}, row.label, row.raw)), footage))
         if not edits:
             return []
         self.sheet, written = self.sheet.edited([edit for edit, _ in edits])
@@ -211,26 +212,31 @@ class Ledger:
         name = kept.label.video
         if row and self.footage(row) == footage:
             return row.label.video
-        if not footage or (kept.raw and self.videos.names(name, footage)):
+        if not footage or self.links.names.get(name, [None])[0] == footage:
             return name
         if footage in spelling:
             return spelling[footage]
-        return self.videos.new_name(name, footage) if footage in self.videos.by_id else name
+        is_outdated = footage in self.videos.by_id and not (kept.raw and self.videos.names(name, footage))
+        return self.videos.new_name(name, footage) if is_outdated else name
 
-    def _edit(self, row: Row | None, kept: Kept, name: str) -> Edit:
+    def _edit(self, row: Row | None, kept: Kept, name: str, others: Iterable[Row]) -> Edit:
         label = kept.label._replace(video=name)
-        needed = self._needed_cells(row, kept, label)
-        if kept.form == self.sheet.form and label == kept.label and not needed:
-            return Edit(row, label, bytes.fromhex(kept.raw), kept.line)
-        return Edit(row, label, self.sheet.written(label, needed if row else kept.cells | needed, row), kept.line)
+        needed = self._needed_cells(row, kept, others)
+        if kept.form == self.sheet.form:
+            raw = self.sheet.written(label, needed, kept.label, bytes.fromhex(kept.raw))
+        elif row:
+            raw = self.sheet.written(label, needed, row.label, row.raw)
+        else:
+            raw = self.sheet.written(label, kept.cells | needed)
+        return Edit(row, label, raw, kept.line)
 
-    def _needed_cells(self, row: Row | None, kept: Kept, label: Label) -> dict[str, str]:
+    def _needed_cells(self, row: Row | None, kept: Kept, rows: Iterable[Row]) -> dict[str, str]:
         """Training needs a split in every row if any has one, and an id that no other query has."""
         split, qid = map(self.sheet.columns.get, ("split", "qid"))
         if not (split or qid):
             return {}
         footage = self.footage(kept)
-        others = [(other, self.sheet.cells(other)) for other in self.sheet.rows.values() if other is not row]
+        others = [(other, self.sheet.cells(other)) for other in rows]
         own = self.sheet.cells(row) if row and not kept.raw else kept.cells
         is_linked_anew = row and not kept.raw and self.footage(row) != footage
         needed = {}
@@ -240,7 +246,7 @@ class Ledger:
             needed[split] = next(same_video, own.get(split, usual))
         if qid:
             owners = (other for other, cells in others if cells[qid] and cells[qid] == own.get(qid))
-            ours = (self.footage(kept) or label.video, label.query)
+            ours = (footage or kept.label.video, kept.label.query)
             is_shared = any((self.footage(other) or other.label.video, other.label.query) != ours for other in owners)
             if qid not in own or is_shared:
                 taken = [own.get(qid, ""), *(cells[qid] for _, cells in others)]

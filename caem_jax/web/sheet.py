@@ -144,15 +144,17 @@ class Sheet:
     def cells(self, row: Row) -> dict[str, str]:
         return dict(zip(self._table.columns, row.place.cells, strict=False))
 
-    def written(self, label: Label, others: Mapping[str, str], row: Row | None = None) -> bytes:
-        """The bytes of a row with this label, and with `others` in their columns. Of `row`, all the rest stays."""
+    def written(self, label: Label, others: Mapping[str, str], old: Label | None = None, raw: bytes = b"") -> bytes:
+        """The bytes of a row with this label, and with `others` in their columns.
+
+        Given the bytes of a row that holds the label `old`, all else in them stays.
+        """
         dialect, columns = self._table.dialect, self._table.columns
         changes = {name: self._cell(value) for name, value in others.items() if name in columns}
         for role in ROLES:
-            if row is None or getattr(label, role) != getattr(row.label, role):
-                changes[self.columns[role]] = self._label_cell(role, getattr(label, role), row)
-        raw = row.raw if row else b""
-        lacking = max(map(columns.index, changes), default=0) + 1 if row else len(columns)
+            if old is None or getattr(label, role) != getattr(old, role):
+                changes[self.columns[role]] = self._label_cell(role, getattr(label, role), raw)
+        lacking = max(map(columns.index, changes), default=0) + 1 if old else len(columns)
         lacking -= len(dialect.locate(raw.decode(self._codec)))
         raw += self._encoded(dialect.separator * lacking)
         line = raw.decode(self._codec)
@@ -168,17 +170,20 @@ class Sheet:
         # A spreadsheet may split at another separator than the file's, and run what follows as a formula.
         return self._table.dialect.written(value, quote=re.search(r"[,;\t]", value) is not None)
 
-    def _label_cell(self, role: str, value: str | float, row: Row | None) -> str:
+    def _label_cell(self, role: str, value: str | float, raw: bytes) -> str:
+        """A time is written like the one that it replaces, or else like the last in its column."""
         if isinstance(value, str):
             return self._cell(table.guarded_path(value) if role == "video" else table.guarded(value))
-        model = row or next((other for other in reversed(self.rows.values()) if other.is_label), None)
-        sample = self.cells(model)[self.columns[role]] if model else ""
+        dialect = self._table.dialect
+        raw = raw or next((row.raw for row in reversed(self.rows.values()) if row.is_label), b"")
+        cells = dict(zip(self._table.columns, dialect.values(dialect.locate(raw.decode(self._codec))), strict=False))
+        sample = cells.get(self.columns[role], "")
         # Where no number shows the decimal mark, a semicolon does: spreadsheets that write commas use it.
         seen = re.search("[.,]", "".join(self._times))
-        mark = self._clock.mark or (seen[0] if seen else "," if self._table.dialect.separator == ";" else ".")
+        mark = self._clock.mark or (seen[0] if seen else "," if dialect.separator == ";" else ".")
         with layouts.at(self.path, "a new time"):
             scale = self._clock.unit_of(self._blank, role).scale or 1.0
-        return self._table.dialect.written(fields.written_like(sample, value, mark, scale))
+        return dialect.written(fields.written_like(sample, value, mark, scale))
 
     def _encoded(self, words: str) -> bytes:
         try:
@@ -193,29 +198,36 @@ class Sheet:
     def edited(self, edits: Sequence[Edit]) -> "tuple[Sheet, list[Row | None]]":
         """The next version, and each edit's row in it. It is refused unless it reads back as it was meant."""
         pieces = list(self._pieces)
-        meant = {(row.place.line, -1): row.label for row in self.rows.values()}
+        for edit in edits:
+            if edit.row:
+                self._replace(pieces, edit.row.place, edit.raw)
+        meant: dict[tuple[int, int], Label | None] = {(row.place.line, -1): row.label for row in self.rows.values()}
         places = []
-        for number, (row, label, raw, line) in enumerate(edits):
-            if row:
-                place = (row.place.line, -1)
-                self._replace(pieces, row.place, raw)
-                del meant[place]
-            else:
-                place = (self._line_above(line), number)
-                pieces[2 * place[0] - 2] += self._line_end(place[0]) + raw
-            if label:
-                meant[place] = label
+        for number, edit in enumerate(edits):
+            place = (edit.row.place.line, -1) if edit.row else (self._line_above(edit.line), number)
+            if not edit.row:
+                pieces[2 * place[0] - 2] += self._line_end(place[0]) + edit.raw
+            meant[place] = edit.label
             places.append(place)
-        after = Sheet(self.path, b"".join(pieces), self.options._replace(encoding=self.encoding), self)
-        found = dict(zip(sorted(meant), after.rows.values(), strict=False))
-        for place, label in meant.items():
-            if len(after.rows) != len(meant) or not _is_alike(found[place].label, label):
-                what = "it" if place in places else f"line {place[0]}"
-                raise CaemError(
-                    f"After this change, {what} would not read back from {self.path.name} as it should, so nothing "
-                    "was saved. Use plain words in a sentence, and one decimal mark in the file."
-                )
+        expected = sorted((place, label) for place, label in meant.items() if label)
+        try:
+            after = Sheet(self.path, b"".join(pieces), self.options._replace(encoding=self.encoding), self)
+        except CaemError as error:
+            raise self._spoilt(f"the file could not be read ({error})") from None
+        if len(after.rows) != len(expected):
+            raise self._spoilt("it would have another number of rows")
+        found = {}
+        for (place, label), row in zip(expected, after.rows.values(), strict=True):
+            if not _is_alike(row.label, label):
+                raise self._spoilt(f"line {row.place.line} would be read otherwise")
+            found[place] = row
         return after, [found.get(place) for place in places]
+
+    def _spoilt(self, how: str) -> CaemError:
+        return CaemError(
+            f"Nothing was saved to {self.path.name}, since after this change {how}. "
+            "Use plain words in a sentence, and one decimal mark in the file."
+        )
 
     def _replace(self, pieces: list[bytes], row: table.TableRow, raw: bytes) -> None:
         first, last = 2 * row.line - 2, 2 * row.last_line - 2
@@ -232,7 +244,8 @@ class Sheet:
 
     def _line_end(self, line: int) -> bytes:
         ends = self._pieces[1:-1:2]
-        return ends[min(line, len(ends)) - 1] if ends else self._encoded("\n")
+        own_or_headers = ends[line - 1 : line] or ends[self._table.header_line - 1 :]
+        return own_or_headers[0] if own_or_headers else self._encoded("\n")
 
 
 def _not_labels(path: files.Path, reason: str) -> CaemError:
