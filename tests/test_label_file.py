@@ -354,7 +354,7 @@ def test_labels_follow_their_footage_in_their_video_cells_alone(write, folder, n
 def test_a_loose_name_waits_for_the_whole_folder_and_is_left_as_it_is(write):
     labels = Labels(path := write("l.csv", before := HEADER + "cam.mp4,1,2,x\n"), {})
     labels.videos = Videos([Video(B, "old/day1/cam.mp4", 100)])
-    assert labels.listed("video_id", "problem") == [(None, "its video is not indexed yet")]
+    assert labels.listed("video_id", "problem") == [(None, "the video is not indexed yet")]
     labels.rescan({"day1/cam.mp4": A})
     assert labels.listed("video_id") == [(A,)] and path.read_text() == before
 

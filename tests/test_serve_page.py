@@ -207,7 +207,10 @@ def test_a_result_plays_just_its_span_seeks_and_downloads(page, site):
 
     search(page, "green")
     expect(first_result(page)).to_contain_text("day2/cam.avi")
+    page.route("**/playback", lambda route: route.fulfill(json={"ready": False}))
     first_result(page).click()
+    expect(page.get_by_text("Making a copy that browsers can play")).to_be_visible()
+    page.unroute_all(behavior="wait")
     expect(page.locator("video")).to_have_js_property("paused", False)
     page.keyboard.press("Space")
     page.mouse.click(*point_on_timeline(page, 2 / 14))
@@ -445,7 +448,7 @@ def test_a_model_is_trained_compared_chosen_and_kept(page, tmp_path, encoder):
         (tmp_path / "moments.csv").write_text(labels.read_text() + "gone.mp4,1,2,red\n0.mp4,70,80,red\n")
         expect(page.locator("#label-supply")).to_have_text(
             "14 labels in 7 videos. To tell whether a model beats zero-shot, you need labels in 18 more videos, and "
-            "about 54 more labels. Left out: 1 label (its video is missing). "
+            "about 54 more labels. Left out: 1 label (the video is missing). "
             "Left out: 1 label (starts after the video ends)."
         )
         button(page, "Train a model").dblclick()
@@ -496,15 +499,15 @@ def test_a_model_is_trained_compared_chosen_and_kept(page, tmp_path, encoder):
 
 
 @pytest.mark.parametrize(
-    "taught, asked, verdict",
+    "asked, verdict",
     [
-        ("long", ["long"], "does better than zero-shot"),
-        ("long", ["red"], "does worse than zero-shot"),
-        ("long", ["long", "red"], "no clear difference"),
+        (["long"], "does better than zero-shot"),
+        (["red"], "does worse than zero-shot"),
+        (["long", "red"], "no clear difference"),
     ],
     ids=["better", "worse", "no clear difference"],
 )
-def test_each_verdict_on_made_up_rows(page, tmp_path, encoder, taught, asked, verdict):
+def test_each_verdict_on_made_up_rows(page, tmp_path, encoder, asked, verdict):
     """Zero-shot finds the red seconds. The labels that train go on for 6 more, and those held out may or may not."""
     names = [str(number) for number in range(25)]
     held_out = [query.video for query in carve([Query(0, name, "", 0, ()) for name in names], TEST_SHARE, "test")[1]]
@@ -520,7 +523,7 @@ def test_each_verdict_on_made_up_rows(page, tmp_path, encoder, taught, asked, ve
         (file := tmp_path / "videos" / f"{name}.mp4").touch()
         store.add(checksum := files.digest(name) * 4, lambda write, rows=made_up: (write(rows), 30.0)[1])
         store.record(str(file.parent.resolve()), file.name, Entry(stamp_of(file), checksum, None))
-        kind = asked[held_out.index(name) % len(asked)] if name in held_out else taught
+        kind = asked[held_out.index(name) % len(asked)] if name in held_out else "long"
         lines += [f"{file.name},{start},{start + (12 if kind == 'long' else 6)},red{'!' * n}" for n in range(3)]
     (tmp_path / "moments.csv").write_text("\n".join(lines))
     with serving(tmp_path, encoder) as client:

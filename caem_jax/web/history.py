@@ -62,23 +62,23 @@ class History(BaseModel):
 
 
 class Stored(Generic[Content]):
-    """One of those files. It is read again only when it has changed, and set aside if it is damaged."""
+    """One of those files. It is parsed again only when it has changed, and set aside if it is damaged."""
 
     def __init__(self, path: files.Path, kind: type[Content]) -> None:
         self.path = path
         self._kind = kind
         self._content = kind()
-        self._signature: object = None
+        self._data: bytes | None = None
 
     def read(self) -> Content:
-        signature = files.signature(self.path) if self.path.exists() else None
-        if signature != self._signature:
-            self._content = self._parsed() if signature else self._kind()
-            self._signature = signature
+        data = self.path.read_bytes() if self.path.exists() else None
+        if data != self._data:
+            self._content = self._kind() if data is None else self._parsed(data)
+            self._data = data if self.path.exists() else None
         return self._content
 
-    def _parsed(self) -> Content:
-        data, empty = self.path.read_bytes(), self._kind()
+    def _parsed(self, data: bytes) -> Content:
+        empty = self._kind()
         try:
             stored = json.loads(data)
             if stored["format_version"] > empty.model_dump()["format_version"]:
@@ -94,7 +94,8 @@ class Stored(Generic[Content]):
         self._content = content
 
     def write(self, content: Content) -> None:
+        data = content.model_dump_json().encode()
         with files.atomic_file(self.path, private=True) as partial:
-            partial.write_text(content.model_dump_json(), encoding="utf-8")
+            partial.write_bytes(data)
         self._content = content
-        self._signature = files.signature(self.path)
+        self._data = data

@@ -138,11 +138,11 @@ def _described(ledger: Ledger, item: Row | Kept) -> dict[str, Any]:
     if video:
         problem = _fault(item, video.duration) if isinstance(item, Row) else None
     elif not ledger.videos.settled:
-        problem = "its video is not indexed yet"
+        problem = "the video is not indexed yet"
     elif ledger.videos.named(item.label.video):
-        problem = "other footage has taken its video's name"
+        problem = "other footage has taken the video's name"
     else:
-        problem = "its video is missing"
+        problem = "the video is missing"
     return item.label._asdict() | {"video_id": video and video.id, "problem": problem or None}
 
 
@@ -178,7 +178,7 @@ def _about_the_file(ledger: Ledger) -> Iterator[str | None]:
     yield _doubt_about_times(ledger)
     if unread := [row for row in sheet.rows.values() if not row.is_label]:
         reasons = " ".join(f"Line {row.place.line}: {_fault(row)}." for row in unread[:_MOST_MESSAGES])
-        yield f"{sheet.path.name} has {counted(len(unread), 'row')} without a label, which stay as they are. {reasons}"
+        yield f"{sheet.path.name} has {counted(len(unread), 'row')} without a label. {reasons}"
     try:
         read = [(row.read, f"line {row.place.line}") for row in sheet.rows.values() if "qid" in sheet.columns]
         named = [row._replace(place=place) for row, place in read if isinstance(row, layouts.Row)]

@@ -1,7 +1,7 @@
 // A label's form, in the player or in the list. What is typed lives in state.drafts, so no redraw or reload drops it.
 //
 // A draft lies under its label's id, or under a key for a span that is no label yet. It holds the fields that were
-// typed, the label that it edits as `base`, the ends that were `marked`, and any `error` or `note`.
+// typed, the label that it edits as `base`, whether that has `gone`, the ends that were `marked`, and any `error` or `note`.
 
 import { api, clock, html, notice, overlap, secondsIn, spanText } from "./common.js";
 import { act, allLabels, allVideos, amend, fetchedLabels, set, state } from "./state.js";
@@ -93,7 +93,7 @@ export function followLabels() {
   known = labels;
   for (const key of new Set([state.address.label, ...Object.keys(state.drafts)])) {
     const draft = state.drafts[key];
-    const base = earlier.get(key) ?? (draft?.note ? null : draft?.base);
+    const base = earlier.get(key) ?? (draft?.gone ? null : draft?.base);
     if (!base || labels.some(({ id }) => id === key)) continue;
     const likeness = (label) => FIELDS.filter((name) => label[name] === base[name]).length + overlap(label, base) / 2;
     const isHeir = (label) => !earlier.has(label.id) && !state.drafts[label.id] && likeness(label) >= least
@@ -104,7 +104,7 @@ export function followLabels() {
       setDraft(key, null);
       setDraft(heir.id, { ...draft, base: heir, note });
     } else if (draft) {
-      setDraft(key, { ...draft, note: "This label has meanwhile been removed. Saving adds it again." });
+      setDraft(key, { ...draft, note: null, gone: true });
     }
     if (heir && state.address.label === key) watch(heir);
   }
@@ -127,6 +127,7 @@ export function Form({ form, onSubmit, onKeyDown, onTyped, children }) {
     <form class="editor" onSubmit=${submit} onKeyDown=${onKeyDown}>
       ${field("Sentence", "query")}${field("Start", "start")}${field("End", "end")}${children}
       <div class="remarks" role="status">
+        ${form.draft.gone && !form.label && notice("This label has meanwhile been removed. Saving adds it again.")}
         ${form.draft.note && notice(form.draft.note)}${form.draft.error && notice(form.draft.error, "bad")}
       </div>
     </form>`;

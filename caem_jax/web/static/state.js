@@ -66,13 +66,13 @@ export function fetched(name, subject, version, load) {
   const isStale = !old || old.version !== version || (old.error && old.situation !== situation());
   if (!isStale || old?.loading) return old;
   const entry = { subject, version, situation: situation(), value: old?.value, loading: true };
+  state.fetched[name] = entry;
   entry.done = load(() => state.fetched[name] === entry)
     .then((value) => ({ value }), (error) => ({ error: error.message }))
     .then((outcome) => {
       Object.assign(entry, outcome, { loading: false });
       set();
     });
-  state.fetched[name] = entry;
   return entry;
 }
 

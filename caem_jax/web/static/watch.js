@@ -131,8 +131,8 @@ function close() {
 
 function fetchedPlayback() {
   const id = state.address.video;
-  if (state.status.indexing.state === "loading") return { loading: true };
-  return fetched("playback", id, "", async (isWanted) => {
+  if (state.status.indexing.state === "loading") return {};
+  return fetched("playback", id, state.visit, async (isWanted) => {
     while (isWanted() && !(await api("POST", `videos/${encodeURIComponent(id.replaceAll("/", " "))}/playback`)).ready) set({ copying: id });
     return true;
   });
@@ -191,9 +191,9 @@ function tools(form) {
 export function Watch() {
   const form = current();
   const id = state.address.video;
-  const { error, loading } = fetchedPlayback();
+  const { value: canPlay, error } = fetchedPlayback();
   const hasLabels = fetchedLabels().value || fetchedLabels().error;
-  const isReady = !error && !loading && hasLabels;
+  const isReady = canPlay && !error && hasLabels;
   const wait = state.copying === id ? "Making a copy that browsers can play. This happens once, and can take minutes for a long video." : "Loading…";
   const onPlay = () => {
     decideWhereToStop();
