@@ -1,6 +1,6 @@
 """The arrays that pass from the host pipeline to a model. Times are fractions of the video.
 
-Axes: v views of a video (one a branch), b batch, t tokens, l words, k masked words.
+The axis `views` has one view of a video for each branch, and `masked` counts a query's masked words.
 """
 
 import dataclasses
@@ -10,6 +10,15 @@ from jaxtyping import Float, Int, Integer
 
 CHARACTERS_PER_WORD = 16
 ALPHABET_SIZE = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    """The dimensions that come from the data."""
+
+    feature_width: int
+    word_width: int
+    word_classes: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,26 +46,26 @@ class Video(NamedTuple):
     """The videos that an encoder reads.
 
     Attributes:
-        tokens: [b, t, d], means of unit-length feature rows.
-        length: [b], how many tokens are not padding.
+        tokens: [batch, tokens, width], means of unit-length feature rows.
+        length: [batch], how many tokens are not padding.
     """
 
-    tokens: Float[Any, "*v b t d"]
-    length: Int[Any, "*v b"]
+    tokens: Float[Any, "*views batch tokens width"]
+    length: Int[Any, "*views batch"]
 
 
 class TimedVideo(NamedTuple):
     """A `Video` with its duration, for a backbone whose `Sampling` is timed.
 
     Attributes:
-        tokens: [b, t, d], means of unit-length feature rows.
-        length: [b], how many tokens are not padding.
-        seconds: [b], how long each video lasts, after any edit.
+        tokens: [batch, tokens, width], means of unit-length feature rows.
+        length: [batch], how many tokens are not padding.
+        seconds: [batch], how long each video lasts, after any edit.
     """
 
-    tokens: Float[Any, "*v b t d"]
-    length: Int[Any, "*v b"]
-    seconds: Float[Any, "*v b"]
+    tokens: Float[Any, "*views batch tokens width"]
+    length: Int[Any, "*views batch"]
+    seconds: Float[Any, "*views batch"]
 
 
 AnyVideo = Video | TimedVideo
@@ -66,34 +75,34 @@ class Text(NamedTuple):
     """The queries that an encoder reads.
 
     Attributes:
-        vectors: [b, l, e], padded with zeros. For whole sentences, place 0 holds the sentence's vector.
-        length: [b], how many places are not padding.
-        characters: [b, l, 16], each word's UTF-8 bytes, padded with 0.
-        masked: [b, k], the places of the words to hide for a masked-word loss, padded with -1.
+        vectors: [batch, words, embedding], padded with zeros. For whole sentences, place 0 holds the sentence's vector.
+        length: [batch], how many places are not padding.
+        characters: [batch, words, 16], each word's UTF-8 bytes, padded with 0.
+        masked: [batch, masked], the places of the words to hide for a masked-word loss, padded with -1.
     """
 
-    vectors: Float[Any, "b l e"]
-    length: Int[Any, " b"]
-    characters: Integer[Any, "b l n"]
-    masked: Int[Any, "b k"]
+    vectors: Float[Any, "batch words embedding"]
+    length: Int[Any, " batch"]
+    characters: Integer[Any, "batch words characters"]
+    masked: Int[Any, "batch masked"]
 
 
 class Labels(NamedTuple):
-    """The truth about a batch. Where it covers all branches, `moment` and `weight` have a leading axis v.
+    """The truth about a batch. Where it covers all branches, `moment` and `weight` have an axis of views.
 
     Attributes:
-        moment: [b, 2], start and end as fractions of the video that the branch saw.
-        weight: [b], each example's weight, which the trainer applies.
-        video_id: [b], equal for examples of one video.
-        event_id: [b], equal for examples of one moment in one video.
-        word_class: [b, k], the class of each masked word, padded with -1.
+        moment: [batch, 2], start and end as fractions of the video that the branch saw.
+        weight: [batch], each example's weight, which the trainer applies.
+        video_id: [batch], equal for examples of one video.
+        event_id: [batch], equal for examples of one moment in one video.
+        word_class: [batch, masked], the class of each masked word, padded with -1.
     """
 
-    moment: Float[Any, "*v b 2"]
-    weight: Float[Any, "*v b"]
-    video_id: Int[Any, " b"]
-    event_id: Int[Any, " b"]
-    word_class: Int[Any, "b k"]
+    moment: Float[Any, "*views batch 2"]
+    weight: Float[Any, "*views batch"]
+    video_id: Int[Any, " batch"]
+    event_id: Int[Any, " batch"]
+    word_class: Int[Any, "batch masked"]
 
 
 class Batch(NamedTuple):

@@ -1,5 +1,6 @@
-"""Processes, the device mesh, and where arrays live on it."""
+"""Processes, the device mesh, where arrays live on it, and how exactly it multiplies."""
 
+import contextlib
 import ctypes
 import faulthandler
 import logging
@@ -12,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -41,7 +43,8 @@ def configure_jax() -> None:
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-    if (platforms := jax.config.values["jax_platforms"]) and "cpu" not in platforms:
+    platforms = jax.config.values["jax_platforms"]
+    if platforms and "cpu" not in platforms:
         jax.config.update("jax_platforms", f"{platforms},cpu")  # TCA draws its numbers there.
 
 
@@ -77,7 +80,8 @@ def slurm_task_gpus(environment: Mapping[str, str]) -> list[int] | None:
     visible = environment.get("CUDA_VISIBLE_DEVICES") or environment.get("ROCR_VISIBLE_DEVICES")
     if not visible or "SLURM_GTIDS" not in environment:
         return None
-    seen, tasks = len(visible.split(",")), len(environment["SLURM_GTIDS"].split(","))
+    seen = len(visible.split(","))
+    tasks = len(environment["SLURM_GTIDS"].split(","))
     if seen < tasks or seen < int(environment.get("SLURM_GPUS_ON_NODE", seen)):
         return list(range(seen))  # Slurm has already divided the node's GPUs among its tasks.
     task = int(environment["SLURM_LOCALID"])
@@ -147,17 +151,21 @@ class Placement:
         """`platform` names another than the devices' own, for a program that is only lowered."""
         # By process, so that each one's share of a batch is contiguous.
         devices = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
-        if batch_size % (count := len(devices)):
+        count = len(devices)
+        if batch_size % count:
             raise CaemError(
                 f"train.batch_size is {batch_size}, which {count} devices cannot share evenly. "
                 f"The batch is global; try --config.train.batch_size={-(-batch_size // count) * count}."
             )
-        self.mesh, self.platform = Mesh(np.array(devices), (AXIS,)), platform or devices[0].platform
-        self.batch_size, self._shard_weights = batch_size, shard_weights
+        self.mesh = Mesh(np.array(devices), (AXIS,))
+        self.platform = platform or devices[0].platform
+        self.batch_size = batch_size
+        self._shard_weights = shard_weights
         self.replicated = self.along(None)
         own = [place for place, device in enumerate(devices) if device.process_index == jax.process_index()]
         self.share = slice(own[0] * batch_size // count, (own[-1] + 1) * batch_size // count)
-        rows, views = self.along(0), self.along(1)
+        rows = self.along(0)
+        views = self.along(1)
         self.inputs: Any = (Video(rows, rows), Text(rows, rows, rows, rows))
         self.batch = Batch(Video(views, views), self.inputs[1], Labels(views, views, rows, rows, rows))
 
@@ -205,3 +213,30 @@ def release_free_memory() -> None:
     """glibc keeps what the compiler has freed, half a gigabyte for a large model, unless it is asked to return it."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+_FRACTION_BITS = 23
+_FORMATS = {7: "bfloat16", 10: "TF32", _FRACTION_BITS: "float32"}
+_PROBE_SIZE = 256  # A small product might not go to the matrix unit.
+
+
+def products_at(precision: str) -> contextlib.AbstractContextManager[None]:
+    """For use while tracing. "default" leaves JAX's own setting, such as JAX_DEFAULT_MATMUL_PRECISION, in force."""
+    return contextlib.nullcontext() if precision == "default" else jax.default_matmul_precision(precision)
+
+
+def format_of(kept_bits: int) -> str:
+    return _FORMATS.get(kept_bits, f"{kept_bits} fraction bits")
+
+
+def measure_products(dtype: str, precision: str) -> str:
+    """The format to which this process's first device rounds the operands of a product, found by running one."""
+    steps = np.resize(1 + 2.0 ** -np.arange(1, _FRACTION_BITS + 1), (_PROBE_SIZE, _PROBE_SIZE)).astype(np.float32)
+    operands = (steps.astype(jnp.dtype(dtype)), np.eye(_PROBE_SIZE, dtype=jnp.dtype(dtype)))
+    with products_at(precision):
+        result = jax.device_get(jax.jit(jnp.matmul)(*jax.device_put(operands, jax.local_devices()[0])))
+    return format_of(int(np.sum((result == steps)[0, :_FRACTION_BITS])))
+
+
+def describe_precision(dtype: str, precision: str) -> dict[str, Any]:
+    return {"dtype": dtype, "setting": precision, "products": measure_products(dtype, precision)}

@@ -1,8 +1,8 @@
-"""Errors that end a command with one message and no traceback."""
+"""Errors that end a command with one message, and the pieces of which messages are made."""
 
 import importlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 
 
@@ -23,9 +23,13 @@ class CheckpointNotWritten(CaemError):
 
 
 class Diverged(CaemError):
-    """The loss stopped being finite."""
+    """The loss stopped being finite. `finished` holds the metrics of the seeds that trained beside it to the end."""
 
     exit_status = 3
+
+    def __init__(self, message: str, finished: Sequence[dict] = ()) -> None:
+        super().__init__(message)
+        self.finished = finished
 
 
 class DoesNotFit(CaemError):
@@ -67,6 +71,18 @@ def quoted(value: object, limit: int = 60) -> str:
 
 def hide_late_callbacks() -> None:
     """After one array of a checkpoint fails, TensorStore prints a traceback for each of the others."""
-    show, show_late, closed = sys.excepthook, sys.unraisablehook, "Event loop is closed"
+    show = sys.excepthook
+    show_late = sys.unraisablehook
+    closed = "Event loop is closed"
     sys.excepthook = lambda kind, error, trace: None if str(error) == closed else show(kind, error, trace)
     sys.unraisablehook = lambda late: None if str(late.exc_value) == closed else show_late(late)
+
+
+def aligned(rows: Sequence[Sequence[str]], left: int = 1) -> str:
+    """Columns padded to one width: the first `left` to the left, the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    padded = (
+        [cell.ljust(w) if at < left else cell.rjust(w) for at, (cell, w) in enumerate(zip(row, widths, strict=True))]
+        for row in rows
+    )
+    return "\n".join("  ".join(row).rstrip() for row in padded)

@@ -116,7 +116,8 @@ def _remove_abandoned(folder: Path) -> None:
     """Half-written files whose process has died. Another machine's processes cannot be asked."""
     for path in () if is_remote(folder) else list(folder.glob(".*.partial")):
         try:
-            if (writer := writer_of(path)) and writer[0] == _machine():
+            writer = writer_of(path)
+            if writer and writer[0] == _machine():
                 os.kill(writer[1], 0)
         except ProcessLookupError:
             with contextlib.suppress(OSError):  # Another process may be removing it too.
@@ -177,7 +178,8 @@ def atomic_folder(path: PathLike) -> Iterator[Path]:
         target.mkdir(parents=True, exist_ok=True)
         yield target
         return
-    partial, old = _beside(target, "partial"), _beside(target, "old")
+    partial = _beside(target, "partial")
+    old = _beside(target, "old")
     partial.mkdir(parents=True)
     _remove_abandoned(target.parent)
     try:
@@ -198,7 +200,8 @@ def atomic_folder(path: PathLike) -> Iterator[Path]:
 def make_private(path: PathLike) -> None:
     """Closes a local file or folder to other users. One that is another user's, or on a drive without modes, stays."""
     with contextlib.suppress(OSError):
-        if (mode := os.stat(path).st_mode) & 0o077:
+        mode = os.stat(path).st_mode
+        if mode & 0o077:
             os.chmod(path, mode & 0o700)
 
 

@@ -1,6 +1,5 @@
 """Entry point: `python -m caem_jax.main [COMMAND] [flags]`, or `caem`."""
 
-import importlib
 import io
 import logging
 import os
@@ -8,47 +7,44 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from caem_jax.commands import COMMANDS
+from caem_jax import __version__
 from caem_jax.errors import CaemError, Stopped, Terminated
-from caem_jax.version import __version__
+
+if TYPE_CHECKING:
+    from caem_jax.commands.arguments import Command
 
 logger = logging.getLogger("caem_jax")
 INTERRUPTED = 130
 
 
-def _overview() -> str:
-    lines = (f"  {name:<10} {summary}" for name, summary in COMMANDS.items())
-    return "\n".join(
-        [
-            "Usage: caem [COMMAND] [flags]. The default is train.",
-            "",
-            *lines,
-            "",
-            "`caem COMMAND --help` lists its flags, and `caem --version` gives the version.",
-        ]
-    )
+def commands() -> dict[str, "Command"]:
+    from caem_jax.commands import machine, models, scoring, training, videos
+
+    listed = [videos.search, videos.serve, training.train, training.check, training.prepare, models.evaluate]
+    listed += [models.predict, scoring.score, models.export, models.import_, videos.extract, training.sweep]
+    listed += [scoring.report, machine.benchmark, machine.verify]
+    return {command.name: command for command in listed}
 
 
 def _dispatch(argv: list[str]) -> None:
-    from caem_jax.commands import arguments
-
+    known = commands()
     if not argv or argv[0] in ("-h", "--help", "help"):
-        print(_overview())
+        print("Usage: caem [COMMAND] [flags]. The default is train.\n")
+        print("\n".join(f"  {name:<10} {command.summary}" for name, command in known.items()))
+        print("\n`caem COMMAND --help` lists its flags, and `caem --version` gives the version.")
         return
     if argv[0] == "--version":
         print(f"caem-jax {__version__}")
         return
-    name, rest = ("train", argv) if argv[0].startswith("-") else (argv[0], argv[1:])
-    if name not in COMMANDS:
-        raise CaemError(f"There is no command {name!r}. Choose among {', '.join(COMMANDS)}.")
-    command = importlib.import_module(f"caem_jax.commands.{'import_' if name == 'import' else name}")
-    parser = arguments.Parser(name, COMMANDS[name])
-    command.define(parser)
+    name, *rest = ["train", *argv] if argv[0].startswith("-") else argv
+    if name not in known:
+        raise CaemError(f"There is no command {name!r}. Choose among {', '.join(known)}.")
     if "--help" in rest or "-h" in rest:
-        print(parser.help(rest))
-        return
-    command.run(parser.parse(rest))
+        print(known[name].help(rest))
+    else:
+        known[name].run(known[name].parse(rest))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -66,7 +62,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         except BrokenPipeError:
             return 0
         except OSError as error:
-            if (parts := sys.modules.get("caem_jax.config.parts")) and parts.came_through_users_code(error):
+            parts = sys.modules.get("caem_jax.config.parts")
+            if parts and parts.came_through_users_code(error):
                 raise
             logger.error(
                 "%s: %s. Check the path, its permissions and the free space.",

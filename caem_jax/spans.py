@@ -17,6 +17,9 @@ def span_iou(a: AnyArray, b: AnyArray) -> AnyArray:
 
     Returns:
         [...], from 0 to 1.
+
+    Example:
+        caem_jax.span_iou(np.array([0, 2]), np.array([1, 4]))  # 0.25
     """
     xp = (b if isinstance(a, np.ndarray) else a).__array_namespace__()  # JAX's, if either is JAX's
     overlap = xp.minimum(a[..., 1], b[..., 1]) - xp.maximum(a[..., 0], b[..., 0])
@@ -25,8 +28,8 @@ def span_iou(a: AnyArray, b: AnyArray) -> AnyArray:
 
 
 def suppress(
-    spans: Float[Any, "b c 2"], scores: Float[Any, "b c"], threshold: float, top_k: int
-) -> Float[Any, "b k 3"]:
+    spans: Float[Any, "batch cells 2"], scores: Float[Any, "batch cells"], threshold: float, top_k: int
+) -> Float[Any, "batch ranks 3"]:
     """Greedy NMS for a batch of NumPy or JAX spans: (start, end, score), best first, and NaN where spans run out."""
     xp = spans.__array_namespace__()
     moments = xp.concatenate([spans, scores[..., None]], axis=2, dtype=float)
@@ -41,7 +44,9 @@ def suppress(
     return xp.concatenate(kept, axis=1) if kept else moments[:, :0]
 
 
-def in_seconds(top: Float[np.ndarray, "b k 3"], durations: Real[np.ndarray, " b"]) -> Float[np.ndarray, "b k 3"]:
+def in_seconds(
+    top: Float[np.ndarray, "batch ranks 3"], durations: Real[np.ndarray, " batch"]
+) -> Float[np.ndarray, "batch ranks 3"]:
     """Converts what `suppress` kept of spans that are fractions of the video."""
     ranked = top.astype(np.float64)
     # An untrained model can reverse every span. The whole video is then the honest answer.
@@ -51,12 +56,12 @@ def in_seconds(top: Float[np.ndarray, "b k 3"], durations: Real[np.ndarray, " b"
 
 
 def rank_moments(
-    fractions: Float[np.ndarray, "b c 2"],
-    scores: Float[np.ndarray, "b c"],
-    durations: Real[np.ndarray, " b"],
+    fractions: Float[np.ndarray, "batch cells 2"],
+    scores: Float[np.ndarray, "batch cells"],
+    durations: Real[np.ndarray, " batch"],
     nms: float,
     top_k: int,
-) -> Float[np.ndarray, "b k 3"]:
+) -> Float[np.ndarray, "batch ranks 3"]:
     """Clips proposals to the video, applies NMS and converts to seconds."""
     clipped = np.clip(np.asarray(fractions, np.float64), 0, 1)
     return in_seconds(suppress(clipped, np.asarray(scores), nms, top_k), durations)

@@ -7,8 +7,22 @@ The paper's R@1 at IoU 0.5, with C3D features: 51.55 on test_iid and 28.98 on te
 
 from ml_collections import ConfigDict
 
-from caem_jax.config import variants
+from caem_jax import variants
+
+# The paper's values, which variants and --config.KEY=VALUE then change.
+# caem_jax/data/benchmarks.py has the larger maps that the other backbones take on ActivityNet.
+VALUES = {
+    "model.clips": 32,
+    "model.hidden": 256,
+    "model.layers": 4,
+    "model.heads": 8,
+    "tca.probability": 0.5,  # φ
+    "caf.weight": 0.6,  # λ
+    "train.epochs": 50,
+    "train.batch_size": 64,
+    "train.learning_rate": 4e-4,
+}
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return variants.benchmark_config("anet_cd", variant)
+    return variants.benchmark_config("anet_cd", variant, VALUES)

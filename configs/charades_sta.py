@@ -5,8 +5,21 @@ python -m caem_jax.main --config=configs/charades_sta.py --config.data.annotatio
 
 from ml_collections import ConfigDict
 
-from caem_jax.config import variants
+from caem_jax import variants
+
+# The paper's values, which variants and --config.KEY=VALUE then change.
+VALUES = {
+    "model.clips": 32,
+    "model.hidden": 256,
+    "model.layers": 4,
+    "model.heads": 8,
+    "tca.probability": 0.5,  # φ
+    "caf.weight": 0.6,  # λ
+    "train.epochs": 50,
+    "train.batch_size": 64,
+    "train.learning_rate": 4e-4,
+}
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    return variants.benchmark_config("charades_sta", variant)
+    return variants.benchmark_config("charades_sta", variant, VALUES)

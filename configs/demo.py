@@ -5,7 +5,7 @@ caem --config=demo
 
 from ml_collections import ConfigDict
 
-from caem_jax.config import variants
+from caem_jax import variants
 
 
 def get_config(variant: str = "") -> ConfigDict:

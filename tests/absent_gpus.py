@@ -6,9 +6,8 @@ import sys
 import jax
 from jax.experimental import topologies
 
-from caem_jax.config.loading import load_config
-from caem_jax.profiling.topology import compile_for
-from caem_jax.profiling.workload import usual_sizes
+from caem_jax.config.loading import read_settings
+from caem_jax.profiling.workload import compile_for, usual_sizes
 
 H100 = """
 gpu_device_info {
@@ -29,5 +28,5 @@ if __name__ == "__main__":
     spec, count = sys.argv[1:]
     jax.devices()  # This loads the plugin.
     gpus = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology=f"1x1x{count}").devices
-    config = load_config(spec)
+    config = read_settings(spec)
     print(json.dumps(compile_for(config, usual_sizes(config), gpus, "H100")))

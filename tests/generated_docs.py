@@ -1,4 +1,4 @@
-"""The parts of the docs that follow from the code. Run this file to write them again."""
+"""The page of the docs that follows from the code. Run this file to write it again."""
 
 import inspect
 import re
@@ -6,29 +6,79 @@ import re
 from helpers import ROOT
 
 import caem_jax
-from caem_jax.config import reference, schema
+from caem_jax.config.settings import declared_keys
+from caem_jax.keys import in_order, spelt
+from caem_jax.main import commands
 
-_INTRODUCTION = """# API reference
+_INTRODUCTION = """# Reference
 
-These are all the names that `import caem_jax` gives, with their docstrings. [Python](python.md) and
-[Extending](extending.md) show them in use. In shapes, b counts the examples of a batch.
+This page is generated from the code. It lists every [command's flags](#commands), every [config key](#config-keys),
+every [route of the server](#routes) and every [name of the Python API](#python).
 """
 
 
-def configuration_page():
-    table = reference.markdown_table(schema.declared_keys().values())
-    page = (ROOT / "docs" / "configuration.md").read_text()
-    return re.sub(r"(?m)^\| Key \| Default .*\n(\|.*\n)+", lambda _: table + "\n", page)
+def _row(*cells):
+    return "| " + " | ".join(str(cell).replace("|", "\\|") for cell in cells) + " |"
+
+
+def _commands():
+    yield "## Commands"
+    yield "Every command also takes `--verbose`, which shows the libraries' messages. `--noNAME` turns a switch off."
+    for name, command in commands().items():
+        yield f"### caem {name}"
+        keys = " It takes `--config.KEY=VALUE` too." if command.takes_keys else ""
+        yield command.summary + (f" Its arguments are {command.positional}." if command.positional else "") + keys
+        rows = []
+        for flag in command.flags:
+            default = "required" if flag.is_required else spelt(flag.default) if flag.default else ""
+            choices = f" It is one of {', '.join(flag.choices)}." if flag.choices else ""
+            rows.append(_row(f"`--{flag.name}`", default, flag.help + choices))
+        yield "\n".join(["| Flag | Default | Meaning |", "|---|---|---|", *rows])
+
+
+def _keys():
+    yield "## Config keys"
+    yield (
+        "The defaults are the paper's values. The last column says when a key may differ from the one that a run began "
+        "with: when the run resumes, or when a trained model is given it by `evaluate`, `predict` or `export`. A loss "
+        "weight of 0 removes its term. A key that takes an import path lets you [bring your own part](extending.md)."
+    )
+    changes = {"same": [], "same content": ["on resume, if the content is the same"], "any": ["on resume"]}
+    rows = [
+        _row(
+            f"`{key.name}`",
+            spelt(default),
+            key.meaning(),
+            "; ".join(changes[key.on_resume] + ["at inference"] * key.at_inference),
+        )
+        for key, default in in_order((key, key.default) for key in declared_keys().values())
+    ]
+    yield "\n".join(["| Key | Default | Meaning | May change |", "|---|---|---|---|", *rows])
+
+
+def _routes():
+    from caem_jax.web.routes import router
+
+    yield "## Routes"
+    yield "A running server describes their parameters and answers at `/openapi.json`."
+    rows = [
+        _row(f"`{method} {route.path}`", " ".join(route.description.split()))
+        for route in router.routes
+        for method in sorted(route.methods - {"HEAD"})
+    ]
+    yield "\n".join(["| Route | Meaning |", "|---|---|", *rows])
 
 
 def _as_markdown(docstring):
     def section(found):
         entries = re.split(r"\n(?=\S)", inspect.cleandoc("\n" + found[2]))
+        if found[1] == "Example":
+            return f"```python\n{inspect.cleandoc(chr(10) + found[2])}\n```\n"
         if found[1] == "Returns":
             return "Returns: " + " ".join(" ".join(entries).split()) + "\n"
         return "".join("- `{}`: {}\n".format(*" ".join(entry.split()).split(": ", 1)) for entry in entries)
 
-    return re.sub(r"(?m)^(Args|Attributes|Returns|Raises):\n((?: .*\n?)+)", section, docstring).strip()
+    return re.sub(r"(?m)^(Args|Attributes|Returns|Raises|Example):\n((?: .*\n?)+)", section, docstring).strip()
 
 
 def _call(name, function):
@@ -45,23 +95,27 @@ def public_members(kind):
     return {name: member for name, member in found.items() if inspect.isroutine(member) or isinstance(member, property)}
 
 
-def api_page():
-    blocks = [_INTRODUCTION.strip()]
+def reference_page():
+    blocks = [_INTRODUCTION.strip(), *_commands(), *_keys(), *_routes(), "## Python"]
+    blocks.append("These are all the names that `import caem_jax` gives. In shapes, b counts the examples of a batch.")
     for name in caem_jax.__all__:
         value = getattr(caem_jax, name)
-        blocks.append(f"## {name}")
-        if not inspect.isclass(value):
+        blocks.append(f"### {name}")
+        if inspect.isfunction(value):
             blocks.append(f"`{_call(name, value)}`")
         blocks.append(_as_markdown(inspect.getdoc(value)))
         for member_name, member in public_members(value).items() if inspect.isclass(value) else ():
             if member.__doc__:
-                title = member_name if isinstance(member, property) else _call(member_name, member)
+                title = (
+                    _call(member_name, member)
+                    if inspect.isfunction(member) or inspect.ismethod(member)
+                    else member_name
+                )
                 blocks += [f"**`{name}.{title}`**", _as_markdown(inspect.cleandoc(member.__doc__))]
     return "\n\n".join(blocks) + "\n"
 
 
-PAGES = {"configuration.md": configuration_page, "api.md": api_page}
+REFERENCE = ROOT / "docs" / "reference.md"
 
 if __name__ == "__main__":
-    for page, make in PAGES.items():
-        (ROOT / "docs" / page).write_text(make())
+    REFERENCE.write_text(reference_page())

@@ -5,7 +5,7 @@ import re
 import h5py
 import numpy as np
 
-from caem_jax.config.loading import load_config
+from caem_jax.config.loading import load_config, read_settings
 
 ROOT = pathlib.Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -38,6 +38,10 @@ def example_blocks(page, language):
 
 def tiny_config(variant="", overrides=None):
     return load_config(f"demo:{variant}", TINY | (overrides or {}))
+
+
+def tiny_settings(variant="", overrides=None):
+    return read_settings(f"demo:{variant}", TINY | (overrides or {}))
 
 
 def read_json(path):
@@ -98,42 +102,48 @@ def untrained_model(variant="", overrides=None):
     """A tiny SavedModel with random weights, for 32-wide features and the words w0 to w9."""
     import jax
 
+    from caem_jax.batch import Sizes
     from caem_jax.models.build import build_model, param_shapes
-    from caem_jax.models.saved import flat_weights
-    from caem_jax.storage.model_folder import SavedModel, Sizes
+    from caem_jax.storage.model_folder import SavedModel, flat_weights
 
-    config, sizes, random = tiny_config(variant, overrides), Sizes(32, 6, 11), np.random.default_rng(0)
+    settings, sizes, random = tiny_settings(variant, overrides), Sizes(32, 6, 11), np.random.default_rng(0)
     params = jax.tree.map(
         lambda leaf: 0.3 * random.standard_normal(leaf.shape, np.float32),
-        param_shapes(build_model(config, sizes), sizes),
+        param_shapes(build_model(settings.model, sizes), sizes),
     )
     weights = {name: array + name.endswith("scale") for name, array in flat_weights(params).items()}
     features = {"name": "made up", "width": 32, "longest_video": 1000.0}
-    return SavedModel(config, sizes, weights, [f"w{n}" for n in range(10)], random_rows(10, 6), features)
+    return SavedModel(settings, sizes, weights, [f"w{n}" for n in range(10)], random_rows(10, 6), features)
 
 
 def mixed_batches(variant="", overrides=None, longest=16):
-    """A config, sizes and made-up batches: videos of 1 to 2,000 rows, long and short events, and long queries too."""
-    from caem_jax.data.pipeline import TrainBatches
+    """Settings, sizes and made-up batches: videos of 1 to 2,000 rows, long and short events, and long queries too."""
+    from caem_jax.batch import Sizes
     from caem_jax.data.pooling import running_sums
-
-    from caem_jax.data.vocabulary import Sentences, Vocabulary
+    from caem_jax.data.vocabulary import Vocabulary
     from caem_jax.readers.annotations import Query
-    from caem_jax.storage.model_folder import Sizes
-    from caem_jax.training.data import batch_settings, video_store
+    from caem_jax.training.data import make_batches
 
     random = np.random.RandomState(0)  # Its stream is frozen.
     sums = {f"v{n}": running_sums(random.randn(n, 3), False) for n in (1, 5, 48, 63, 300, 2000)}
-    vocabulary = Vocabulary([f"w{n}" for n in range(30)], random.randn(30, 4).astype(np.float32))
+    vocabulary = Vocabulary([f"w{n}" for n in range(30)], random.randn(30, 4).astype(np.float32), 32)
     queries = []
     for index in range(48):
         windows = tuple(tuple(np.sort(30 * random.rand(2) ** 2).tolist()) for _ in range(1 + index % 2))
         sentence = " ".join(random.choice(vocabulary.words, random.randint(1, 12 if index % 3 else longest + 1)))
         queries.append(Query(index, list(sums)[index % 6], sentence, 30.0, windows))
-    config = tiny_config(
+    settings = tiny_settings(
         variant, {"seed": 3, "tca.probability": 0.8, "train.rarity": 0.5, "model.dropout": 0.2} | (overrides or {})
     )
     sizes = Sizes(feature_width=3, word_width=4, word_classes=20)
-    sentences = Sentences([query.sentence for query in queries], vocabulary, config.data.max_words)
-    store = video_store(config, sizes, sums.__getitem__, 6)
-    return config, sizes, TrainBatches(queries, sentences, store, batch_settings(config, sizes))
+    sentences = vocabulary.sentences(query.sentence for query in queries)
+    return settings, sizes, make_batches(settings, sizes, queries, sentences, sums.__getitem__, 6)
+
+
+def text_flags():
+    """Each command's flags that take text, such as "export --output"."""
+    from caem_jax.commands.arguments import absl
+    from caem_jax.main import commands
+
+    kinds = (absl.DEFINE_string, absl.DEFINE_multi_string)
+    return {f"{name} --{flag.name}" for name, each in commands().items() for flag in each.flags if flag.define in kinds}

@@ -8,8 +8,8 @@ from safetensors.numpy import load_file, save_file
 from tiny_encoders import write_encoder
 
 from caem_jax.encoders.loading import load_frame_encoder, load_text_encoder
-from caem_jax.profiling.made_up_encoders import WIDTH
-from caem_jax.search.queries import directions, generic_vector
+from caem_jax.profiling.recorded import WIDTH
+from caem_jax.search.ranking import directions, generic_vector
 from caem_jax.video.decode import FrameReader
 
 RATE, SAMPLE_RATE = 10, 48_000

@@ -9,8 +9,7 @@ import uvicorn
 from made_up_videos import write_scenes
 
 from caem_jax.search.library import VideoLibrary
-from caem_jax.web.app import make_app
-from caem_jax.web.server import listen
+from caem_jax.web.server import listen, make_app
 from caem_jax.web.service import Service
 
 TOKEN = "a-token-for-tests-only"

@@ -7,7 +7,7 @@ from helpers import tiny_config
 
 from caem_jax import devices
 from caem_jax.errors import CaemError
-from caem_jax.profiling.topology import count_collectives
+from caem_jax.profiling.workload import count_collectives
 
 
 def test_a_batch_that_the_devices_do_not_divide_is_refused():

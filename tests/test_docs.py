@@ -1,23 +1,54 @@
+import ast
 import inspect
+import pkgutil
 import re
+import textwrap
 
 import pytest
-from generated_docs import PAGES
+from generated_docs import REFERENCE, reference_page
 from helpers import ROOT
 
 import caem_jax
+from caem_jax.main import commands
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_a_generated_page_is_current(page):
-    assert (ROOT / "docs" / page).read_text() == PAGES[page](), "Run: python tests/generated_docs.py"
+def test_the_reference_is_current_and_has_every_flag_and_route():
+    pytest.importorskip("fastapi", reason="needs the web extra")
+    from caem_jax.web.routes import router
+
+    assert REFERENCE.read_text() == reference_page(), "Run: python tests/generated_docs.py"
+    assert all(flag.help.endswith(".") for command in commands().values() for flag in command.flags)
+    assert all(route.description for route in router.routes)
 
 
 @pytest.mark.parametrize("name", caem_jax.__all__)
 def test_an_export_documents_its_arguments(name):
     value = getattr(caem_jax, name)
-    arguments = getattr(value, "_fields", ()) if inspect.isclass(value) else inspect.signature(value).parameters
+    arguments = inspect.signature(value).parameters if inspect.isfunction(value) else getattr(value, "_fields", ())
     assert value.__doc__ and all(re.search(rf"(?m)^ +\**{each}: ", value.__doc__) for each in arguments)
+
+
+ENTRY_POINTS = ["Grounder", "ZeroShot", "VideoLibrary", "Extractor", "FrameReader"]
+ENTRY_POINTS += [name for name in caem_jax.__all__ if inspect.isfunction(getattr(caem_jax, name))]
+
+
+@pytest.mark.parametrize("name", ENTRY_POINTS)
+def test_an_entry_point_shows_a_call_that_fits_it(name):
+    value = getattr(caem_jax, name)
+    example = ast.parse(textwrap.dedent(value.__doc__.partition("Example:")[2]))
+    calls = [node for node in ast.walk(example) if isinstance(node, ast.Call)]
+    calls = [call for call in calls if ast.unparse(call.func).startswith(f"caem_jax.{name}")]
+    assert calls
+    for call in calls:
+        called = pkgutil.resolve_name(ast.unparse(call.func).partition("(")[0])
+        if "(" not in ast.unparse(call.func):
+            inspect.signature(called).bind(*call.args, **{word.arg: word for word in call.keywords})
+
+
+def test_every_page_that_the_code_cites_exists():
+    sources = [path for path in (ROOT / "caem_jax").rglob("*") if path.suffix in (".py", ".js", ".html")]
+    cited = {page for path in sources for page in re.findall(r"docs/\w+\.md", path.read_text())}
+    assert cited and {page for page in cited if not (ROOT / page).exists()} == set()
 
 
 def anchors(page):

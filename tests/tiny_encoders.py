@@ -5,7 +5,7 @@ import string
 
 import numpy as np
 
-from caem_jax.profiling.made_up_encoders import write_checkpoint
+from caem_jax.profiling.recorded import write_checkpoint
 
 KINDS = ("clip", "siglip", "siglip2", "bert", "distilbert", "roberta")
 WORDS = ["the", "quick", "brown", "fox", "a", "lazy", "dog", "red", "green", "blue", "door", "opens"]

@@ -1,143 +1,165 @@
-"""Each command's own absl flags, with `--config.KEY=VALUE` overrides beside them."""
+"""A command's absl flags, with `--config.KEY=VALUE` overrides beside them."""
 
 import dataclasses
+import functools
 import json
+import textwrap
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
-from absl import flags
+from absl import flags as absl
 
+import caem_jax
 from caem_jax.errors import CaemError
+from caem_jax.keys import Key, in_order, spelt
 
-if TYPE_CHECKING:
-    from ml_collections import ConfigDict
 
-    from caem_jax.files import Path, PathLike
-    from caem_jax.storage.outputs import Kind
+class Flag(NamedTuple):
+    name: str
+    help: str
+    default: Any
+    define: Callable[..., object]  # one of absl's DEFINE functions
+    is_required: bool = False
+    choices: tuple[str, ...] = ()
+
+
+def text(name: str, help: str, default: str | None = None, required: bool = False) -> Flag:
+    return Flag(name, help, default, absl.DEFINE_string, required)
+
+
+def texts(name: str, help: str, required: bool = False) -> Flag:
+    return Flag(name, help, None, absl.DEFINE_multi_string, required)
+
+
+def integer(name: str, help: str, default: int | None = None, least: int = 1) -> Flag:
+    return Flag(name, help, default, functools.partial(absl.DEFINE_integer, lower_bound=least))
+
+
+def positive(name: str, help: str, default: float | None = None) -> Flag:
+    def define(name: str, default: float | None, help: str, flag_values: absl.FlagValues) -> None:
+        absl.DEFINE_float(name, default, help, flag_values=flag_values)
+        absl.register_validator(name, lambda x: x is None or 0 < x < 1e9, "it must be above 0", flag_values)
+
+    return Flag(name, help, default, define)
+
+
+def switch(name: str, help: str, default: bool | None = False) -> Flag:
+    return Flag(name, help, default, absl.DEFINE_bool)
+
+
+def choice(name: str, help: str, choices: Iterable[str], default: str | None = None) -> Flag:
+    def define(name: str, default: str | None, help: str, flag_values: absl.FlagValues) -> None:
+        absl.DEFINE_enum(name, default, list(choices), help, flag_values=flag_values)
+
+    return Flag(name, help, default, define, choices=tuple(choices))
+
+
+CONFIG = text("config", "FILE.py or a name such as anet_cd, with variants as in anet_cd:small,vslnet.", required=True)
+ENCODING = text("encoding", "The encoding of text files that are not UTF, where the guess is wrong.", "")
+OVERWRITE = switch("overwrite", "Replace files that this command did not itself write. An input is never replaced.")
+JSON = switch("json", "Print one JSON value, and nothing else, on standard output.")
+VERBOSE = switch("verbose", "Show the libraries' own messages too.")
+CLUSTER = (
+    switch("distributed", "Join the other processes of this Slurm job or TPU pod."),
+    text("coordinator", "HOST:PORT of process 0, to join a cluster by hand."),
+    integer("num_processes", "With --coordinator: how many processes there are."),
+    integer("process_id", "With --coordinator: which of them this is, from 0.", least=0),
+)
+_OF_THE_PROCESS = {flag.name for flag in (JSON, VERBOSE, *CLUSTER)}
 
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
-    flags: flags.FlagValues
+    flags: absl.FlagValues
     overrides: dict[str, str]
     positional: list[str]
 
-    def config(self) -> "ConfigDict":
-        from caem_jax.config.loading import load_config
+    def values(self, *but: str, **parsed: Any) -> dict[str, Any]:
+        """The flags as keyword arguments of the API, less those of the process. `parsed` replaces their text."""
+        return {name: self.flags[name].value for name in self.flags if name not in {*_OF_THE_PROCESS, *but}} | parsed
 
-        return load_config(self.flags.config, self.overrides)
+    def config(self) -> Any:
+        return caem_jax.load_config(self.flags.config, self.overrides)
 
-    def claim(self, output: "PathLike", kind: "Kind", inputs: Iterable["PathLike | None"] = ()) -> "Path":
-        from caem_jax.storage.outputs import claim
-
-        return claim(output, kind, filter(None, inputs), self.flags.overwrite)
+    def seeds(self) -> list[int]:
+        seeds = self.flags.seeds.split(",")
+        if not all(seed.strip().isdecimal() for seed in seeds):
+            raise CaemError(f"--seeds must be whole numbers joined by commas, as in 0,1,2, not {self.flags.seeds!r}.")
+        return [int(seed) for seed in seeds]
 
     def show(self, value: Any, as_text: Callable[[Any], str]) -> None:
         print(json.dumps(value, indent=2) if self.flags.json else as_text(value))
 
 
-class Parser:
-    def __init__(self, command: str, summary: str) -> None:
-        self._command, self._summary = command, summary
-        self._flags = flags.FlagValues()
-        self._required: list[str] = []
-        self._takes_overrides, self._positional = False, ""
-        self.switch("verbose", "Show the libraries' own messages too.")
+@dataclasses.dataclass(frozen=True)
+class Command:
+    name: str
+    run: Callable[[Arguments], None]
+    flags: Sequence[Flag]
+    positional: str  # how the usage line shows the arguments, if it takes any
+    takes_keys: bool
 
-    def _noted(self, name: str, help: str, required: bool) -> str:
-        if not required:
-            return help
-        self._required.append(name)
-        return f"{help} Required."
+    @property
+    def summary(self) -> str:
+        return self.run.__doc__ or ""
 
-    def text(self, name: str, help: str, default: str | None = None, required: bool = False) -> None:
-        flags.DEFINE_string(name, default, self._noted(name, help, required), flag_values=self._flags)
+    def _defined(self) -> absl.FlagValues:
+        values = absl.FlagValues()
+        for flag in (*self.flags, VERBOSE):
+            flag.define(flag.name, flag.default, flag.help + " Required." * flag.is_required, flag_values=values)
+        return values
 
-    def texts(self, name: str, help: str, required: bool = False) -> None:
-        flags.DEFINE_multi_string(name, None, self._noted(name, help, required), flag_values=self._flags)
-
-    def integer(self, name: str, help: str, default: int | None = None, least: int = 1) -> None:
-        flags.DEFINE_integer(name, default, help, lower_bound=least, flag_values=self._flags)
-
-    def positive(self, name: str, help: str, default: float | None = None) -> None:
-        flags.DEFINE_float(name, default, help, flag_values=self._flags)
-        flags.register_validator(name, lambda x: x is None or 0 < x < 1e9, "it must be above 0", self._flags)
-
-    def switch(self, name: str, help: str, default: bool | None = False) -> None:
-        flags.DEFINE_bool(name, default, help, flag_values=self._flags)
-
-    def choice(self, name: str, help: str, choices: list[str], required: bool = False) -> None:
-        flags.DEFINE_enum(
-            name, None if required else choices[0], choices, self._noted(name, help, required), flag_values=self._flags
-        )
-
-    def optional_choice(self, name: str, help: str, choices: list[str]) -> None:
-        flags.DEFINE_enum(name, None, choices, help, flag_values=self._flags)
-
-    def config(self) -> None:
-        self.text(
-            "config",
-            "FILE.py or a name such as anet_cd, with variants as in anet_cd:small,vslnet.",
-            required=True,
-        )
-        self.overrides()
-
-    def overrides(self) -> None:
-        self._takes_overrides = True
-
-    def overwrite(self) -> None:
-        """Every command that writes has it, and passes each output through `Arguments.claim` before it works."""
-        self.switch("overwrite", "Replace files that this command did not itself write. An input is never replaced.")
-
-    def model(self) -> None:
-        self.text("model", "A run folder or a model folder.", required=True)
-
-    def encoding(self) -> None:
-        self.text("encoding", "The encoding of text files that are not UTF, where the guess is wrong.", "")
-
-    def json(self) -> None:
-        self.switch("json", "Print one JSON value, and nothing else, on standard output.")
-
-    def positional(self, name: str) -> None:
-        self._positional = name
-
-    def help(self, argv: Sequence[str] = ()) -> str:
-        """With a --config among `argv`, the keys have that config's values, and its own classes' options."""
-        lines = [f"Usage: caem {self._command} [flags] {self._positional}".rstrip(), self._summary, ""]
-        lines.append(self._flags.get_help(include_special_flags=False).split(":\n", 1)[1])
-        if self._takes_overrides:
-            lines += ["", self._help_on_keys(argv)]
-        return "\n".join(lines)
-
-    def _help_on_keys(self, argv: Sequence[str]) -> str:
-        from caem_jax.config import flat, loading, reference, schema
-
-        if "config" not in self._flags or ("model" in self._flags and not any(w.startswith("--config=") for w in argv)):
-            keys = [key for key in schema.declared_keys().values() if key.at_inference or key.base]
-            return "Config keys that a trained model may be given:\n" + reference.help_text(keys, None)
-        overrides, rest = _split_overrides(list(argv))
-        spec = next((word.removeprefix("--config=") for word in rest if word.startswith("--config=")), "custom")
-        values = flat.flatten(loading.load_config(spec, overrides).to_dict())
-        return f"Config keys, with their values in {spec}:\n" + reference.help_text(
-            schema.keys_of(values).values(), values
-        )
-
-    def parse(self, argv: list[str]) -> Arguments:
-        overrides, rest = _split_overrides(argv) if self._takes_overrides else ({}, argv)
-        see_help = f"See `caem {self._command} --help`."
+    def parse(self, argv: Sequence[str]) -> Arguments:
+        overrides, rest = _split_overrides(argv) if self.takes_keys else ({}, argv)
+        see_help = f"See `caem {self.name} --help`."
+        values = self._defined()
         try:
-            _, *positional = self._flags(["caem", *rest])
-        except flags.Error as error:
+            _, *positional = values(["caem", *rest])
+        except absl.Error as error:
             raise CaemError(f"{str(error).rstrip('.')}. {see_help}") from None
-        if positional and not self._positional:
-            raise CaemError(f"{self._command} does not take the argument {positional[0]!r}. {see_help}")
-        if lacking := [f"--{name}" for name in self._required if not self._flags[name].value]:
-            raise CaemError(f"{self._command} needs {' and '.join(lacking)}. {see_help}")
-        return Arguments(self._flags, overrides, positional)
+        if positional and not self.positional:
+            raise CaemError(f"{self.name} does not take the argument {positional[0]!r}. {see_help}")
+        if lacking := [f"--{flag.name}" for flag in self.flags if flag.is_required and not values[flag.name].value]:
+            raise CaemError(f"{self.name} needs {' and '.join(lacking)}. {see_help}")
+        return Arguments(values, overrides, positional)
+
+    def help(self, argv: Sequence[str]) -> str:
+        """With a --config among `argv`, the keys have that config's values, and its own classes' options."""
+        lines = [f"Usage: caem {self.name} [flags] {self.positional}".rstrip(), self.summary, ""]
+        lines.append(self._defined().get_help(include_special_flags=False).split(":\n", 1)[1])
+        if not self.takes_keys:
+            return "\n".join(lines)
+        from caem_jax.config.loading import read_settings
+        from caem_jax.config.settings import declared_keys
+
+        overrides, rest = _split_overrides(argv)
+        specs = [word.removeprefix("--config=") for word in rest if word.startswith("--config=")]
+        if CONFIG in self.flags or specs:
+            spec = specs[0] if specs else "custom"
+            lines += ["", f"Config keys, with their values in {spec}:"]
+            listing = read_settings(spec, overrides).listing()
+        else:
+            lines += ["", "Config keys that a trained model may be given:"]
+            listing = [(key, "VALUE") for key in declared_keys().values() if key.at_inference or key.base]
+        return "\n".join([*lines, *(_help_on(key, value) for key, value in in_order(listing))])
 
 
-def _split_overrides(argv: list[str]) -> tuple[dict[str, str], list[str]]:
-    overrides, rest, pending = {}, [], list(argv)
+def command(
+    *flags: Flag, positional: str = "", takes_keys: bool = False
+) -> Callable[[Callable[[Arguments], None]], Command]:
+    """Makes a command of a function, whose docstring is its summary. With `CONFIG` it takes config keys."""
+    return lambda run: Command(run.__name__.rstrip("_"), run, flags, positional, takes_keys or CONFIG in flags)
+
+
+def _help_on(key: Key, value: object) -> str:
+    meaning = textwrap.wrap(key.meaning(), 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return "\n".join([f"  --config.{key.name}={spelt(value)}", *meaning])
+
+
+def _split_overrides(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    overrides = {}
+    rest = []
+    pending = list(argv)
     while pending:
         word = pending.pop(0)
         key, equals, value = word.partition("=")
@@ -150,9 +172,3 @@ def _split_overrides(argv: list[str]) -> tuple[dict[str, str], list[str]]:
         else:
             rest.append(word)
     return overrides, rest
-
-
-def parse_seeds(text: str) -> list[int]:
-    if not all(seed.strip().isdecimal() for seed in text.split(",")):
-        raise CaemError(f"--seeds must be whole numbers joined by commas, as in 0,1,2, not {text!r}.")
-    return [int(seed) for seed in text.split(",")]

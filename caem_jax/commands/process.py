@@ -12,9 +12,8 @@ from typing import Any
 
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from caem_jax.commands.arguments import Arguments, Parser
+from caem_jax.commands.arguments import Arguments
 from caem_jax.errors import Diverged, Stopped, Terminated
-from caem_jax.errors import hide_late_callbacks as hide_late_callbacks
 
 _NARRATORS = ("absl", "asyncio")  # Orbax and TFDS narrate every file, and log each error that they raise.
 
@@ -26,7 +25,8 @@ class _Formatter(logging.Formatter):
 
 @contextlib.contextmanager
 def messages_to_stderr(verbose: bool = False) -> Iterator[None]:
-    own, handler = logging.getLogger("caem_jax"), logging.StreamHandler()
+    own = logging.getLogger("caem_jax")
+    handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     loggers = [own, *map(logging.getLogger, _NARRATORS)]
     before = [(logger.level, logger.propagate) for logger in loggers]
@@ -88,13 +88,6 @@ def signals_unwind() -> Iterator[None]:
 
 def _is_in_a_cluster() -> bool:
     return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
-
-
-def define_cluster(parser: Parser) -> None:
-    parser.switch("distributed", "Join the other processes of this Slurm job or TPU pod.")
-    parser.text("coordinator", "HOST:PORT of process 0, to join a cluster by hand.")
-    parser.integer("num_processes", "With --coordinator: how many processes there are.")
-    parser.integer("process_id", "With --coordinator: which of them this is, from 0.", least=0)
 
 
 def _keep_stdout_for_results() -> None:

@@ -13,16 +13,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from caem_jax import files
-from caem_jax.config.keys import Key
 from caem_jax.errors import CaemError, quoted, some_of
+from caem_jax.keys import Key, is_import_path
 
 _FILE_MODULE = "_caem_file_"
 _named: dict[str, type] = {}  # by import path: the classes that the user has named in this process
-
-
-def is_import_path(value: str) -> bool:
-    """Whether it has the form `module:Class` or `file.py:Class`."""
-    return re.fullmatch(r".+:[^\W\d]\w*", value) is not None
 
 
 def paths_in(key: Key, value: str) -> list[str]:
@@ -31,11 +26,6 @@ def paths_in(key: Key, value: str) -> list[str]:
     # A comma ends a path only after a class's name, since a folder's name may hold one.
     values = re.findall(r"\s*(.+?:\w+)\s*(?:,|$)", value) if key.many else [value]
     return [path for path in values if is_import_path(path)]
-
-
-def class_name(path: str) -> str:
-    """What stays of an import path when its file moves. Any other value stays whole."""
-    return path.rpartition(":")[2] if is_import_path(path) else path
 
 
 def run_file(path: pathlib.Path) -> types.ModuleType:
@@ -57,7 +47,8 @@ def run_file(path: pathlib.Path) -> types.ModuleType:
 def _import(key: Key, path: str) -> Any:
     where, _, name = path.rpartition(":")
     if where.endswith(".py"):
-        if not (file := pathlib.Path(where).expanduser()).is_file():
+        file = pathlib.Path(where).expanduser()
+        if not file.is_file():
             raise CaemError(f"{key.name} names {path}, but there is no file {file.absolute()}. Check the path.")
         module = run_file(file)
     else:
@@ -73,6 +64,8 @@ def _import(key: Key, path: str) -> Any:
             if not f"{where}.".startswith(f"{error.name}."):
                 raise  # It is the user's module that failed.
             raise missing from None
+    if not hasattr(module, name) and path in _named:
+        return _named[path]  # It was defined inside a function, and given as a class.
     if not hasattr(module, name):
         fitting = [other for other, value in vars(module).items() if _is_part(key, value)]
         remedy = f"Did you mean {some_of(fitting)}?" if fitting else "Check the class's name."
@@ -85,7 +78,8 @@ def _is_part(key: Key, value: Any) -> bool:
 
 
 def _require_part(key: Key, kind: Any) -> None:
-    name, base = getattr(kind, "__name__", quoted(kind)), getattr(key.base, "__name__", "")
+    name = getattr(kind, "__name__", quoted(kind))
+    base = getattr(key.base, "__name__", "")
     if not _is_part(key, kind):
         raise CaemError(f"{key.name} needs a subclass of caem_jax.{base}, which {name} is not. See docs/extending.md.")
     if inspect.isabstract(kind):
@@ -120,17 +114,6 @@ def load(key: Key, value: Any) -> str:
 
 def loaded(path: str) -> type | None:
     return _named.get(path)
-
-
-def named(key_name: str, path: str) -> Any:
-    """The class at an import path, which the user must have named in this process."""
-    if (kind := loaded(path)) is None:
-        name = class_name(path)
-        raise CaemError(
-            f"This needs the class {name}, which was at {path}. A stored config never imports code. If you trust it, "
-            f'add --config.{key_name}=FILE.py:{name}, or in Python pass overrides={{"{key_name}": {name}}}.'
-        )
-    return kind
 
 
 def _source_files(kind: type) -> Iterator[pathlib.Path]:

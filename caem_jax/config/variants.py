@@ -1,11 +1,16 @@
-"""The variants, as changes to the keys' defaults, which are the paper's values."""
+"""The variants, as changes to the keys' defaults, which are the paper's values.
 
+A config file's `get_config(variant)` returns `variants.benchmark_config(benchmark, variant, values)`, where `values`
+are its own by key. configs/custom.py is one to copy.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from caem_jax.config import schema
-from caem_jax.config.flat import nested
+from caem_jax.config.settings import Settings, declared_keys
+from caem_jax.data.benchmarks import BENCHMARKS
 from caem_jax.errors import CaemError
 
 BACKBONE_VARIANTS = ("release", "tan2d", "vslnet", "curves")
@@ -131,18 +136,18 @@ _SMALL_ROBUST: dict[str, Any] = {
 
 def base_config() -> ConfigDict:
     """The paper's values, locked so that a misspelt key is an error."""
-    return nested({name: key.default for name, key in schema.declared_keys().items()})
+    return ConfigDict(Settings.defaults().to_json()).lock()
 
 
 def is_preset(name: str, value: Any) -> bool:
     """Whether a config may have this value without the user's asking for it."""
-    keys = schema.declared_keys()
+    keys = declared_keys()
     presets = [*_BACKBONES.values(), *_SMALL_MODELS.values(), _SMALL_TRAINING, _ROBUST, _SMALL_ROBUST, _ALIGNED]
     return (name in keys and keys[name].default == value) or any(preset.get(name) == value for preset in presets)
 
 
-def benchmark_config(benchmark: str, variant: str = "") -> ConfigDict:
-    """The config of a benchmark, with comma-separated variants in any order."""
+def benchmark_config(benchmark: str, variant: str = "", values: Mapping[str, Any] | None = None) -> ConfigDict:
+    """The config of a benchmark: the defaults, then `values` by key, then comma-separated variants in any order."""
     asked = {name.strip() for name in variant.split(",")} - {""}
     if unknown := sorted(asked - set(VARIANTS)):
         raise CaemError(f"There is no variant {unknown[0]!r}. Choose among {', '.join(VARIANTS)}.")
@@ -159,8 +164,8 @@ def benchmark_config(benchmark: str, variant: str = "") -> ConfigDict:
         raise CaemError("The variant clip brings features of Charades' videos. Use it as in charades_cd:small,clip.")
     backbone = "curves" if "aligned" in asked else next(iter(backbones), "matcher")
 
-    values = {"data.benchmark": benchmark, "model.backbone": backbone} | _BACKBONES[backbone]
-    if known := (schema.declared_keys()["data.benchmark"].built_in or {}).get(benchmark):
+    values = {**(values or {}), "data.benchmark": benchmark, "model.backbone": backbone} | _BACKBONES[backbone]
+    if known := BENCHMARKS.get(benchmark):
         values |= known.backbone_values.get(backbone, {})
     if "small" in asked:
         values |= _SMALL_TRAINING | {"data.center": backbone != "release"} | _SMALL_MODELS[backbone]

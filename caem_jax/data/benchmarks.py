@@ -1,17 +1,83 @@
-"""The benchmarks: their splits, shifts, usual sizes and metrics, and where their files come from."""
+"""The benchmarks, the made-up demo among them: their splits, shifts and metrics, and where their files come from."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import h5py
 import numpy as np
 from jaxtyping import Float
 
-from caem_jax.config.keys import key
-from caem_jax.data import demo
-from caem_jax.data.download import Remote
+from caem_jax import files
+from caem_jax.data.downloads import Remote
 from caem_jax.files import PathLike
+from caem_jax.keys import key
 from caem_jax.readers.annotations import Query
+
+ANNOTATIONS = "annotations"
+FEATURES = "made_up_features.hdf5"
+WORD_VECTORS = "made_up_vectors.txt"
+FEATURE_WIDTH = 32
+WORD_WIDTH = 24
+NOISE = 0.8
+EARLY_ENDS_BY = 0.45
+LATE_STARTS_AT = 0.55
+ACTIONS = ("opens", "closes", "cleans")
+THINGS = ("door", "window", "box", "cupboard")
+PHRASINGS = ("a person {} the {}", "someone {} a {}", "the person slowly {} the {}")
+
+
+def ensure_demo(videos: int, bias: float) -> files.Path:
+    """The folder of the demo set with `videos` training videos, made on first use."""
+    folder = files.data_dir() / "caem_cache" / f"demo_1_{videos}_{bias:g}"
+    with files.locked(folder.with_name(f".{folder.name}.lock")):
+        if not (folder / WORD_VECTORS).exists():
+            write_demo(folder, videos, bias)
+    return folder
+
+
+def write_demo(folder: files.Path, videos: int, bias: float) -> None:
+    """Each video shows one event early and another late, and its query names one of them.
+
+    That is the early one with chance `bias` in train, val and test_iid, and never in test_ood.
+    """
+    random = np.random.default_rng(0)
+    events = list(itertools.product(ACTIONS, THINGS))
+    looks = {word: random.normal(size=FEATURE_WIDTH) for word in (*ACTIONS, *THINGS)}
+    held_out = max(videos // 8, 4)
+    sizes = {"train": videos, "val": held_out, "test_iid": held_out, "test_ood": held_out}
+
+    def make_video(is_early: bool) -> tuple[np.ndarray, dict[str, Any]]:
+        duration = round(random.uniform(24, 48), 2)
+        instants = (np.arange(round(duration)) + 0.5) / round(duration)
+        rows = 0.5 * random.normal(size=FEATURE_WIDTH) + NOISE * random.normal(size=(len(instants), FEATURE_WIDTH))
+        # The two events share no word, so that a masked word leaves the query unambiguous.
+        pair = zip(random.permutation(ACTIONS), random.permutation(THINGS), strict=False)
+        shown = []
+        for (low, high), event in zip(((0, EARLY_ENDS_BY), (LATE_STARTS_AT, 1)), pair, strict=False):
+            length = random.uniform(0.15, 0.3)
+            start = random.uniform(low, high - length)
+            rows[(instants >= start) & (instants < start + length)] += 0.7 * (looks[event[0]] + looks[event[1]])
+            span = [round(duration * start, 2), round(duration * (start + length), 2)]
+            shown.append({"timestamps": [span], "sentences": [random.choice(PHRASINGS).format(*event)]})
+        return rows.astype(np.float32), {"duration": duration} | shown[0 if is_early else 1]
+
+    with (
+        files.atomic_local_file(folder / FEATURES) as partial,
+        h5py.File(partial, "w") as file,
+    ):
+        for split, count in sizes.items():
+            entries = {}
+            for index in range(count):
+                name = f"made_up_{split}_{index}"
+                file[name], entries[name] = make_video(random.random() < bias and split != "test_ood")
+                file[name].attrs["duration"] = entries[name]["duration"]
+            files.write_json(folder / ANNOTATIONS / f"{split}.json", entries)
+    words = sorted({word for phrasing in PHRASINGS for event in events for word in phrasing.format(*event).split()})
+    lines = (" ".join([word, *(f"{value:.4f}" for value in random.normal(size=WORD_WIDTH))]) for word in words)
+    files.write_text(folder / WORD_VECTORS, "\n".join(lines) + "\n")
+
 
 GLOVE = Remote("https://nlp.stanford.edu/data/glove.840B.300d.zip")
 
@@ -81,12 +147,12 @@ class Benchmark:
         """Paths under any of "annotations", "features" and "word_vectors", for the `data` keys that are not set."""
         return {}
 
-    def metrics(self, moments: Float[np.ndarray, "n k 3"], queries: Sequence[Query]) -> Mapping[str, float]:
+    def metrics(self, moments: Float[np.ndarray, "queries ranks 3"], queries: Sequence[Query]) -> Mapping[str, float]:
         """Further scores of a split.
 
         Args:
-            moments: [n, 5, 3], each query's best moments as start, end and score. Times are seconds, and NaN pads.
-            queries: The n queries, each with its `video`, `sentence`, `duration` and true `windows`.
+            moments: [queries, 5, 3], each query's best moments as start, end and score, in seconds. NaN pads.
+            queries: The queries, each with its `video`, `sentence`, `duration` and true `windows`.
         """
         return {}
 
@@ -102,8 +168,8 @@ class Demo(Benchmark):
     )
 
     def files(self) -> Mapping[str, PathLike]:
-        folder = demo.ensure_demo(self.videos, self.bias)
-        names = {"annotations": demo.ANNOTATIONS, "features": demo.FEATURES, "word_vectors": demo.WORD_VECTORS}
+        folder = ensure_demo(self.videos, self.bias)
+        names = {"annotations": ANNOTATIONS, "features": FEATURES, "word_vectors": WORD_VECTORS}
         return {kind: folder / name for kind, name in names.items()}
 
 

@@ -14,9 +14,8 @@ from tensorflow_datasets.core.decode import DeserializeMethod
 from tensorflow_datasets.proto import tf_example_pb2
 
 from caem_jax import files
-from caem_jax.data import sources
 from caem_jax.data.corpus import Corpus
-from caem_jax.data.sums import Sums, running_sums
+from caem_jax.data.pooling import Sums, running_sums
 from caem_jax.errors import CaemError
 from caem_jax.readers.annotations import Query
 
@@ -48,7 +47,7 @@ class CaemCustom(tfds.core.dataset_builder.FileReaderBuilder):
         self._corpus = corpus
         videos = {split: list(_by_video(queries)) for split, queries in corpus.splits.items()}
         config = tfds.core.BuilderConfig(
-            name="sources_" + files.digest([corpus.fingerprints(), corpus.config.data.center, videos])
+            name="sources_" + files.digest([corpus.fingerprints(), corpus.settings.center, videos])
         )
         super().__init__(data_dir=data_dir or files.data_dir(), config=config, file_format="array_record")
 
@@ -63,7 +62,7 @@ class CaemCustom(tfds.core.dataset_builder.FileReaderBuilder):
             "sentences": tfds.features.Sequence(tfds.features.Text()),
             "moments": matrix(2),
         }
-        title = sources.benchmark_of(self._corpus.config).title
+        title = self._corpus.settings.benchmark.title
         return _OfflineInfo(
             builder=self,
             description=f"Temporal sentence grounding on {title}, with {self._corpus.features.name}.",
@@ -73,7 +72,8 @@ class CaemCustom(tfds.core.dataset_builder.FileReaderBuilder):
 
     def _download_and_prepare(self, dl_manager: Any, download_config: Any = None) -> None:
         """As TFDS's ShardBasedBuilder, which fails if the user has no name, as in many containers."""
-        writer, splits = tfds.core.ExampleWriter(self.info.file_format), []
+        writer = tfds.core.ExampleWriter(self.info.file_format)
+        splits = []
         for split, queries in self._corpus.splits.items():
             template = tfds.core.ShardedFileTemplate(
                 data_dir=self.data_path, dataset_name=self.name, split=split, filetype_suffix="array_record"
@@ -87,7 +87,9 @@ class CaemCustom(tfds.core.dataset_builder.FileReaderBuilder):
 
     def _shards(self, queries: list[Query]) -> list[list[list[Query]]]:
         """For each shard, the queries of each of its videos."""
-        scan, shards, written = self._corpus.scan, collections.defaultdict(list), 0
+        scan = self._corpus.scan
+        shards = collections.defaultdict(list)
+        written = 0
         for video, own in _by_video(queries).items():
             shards[written // SHARD_BYTES].append(own)
             written += 4 * scan.width * (scan.rows[video] + 1)
@@ -98,13 +100,14 @@ class CaemCustom(tfds.core.dataset_builder.FileReaderBuilder):
         record = {
             "video": queries[0].video,
             "duration": queries[0].duration,
-            "running_sums": running_sums(rows, self._corpus.config.data.center),
+            "running_sums": running_sums(rows, self._corpus.settings.center),
             "sentences": [query.sentence for query in queries],
             "moments": np.array([q.windows[0] if q.windows else (np.nan, np.nan) for q in queries], np.float32),
         }
         return self.info.features.serialize_example(record)
 
 
+# TFDS names a prepared folder after its builder's class.
 class CaemCharadesCd(CaemCustom):
     """Charades-CD (Yuan et al.)."""
 
@@ -129,7 +132,8 @@ def _build(builder: CaemCustom) -> None:
 def _build_and_upload(kind: type[CaemCustom], corpus: Corpus, folder: files.Path) -> None:
     """ArrayRecord reads from a bucket, but cannot write to one."""
     with tempfile.TemporaryDirectory(prefix="caem_") as scratch:
-        _build(builder := kind(corpus, scratch))
+        builder = kind(corpus, scratch)
+        _build(builder)
         folder.mkdir(parents=True, exist_ok=True)
         for path in sorted(builder.data_path.iterdir(), key=lambda path: path.name == _WRITTEN_LAST):
             path.copy(folder / path.name, overwrite=True)
@@ -137,7 +141,7 @@ def _build_and_upload(kind: type[CaemCustom], corpus: Corpus, folder: files.Path
 
 def prepare(corpus: Corpus) -> files.Path:
     """Builds the data set unless these very sources have been built, and returns its folder."""
-    name = f"caem_{corpus.config.data.benchmark}"
+    name = f"caem_{corpus.settings.benchmark_part.name}"
     kind = next((kind for kind in CaemCustom.__subclasses__() if kind.name == name), CaemCustom)
     folder = files.Path(kind(corpus).data_dir)
     with files.locked(folder.parent.with_name(f".{folder.parent.name}.lock")):

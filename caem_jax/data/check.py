@@ -7,19 +7,18 @@ import numpy as np
 
 from caem_jax.data import positions
 from caem_jax.data.corpus import Corpus
-from caem_jax.data.vocabulary import Vocabulary
-from caem_jax.data.words import TextSettings
+from caem_jax.data.vocabulary import QueryVectors
 from caem_jax.errors import some_of
 from caem_jax.readers.annotations import Query
 
 
-def check_corpus(corpus: Corpus, vocabulary: Vocabulary) -> dict[str, Any]:
+def check_corpus(corpus: Corpus, text: QueryVectors) -> dict[str, Any]:
     videos = {split: {query.video for query in queries} for split, queries in corpus.splits.items()}
     return {
         "features": corpus.describe_features(),
         "files": {name: _check_file(corpus, name) for name in corpus.files},
         "splits": {
-            split: _check_split(corpus, vocabulary, queries)
+            split: _check_split(corpus, text, queries)
             | {
                 "videos_shared": {
                     other: n for other in videos if other != split and (n := len(videos[split] & videos[other]))
@@ -48,15 +47,16 @@ def _check_file(corpus: Corpus, name: str) -> dict[str, Any]:
     }
 
 
-def _check_split(corpus: Corpus, vocabulary: Vocabulary, queries: list[Query]) -> dict[str, Any]:
+def _check_split(corpus: Corpus, text: QueryVectors, queries: list[Query]) -> dict[str, Any]:
     durations = {query.video: query.duration for query in queries}
     rates = [corpus.scan.rows[video] / duration for video, duration in durations.items()]
     counts: collections.Counter[str] = collections.Counter()
-    too_long, max_words = 0, TextSettings.of(corpus.config).max_words
+    too_long = 0
     for query in queries:
-        counts.update(words := vocabulary.tokenise(query.sentence))
-        too_long += len(words) > max_words
-    unknown = vocabulary.unknown(word for word, _ in counts.most_common())
+        words = text.tokenise(query.sentence)
+        counts.update(words)
+        too_long += len(words) > text.max_words
+    unknown = text.unknown(word for word, _ in counts.most_common())
     return {
         "queries": len(queries),
         "videos": len(durations),

@@ -1,18 +1,21 @@
 """A config's annotations and features, read, matched and checked, with no model in sight."""
 
+import contextlib
 import dataclasses
 import functools
+import hashlib
+import json
 import logging
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from ml_collections import ConfigDict
+import numpy as np
+from tqdm import tqdm
 
 from caem_jax import files
-from caem_jax.config.keys import Settings, key
-from caem_jax.data import sources, splits
-from caem_jax.data.scan import Scan, scan_features
+from caem_jax.data import splits
+from caem_jax.data.sources import DataSettings
 from caem_jax.errors import CaemError, some_of
 from caem_jax.readers import documents
 from caem_jax.readers.annotations import Annotations, Query, read_annotations
@@ -20,83 +23,75 @@ from caem_jax.readers.features import Features
 
 logger = logging.getLogger(__name__)
 
+_USUAL_WIDTHS = (400, 500, 512, 768, 1024, 1152, 1408, 1536, 2048, 2304, 4096)
+_TRANSPOSE = "--config.data.transpose_features=true"
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class CorpusSettings(Settings):
-    durations: str = key("data.durations", "", "Tables of videos' durations, joined by commas.", **sources.DATA_FILE)
-    fields: str = key(
-        "data.fields",
-        "",
-        "Where each value lies in the annotations, as in video=vid_name,query=desc,start=ts[0],end=ts[1].",
-        at_inference=True,
-    )
-    unit: str = key(
-        "data.unit",
-        "",
-        "The unit of the annotations' times: seconds, ms, percent, fraction or frames:RATE.",
-        at_inference=True,
-    )
-    encoding: str = key(
-        "data.encoding",
-        "",
-        "The encoding of annotations that are not UTF, where the guess is wrong.",
-        at_inference=True,
-    )
-    feature_arrays: str = key(
-        "data.feature_arrays", "", "Which of a video's named arrays to use, as in rgb or rgb,flow.", at_inference=True
-    )
-    transpose_features: bool = key(
-        "data.transpose_features", False, "Whether the features are stored as [width, time].", at_inference=True
-    )
-    skip_missing: bool = key(
-        "data.skip_missing", False, "Go on without the queries whose video has no features.", at_inference=True
-    )
-    center: bool = key("data.center", False, "Subtract each video's mean row before rows are scaled to unit length.")
-    val_fraction: float = key(
-        "data.val_fraction",
-        0.1,
-        "The share of training videos that becomes val, where there is no val split.",
-        above=0,
-        below=1,
-        at_inference=True,
-    )
-    test_fraction: float = key(
-        "data.test_fraction",
-        0.1,
-        "The share of a single file's videos that becomes the test split.",
-        least=0,
-        below=1,
-        at_inference=True,
-    )
-    split_names: str = key(
-        "data.split_names",
-        "open",
-        "Whether a file such as ood1.json or test_night.csv is a split of that name, or only the usual names count.",
-        choices=("open", "usual"),
-        formerly="usual",
-        at_inference=True,
-    )
-    folds: int = key(
-        "data.folds",
-        0,
-        "Cross-validate: part the videos of train and val into this many folds, and leave the test splits out.",
-        least=0,
-    )
-    fold: int = key("data.fold", 0, "The fold that serves as val, from 0.", least=0)
-    train_queries: int = key(
-        "data.train_queries", 0, "Train on only this many queries, taken video by video. 0 takes all.", least=0
-    )
 
-    @classmethod
-    def check(cls, config: ConfigDict) -> None:
-        settings = cls.of(config)
-        if settings.folds == 1 or settings.fold >= max(settings.folds, 1):
-            raise CaemError("Cross-validation needs data.folds of 2 or more, and a data.fold below that.")
+@dataclasses.dataclass(frozen=True)
+class Scan:
+    width: int
+    rows: dict[str, int]
+    fingerprint: str
+    notes: list[str] = dataclasses.field(default_factory=list)  # what was mended, and what looks wrong
+
+
+def scan_features(features: Features, videos: Iterable[str]) -> Scan:
+    """Reads every video once. The fingerprint follows the values, so a moved file keeps it."""
+    videos = sorted(videos)
+    features.refuse_shared(videos)
+    memo = files.data_dir() / "caem_cache" / f"scan_{files.digest([2, features.signature(), videos])}.json"
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return Scan(**json.loads(memo.read_bytes()))
+    content = hashlib.sha256()
+    width = 0
+    counts: dict[str, int] = {}
+    blank = []
+    held = []
+    for video in tqdm(videos, "Checking features", unit="video", delay=2, disable=None, leave=False):
+        rows = features.read(video)
+        width = width or rows.shape[1]
+        if rows.shape[1] != width:
+            swapped = f" They may be stored as [width, time]; if so, give {_TRANSPOSE}."
+            raise CaemError(
+                f"{features.location}: {video} has shape {rows.shape}, but {videos[0]} is {width} wide. "
+                "Rows must be time, and every video must have one width."
+                + (swapped if len(rows) == counts[videos[0]] else "")
+            )
+        counts[video] = len(rows)
+        if not (rows[0].any() and rows[-1].any()):
+            blank.append(video)
+        elif len(rows) > 3 and (rows[-3:] == rows[-1]).all():
+            held.append(video)
+        content.update(f"{video}{rows.shape}".encode())
+        content.update(np.ascontiguousarray(rows).data)
+    scan = Scan(
+        width, counts, content.hexdigest()[:16], features.repairs() + _doubts(features.name, width, counts, blank, held)
+    )
+    files.write_text(memo, json.dumps(dataclasses.asdict(scan)))
+    return scan
+
+
+def _doubts(name: str, width: int, counts: dict[str, int], blank: list[str], held: list[str]) -> list[str]:
+    """`blank` videos start or end with a row of zeros, and `held` ones end by repeating a row."""
+    notes = []
+    lengths = set(counts.values())
+    length = lengths.pop() if len(lengths) == 1 and len(counts) > 1 else 0
+    if length in _USUAL_WIDTHS or (length >= 128 and length > width and width not in _USUAL_WIDTHS):
+        notes.append(
+            f"{name}: every video has {length:,} rows of {width:,} numbers, whatever its duration, so the arrays may "
+            f"be transposed. If they are stored as [width, time], give {_TRANSPOSE}."
+        )
+    remedy = "If that is padding, remove it: rows are taken to span the video evenly."
+    if blank:
+        notes.append(f"{name}: {len(blank):,} videos start or end with rows of zeros ({some_of(blank, 3)}). {remedy}")
+    if length and len(held) > len(counts) / 4:
+        notes.append(f"{name}: {len(held):,} videos end by repeating a row ({some_of(held, 3)}). {remedy}")
+    return notes
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    config: ConfigDict
+    settings: DataSettings
     files: dict[str, Annotations]  # as read: by split, or under "all" for a single file
     splits: dict[str, list[Query]]  # the queries that have features
     missing: dict[str, list[Query]]  # the others, by the keys of `files`
@@ -115,9 +110,6 @@ class Corpus:
         """All queries with features, whichever of them this config uses."""
         absent = {query.video for queries in self.missing.values() for query in queries}
         return [query for file in self.files.values() for query in file.queries if query.video not in absent]
-
-    def sentences(self) -> list[str]:
-        return [query.sentence for query in self.usable_queries()]
 
     def fingerprints(self) -> dict[str, str]:
         read = {name: [query[:3] + query[4:5] for query in file.queries] for name, file in self.files.items()}
@@ -139,8 +131,9 @@ class Corpus:
 
     def caveats(self) -> list[str]:
         """What must be said wherever a score on this data is printed."""
-        notes, settings = [], CorpusSettings.of(self.config)
-        if sources.benchmark_of(self.config).is_made_up:
+        notes = []
+        settings = self.settings
+        if settings.benchmark.is_made_up:
             notes.append("The data is made up: these scores show the method, not accuracy.")
         if settings.folds:
             notes.append(f"Val is one of {settings.folds} folds over the videos of train and val.")
@@ -157,23 +150,18 @@ class Corpus:
         ]
 
 
-def load_corpus(config: ConfigDict, *, tolerate_missing: bool = False, whole_file: bool = False) -> Corpus:
-    """Reads and checks everything but the word vectors. `whole_file` leaves a single file unsplit, as "all"."""
-    settings = CorpusSettings.of(config)
-    features = Features(
-        sources.feature_paths(config), arrays=settings.feature_arrays, transpose=settings.transpose_features
-    )
-    path = sources.annotations_path(config)
+def read_files(settings: DataSettings, more_durations: Callable[[], dict[str, float]] = dict) -> dict[str, Annotations]:
+    """The annotations by split, or under "all" for a single file."""
+    path = settings.annotations_path()
     if not path.exists():
         raise CaemError(f"There are no annotations at {path}. Check data.annotations.")
     has_split_files = path.is_dir() and not documents.per_video_files(path)
-    paths = splits.split_files(path, *_naming(config)) if has_split_files else {"all": path}
-    duration_files, stored = files.path_list(settings.durations), functools.cache(features.durations)
-    read = {
+    paths = splits.split_files(path, *_naming(settings)) if has_split_files else {"all": path}
+    return {
         name: read_annotations(
             file,
-            duration_files=duration_files,
-            more_durations=stored,
+            duration_files=files.path_list(settings.durations),
+            more_durations=more_durations,
             fields=settings.fields,
             unit=settings.unit,
             encoding=settings.encoding,
@@ -181,6 +169,11 @@ def load_corpus(config: ConfigDict, *, tolerate_missing: bool = False, whole_fil
         for name, file in paths.items()
     }
 
+
+def load_corpus(settings: DataSettings, *, tolerate_missing: bool = False, whole_file: bool = False) -> Corpus:
+    """Reads and checks everything but the word vectors. `whole_file` leaves a single file unsplit, as "all"."""
+    features = Features(settings.feature_paths(), arrays=settings.feature_arrays, transpose=settings.transpose_features)
+    read = read_files(settings, functools.cache(features.durations))
     videos = {query.video for file in read.values() for query in file.queries}
     present = {video for video in videos if video in features}
     if len(present) < len(videos) and not (present and (settings.skip_missing or tolerate_missing)):
@@ -189,17 +182,20 @@ def load_corpus(config: ConfigDict, *, tolerate_missing: bool = False, whole_fil
     usable = {name: [query for query in file.queries if query.video in present] for name, file in read.items()}
     missing = {name: [query for query in file.queries if query.video not in present] for name, file in read.items()}
     for name, queries in usable.items():
-        _require_durations(queries, paths[name])
+        _require_durations(queries, read[name].path)
         if not queries:
-            logger.warning("%s: no video has features, so %s is left out.", paths[name], name)
+            logger.warning("%s: no video has features, so %s is left out.", read[name].path, name)
     by_split, carved = _arrange(
-        config, {name: queries for name, queries in usable.items() if queries}, path, whole_file
+        settings,
+        {name: queries for name, queries in usable.items() if queries},
+        settings.annotations_path(),
+        whole_file,
     )
-    return Corpus(config, read, by_split, missing, carved, features, scan_features(features, present))
+    return Corpus(settings, read, by_split, missing, carved, features, scan_features(features, present))
 
 
-def _naming(config: ConfigDict) -> tuple[Sequence[str], bool]:
-    return sources.benchmark_of(config).tests, CorpusSettings.of(config).split_names == "open"
+def _naming(settings: DataSettings) -> tuple[Sequence[str], bool]:
+    return settings.benchmark.tests, settings.split_names == "open"
 
 
 def missing_videos_error(features: Features, total: int, absent: Collection[str]) -> CaemError:
@@ -223,12 +219,12 @@ def _require_durations(queries: Sequence[Query], path: files.Path) -> None:
 
 
 def _arrange(
-    config: ConfigDict, by_split: dict[str, list[Query]], path: files.Path, whole_file: bool
+    settings: DataSettings, by_split: dict[str, list[Query]], path: files.Path, whole_file: bool
 ) -> tuple[dict[str, list[Query]], list[str]]:
-    settings, carved = CorpusSettings.of(config), []
+    carved = []
     if "all" in by_split:
         if any(query.split for query in by_split["all"]):
-            by_split = splits.by_split_column(by_split["all"], path, *_naming(config))
+            by_split = splits.by_split_column(by_split["all"], path, *_naming(settings))
         elif whole_file:
             return by_split, []
         else:
@@ -237,7 +233,8 @@ def _arrange(
                 by_split["train"], by_split["test"] = splits.carve(by_split["train"], settings.test_fraction, "test")
                 carved.append("test")
     if "train" in by_split and settings.folds:
-        by_split, carved = splits.fold(by_split["train"] + by_split.get("val", []), settings.folds, settings.fold), []
+        by_split = splits.fold(by_split["train"] + by_split.get("val", []), settings.folds, settings.fold)
+        carved = []
     elif "train" in by_split and "val" not in by_split:
         by_split["train"], by_split["val"] = splits.carve(by_split["train"], settings.val_fraction, "val")
         carved.append("val")
@@ -247,11 +244,12 @@ def _arrange(
 
 
 def require_trainable(corpus: Corpus) -> None:
-    where, benchmark = sources.annotations_path(corpus.config), sources.benchmark_of(corpus.config)
+    where = corpus.settings.annotations_path()
+    benchmark = corpus.settings.benchmark
     for split in ("train", "val"):
         if split not in corpus.splits or not corpus.splits[split][0].windows:
             raise CaemError(f"{where} has no {split} queries with times and features. Give each a start and an end.")
-    if CorpusSettings.of(corpus.config).folds:
+    if corpus.settings.folds:
         return
     if lacking := [split for split in benchmark.tests if split not in corpus.files and split not in corpus.splits]:
         raise CaemError(

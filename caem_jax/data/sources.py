@@ -1,27 +1,30 @@
-"""Where a config's files are: as given, generated, downloaded, or waiting for a manual download."""
+"""The settings of the data, and where its files are: as given, generated, downloaded, or waiting for a person."""
 
 import dataclasses
+import functools
 from typing import Any
 
-from ml_collections import ConfigDict
-
 from caem_jax import files
-from caem_jax.config import loading, parts
-from caem_jax.config.keys import Settings, fill, key, read_by
-from caem_jax.data import benchmarks, clip_subset, download
+from caem_jax.data import downloads
+from caem_jax.data.benchmarks import BENCHMARKS, Benchmark
 from caem_jax.errors import CaemError
+from caem_jax.keys import Part, class_name, key
 
 DATA_FILE: dict[str, Any] = {"is_path": True, "on_resume": "same content", "at_inference": True}
 
 
+def downloads_folder() -> files.Path:
+    return files.data_dir() / "downloads"
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Sources(Settings):
-    benchmark: str = key(
+class DataSettings:
+    benchmark_part: Part[Benchmark] = key(
         "data.benchmark",
         "custom",
         "Which splits and downloads to expect. The config sets it.",
-        base=benchmarks.Benchmark,
-        built_in=benchmarks.BENCHMARKS,
+        base=Benchmark,
+        built_in=BENCHMARKS,
         at_inference=True,
     )
     annotations: str = key(
@@ -40,64 +43,122 @@ class Sources(Settings):
         on_resume="any",
         at_inference=True,
     )
-    word_vectors: str = key("data.word_vectors", "", "A file of word vectors. Empty downloads GloVe.", **DATA_FILE)
-
-
-def benchmark_of(config: ConfigDict) -> benchmarks.Benchmark:
-    if (name := Sources.of(config).benchmark) not in benchmarks.BENCHMARKS:
-        return fill(parts.named("data.benchmark", name), config)
-    known = benchmarks.BENCHMARKS[name]
-    return fill(type(known), config) if read_by(type(known)) else known
-
-
-def _downloads() -> files.Path:
-    return files.data_dir() / "downloads"
-
-
-def feature_paths(config: ConfigDict) -> list[files.Path]:
-    if paths := files.path_list(Sources.of(config).features or str(benchmark_of(config).files().get("features", ""))):
-        return paths
-    if Sources.of(config).clip_subset:
-        return [clip_subset.ensure_clip_subset(_downloads())]
-    wanted, manual = benchmark_of(config).features, _downloads() / "manual"
-    if wanted is None:
-        raise CaemError(
-            "No features were given. Set --config.data.features to an HDF5 file or a folder of "
-            ".npy, .npz or .pt files. `caem extract` makes such a file from videos."
-        )
-    for name in wanted.names:
-        if (manual / name).exists():
-            return [manual / name]
-    raise CaemError(
-        f"{benchmark_of(config).title} needs {wanted.what}, which must be downloaded by hand.\n"
-        f"  Get:   {' or '.join(wanted.names)}\n"
-        f"  From:  {wanted.page}\n"
-        f"  Put it in {manual}/, or name it with --config.data.features=PATH.\n"
-        "These two need no download by hand:\n"
-        "  caem --config=charades_cd:small,aligned,clip    (real CLIP features of Charades, 79 MB)\n"
-        "  caem --config=demo                              (made-up data)"
+    video_encoder: str = key(
+        "data.video_encoder",
+        "",
+        "Where the folder of the encoder that extracted the features lies now, if it has moved.",
+        is_path=True,
+        on_resume="any",
+        at_inference=True,
+    )
+    durations: str = key("data.durations", "", "Tables of videos' durations, joined by commas.", **DATA_FILE)
+    fields: str = key(
+        "data.fields",
+        "",
+        "Where each value lies in the annotations, as in video=vid_name,query=desc,start=ts[0],end=ts[1].",
+        at_inference=True,
+    )
+    unit: str = key(
+        "data.unit",
+        "",
+        "The unit of the annotations' times: seconds, ms, percent, fraction or frames:RATE.",
+        at_inference=True,
+    )
+    encoding: str = key(
+        "data.encoding",
+        "",
+        "The encoding of annotations that are not UTF, where the guess is wrong.",
+        at_inference=True,
+    )
+    feature_arrays: str = key(
+        "data.feature_arrays", "", "Which of a video's named arrays to use, as in rgb or rgb,flow.", at_inference=True
+    )
+    transpose_features: bool = key(
+        "data.transpose_features", False, "Whether the features are stored as [width, time].", at_inference=True
+    )
+    skip_missing: bool = key(
+        "data.skip_missing", False, "Go on without the queries whose video has no features.", at_inference=True
+    )
+    center: bool = key("data.center", False, "Subtract each video's mean row before rows are scaled to unit length.")
+    val_fraction: float = key(
+        "data.val_fraction",
+        0.1,
+        "The share of training videos that becomes val, where there is no val split.",
+        above=0,
+        below=1,
+        at_inference=True,
+    )
+    test_fraction: float = key(
+        "data.test_fraction",
+        0.1,
+        "The share of a single file's videos that becomes the test split.",
+        least=0,
+        below=1,
+        at_inference=True,
+    )
+    split_names: str = key(
+        "data.split_names",
+        "open",
+        "Whether a file such as ood1.json or test_night.csv is a split of that name, or only the usual names count.",
+        choices=("open", "usual"),
+        formerly="usual",
+        at_inference=True,
+    )
+    folds: int = key(
+        "data.folds",
+        0,
+        "Cross-validate: part the videos of train and val into this many folds, and leave the test splits out.",
+        least=0,
+    )
+    fold: int = key("data.fold", 0, "The fold that serves as val, from 0.", least=0)
+    train_queries: int = key(
+        "data.train_queries", 0, "Train on only this many queries, taken video by video. 0 takes all.", least=0
     )
 
+    def check(self) -> None:
+        if self.folds == 1 or self.fold >= max(self.folds, 1):
+            raise CaemError("Cross-validation needs data.folds of 2 or more, and a data.fold below that.")
 
-def annotations_path(config: ConfigDict) -> files.Path:
-    given = Sources.of(config)
-    if path := given.annotations or benchmark_of(config).files().get("annotations"):
-        return files.absolute(path)
-    benchmark = benchmark_of(config)
-    if not benchmark.annotations:
-        raise CaemError(f"No annotations were given. Set --config.data.annotations to {benchmark.manual_annotations}.")
-    folder = _downloads() / f"caem_{parts.class_name(given.benchmark)}"
-    for remote in benchmark.annotations:
-        download.fetch(remote, folder, "data.annotations")
-    return folder
+    @functools.cached_property
+    def benchmark(self) -> Benchmark:
+        return self.benchmark_part.make()
 
+    @property
+    def benchmark_name(self) -> str:
+        return class_name(self.benchmark_part.name)
 
-def word_vectors_path(config: ConfigDict) -> files.Path:
-    if path := Sources.of(config).word_vectors or benchmark_of(config).files().get("word_vectors"):
-        return files.absolute(path)
-    return download.fetch(benchmarks.GLOVE, _downloads(), "data.word_vectors")
+    def feature_paths(self) -> list[files.Path]:
+        if paths := files.path_list(self.features or str(self.benchmark.files().get("features", ""))):
+            return paths
+        if self.clip_subset:
+            return [downloads.ensure_clip_subset(downloads_folder())]
+        wanted = self.benchmark.features
+        if wanted is None:
+            raise CaemError(
+                "No features were given. Set --config.data.features to an HDF5 file or a folder of "
+                ".npy, .npz or .pt files. `caem extract` makes such a file from videos."
+            )
+        manual = downloads_folder() / "manual"
+        for name in wanted.names:
+            if (manual / name).exists():
+                return [manual / name]
+        raise CaemError(
+            f"{self.benchmark.title} needs {wanted.what}, which must be downloaded by hand.\n"
+            f"  Get:   {' or '.join(wanted.names)}\n"
+            f"  From:  {wanted.page}\n"
+            f"  Put it in {manual}/, or name it with --config.data.features=PATH.\n"
+            "These two need no download by hand:\n"
+            "  caem --config=charades_cd:small,aligned,clip    (real CLIP features of Charades, 79 MB)\n"
+            "  caem --config=demo                              (made-up data)"
+        )
 
-
-def input_paths(config: ConfigDict) -> list[files.Path]:
-    """All that a command with this config may read: what the config names, the downloads, and the demo data."""
-    return [*loading.input_paths(config), _downloads(), files.data_dir() / "caem_cache"]
+    def annotations_path(self) -> files.Path:
+        if path := self.annotations or self.benchmark.files().get("annotations"):
+            return files.absolute(path)
+        if not self.benchmark.annotations:
+            wanted = self.benchmark.manual_annotations
+            raise CaemError(f"No annotations were given. Set --config.data.annotations to {wanted}.")
+        folder = downloads_folder() / f"caem_{self.benchmark_name}"
+        for remote in self.benchmark.annotations:
+            downloads.fetch(remote, folder, "data.annotations")
+        return folder

@@ -8,8 +8,7 @@ from typing import TypeVar
 
 from caem_jax import files
 from caem_jax.errors import CaemError, some_of
-from caem_jax.readers.annotations import Query
-from caem_jax.readers.durations import is_durations_file
+from caem_jax.readers.annotations import Query, is_durations_file
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +57,8 @@ def split_files(folder: files.Path, own: Sequence[str] = (), open_names: bool = 
     for path in files.visible_files(folder):
         if path.suffix.lower() not in _SUFFIXES or is_durations_file(path):
             continue
-        if not (split := split_named(path.stem, own, open_names)):
+        split = split_named(path.stem, own, open_names)
+        if not split:
             if open_names and path.suffix.lower() != ".txt":
                 logger.info("%s is no split, and is left out. To make it one, begin its name with test_.", path)
         elif found.setdefault(split, path) != path:
@@ -88,7 +88,8 @@ def _shuffled_videos(queries: Sequence[Query], salt: str) -> list[str]:
 
 def fold(queries: Sequence[Query], folds: int, index: int) -> dict[str, list[Query]]:
     """Train and val for one fold of a cross-validation over videos."""
-    if len(videos := _shuffled_videos(queries, "fold")) < folds:
+    videos = _shuffled_videos(queries, "fold")
+    if len(videos) < folds:
         raise CaemError(f"{len(videos)} videos are too few for {folds} folds. Lower data.folds.")
     taken = set(videos[index::folds])
     return {"train": [q for q in queries if q.video not in taken], "val": [q for q in queries if q.video in taken]}

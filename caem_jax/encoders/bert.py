@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from caem_jax.encoders.pretrained import Pretrained
-from caem_jax.encoders.text_tower import TextTower
+from caem_jax.encoders.towers import TextTower
 from caem_jax.encoders.transformer import Design, Weights, mlp, norm, self_attention
 from caem_jax.errors import CaemError
 
@@ -40,12 +40,12 @@ def _rename(name: str) -> str | None:
 @functools.partial(jax.jit, static_argnames=("design", "first_token", "unit_length"))
 def _encode_text(
     weights: Weights,
-    embedded: Float[Array, "b n h"],
-    mask: Bool[Array, "b n"],
+    embedded: Float[Array, "batch tokens hidden"],
+    mask: Bool[Array, "batch tokens"],
     design: Design,
     first_token: bool,
     unit_length: bool,
-) -> tuple[Float[Array, "b n h"], Float[Array, "b h"]]:
+) -> tuple[Float[Array, "batch tokens hidden"], Float[Array, "batch hidden"]]:
     def layer(x: Array, weights: Weights) -> tuple[Array, None]:
         x = norm(weights, "layer_norm1", x + self_attention(weights, x, design, mask, causal=False), design)
         return norm(weights, "layer_norm2", x + mlp(weights, "mlp", x, design), design), None
@@ -82,11 +82,12 @@ class BertText(TextTower):
     def _read_weights(self) -> Weights:
         weights = self._pretrained.read(_rename, "layers.")
         positions = weights.pop("embeddings.position_embeddings.weight")[self._first_position :]
-        if (types := weights.pop("embeddings.token_type_embeddings.weight", None)) is not None:
+        types = weights.pop("embeddings.token_type_embeddings.weight", None)
+        if types is not None:
             positions = positions + types[:1]
         return weights | {"positions": positions}
 
     def _apply(
-        self, embedded: Float[Array, "b n h"], mask: Bool[Array, "b n"]
-    ) -> tuple[Float[Array, "b n h"], Float[Array, "b s"]]:
+        self, embedded: Float[Array, "batch tokens hidden"], mask: Bool[Array, "batch tokens"]
+    ) -> tuple[Float[Array, "batch tokens hidden"], Float[Array, "batch width"]]:
         return _encode_text(self._weights, embedded, mask, self._design, self._first_token, self._unit_length)

@@ -10,9 +10,8 @@ from jax import Array
 from jaxtyping import Bool, Float, UInt8
 
 from caem_jax.encoders.pretrained import Pretrained
-from caem_jax.encoders.text_tower import TextTower
+from caem_jax.encoders.towers import TextTower, VisionTower
 from caem_jax.encoders.transformer import Design, Weights, embed_patches, norm, pre_norm_layers, project
-from caem_jax.encoders.vision_tower import VisionTower
 
 _TEXT_DESIGN = Design(heads=8, epsilon=1e-5, activation="quick_gelu")
 _VISION_DESIGN = _TEXT_DESIGN._replace(heads=12)
@@ -22,8 +21,8 @@ _PIXELS = {"image_mean": (0.48145466, 0.4578275, 0.40821073), "image_std": (0.26
 
 @functools.partial(jax.jit, static_argnames="design")
 def _encode_text(
-    weights: Weights, embedded: Float[Array, "b n h"], mask: Bool[Array, "b n"], design: Design
-) -> tuple[Float[Array, "b n h"], Float[Array, "b s"]]:
+    weights: Weights, embedded: Float[Array, "batch tokens hidden"], mask: Bool[Array, "batch tokens"], design: Design
+) -> tuple[Float[Array, "batch tokens hidden"], Float[Array, "batch width"]]:
     """A token sees only those before it, so padding changes nothing, and the end token sums up the sentence."""
     x = embedded + weights["embeddings.position_embedding.weight"][None, : mask.shape[1]]
     x = norm(weights, "final_layer_norm", pre_norm_layers(weights["layers"], x, design, causal=True), design)
@@ -32,7 +31,9 @@ def _encode_text(
 
 
 @functools.partial(jax.jit, static_argnames="design")
-def _encode_images(weights: Weights, images: UInt8[Array, "b s s 3"], design: Design) -> Float[Array, "b d"]:
+def _encode_images(
+    weights: Weights, images: UInt8[Array, "batch size size 3"], design: Design
+) -> Float[Array, "batch width"]:
     patches = embed_patches(weights, (images / 255 - weights["image_mean"]) / weights["image_std"])
     first = jnp.broadcast_to(weights["embeddings.class_embedding"], (len(images), 1, patches.shape[-1]))
     x = jnp.concatenate([first, patches], axis=1) + weights["embeddings.position_embedding.weight"][None]
@@ -53,8 +54,8 @@ class ClipText(TextTower):
         return super()._read_weights() | {"projection": self._pretrained.tensor("text_projection.weight")}
 
     def _apply(
-        self, embedded: Float[Array, "b n h"], mask: Bool[Array, "b n"]
-    ) -> tuple[Float[Array, "b n h"], Float[Array, "b s"]]:
+        self, embedded: Float[Array, "batch tokens hidden"], mask: Bool[Array, "batch tokens"]
+    ) -> tuple[Float[Array, "batch tokens hidden"], Float[Array, "batch width"]]:
         return _encode_text(self._weights, embedded, mask, self._design)
 
 
@@ -65,11 +66,13 @@ class ClipVision(VisionTower):
         super().__init__(pretrained, dtype)
         config = pretrained.tower_config("vision")
         self._design = _VISION_DESIGN.updated(config)
-        self._side, self.width = config.get("image_size", 224), pretrained.config.get("projection_dim", _WIDTH)
+        self._side = config.get("image_size", 224)
+        self.width = pretrained.config.get("projection_dim", _WIDTH)
 
-    def prepare(self, picture: Any) -> UInt8[np.ndarray, "s s 3"]:
+    def prepare(self, picture: Any) -> UInt8[np.ndarray, "size size 3"]:
         width, height = (length * self._side // min(picture.size) for length in picture.size)
-        left, top = (width - self._side) // 2, (height - self._side) // 2
+        left = (width - self._side) // 2
+        top = (height - self._side) // 2
         resized = picture.resize((width, height), self._resample)
         return np.asarray(resized.crop((left, top, left + self._side, top + self._side)))
 
@@ -80,5 +83,5 @@ class ClipVision(VisionTower):
         }
         return super()._read_weights() | pixels | {"projection": self._pretrained.tensor("visual_projection.weight")}
 
-    def _apply(self, frames: UInt8[Array, "b s s 3"]) -> Float[Array, "b d"]:
+    def _apply(self, frames: UInt8[Array, "batch size size 3"]) -> Float[Array, "batch width"]:
         return _encode_images(self._weights, frames, self._design)

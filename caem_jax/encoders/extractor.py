@@ -10,11 +10,11 @@ import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files
+from caem_jax.encoders import DEFAULT_MODEL
 from caem_jax.encoders.loading import vision_tower
-from caem_jax.encoders.pretrained import DEFAULT_MODEL, Pretrained
+from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.errors import import_extra
-from caem_jax.video.decode import FrameReader
-from caem_jax.video.stillness import Stillness
+from caem_jax.video.decode import FrameReader, Stillness
 
 
 class Extractor:
@@ -32,6 +32,9 @@ class Extractor:
         description: What made the rows. Feature files, models and indexes record it.
         pretrained: The checkpoint, which also holds the text tower of the same space.
         width: The width of a row.
+
+    Example:
+        rows, duration = caem_jax.Extractor("google/siglip2-base-patch16-224").features("clip.mp4")
     """
 
     def __init__(
@@ -45,7 +48,9 @@ class Extractor:
         skip_still: bool = False,
     ) -> None:
         import_extra("av", "video", "Reading video")  # before a long download
-        self.pretrained, self._rate, self._batch_size = Pretrained(model, revision), rate, batch_size
+        self.pretrained = Pretrained(model, revision)
+        self._rate = rate
+        self._batch_size = batch_size
         self._tower = vision_tower(self.pretrained, dtype)
         self.width = self._tower.width
         self.description: dict[str, Any] = {
@@ -68,7 +73,7 @@ class Extractor:
 
     def features(
         self, video: files.PathLike, on_rows: Callable[[int], object] = lambda _: None
-    ) -> tuple[Float[np.ndarray, "n d"], float]:
+    ) -> tuple[Float[np.ndarray, "rows width"], float]:
         """The rows, and the duration in seconds."""
         batches = []
 
@@ -88,12 +93,14 @@ class Extractor:
             def decode() -> list[np.ndarray]:
                 return [self._tower.prepare(picture) for picture in itertools.islice(pictures, self._batch_size)]
 
-            coming, rows = thread.submit(decode), np.zeros((1, self.width), np.float32)
+            coming = thread.submit(decode)
+            rows = np.zeros((1, self.width), np.float32)
             while batch := coming.result():
                 coming = thread.submit(decode)
                 is_new = [stillness is None or stillness.is_broken_by(frame) for frame in batch]
                 new_rows = self._encode(list(itertools.compress(batch, is_new)))
-                on_batch(rows := np.concatenate([rows[-1:], *new_rows])[np.cumsum(is_new)])
+                rows = np.concatenate([rows[-1:], *new_rows])[np.cumsum(is_new)]
+                on_batch(rows)
         return reader.duration
 
     def _encode(self, frames: list[np.ndarray]) -> list[np.ndarray]:

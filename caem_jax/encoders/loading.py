@@ -1,12 +1,11 @@
 """Chooses the tower that reads a checkpoint."""
 
+from caem_jax.encoders import DEFAULT_MODEL
 from caem_jax.encoders.bert import BertText
 from caem_jax.encoders.clip import ClipText, ClipVision
-from caem_jax.encoders.pretrained import DEFAULT_MODEL, Pretrained
-from caem_jax.encoders.siglip import SiglipText, SiglipVision
-from caem_jax.encoders.siglip2 import Siglip2Text
-from caem_jax.encoders.text_tower import TextTower
-from caem_jax.encoders.vision_tower import VisionTower
+from caem_jax.encoders.pretrained import Pretrained
+from caem_jax.encoders.siglip import Siglip2Text, SiglipText, SiglipVision
+from caem_jax.encoders.towers import TextTower, VisionTower
 from caem_jax.errors import CaemError
 
 
@@ -16,6 +15,10 @@ def load_text_encoder(model: str, revision: str | None = None) -> TextTower:
     Args:
         model: A name on the Hugging Face hub, or a folder.
         revision: The hub commit or the folder's checksum, from an earlier `description`. A folder may have moved since.
+
+    Example:
+        encoder = caem_jax.load_text_encoder("sentence-transformers/all-MiniLM-L6-v2")
+        vectors = encoder.encode(["a car turns left"]).sentence
     """
     return text_tower(Pretrained(model, revision))
 

@@ -1,25 +1,29 @@
-"""What the rest of the package asks of an encoder."""
+"""What the rest of the package asks of an encoder, and a sentence as one direction in the frames' space."""
 
 import abc
-from collections.abc import Sequence
+import functools
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, UInt8
+
+from caem_jax.errors import CaemError, quoted
 
 
 class EncodedSentences(NamedTuple):
     """What a text encoder gives for b sentences of up to l tokens.
 
     Attributes:
-        tokens: [b, l, e], each token's vector in its context.
-        mask: [b, l], true for a token and false for padding.
-        sentence: [b, s], one vector for each sentence.
+        tokens: [batch, tokens, embedding], each token's vector in its context.
+        mask: [batch, tokens], true for a token and false for padding.
+        sentence: [batch, width], one vector for each sentence.
     """
 
-    tokens: Float[np.ndarray, "b l e"]
-    mask: Bool[np.ndarray, "b l"]
-    sentence: Float[np.ndarray, "b s"]
+    tokens: Float[np.ndarray, "batch words embedding"]
+    mask: Bool[np.ndarray, "batch words"]
+    sentence: Float[np.ndarray, "batch width"]
 
 
 class SentenceEncoder(abc.ABC):
@@ -44,9 +48,67 @@ class FrameEncoder(abc.ABC):
     width: int
 
     @abc.abstractmethod
-    def prepare(self, picture: Any) -> UInt8[np.ndarray, "s s 3"]:
+    def prepare(self, picture: Any) -> UInt8[np.ndarray, "size size 3"]:
         """Resizes and crops an upright RGB `PIL.Image`. It runs on the thread that decodes."""
 
     @abc.abstractmethod
-    def encode(self, frames: UInt8[np.ndarray, "b s s 3"]) -> Float[np.ndarray, "b d"]:
+    def encode(self, frames: UInt8[np.ndarray, "batch size size 3"]) -> Float[np.ndarray, "batch width"]:
         """Encodes prepared frames. A frame's row must not depend on the others."""
+
+
+# Some frames are close to every sentence. Subtracting the mean of sentences that say nothing takes that lead away.
+GENERIC_SENTENCES = tuple(
+    f"{someone} {does}"
+    for someone in ("a person", "someone")
+    for does in (
+        *(f"{verb} something" for verb in ("does", "holds", "looks at", "uses", "takes", "touches", "has")),
+        *("puts something somewhere", "starts doing something", "is doing a thing", "moves", "goes somewhere"),
+        *("is somewhere", "is there", "is in a place", "is seen"),
+    )
+)
+
+
+class Directions(SentenceEncoder):
+    """Gives another encoder's sentence vectors, less their generic part and at unit length, and no tokens."""
+
+    def __init__(self, encoder: SentenceEncoder, *, centred: bool = True) -> None:
+        self.encoder = encoder
+        self._centred = centred
+
+    def _unit_vectors(self, sentences: Sequence[str]) -> Float[np.ndarray, "batch width"]:
+        return _unit(np.asarray(self.encoder.encode(sentences).sentence, np.float32))
+
+    @functools.cached_property
+    def _generic(self) -> Float[np.ndarray, " width"]:
+        return self._unit_vectors(GENERIC_SENTENCES).mean(axis=0)
+
+    @property
+    def width(self) -> int:
+        return getattr(self.encoder, "width", None) or len(self._generic)
+
+    def too_long(self, sentences: Sequence[str]) -> list[str]:
+        return self.encoder.too_long(sentences)
+
+    def encode(self, sentences: Sequence[str]) -> EncodedSentences:
+        vectors = self._unit_vectors(sentences)
+        if self._centred:
+            vectors = _unit(vectors - self._generic)
+        return EncodedSentences(vectors[:, None][:, :0], np.zeros((len(vectors), 0), bool), vectors)
+
+
+def warn_of_cut(too_long: Callable[[Sequence[str]], list[str]], sentences: Sequence[str]) -> None:
+    if cut := too_long(sorted(set(sentences))):
+        count = "A query is" if len(cut) == 1 else f"{len(cut):,} queries are"
+        warnings.warn(f"{count} longer than the text encoder reads, and cut: {quoted(cut[0])}.", stacklevel=3)
+
+
+def require_same_width(encoder: str, own: int, source: str, width: int) -> None:
+    if own != width:
+        raise CaemError(
+            f"{source}: {width} wide, but the sentences of {encoder} are {own} wide, so they cannot be compared. "
+            "Give the text encoder of the model that made the features."
+        )
+
+
+def _unit(vectors: Float[np.ndarray, "batch width"]) -> Float[np.ndarray, "batch width"]:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)

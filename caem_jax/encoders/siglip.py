@@ -1,4 +1,4 @@
-"""The two towers of SigLIP (Zhai et al., 2023). SigLIP 2 has the same networks, and another tokenizer."""
+"""The towers of SigLIP (Zhai et al., 2023) and SigLIP 2 (Tschannen et al., 2025). Only their tokenizers differ."""
 
 import functools
 import math
@@ -9,36 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Bool, Float, Int, UInt8
+from jaxtyping import Bool, Float, UInt8
 
 from caem_jax.encoders.pretrained import Pretrained
-from caem_jax.encoders.text_tower import TextTower, as_utf8
+from caem_jax.encoders.towers import TextTower, VisionTower, as_utf8
 from caem_jax.encoders.transformer import Design, Weights, attend, dense, embed_patches, mlp, norm, pre_norm_layers
-from caem_jax.encoders.vision_tower import VisionTower
 from caem_jax.errors import CaemError
 
 _DESIGN = Design(heads=12, epsilon=1e-6, activation="gelu_pytorch_tanh")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
-def image_side(weights: Weights) -> int:
-    return (
-        math.isqrt(len(weights["embeddings.position_embedding.weight"]))
-        * weights["embeddings.patch_embedding.weight"].shape[-1]
-    )
-
-
-def encode_images(weights: Weights, images: UInt8[Array | np.ndarray, "b s s 3"], heads: int) -> Float[Array, "b h"]:
-    return _encode_images(weights, images, _DESIGN._replace(heads=heads))
-
-
-def encode_tokens(weights: Weights, tokens: Int[Array | np.ndarray, "b n"], heads: int) -> Float[Array, "b h"]:
-    embedded = weights["embeddings.token_embedding.weight"][tokens]
-    return _encode_text(weights, embedded, _DESIGN._replace(heads=heads))[1]
-
-
 @functools.partial(jax.jit, static_argnames="design")
-def _encode_images(weights: Weights, images: UInt8[Array, "b s s 3"], design: Design) -> Float[Array, "b h"]:
+def _encode_images(
+    weights: Weights, images: UInt8[Array, "batch size size 3"], design: Design
+) -> Float[Array, "batch hidden"]:
     x = embed_patches(weights, images / 127.5 - 1)
     x += weights["embeddings.patch_embedding.bias"][None, None] + weights["embeddings.position_embedding.weight"][None]
     x = norm(weights, "post_layernorm", pre_norm_layers(weights["layers"], x, design), design)
@@ -53,8 +38,8 @@ def _encode_images(weights: Weights, images: UInt8[Array, "b s s 3"], design: De
 
 @functools.partial(jax.jit, static_argnames="design")
 def _encode_text(
-    weights: Weights, embedded: Float[Array, "b n h"], design: Design
-) -> tuple[Float[Array, "b n h"], Float[Array, "b s"]]:
+    weights: Weights, embedded: Float[Array, "batch tokens hidden"], design: Design
+) -> tuple[Float[Array, "batch tokens hidden"], Float[Array, "batch width"]]:
     """SigLIP was trained on padded text without a mask, and reads its last place."""
     x = embedded + weights["embeddings.position_embedding.weight"][None]
     x = norm(weights, "final_layer_norm", pre_norm_layers(weights["layers"], x, design), design)
@@ -71,8 +56,8 @@ class SiglipText(TextTower):
         self.length, _ = pretrained.shape("text_model.embeddings.position_embedding.weight")
 
     def _apply(
-        self, embedded: Float[Array, "b n h"], mask: Bool[Array, "b n"]
-    ) -> tuple[Float[Array, "b n h"], Float[Array, "b s"]]:
+        self, embedded: Float[Array, "batch tokens hidden"], mask: Bool[Array, "batch tokens"]
+    ) -> tuple[Float[Array, "batch tokens hidden"], Float[Array, "batch width"]]:
         return _encode_text(self._weights, embedded, self._design)
 
     def _padded_length(self, longest: int) -> int:
@@ -109,8 +94,31 @@ class SiglipVision(VisionTower):
         side = math.isqrt(patches) * pretrained.shape("vision_model.embeddings.patch_embedding.weight")[-1]
         self._side = pretrained.tower_config("vision").get("image_size", side)  # 384 is no multiple of 14.
 
-    def prepare(self, picture: Any) -> UInt8[np.ndarray, "s s 3"]:
+    def prepare(self, picture: Any) -> UInt8[np.ndarray, "size size 3"]:
         return np.asarray(picture.resize((self._side, self._side), self._resample))
 
-    def _apply(self, frames: UInt8[Array, "b s s 3"]) -> Float[Array, "b d"]:
+    def _apply(self, frames: UInt8[Array, "batch size size 3"]) -> Float[Array, "batch width"]:
         return _encode_images(self._weights, frames, self._design)
+
+
+_PIECES = "tokenizer.model"
+
+
+class Siglip2Text(SiglipText):
+    """SigLIP's network with Gemma's tokenizer, which reads many languages. It was trained on lower-case text.
+
+    The published checkpoints hold that tokenizer twice. SentencePiece's file loads in a tenth of a second, and
+    tokenizer.json in several seconds, but a folder that transformers saved may hold only the second.
+    """
+
+    @functools.cached_property
+    def _pieces(self) -> Any:
+        return self._read_pieces(_PIECES) if self._pretrained.has(_PIECES) else None
+
+    def _padding_id(self) -> int:
+        return self._pieces.pad_id() if self._pieces else self._tokenizer.token_to_id("<pad>")
+
+    def _token_ids(self, sentence: str) -> list[int]:
+        if self._pieces:
+            return self._pieces.encode(as_utf8(sentence).lower(), add_eos=True)
+        return TextTower._token_ids(self, sentence.lower())

@@ -39,21 +39,25 @@ class Design(NamedTuple):
         )
 
 
-def dense(weights: Weights, name: str, x: Float[Array, "b n i"]) -> Float[Array, "b n o"]:
+def dense(weights: Weights, name: str, x: Float[Array, "batch tokens inputs"]) -> Float[Array, "batch tokens outputs"]:
     return project(x, weights[f"{name}.weight"]) + weights[f"{name}.bias"][None, None]
 
 
-def project(x: Float[Array, "b n i"], kernel: Any) -> Float[Array, "b n o"]:
+def project(x: Float[Array, "batch tokens inputs"], kernel: Any) -> Float[Array, "batch tokens outputs"]:
     """The product runs in the kernel's type. Its sum, like everything between products, stays float32."""
     return jnp.einsum("bni,oi->bno", x.astype(kernel.dtype), kernel, preferred_element_type=jnp.float32)
 
 
-def norm(weights: Weights, name: str, x: Float[Array, "b n h"], design: Design) -> Float[Array, "b n h"]:
+def norm(
+    weights: Weights, name: str, x: Float[Array, "batch tokens hidden"], design: Design
+) -> Float[Array, "batch tokens hidden"]:
     standard = jax.nn.standardize(x, variance=x.var(axis=-1, keepdims=True), epsilon=design.epsilon)
     return standard * weights[f"{name}.weight"][None, None] + weights[f"{name}.bias"][None, None]
 
 
-def mlp(weights: Weights, name: str, x: Float[Array, "b n h"], design: Design) -> Float[Array, "b n h"]:
+def mlp(
+    weights: Weights, name: str, x: Float[Array, "batch tokens hidden"], design: Design
+) -> Float[Array, "batch tokens hidden"]:
     return dense(weights, f"{name}.fc2", _ACTIVATIONS[design.activation](dense(weights, f"{name}.fc1", x)))
 
 
@@ -71,15 +75,19 @@ def attend(q: Array, k: Array, v: Array, design: Design, mask: Array | None = No
 
 
 def self_attention(
-    weights: Weights, x: Float[Array, "b n h"], design: Design, mask: Bool[Array, "b n"] | None, causal: bool
-) -> Float[Array, "b n h"]:
+    weights: Weights,
+    x: Float[Array, "batch tokens hidden"],
+    design: Design,
+    mask: Bool[Array, "batch tokens"] | None,
+    causal: bool,
+) -> Float[Array, "batch tokens hidden"]:
     q, k, v = (dense(weights, f"self_attn.{name}_proj", x) for name in "qkv")
     return dense(weights, "self_attn.out_proj", attend(q, k, v, design, mask, causal))
 
 
 def pre_norm_layers(
-    layers: Weights, x: Float[Array, "b n h"], design: Design, causal: bool = False
-) -> Float[Array, "b n h"]:
+    layers: Weights, x: Float[Array, "batch tokens hidden"], design: Design, causal: bool = False
+) -> Float[Array, "batch tokens hidden"]:
     """The encoder of CLIP and SigLIP, whose layers normalise their input."""
 
     def layer(x: Array, weights: Weights) -> tuple[Array, None]:
@@ -89,9 +97,10 @@ def pre_norm_layers(
     return jax.lax.scan(layer, x, layers)[0]
 
 
-def embed_patches(weights: Weights, pixels: Float[Array, "b s s 3"]) -> Float[Array, "b n h"]:
+def embed_patches(weights: Weights, pixels: Float[Array, "batch size size 3"]) -> Float[Array, "batch tokens hidden"]:
     kernel = weights["embeddings.patch_embedding.weight"]
-    batch, patch = len(pixels), kernel.shape[-1]
+    batch = len(pixels)
+    patch = kernel.shape[-1]
     across = pixels.shape[1] // patch
     grid = pixels[:, : across * patch, : across * patch].reshape(batch, across, patch, across, patch, 3)
     return project(grid.transpose(0, 1, 3, 5, 2, 4).reshape(batch, across**2, -1), kernel.reshape(len(kernel), -1))

@@ -7,9 +7,9 @@ import numpy as np
 from jaxtyping import Float
 
 from caem_jax import metrics
-from caem_jax.columns import aligned
 from caem_jax.data import positions
-from caem_jax.evaluation.significance import over_seeds
+from caem_jax.errors import aligned
+from caem_jax.metrics import over_seeds
 from caem_jax.readers.annotations import Query
 from caem_jax.spans import span_iou
 
@@ -18,27 +18,30 @@ PRIOR = "a random training moment"
 _SHOWN = ("R@1,IoU=0.3", "R@1,IoU=0.5", "R@1,IoU=0.7", "mIoU")
 
 
+def blind_windows(train: Sequence[Query]) -> dict[str, tuple[float, float]]:
+    """Answers that look at neither the video nor the query, as fractions of the video."""
+    fixed, _ = positions.best_fixed_window(positions.fractions(train))
+    return {"whole video": (0.0, 1.0), "best fixed window": fixed}
+
+
+def score_window(window: Any, queries: Sequence[Query], **conventions: bool) -> metrics.PerQuery:
+    durations = np.array([query.duration for query in queries])
+    spans = np.multiply.outer(durations, window)[:, None]
+    return metrics.score_queries(spans, [query.windows for query in queries], durations, **conventions)
+
+
 def blind_scores(
-    train: Sequence[Query], queries: Sequence[Query], *, inclusive: bool = False, clip: bool = True
+    train: Sequence[Query], queries: Sequence[Query], **conventions: bool
 ) -> dict[str, tuple[tuple[float, float] | None, metrics.PerQuery]]:
-    """The window and each query's scores, for three answers that look at neither the video nor the query."""
+    """The window and each query's scores, for the `blind_windows` and for a moment drawn from training."""
     moments = positions.fractions(train)
-    truths, durations = [query.windows for query in queries], np.array([query.duration for query in queries])
-
-    def scores(window: Any) -> metrics.PerQuery:
-        spans = np.multiply.outer(durations, window)[:, None]
-        return metrics.score_queries(spans, truths, durations, inclusive=inclusive, clip=clip)
-
-    fixed = positions.best_fixed_window(moments)[0]
     # Evenly spaced training moments, ordered by start, give the expected score with less noise than random ones.
-    drawn = moments[np.lexsort(moments.T[::-1])][
-        ((np.arange(PRIOR_DRAWS) + 0.5) / PRIOR_DRAWS * len(moments)).astype(int)
-    ]
-    return {
-        "whole video": ((0.0, 1.0), scores((0.0, 1.0))),
-        "best fixed window": (fixed, scores(fixed)),
-        PRIOR: (None, over_seeds([scores(window) for window in drawn])),
-    }
+    places = (np.arange(PRIOR_DRAWS) + 0.5) / PRIOR_DRAWS * len(moments)
+    drawn = moments[np.lexsort(moments.T[::-1])][places.astype(int)]
+    prior = over_seeds([score_window(window, queries, **conventions) for window in drawn])
+    windows = blind_windows(train)
+    fixed = {name: (window, score_window(window, queries, **conventions)) for name, window in windows.items()}
+    return {**fixed, PRIOR: (None, prior)}
 
 
 class Audit:
@@ -47,14 +50,16 @@ class Audit:
     def __init__(
         self, train: Sequence[Query], queries: Sequence[Query], *, inclusive: bool = False, clip: bool = True
     ) -> None:
-        self._prior, self._truth = positions.fractions(train), positions.fractions(queries)
+        self._prior = positions.fractions(train)
+        self._truth = positions.fractions(queries)
         self._durations = np.array([query.duration for query in queries])
         self._blind = blind_scores(train, queries, inclusive=inclusive, clip=clip)
         density = positions.position_density(self._prior)
         self._weights = positions.rarity(self._truth, density)
         order = np.argsort(positions.density_at(self._truth, density), kind="stable")
         third = max(len(order) // 3, 1)
-        self._rare, self._common = order[:third], order[-third:]
+        self._rare = order[:third]
+        self._common = order[-third:]
         seen = {query.video for query in train}
         self._seen = sum(query.video in seen for query in queries)
 
@@ -66,7 +71,7 @@ class Audit:
             "balanced_recall": float(np.average(hits, weights=self._weights)),
         }
 
-    def _closeness(self, moments: Float[np.ndarray, "m 2"]) -> dict[str, float]:
+    def _closeness(self, moments: Float[np.ndarray, "moments 2"]) -> dict[str, float]:
         if not len(moments):
             return {"prior_overlap": 0.0, "on_fixed_window": 0.0}
         on_window = span_iou(moments, np.array(self._blind["best fixed window"][0])) > 0.5 + metrics.TIE
@@ -87,7 +92,7 @@ class Audit:
             "seen_in_training": self._seen,
         }
 
-    def of(self, scores: metrics.PerQuery, top_spans: Float[np.ndarray, "seeds n 2"]) -> dict[str, float]:
+    def of(self, scores: metrics.PerQuery, top_spans: Float[np.ndarray, "seeds queries 2"]) -> dict[str, float]:
         """One system's audit, from its scores and its best spans in seconds."""
         moments = np.clip(top_spans / self._durations[:, None], 0, 1).reshape(-1, 2)
         return self._by_position(scores) | self._closeness(moments[moments[:, 1] > moments[:, 0]])

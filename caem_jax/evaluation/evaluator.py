@@ -7,63 +7,66 @@ from typing import Any
 import jax
 import numpy as np
 from jaxtyping import Float, Int
-from ml_collections import ConfigDict
 
 from caem_jax import devices, metrics
 from caem_jax.batch import AnyVideo, Text
+from caem_jax.config.settings import Settings
 from caem_jax.data import positions
-from caem_jax.data.vocabulary import Sentences, Vocabulary, padded_length
-from caem_jax.data.words import TextSettings
-from caem_jax.inference.ranking import TOP_K, Ranking, top_moments
-from caem_jax.inputs.assembly import InputSettings
-from caem_jax.inputs.prefetching import prefetch
-from caem_jax.inputs.videos import VideoStore
+from caem_jax.data.feeds import prefetch
+from caem_jax.data.pooling import VideoStore
+from caem_jax.data.vocabulary import QueryVectors, Sentences, padded_length
+from caem_jax.inference.ranking import TOP_K, top_moments
 from caem_jax.models.build import Params
 from caem_jax.models.counterfactual import Counterfactual
 from caem_jax.readers.annotations import Query
 from caem_jax.spans import in_seconds
 
-Ranked = Float[np.ndarray, "n k 3"]
-Inputs = tuple[Int[np.ndarray, " b"], tuple[AnyVideo, Text]]
+Ranked = Float[np.ndarray, "queries ranks 3"]
+Inputs = tuple[Int[np.ndarray, " batch"], tuple[AnyVideo, Text]]
 
 
 class Evaluator:
     def __init__(
         self,
-        config: ConfigDict,
+        settings: Settings,
         model: Counterfactual,
         store: VideoStore,
-        vocabulary: Vocabulary,
+        text: QueryVectors,
         placement: devices.Placement,
     ) -> None:
-        self.config, self.model, self.store = config, model, store
-        self.vocabulary, self._placement = vocabulary, placement
+        self.settings = settings
+        self.model = model
+        self.store = store
+        self.text = text
+        self._placement = placement
         self.propose = self.compiled(
             lambda variables, video, text: model.apply(variables, video, text, method="propose")
         )
-        self._top = self.compiled(functools.partial(top_moments, Ranking.of(config)))
+        self._top = self.compiled(functools.partial(top_moments, settings.ranking))
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Jits a function so that every process gets its whole result."""
         return jax.jit(function, out_shardings=self._placement.replicated)
 
-    def _groups(self, queries: Sequence[Query]) -> tuple[Sentences, list[Int[np.ndarray, " b"]], list[int]]:
+    def _groups(self, queries: Sequence[Query]) -> tuple[Sentences, list[Int[np.ndarray, " batch"]], list[int]]:
         """Batches of queries of like length: their indices, and their places for words."""
-        limit, size = TextSettings.of(self.config).max_words, self._placement.batch_size
-        sentences = Sentences((query.sentence for query in queries), self.vocabulary, limit)
-        buckets = padded_length(sentences.lengths, limit)
+        size = self._placement.batch_size
+        sentences = self.text.sentences(query.sentence for query in queries)
+        buckets = padded_length(sentences.lengths, self.text.max_words)
         groups = np.split(np.argsort(buckets, kind="stable"), range(size, len(queries), size))
         return sentences, groups, [int(buckets[rows].max()) for rows in groups]
 
     def input_bytes(self, queries: Sequence[Query]) -> int:
         """What all of `inputs(queries)` take on each device."""
         sentences, _, sizes = self._groups(queries)
-        video, word = 4 * self.store.sampling.tokens * self.store.width, sum(part[0].nbytes for part in sentences.table)
+        video = 4 * self.store.sampling.tokens * self.store.width
+        word = sum(part[0].nbytes for part in sentences.table)
         return sum(video + size * word for size in sizes) * self._placement.batch_size // self._placement.mesh.size
 
     def inputs(self, queries: Sequence[Query]) -> Iterator[Inputs]:
         """Each batch's query indices and inputs. The last batch is padded, so it can have fewer indices."""
-        (sentences, groups, sizes), placement = self._groups(queries), self._placement
+        (sentences, groups, sizes) = self._groups(queries)
+        placement = self._placement
 
         def of_batch(index: int) -> Inputs:
             own = np.resize(groups[index], placement.batch_size)[placement.share]
@@ -72,11 +75,11 @@ class Evaluator:
             local = (video, sentences.text(own, sizes[index]))
             return groups[index], devices.put(local, placement.along(0))
 
-        return prefetch(of_batch, 0, len(groups), InputSettings.of(self.config).threads)
+        return prefetch(of_batch, 0, len(groups), self.settings.batches.threads)
 
     def batches(
         self, function: Callable[..., Any], params: Params, queries: Sequence[Query]
-    ) -> Iterator[tuple[Int[np.ndarray, " b"], Any]]:
+    ) -> Iterator[tuple[Int[np.ndarray, " batch"], Any]]:
         """Each batch's query indices, and the results of a function that `compiled` gave."""
         return _results(functools.partial(function, {"params": params}), self.inputs(queries))
 
@@ -101,7 +104,7 @@ class Evaluator:
         return ranked
 
 
-def _results(function: Callable[..., Any], inputs: Iterable[Inputs]) -> Iterator[tuple[Int[np.ndarray, " b"], Any]]:
+def _results(function: Callable[..., Any], inputs: Iterable[Inputs]) -> Iterator[tuple[Int[np.ndarray, " batch"], Any]]:
     """Fetches a batch's results only once the next batch is queued, so that the devices do not wait."""
     queued = []
     for rows, batch in inputs:
@@ -111,7 +114,7 @@ def _results(function: Callable[..., Any], inputs: Iterable[Inputs]) -> Iterator
     yield from jax.device_get(queued)
 
 
-def score_ranked(ranked: Float[np.ndarray, "n k _"], queries: Sequence[Query]) -> metrics.PerQuery:
+def score_ranked(ranked: Float[np.ndarray, "queries ranks _"], queries: Sequence[Query]) -> metrics.PerQuery:
     durations = np.array([query.duration for query in queries])
     return metrics.score_queries(ranked[..., :2], [query.windows for query in queries], durations)
 
@@ -120,24 +123,6 @@ def validation_scores(
     ranked: Ranked, queries: Sequence[Query], train_density: Float[np.ndarray, "bins bins"]
 ) -> dict[str, float]:
     """The usual scores, and a recall that counts each query by how rare its position is in training."""
-    scores, weights = score_ranked(ranked, queries), positions.rarity(positions.fractions(queries), train_density)
+    scores = score_ranked(ranked, queries)
+    weights = positions.rarity(positions.fractions(queries), train_density)
     return metrics.summarise(scores) | {"balanced_recall": float(np.average(scores[metrics.HEADLINE], weights=weights))}
-
-
-def blind_baselines(train: Sequence[Query], tests: dict[str, list[Query]]) -> dict[str, Any]:
-    """What bias alone earns: the whole video, and the fixed window that does best on train."""
-    windows = {
-        "whole video": (0.0, 1.0),
-        "best fixed window": positions.best_fixed_window(positions.fractions(train))[0],
-    }
-
-    def scores(window: tuple[float, float], queries: list[Query]) -> dict[str, float]:
-        return metrics.summarise(score_ranked(np.array([[np.multiply(window, q.duration)] for q in queries]), queries))
-
-    return {
-        name: {
-            "window": window,
-            "splits": {split: scores(window, queries) for split, queries in tests.items()},
-        }
-        for name, window in windows.items()
-    }

@@ -1,18 +1,25 @@
-"""What a run keeps for its report: score maps of its best and worst queries, and examples of TCA."""
+"""A model's inner values on a split: a few examples for the report, and all of them for the analysis export."""
 
+import functools
+import json
 from collections.abc import Sequence
 from typing import Any
 
+import h5py
 import numpy as np
 from jaxtyping import Float
 
+from caem_jax import files
 from caem_jax.data import positions
+from caem_jax.data.batches import TrainBatches
+from caem_jax.data.tca import LONG_EVENT
 from caem_jax.evaluation.evaluator import Evaluator, Ranked, score_ranked
-from caem_jax.inputs.pipeline import TrainBatches
-from caem_jax.inputs.tca import LONG_EVENT
+from caem_jax.evaluation.reevaluation import Reevaluation
 from caem_jax.models.build import Params
+from caem_jax.models.counterfactual import analyse_batch
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.features import unit_rows
+from caem_jax.storage.model_folder import describe
 
 OF_EACH_KIND = 2
 
@@ -23,7 +30,8 @@ def extreme_queries(
     iou = score_ranked(ranked, queries)["mIoU"]
     order = np.argsort(-iou, kind="stable").tolist()
     kinds = dict.fromkeys(order[-OF_EACH_KIND:], "worst") | dict.fromkeys(order[:OF_EACH_KIND], "best")
-    chosen, examples = sorted(kinds, key=lambda row: -iou[row]), {}
+    chosen = sorted(kinds, key=lambda row: -iou[row])
+    examples = {}
     for indices, branches in evaluator.batches(evaluator.propose, params, [queries[row] for row in chosen]):
         for slot, row in enumerate(chosen[index] for index in indices):
             examples[row] = {
@@ -43,10 +51,12 @@ def extreme_queries(
 def tca_examples(batches: TrainBatches) -> list[dict[str, Any]]:
     """One short and one long training event, before and after TCA, as far as the rule edits them."""
     moments = positions.fractions(batches.queries)
-    lengths, examples = moments[:, 1] - moments[:, 0], []
+    lengths = moments[:, 1] - moments[:, 0]
+    examples = []
     early_and_short = (lengths > 0.15) & (lengths < LONG_EVENT) & (moments[:, 0] < 0.12)
     for row in (*np.flatnonzero(early_and_short)[:1], *np.flatnonzero(lengths >= LONG_EVENT)[:1]):
-        query, moment = batches.queries[row], tuple(moments[row].tolist())
+        query = batches.queries[row]
+        moment = tuple(moments[row].tolist())
         if edited := batches.edited(int(row), moment, 0.7, 0.5):
             tokens, count = batches.store.tokens(query.video)
             before, after = _main_components(tokens[:count], edited[0][: edited[1]])
@@ -61,7 +71,7 @@ def tca_examples(batches: TrainBatches) -> list[dict[str, Any]]:
     return examples
 
 
-def _main_components(*views: Float[np.ndarray, "t d"]) -> list[Any]:
+def _main_components(*views: Float[np.ndarray, "tokens width"]) -> list[Any]:
     """Each view's tokens on the same few directions, which is enough to see footage move."""
     joined = np.concatenate(views)
     directions = np.linalg.svd(joined - joined.mean(axis=0), full_matrices=False)[2][:8]
@@ -70,3 +80,27 @@ def _main_components(*views: Float[np.ndarray, "t d"]) -> list[Any]:
 
 def _rounded(values: np.ndarray) -> Any:
     return np.round(np.nan_to_num(values.astype(np.float64)), 4).tolist()
+
+
+FORMAT_VERSION = 1
+
+
+def export_analysis(job: Reevaluation, split: str, path: files.PathLike) -> None:
+    queries = job.corpus.splits[split]
+    evaluator = job.evaluator
+    caf = job.saved.settings.ranking
+    ranked = evaluator.rank(job.params, queries, [caf.weight])[0]
+    labelled = bool(queries[0].windows)
+    analyse = evaluator.compiled(functools.partial(analyse_batch, evaluator.model, caf.weight, caf.offsets))
+    with files.atomic_local_file(path) as partial, h5py.File(partial, "w") as file:
+        file.attrs.update(format_version=FORMAT_VERSION, split=split, model=json.dumps(describe(job.saved)))
+        for name, field in {"qid": "qid", "video": "video", "query": "sentence"}.items():
+            file.create_dataset(name, data=[str(getattr(query, field)) for query in queries], dtype=h5py.string_dtype())
+        file["duration"] = [query.duration for query in queries]
+        file["truth"] = [query.windows[0] if labelled else (np.nan, np.nan) for query in queries]
+        file["moments"] = ranked
+        file["iou"] = score_ranked(ranked, queries)["mIoU"] / 100 if labelled else np.full(len(queries), np.nan)
+        for rows, arrays in evaluator.batches(analyse, job.params, queries):
+            order = np.argsort(rows)  # h5py takes rising indices only.
+            for name, array in arrays.items():
+                file.require_dataset(name, (len(queries), *array.shape[1:]), np.float32)[rows[order]] = array[order]

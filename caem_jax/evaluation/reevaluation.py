@@ -1,28 +1,29 @@
-"""Runs a saved model on its own data or on other data, straight from the feature files."""
+"""Runs a saved model on its own data or on other data, and says how that relates to its training data."""
 
 import dataclasses
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
-from caem_jax import devices
-from caem_jax.data.corpus import Corpus, CorpusSettings
-from caem_jax.data.sources import Sources, word_vectors_path
-from caem_jax.data.sums import Sums, running_sums
-from caem_jax.data.vocabulary import Vocabulary
-from caem_jax.data.words import load_text, saved_vocabulary, words_of
+from caem_jax import devices, metrics
+from caem_jax.data.corpus import Corpus, load_corpus, scan_features
+from caem_jax.data.pooling import Sums, VideoStore, running_sums
+from caem_jax.data.sources import DataSettings
+from caem_jax.data.splits import in_order
+from caem_jax.data.text import load_text, words_of
+from caem_jax.data.vocabulary import QueryVectors
 from caem_jax.errors import CaemError, some_of
-from caem_jax.evaluation.evaluator import Evaluator
-from caem_jax.evaluation.provenance import corpus_for, notes_on_data, seen_in_training
+from caem_jax.evaluation.evaluator import Evaluator, score_ranked
 from caem_jax.evaluation.results import Results, chosen_splits, evaluate_splits, shift_notes
-from caem_jax.evaluation.shifted_corpus import shifted
-from caem_jax.inference.grounder import require_width, with_inference_overrides
-from caem_jax.inputs.assembly import InputSettings, video_store
+from caem_jax.evaluation.shifts import shifted
 from caem_jax.models.build import Params
-from caem_jax.models.saved import restore_model
-from caem_jax.storage.model_folder import SavedModel
+from caem_jax.readers.annotations import Query
+from caem_jax.readers.fields import VideoIds
+from caem_jax.storage.model_folder import SavedModel, restore_model
 
 logger = logging.getLogger(__name__)
 
@@ -39,35 +40,29 @@ class Reevaluation:
     @classmethod
     def open(cls, saved: SavedModel, overrides: Mapping[str, Any], shift: float = 0.0) -> "Reevaluation":
         """`shift` is the seconds of noise that go in front of each video."""
-        trained_on, saved = Sources.of(saved.config), with_inference_overrides(saved, overrides)
-        if Sources.of(saved.config).annotations != trained_on.annotations:
+        trained_on = saved.settings.data
+        saved = saved.changed(overrides)
+        if saved.settings.data.annotations != trained_on.annotations:
             # The ids of other annotations would find the features of the wrong sentences.
-            for_others = {"data.split_names": "open", "data.text_features": ""}
-            saved = with_inference_overrides(
-                saved, {name: x for name, x in for_others.items() if name not in overrides}
-            )
-        config = saved.config
-        placement = devices.Placement(
-            -(-InputSettings.of(config).batch_size // jax.device_count()) * jax.device_count()
-        )
+            saved = saved.changed({"data.split_names": "open", "data.text_features": ""} | dict(overrides))
+        settings = saved.settings
         corpus = corpus_for(saved, trained_on)
         notes = notes_on_data(saved, corpus) + shift_notes(shift)
         if shift:
             corpus = shifted(corpus, shift)
-        require_width(saved, corpus.scan.width, corpus.features.location)
-        vocabulary = _vocabulary(saved, corpus, reread="data.word_vectors" in overrides)
-        (model, params), center = restore_model(saved), CorpusSettings.of(config).center
+        saved.require_width(corpus.scan.width, corpus.features.location)
+        text = _query_vectors(saved, corpus, reread="data.word_vectors" in overrides)
+        model, params = restore_model(saved)
 
         def read(video: str) -> Sums:
-            return running_sums(corpus.features.read(video), center)
+            return running_sums(corpus.features.read(video), settings.data.center)
 
-        evaluator = Evaluator(
-            config,
-            model,
-            video_store(config, saved.sizes, read, len(corpus.scan.rows)),
-            vocabulary,
-            placement,
+        store = VideoStore(
+            read, model.backbone.sampling, corpus.scan.width, len(corpus.scan.rows), settings.batches.cache_gb
         )
+        each_device = math.ceil(settings.batches.batch_size / jax.device_count())
+        placement = devices.Placement(each_device * jax.device_count())
+        evaluator = Evaluator(settings, model, store, text, placement)
         return cls(saved, corpus, evaluator, jax.device_put(params, placement.replicated), notes, shift)
 
     def splits(self, asked: Sequence[str]) -> list[str]:
@@ -83,14 +78,89 @@ class Reevaluation:
         return results
 
 
-def _vocabulary(saved: SavedModel, corpus: Corpus, reread: bool) -> Vocabulary:
-    queries, sentences = corpus.usable_queries(), corpus.sentences()
-    vocabulary = load_text(saved.config, queries)[0] if reread else saved_vocabulary(saved, queries)
-    if (width := vocabulary.vectors.shape[1]) != saved.sizes.word_width:
-        path = word_vectors_path(saved.config)
+def _query_vectors(saved: SavedModel, corpus: Corpus, reread: bool) -> QueryVectors:
+    queries = corpus.usable_queries()
+    text = load_text(saved.settings.text, queries)[0] if reread else saved.text(queries)
+    if text.width != saved.sizes.word_width:
         raise CaemError(
-            f"{path}: vectors of {width} numbers, but the model needs {saved.sizes.word_width}. Give those of training."
+            f"{saved.settings.text.word_vectors_path()}: vectors of {text.width} numbers, "
+            f"but the model needs {saved.sizes.word_width}. Give those of training."
         )
-    if unknown := vocabulary.unknown(sorted(words_of(sentences, vocabulary.tokenise))):
+    if unknown := text.unknown(words_of(queries, text.tokenise)):
         logger.info("%d words have no vector: %s", len(unknown), some_of(unknown))
-    return vocabulary
+    return text
+
+
+NEW_VIDEOS = "new"
+
+
+def corpus_for(saved: SavedModel, trained_on: DataSettings) -> Corpus:
+    """The data that `saved.settings` name. The run's own annotations keep its split of videos, even after an edit."""
+    settings = saved.settings.data
+    corpus = load_corpus(settings, whole_file=True)
+    recorded = saved.origin.get("videos", {})
+    is_own = (
+        settings.annotations == trained_on.annotations
+        or corpus.fingerprints()["annotations"] == saved.origin.get("fingerprints", {}).get("annotations")
+        or {query.video for query in corpus.queries()} == {video for own in recorded.values() for video in own}
+    )
+    if not is_own or "imported_from" in saved.origin:
+        return corpus
+    pooled = ["all"] if "all" in corpus.splits else ["train", *corpus.carved]
+    if not recorded or settings.folds or settings.train_queries:
+        with corpus.features:
+            return load_corpus(settings)  # Carving follows the videos' ids, so it comes out as it did.
+    if pooled == ["train"]:
+        return corpus
+    split_of = {video: split for split, videos in recorded.items() for video in videos}
+    regrouped: dict[str, list[Query]] = {split: own for split, own in corpus.splits.items() if split not in pooled}
+    for query in (query for split in pooled for query in corpus.splits[split]):
+        regrouped.setdefault(split_of.get(query.video, NEW_VIDEOS), []).append(query)
+    carved: list[str] = [s for s in ("test", "val") if s in regrouped and (pooled == ["all"] or s in pooled)]
+    return dataclasses.replace(corpus, splits=in_order(regrouped), carved=carved)
+
+
+def notes_on_data(saved: SavedModel, corpus: Corpus) -> list[str]:
+    notes = []
+    own = {video for videos in saved.origin.get("videos", {}).values() for video in videos}
+    same_labels = corpus.fingerprints()["annotations"] == saved.origin.get("fingerprints", {}).get("annotations")
+    if own and own == {query.video for query in corpus.queries()} and not same_labels:
+        notes.append("The annotations have changed since training.")
+    if NEW_VIDEOS in corpus.splits:
+        notes.append(f"The split {NEW_VIDEOS} holds the videos that were added to the annotations after training.")
+    name = saved.features["name"]
+    if name != corpus.features.name:
+        notes.append(f"The model was trained on other features: {name}.")
+    elif same_labels or (own and all(video in corpus.features for video in own)):
+        scan = corpus.scan if same_labels else scan_features(corpus.features, own)
+        if scan.fingerprint != saved.features.get("fingerprint"):
+            notes.append(f"The features in {name} have changed since training.")
+    return notes
+
+
+def seen_in_training(saved: SavedModel, corpus: Corpus, results: Results) -> dict[str, Any]:
+    """Counts each split's queries on training videos, and scores the others. It adds a note where there are any."""
+    notes = results.metrics["notes"]
+    trained = saved.training_videos()
+    if trained is None:
+        if corpus.fingerprints()["annotations"] != saved.origin.get("fingerprints", {}).get("annotations"):
+            notes.append("This model does not record its training videos, so some of these may be among them.")
+            return {"seen_in_training": dict.fromkeys(results.ranked), "unseen": {}}
+        trained = {query.video for query in corpus.splits.get("train", ())}
+    ids = VideoIds(trained, "The model's training videos")
+    counts = {}
+    unseen = {}
+    for split, ranked in results.ranked.items():
+        queries = corpus.splits[split]
+        is_seen = np.array([ids.find(query.video) is not None for query in queries])
+        counts[split] = int(is_seen.sum())
+        if not is_seen.any() or split == "train":
+            continue
+        note = f"{counts[split]:,} of the {len(queries):,} queries of {split} are on videos that the model trained on."
+        if not is_seen.all() and queries[0].windows:
+            others = [query for query, seen in zip(queries, is_seen, strict=True) if not seen]
+            scores = unseen[split] = metrics.summarise(score_ranked(ranked[~is_seen], others))
+            note += f" On the other {len(others):,}, {metrics.HEADLINE} is {scores[metrics.HEADLINE]:.2f}"
+            note += f" and mIoU is {scores['mIoU']:.2f}."
+        notes.append(note)
+    return {"seen_in_training": counts, "unseen": unseen}

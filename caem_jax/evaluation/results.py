@@ -4,23 +4,20 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from ml_collections import ConfigDict
-
 from caem_jax import files, metrics
-from caem_jax.config.keys import RunSettings
+from caem_jax.config.settings import Settings
 from caem_jax.data.benchmarks import USUAL_SHIFTS
 from caem_jax.data.corpus import Corpus
-from caem_jax.data.sources import benchmark_of
+from caem_jax.devices import describe_precision
 from caem_jax.errors import CaemError
-from caem_jax.evaluation import examples, zero_shot
-from caem_jax.evaluation.evaluator import Evaluator, Ranked, blind_baselines, score_ranked
-from caem_jax.evaluation.shifted_corpus import shifted
-from caem_jax.inference.ranking import Ranking
+from caem_jax.evaluation import zero_shot
+from caem_jax.evaluation.audit import blind_windows, score_window
+from caem_jax.evaluation.evaluator import Evaluator, Ranked, score_ranked
+from caem_jax.evaluation.shifts import shifted
 from caem_jax.models.build import Params
-from caem_jax.models.evidence import LengthPrior
-from caem_jax.precision import describe_precision
 from caem_jax.readers import predictions
-from caem_jax.storage import run_folder
+from caem_jax.readers.annotations import Query
+from caem_jax.storage import outputs, run_folder
 
 LAMBDA_GRID = tuple(round(0.2 * step, 1) for step in range(11))
 
@@ -29,45 +26,68 @@ LAMBDA_GRID = tuple(round(0.2 * step, 1) for step in range(11))
 class Results:
     metrics: dict[str, Any]
     ranked: dict[str, Ranked]
+    corpus: Corpus
+
+    def prediction_lines(self) -> dict[str, list[dict[str, Any]]]:
+        return {
+            split: predictions.prediction_lines(self.corpus.splits[split], top) for split, top in self.ranked.items()
+        }
+
+    def write_predictions(self, folder: run_folder.RunFolder) -> None:
+        for split, lines in self.prediction_lines().items():
+            files.write_json_lines(folder.predictions(split), lines)
+
+    def write(self, output: files.Path) -> None:
+        """As an evaluation's folder, in which no predictions of an earlier one stay."""
+        folder = run_folder.RunFolder(output)
+        older = outputs.evaluation_files(output) if outputs.evaluation([]).wrote(output) else []
+        self.write_predictions(folder)
+        files.write_json(folder.metrics_file, self.metrics)
+        for path in older:
+            if path.stem not in self.ranked:
+                path.unlink()
 
 
 def evaluate_splits(
     evaluator: Evaluator, params: Params, corpus: Corpus, splits: list[str], lambdas: bool = False
 ) -> Results:
     """Scores for labelled splits and moments for all. With `lambdas`, scores over the grid of λ too."""
-    config, has_two_branches = evaluator.config, evaluator.model.branches == 2
-    weight, grid = Ranking.of(config).weight, LAMBDA_GRID if lambdas and has_two_branches else ()
-    ranked, curves = {}, {}
+    settings = evaluator.settings
+    weight = settings.ranking.weight
+    has_two_branches = settings.model.has_two_branches
+    grid = LAMBDA_GRID if lambdas and has_two_branches else ()
+    ranked = {}
+    curves = {}
     for split in splits:
         queries = corpus.splits[split]
         ranked[split], *others = evaluator.rank(params, queries, [weight, *grid])
         if queries[0].windows:
             curve = (metrics.summarise(score_ranked(top, queries)) for top in others)
             curves[split] = dict(zip(map(str, grid), curve, strict=True))
-    summary = _summary(config, corpus, ranked)
+    summary = _summary(settings, corpus, ranked)
     summary |= {
         "lambda": weight if has_two_branches else None,
         "precision": describe_precision(evaluator.model.dtype, evaluator.model.backbone.precision),
     }
-    if baseline := zero_shot.zero_shot_baseline(corpus, evaluator.vocabulary, list(summary["splits"])):
+    if baseline := zero_shot.zero_shot_baseline(settings, corpus, evaluator.text, list(summary["splits"])):
         summary["zero_shot"] = baseline
-    return Results(summary | ({"by_lambda": curves} if grid else {}), ranked)
+    return Results(summary | ({"by_lambda": curves} if grid else {}), ranked, corpus)
 
 
-def evaluate_zero_shot(corpus: Corpus, splits: list[str], shift: float = 0.0) -> tuple[Corpus, Results]:
-    """The corpus with `shift` seconds of noise in front of each video, and the results on it."""
-    directions = zero_shot.directions_of(corpus)
-    zero_shot.warn_of_different_spaces(corpus, directions)
+def evaluate_zero_shot(settings: Settings, corpus: Corpus, splits: list[str], shift: float = 0.0) -> Results:
+    """With `shift` seconds of noise in front of each video."""
+    directions = zero_shot.directions_of(settings, corpus)
+    zero_shot.warn_of_different_spaces(settings, corpus, directions)
     corpus = shifted(corpus, shift) if shift else corpus
-    ranked = {split: zero_shot.rank_zero_shot(corpus, directions, corpus.splits[split]) for split in splits}
-    summary = _summary(corpus.config, corpus, ranked)
+    ranked = {split: zero_shot.rank_zero_shot(settings, corpus, directions, corpus.splits[split]) for split in splits}
+    summary = _summary(settings, corpus, ranked)
     summary |= {"name": "zero-shot", "lambda": None, "shift": shift}
-    seconds = LengthPrior.of(corpus.config).moment_seconds
+    seconds = settings.length_prior.moment_seconds
     summary["notes"] += [
         f"Zero-shot assumes moments of about {seconds:g} s (model.moment_seconds).",
         *shift_notes(shift),
     ]
-    return corpus, Results(summary, ranked)
+    return Results(summary, ranked, corpus)
 
 
 def shift_notes(shift: float) -> list[str]:
@@ -76,7 +96,8 @@ def shift_notes(shift: float) -> list[str]:
 
 def chosen_splits(corpus: Corpus, asked: Sequence[str], shift: float = 0.0) -> list[str]:
     """The asked splits, or else every test split."""
-    known, tests = corpus.splits, corpus.tests
+    known = corpus.splits
+    tests = corpus.tests
     if "test" not in known and len(lone := [split for split in tests if split.startswith("test")]) == 1:
         asked = [lone[0] if split == "test" else split for split in asked]
     for split in asked:
@@ -87,8 +108,9 @@ def chosen_splits(corpus: Corpus, asked: Sequence[str], shift: float = 0.0) -> l
     return list(asked) or tests or [list(known)[-1]]
 
 
-def _summary(config: ConfigDict, corpus: Corpus, ranked: dict[str, Ranked]) -> dict[str, Any]:
-    run, benchmark, train = RunSettings.of(config), benchmark_of(config), corpus.splits.get("train")
+def _summary(settings: Settings, corpus: Corpus, ranked: dict[str, Ranked]) -> dict[str, Any]:
+    benchmark = settings.data.benchmark
+    train = corpus.splits.get("train")
     labelled = {split: corpus.splits[split] for split in ranked if corpus.splits[split][0].windows}
     scores = {
         split: metrics.summarise(score_ranked(ranked[split], queries))
@@ -97,8 +119,8 @@ def _summary(config: ConfigDict, corpus: Corpus, ranked: dict[str, Ranked]) -> d
     }
     return {
         "format_version": run_folder.FORMAT_VERSION,
-        "name": run.name,
-        "seed": run.seed,
+        "name": settings.name,
+        "seed": settings.seed,
         "splits": scores,
         "discount_ratio": discount_ratios(scores, benchmark.shifts),
         "made_up": benchmark.is_made_up,
@@ -107,6 +129,17 @@ def _summary(config: ConfigDict, corpus: Corpus, ranked: dict[str, Ranked]) -> d
         "conventions": metrics.conventions(),
         "notes": corpus.caveats()
         + [f"{split} has no labels, so it has no scores." for split in ranked if split not in scores],
+    }
+
+
+def blind_baselines(train: Sequence[Query], tests: dict[str, list[Query]]) -> dict[str, Any]:
+    """What bias alone earns."""
+    return {
+        name: {
+            "window": window,
+            "splits": {split: metrics.summarise(score_window(window, queries)) for split, queries in tests.items()},
+        }
+        for name, window in blind_windows(train).items()
     }
 
 
@@ -122,18 +155,4 @@ def discount_ratios(
         }
         for other, plain in shifts
         if other in scores and plain in scores
-    }
-
-
-def write_predictions(run: run_folder.RunFolder, corpus: Corpus, results: Results) -> None:
-    for split, ranked in results.ranked.items():
-        files.write_json_lines(run.predictions(split), predictions.prediction_lines(corpus.splits[split], ranked))
-
-
-def keep_for_report(evaluator: Evaluator, params: Params, corpus: Corpus, results: Results) -> dict[str, Any]:
-    shown = [split for split in results.metrics["splits"] if split != "val"] or ["val"]
-    return {
-        "format_version": run_folder.FORMAT_VERSION,
-        "cells": evaluator.model.backbone.cells.tolist(),
-        "queries": {s: examples.extreme_queries(evaluator, params, corpus.splits[s], results.ranked[s]) for s in shown},
     }

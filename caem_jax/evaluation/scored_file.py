@@ -19,7 +19,7 @@ _TOO_GOOD = 98  # a mean IoU in percent, which people labelling the same moments
 
 @dataclasses.dataclass(frozen=True)
 class ScoredFile:
-    spans: Float[np.ndarray, "n k 3"]  # start and end in seconds, and score; NaN where there is none
+    spans: Float[np.ndarray, "queries ranks 3"]  # start and end in seconds, and score; NaN where there is none
     scores: metrics.PerQuery
     account: dict[str, Any]  # how the predictions were matched, and notes
 
@@ -37,13 +37,17 @@ def read_for(
 def score_predictions(
     annotations: Annotations, file: PredictionFile, path: files.PathLike, *, inclusive: bool = False, clip: bool = True
 ) -> ScoredFile:
-    queries, matching = annotations.queries, match(annotations, file.predictions, path, file.hints)
-    spans, unsorted = np.full((len(queries), metrics.AP_DEPTH, 3), np.nan), 0
+    queries = annotations.queries
+    matching = match(annotations, file.predictions, path, file.hints)
+    spans = np.full((len(queries), metrics.AP_DEPTH, 3), np.nan)
+    unsorted = 0
     for row, query in enumerate(queries):
-        if (prediction := matching.by_qid.get(query.qid)) and prediction.spans:
+        prediction = matching.by_qid.get(query.qid)
+        if prediction and prediction.spans:
             spans[row, : len(prediction.spans)] = prediction.spans[: metrics.AP_DEPTH]
             unsorted += any(earlier[2] < later[2] for earlier, later in itertools.pairwise(prediction.spans))
-    durations, answered = np.array([query.duration for query in queries]), ~np.isnan(spans[:, 0, 0])
+    durations = np.array([query.duration for query in queries])
+    answered = ~np.isnan(spans[:, 0, 0])
     if file.unit.relative:
         if np.isnan(durations).any():
             raise CaemError(
@@ -80,17 +84,22 @@ def score_predictions(
     }
     if answered.any() and (np.isnan(spans[..., 2]) == np.isnan(spans[..., 0])).all():
         precision, details = _mean_average_precision(annotations, spans, inclusive)
-        scores, account = scores | precision, account | details
+        scores = scores | precision
+        account = account | details
     return ScoredFile(spans, scores, account)
 
 
 def _doubts_about_unit(
-    unit: units.Unit, best: Float[np.ndarray, "m 3"], durations: Float[np.ndarray, " m"], annotations: Annotations
+    unit: units.Unit,
+    best: Float[np.ndarray, "answered 3"],
+    durations: Float[np.ndarray, " answered"],
+    annotations: Annotations,
 ) -> list[str]:
     if not len(best):
         return []
     true_ends = [query.windows[0][1] for query in annotations.queries]
-    ours, theirs = np.quantile(best[:, 1], 0.9), np.quantile(true_ends, 0.9)
+    ours = np.quantile(best[:, 1], 0.9)
+    theirs = np.quantile(true_ends, 0.9)
     if doubt := units.doubt_about(best[:, 1], durations):
         sign = f"{doubt.sign}. They may be in {doubt.likely}"
     elif not theirs / 10 <= ours <= theirs * 10 and len(best) > len(true_ends) / 2:
@@ -105,11 +114,12 @@ def _doubts_about_unit(
 
 
 def _mean_average_precision(
-    annotations: Annotations, spans: Float[np.ndarray, "n k 3"], inclusive: bool
+    annotations: Annotations, spans: Float[np.ndarray, "queries ranks 3"], inclusive: bool
 ) -> tuple[metrics.PerQuery, dict[str, Any]]:
     """Each query's AP, and its means by threshold and by length. As in QVHighlights' scorer, nothing is clipped."""
     truths = [annotations.unclipped.get(query.qid, query.windows) for query in annotations.queries]
-    precision, by_length = metrics.average_precision(spans, truths), {}
+    precision = metrics.average_precision(spans, truths)
+    by_length = {}
     for name, (shortest, longest) in metrics.LENGTHS.items():
         kept = {
             row: windows
@@ -117,7 +127,8 @@ def _mean_average_precision(
             if (windows := [(start, end) for start, end in all_windows if shortest < round(end - start, 9) <= longest])
         }
         if kept:
-            own, own_truths = spans[list(kept)], list(kept.values())
+            own = spans[list(kept)]
+            own_truths = list(kept.values())
             recalls = metrics.score_queries(
                 own[..., :2], own_truths, np.full(len(own), np.nan), inclusive=inclusive, clip=False
             )

@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 
 from caem_jax import files, metrics
-from caem_jax.columns import aligned
 from caem_jax.data.splits import split_named
-from caem_jax.errors import CaemError, some_of
-from caem_jax.evaluation import significance
+from caem_jax.errors import CaemError, aligned, some_of
 from caem_jax.evaluation.audit import Audit, describe_audit
 from caem_jax.evaluation.scored_file import ScoredFile, read_for, score_predictions
 from caem_jax.readers.annotations import Annotations, Query, read_annotations
@@ -28,7 +26,8 @@ def path_list(paths: Paths) -> list[files.Path]:
 def only_split(annotations: Annotations, split: str) -> Annotations:
     """The rows whose split column names `split`, in any spelling."""
     names = {query.split for query in annotations.queries}
-    if not (chosen := {name for name in names if (split_named(name) or name) == (split_named(split) or split)}):
+    chosen = {name for name in names if (split_named(name) or name) == (split_named(split) or split)}
+    if not chosen:
         held = f"its splits are {some_of(sorted(names))}" if any(names) else "it has no split column"
         raise CaemError(f"{annotations.path} has no split {split!r}: {held}. Check --split.")
     dropped = {row.query.qid: row for row in annotations.dropped}
@@ -57,14 +56,6 @@ def require_positions(annotations: Annotations) -> None:
         )
 
 
-def score_file(
-    annotations: Annotations, path: files.PathLike, *, inclusive: bool = False, clip: bool = True
-) -> tuple[metrics.PerQuery, dict[str, Any]]:
-    """Every query's scores, and an account of how the predictions were matched."""
-    scored = score_predictions(annotations, read_for(annotations, path), path, inclusive=inclusive, clip=clip)
-    return scored.scores, scored.account
-
-
 def score_report(
     annotations: Annotations | files.PathLike,
     paths: Paths,
@@ -84,7 +75,7 @@ def score_report(
     """Scores predictions against annotations, as `caem score --json` does.
 
     Args:
-        annotations: The file of one split, in any layout of docs/formats.md, or what `read_annotations` returned.
+        annotations: The file of one split, in any layout of docs/data.md, or what `read_annotations` returned.
         paths: One file of predictions, or two to compare. With `against`, they are the seeds of the first system.
         inclusive: Whether an IoU equal to the threshold is a hit.
         clip: Whether truth and predictions are clipped to the video, and unusable rows dropped.
@@ -105,8 +96,12 @@ def score_report(
 
     Raises:
         CaemError: If a file cannot be read, or its predictions cannot be matched with the queries.
+
+    Example:
+        print(caem_jax.score("test_ood.json", "mine.jsonl", train="train.json")["R@1,IoU=0.5"])
     """
-    first, second = path_list(paths), path_list(against)
+    first = path_list(paths)
+    second = path_list(against)
     if not first or (len(first) > 2 and not second):
         raise CaemError(
             f"score takes one file of predictions, or two to compare, not {len(first)}. "
@@ -122,7 +117,8 @@ def score_report(
 
     truth = annotations if isinstance(annotations, Annotations) else read(annotations, clip)
     truth = only_split(truth, split) if split else truth
-    videos, audit = [query.video for query in truth.queries], None
+    videos = [query.video for query in truth.queries]
+    audit = None
     if train is not None:
         require_positions(truth)
         audit = Audit(training_queries(read(train, True)), truth.queries, inclusive=inclusive, clip=clip)
@@ -149,26 +145,26 @@ def score_report(
         report["audit"] |= audit.context()
     for other in others:
         ours, theirs = ([seed.scores for seed in seeds] for seeds in systems)
-        outcomes = significance.compare(ours, theirs, videos)
+        outcomes = metrics.compare(ours, theirs, videos)
         p_values = {name: outcome.p_value for name, outcome in outcomes.items()}
         report |= {"second": other, "difference": _with_intervals(outcomes, len(videos)) | {"p_value": p_values}}
     return report
 
 
-def _with_intervals(outcomes: dict[str, significance.Outcome], count: int) -> dict[str, Any]:
+def _with_intervals(outcomes: dict[str, metrics.Outcome], count: int) -> dict[str, Any]:
     values = {name: outcome.value for name, outcome in outcomes.items()}
     return {"n": count} | values | {"interval": {name: outcome.interval for name, outcome in outcomes.items()}}
 
 
 def _system(seeds: list[ScoredFile], videos: list[str], audit: Audit | None) -> dict[str, Any]:
     scores = [seed.scores for seed in seeds]
-    result = _with_intervals(significance.compare(scores, (), videos), len(videos))
+    result = _with_intervals(metrics.compare(scores, (), videos), len(videos))
     if len(seeds) == 1:
         result |= seeds[0].account
     else:
         result |= {"seeds": [metrics.summarise(seed.scores) | seed.account for seed in seeds], "notes": []}
     if audit:
-        result["audit"] = audit.of(significance.over_seeds(scores), np.array([seed.spans[:, 0, :2] for seed in seeds]))
+        result["audit"] = audit.of(metrics.over_seeds(scores), np.array([seed.spans[:, 0, :2] for seed in seeds]))
     return result
 
 
@@ -179,7 +175,8 @@ def _caveats(annotations: Annotations) -> list[str]:
             f"No duration is known for {some_of(unknown, 3)}, so ends are not clipped and dR is left out. "
             "Give --durations, or name their column with duration=NAME in --fields."
         )
-    if len(splits := sorted({query.split for query in annotations.queries})) > 1:
+    splits = sorted({query.split for query in annotations.queries})
+    if len(splits) > 1:
         notes.append(f"The splits {some_of(splits)} are scored together. Choose one with --split.")
     return notes
 
@@ -194,7 +191,7 @@ def _score_rows(columns: dict[str, dict[str, Any]]) -> list[list[str]]:
         )
         rows.append([metric, *itertools.chain.from_iterable(cells)])
         if p_values:
-            rows[-1].append(significance.p_text(p_values[metric]))
+            rows[-1].append(metrics.p_text(p_values[metric]))
     return rows
 
 

@@ -1,22 +1,23 @@
 """Zero-shot on whole splits: as an evaluation of its own, and as a baseline beside a trained model."""
 
 import collections
+import dataclasses
 import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from caem_jax import metrics
-from caem_jax.config import loading, parts
+from caem_jax.config.settings import Settings
 from caem_jax.data.corpus import Corpus
-from caem_jax.data.vocabulary import Vocabulary
-from caem_jax.data.whole_sentences import WholeSentences
-from caem_jax.data.words import TextSettings, load_text
+from caem_jax.data.text import load_sentences
+from caem_jax.data.vocabulary import QueryVectors, WholeSentences
+from caem_jax.encoders.loading import text_tower
+from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.errors import CaemError
 from caem_jax.evaluation.evaluator import Ranked, score_ranked
-from caem_jax.inference.ranking import TOP_K, Ranking
+from caem_jax.inference.ranking import TOP_K
 from caem_jax.inference.zero_shot import pooled_steps, ranked_spans
 from caem_jax.models import evidence
 from caem_jax.readers.annotations import Query
@@ -27,53 +28,45 @@ logger = logging.getLogger(__name__)
 CHECKED_QUERIES = 500
 
 
-def is_aligned(config: ConfigDict) -> bool:
-    return config["model.backbone"] == "curves" and config["model.aligned"]
-
-
-def directions_of(corpus: Corpus) -> WholeSentences:
+def directions_of(settings: Settings, corpus: Corpus) -> WholeSentences:
     """The corpus's sentences in the space of its features."""
-    config = loading.with_overrides(corpus.config, {"data.text_unit": "direction"})
-    vocabulary, _ = load_text(config, corpus.usable_queries(), corpus.features, corpus.scan.width)
-    assert isinstance(vocabulary, WholeSentences)
-    return vocabulary
+    text = dataclasses.replace(settings.text, unit="direction")
+    return load_sentences(text, corpus.usable_queries(), (corpus.features, corpus.scan.width))[0]
 
 
-def rank_zero_shot(corpus: Corpus, directions: WholeSentences, queries: Sequence[Query]) -> Ranked:
-    prior, nms = evidence.LengthPrior.of(corpus.config), Ranking.of(corpus.config).nms
+def rank_zero_shot(settings: Settings, corpus: Corpus, directions: WholeSentences, queries: Sequence[Query]) -> Ranked:
+    prior = settings.length_prior
     vectors = directions.sentence_vectors([query.sentence for query in queries])
-    ranked, by_video = np.empty((len(queries), TOP_K, 3)), collections.defaultdict(list)
+    ranked = np.empty((len(queries), TOP_K, 3))
+    by_video = collections.defaultdict(list)
     for row, query in enumerate(queries):
         by_video[query.video, query.duration].append(row)
     for (video, duration), rows in by_video.items():
         tokens = pooled_steps(corpus.features.read(video), duration, prior)
         for row in rows:
-            ranked[row] = ranked_spans(tokens, vectors[row], duration, prior, TOP_K, nms)
+            ranked[row] = ranked_spans(tokens, vectors[row], duration, prior, TOP_K, settings.ranking.nms)
     return ranked
 
 
-def zero_shot_baseline(corpus: Corpus, vocabulary: Vocabulary, splits: Sequence[str]) -> dict[str, Any]:
+def zero_shot_baseline(settings: Settings, corpus: Corpus, text: QueryVectors, splits: Sequence[str]) -> dict[str, Any]:
     """Its scores by split, or nothing where the model's text encoder does not share the features' space."""
-    if is_aligned(corpus.config) and isinstance(vocabulary, WholeSentences):
-        directions = vocabulary
-    elif _shares_a_space(corpus):
-        directions = directions_of(corpus)
+    if settings.model.is_aligned and isinstance(text, WholeSentences):
+        directions = text
+    elif _shares_a_space(settings, corpus):
+        directions = directions_of(settings, corpus)
     else:
         return {}
     chosen = {split: corpus.splits[split] for split in splits}
     return {
-        split: metrics.summarise(score_ranked(rank_zero_shot(corpus, directions, queries), queries))
+        split: metrics.summarise(score_ranked(rank_zero_shot(settings, corpus, directions, queries), queries))
         for split, queries in chosen.items()
     }
 
 
-def _shares_a_space(corpus: Corpus) -> bool:
-    name = TextSettings.of(corpus.config).encoder
-    if not name or parts.is_import_path(name):
+def _shares_a_space(settings: Settings, corpus: Corpus) -> bool:
+    name = settings.text.encoder.name
+    if not name or settings.text.encoder.is_own:
         return False
-    from caem_jax.encoders.loading import text_tower
-    from caem_jax.encoders.pretrained import Pretrained
-
     try:
         pretrained = Pretrained(name)
     except CaemError:  # A model that knows all the words needs no encoder to be scored.
@@ -83,22 +76,22 @@ def _shares_a_space(corpus: Corpus) -> bool:
     return pretrained.family != "bert" and text_tower(pretrained).width == corpus.scan.width
 
 
-def warn_of_different_spaces(corpus: Corpus, vocabulary: Vocabulary) -> None:
+def warn_of_different_spaces(settings: Settings, corpus: Corpus, directions: WholeSentences) -> None:
     """Where the spaces are the same, a sentence is closer to the rows of its moment than to its video's others."""
     train = [query for query in corpus.splits.get("train", ()) if query.windows]
-    if len(train) < 2 or not isinstance(vocabulary, WholeSentences):
+    if len(train) < 2:
         return
-    queries, leads = train[:: -(-len(train) // CHECKED_QUERIES)], []
-    for query, vector in zip(queries, vocabulary.sentence_vectors([q.sentence for q in queries]), strict=True):
+    queries = train[:: -(-len(train) // CHECKED_QUERIES)]
+    leads = []
+    for query, vector in zip(queries, directions.sentence_vectors([q.sentence for q in queries]), strict=True):
         similarity = evidence.standardised(unit_rows(corpus.features.read(query.video)) @ vector)
         inside = np.diff(np.linspace(0, query.duration, len(similarity) + 1).clip(*query.windows[0]))
         leads.append(similarity @ inside / max(inside.sum(), 1e-9))
     if np.mean(leads) <= 2 * np.std(leads, ddof=1) / len(leads) ** 0.5:
-        settings = TextSettings.of(corpus.config)
         logger.warning(
             "On %d training labels, the similarity of %s and %s finds moments no better than chance. Unless those are "
             "too few to tell, their spaces differ. Give the text encoder of the model that made the features.",
             len(leads),
-            settings.features or settings.encoder,
+            settings.text.features or settings.text.encoder.name,
             corpus.features.name,
         )

@@ -10,43 +10,22 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jaxtyping import Float
-from ml_collections import ConfigDict
 
 from caem_jax import files
 from caem_jax.batch import AnyVideo, Text, Video
-from caem_jax.config import loading, parts, schema
-from caem_jax.config.flat import flatten
-from caem_jax.config.keys import Settings, key
-from caem_jax.data.corpus import CorpusSettings
-from caem_jax.data.sums import running_sums
+from caem_jax.data import pooling
+from caem_jax.data.pooling import running_sums
 from caem_jax.data.vocabulary import Sentences, padded_length
-from caem_jax.data.words import TextSettings, saved_vocabulary
-from caem_jax.encoders.directions import warn_of_cut
+from caem_jax.encoders.protocols import warn_of_cut
 from caem_jax.errors import CaemError, quoted, some_of
-from caem_jax.inference.ranking import Ranking
-from caem_jax.inference.requests import require_queries, require_seconds
-from caem_jax.inputs import pooling
-from caem_jax.models.analysis import analyse_batch, attention_weights
-from caem_jax.models.build import ModelSettings
-from caem_jax.models.saved import restore_model
-from caem_jax.readers.features import as_rows
+from caem_jax.inference.ranking import require_queries, require_seconds, top_seconds
+from caem_jax.models.counterfactual import analyse_batch, attention_weights
+from caem_jax.readers.stores import as_rows
 from caem_jax.spans import suppress
-from caem_jax.storage.model_folder import SavedModel, load_model
+from caem_jax.storage.model_folder import SavedModel, load_model, restore_model
 
 BATCH = 16
 LONG_VIDEO = 3
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class VideoEncoderSettings(Settings):
-    encoder: str = key(
-        "data.video_encoder",
-        "",
-        "Where the folder of the encoder that extracted the features lies now, if it has moved.",
-        is_path=True,
-        on_resume="any",
-        at_inference=True,
-    )
 
 
 class Moment(NamedTuple):
@@ -74,7 +53,7 @@ class EncodedVideo:
     """
 
     duration: float
-    windows: Float[np.ndarray, "w 2"]
+    windows: Float[np.ndarray, "windows 2"]
     inputs: Video
 
 
@@ -83,15 +62,18 @@ class Grounder:
 
     Args:
         saved: A model that is already loaded.
+
+    Example:
+        grounder = caem_jax.Grounder.load("runs/demo")
+        best = grounder.ground(features, "a person opens the door", duration=31.2)[0]
     """
 
     def __init__(self, saved: SavedModel) -> None:
-        self.saved, self.config = saved, saved.config
-        self._ranking, self._max_words = Ranking.of(saved.config), TextSettings.of(saved.config).max_words
-        self._center = CorpusSettings.of(saved.config).center
+        self.saved = saved
+        self._ranking = saved.settings.ranking
         self._model, params = restore_model(saved)
         self._variables = {"params": jax.device_put(params)}
-        self._vocabulary = saved_vocabulary(saved)
+        self._text = saved.text()
         self._propose = jax.jit(functools.partial(self._model.apply, method="propose"))
 
     @classmethod
@@ -107,11 +89,11 @@ class Grounder:
                 {"model.backbone": MyBackbone}.
         """
         changes = dict(overrides or {}) | ({} if caf_weight is None else {"caf.weight": caf_weight})
-        return cls(with_inference_overrides(load_model(folder), changes))
+        return cls(load_model(folder).changed(changes))
 
     def encode(
         self,
-        features: Float[np.ndarray, "n d"],
+        features: Float[np.ndarray, "rows width"],
         duration: float,
         *,
         window: float | None = None,
@@ -126,7 +108,7 @@ class Grounder:
             source: What to call the features in a message.
         """
         rows = as_rows(features, source)
-        require_width(self.saved, rows.shape[1], source)
+        self.saved.require_width(rows.shape[1], source)
         duration = require_seconds(duration, "duration")
         if window is not None and require_seconds(window, "window") < duration:
             if window < 2 * duration / len(rows):
@@ -139,7 +121,8 @@ class Grounder:
                 np.linspace(0, len(rows) - size, math.ceil((len(rows) - size) / (size / 2)) + 1).round().astype(int)
             )
         else:
-            size, firsts = len(rows), np.zeros(1, int)
+            size = len(rows)
+            firsts = np.zeros(1, int)
             longest = self.saved.features.get("longest_video")
             if window is None and longest and duration > LONG_VIDEO * longest:
                 warnings.warn(
@@ -147,7 +130,7 @@ class Grounder:
                     f"Short events may be missed; search it in parts with --window={longest:.0f} (window= in Python).",
                     stacklevel=2,
                 )
-        sums = (running_sums(rows[first : first + size], self._center) for first in firsts)
+        sums = (running_sums(rows[first : first + size], self.saved.settings.data.center) for first in firsts)
         tokens, lengths = zip(*(pooling.pool(part, self._model.backbone.sampling) for part in sums), strict=True)
         windows = np.column_stack([firsts, firsts + size]) / len(rows) * duration
         return EncodedVideo(duration, windows, Video(np.stack(tokens), np.array(lengths, np.int32)))
@@ -170,12 +153,12 @@ class Grounder:
     def _extractor(self) -> Any:
         from caem_jax.encoders.extractor import Extractor
 
-        moved_to = VideoEncoderSettings.of(self.config).encoder
+        moved_to = self.saved.settings.data.video_encoder
         return Extractor.from_description(self.saved.features["extractor"], moved_to or None)
 
     def ground(
         self,
-        features: Float[np.ndarray, "n d"] | EncodedVideo,
+        features: Float[np.ndarray, "rows width"] | EncodedVideo,
         query: str,
         duration: float | None = None,
         top_k: int = 5,
@@ -195,7 +178,7 @@ class Grounder:
 
     def ground_many(
         self,
-        features: Float[np.ndarray, "n d"] | EncodedVideo,
+        features: Float[np.ndarray, "rows width"] | EncodedVideo,
         queries: Sequence[str],
         duration: float | None = None,
         top_k: int = 5,
@@ -207,15 +190,17 @@ class Grounder:
         video = self._encoded(features, duration, window)
         if not len(queries):
             return []
-        sentences, count = self._sentences(queries), len(video.windows)
+        sentences = self._sentences(queries)
+        count = len(video.windows)
         # Only two batch sizes and a few query lengths are ever compiled.
-        total, found = len(queries) * count, []
+        total = len(queries) * count
+        found = []
         size = 1 if total == 1 else BATCH
         for first in range(0, total, size):
             query, part = np.divmod(np.minimum(np.arange(first, first + size), total - 1), count)
             branches = jax.device_get(self._propose(self._variables, *self._inputs(video, part, sentences, query)))
             start, end = video.windows[part].T
-            top = self._ranking.in_seconds(branches, end - start, top_k)
+            top = top_seconds(self._ranking, branches, end - start, top_k)
             top[..., :2] = np.minimum(top[..., :2] + start[:, None, None], video.duration)
             found.append(top)
         merged = np.concatenate(found)[:total].reshape(len(queries), -1, 3)
@@ -224,9 +209,9 @@ class Grounder:
         return [[Moment(*moment) for moment in top[~np.isnan(top[:, 0])].tolist()] for top in merged]
 
     def analyse(
-        self, features: Float[np.ndarray, "n d"] | EncodedVideo, query: str, duration: float | None = None
+        self, features: Float[np.ndarray, "rows width"] | EncodedVideo, query: str, duration: float | None = None
     ) -> dict[str, Any]:
-        """Score maps, offsets, embeddings and attention weights for one query; see docs/exports.md."""
+        """Score maps, offsets, embeddings and attention weights for one query; see docs/files.md."""
         video = self._encoded(features, duration, None)
         if len(video.windows) > 1:
             raise CaemError("Analysis is of one whole video. Encode it without a window.")
@@ -237,7 +222,8 @@ class Grounder:
 
     @functools.cached_property
     def _analyse(self) -> Any:
-        model, caf = self._model, self._ranking
+        model = self._model
+        caf = self._ranking
         return jax.jit(
             lambda *given: (
                 analyse_batch(model, caf.weight, caf.offsets, *given),
@@ -255,52 +241,19 @@ class Grounder:
     def _inputs(
         self, video: EncodedVideo, part: np.ndarray, sentences: Sentences, query: np.ndarray
     ) -> tuple[AnyVideo, Text]:
-        size = int(padded_length(sentences.lengths[query].max(), self._max_words))
+        size = int(padded_length(sentences.lengths[query].max(), self._text.max_words))
         seconds = np.diff(video.windows[part])[:, 0].astype(np.float32)
         chosen = self._model.backbone.sampling.video(video.inputs.tokens[part], video.inputs.length[part], seconds)
         return chosen, sentences.text(query, size)
 
     def _sentences(self, queries: Sequence[str]) -> Sentences:
-        limit = self._max_words
+        limit = self._text.max_words
         for query in queries:
-            if not isinstance(query, str) or not (words := self._vocabulary.tokenise(query)):
+            if not isinstance(query, str) or not (words := self._text.tokenise(query)):
                 raise CaemError(f"The query {quoted(query)} has no words. Describe the moment in a sentence.")
             if len(words) > limit:
                 warnings.warn(f"A query of {len(words)} words was cut to its first {limit}.", stacklevel=3)
-            if unknown := self._vocabulary.unknown(words[:limit]):
+            if unknown := self._text.unknown(words[:limit]):
                 warnings.warn(f"These words have no vector, and count as blank: {some_of(unknown, 10)}.", stacklevel=3)
-        warn_of_cut(self._vocabulary, queries)
-        return Sentences(queries, self._vocabulary, limit)
-
-
-def with_inference_overrides(saved: SavedModel, overrides: Mapping[str, Any]) -> SavedModel:
-    """Applies the overrides that need no retraining, and refuses the others. They may supply a user's classes."""
-    config = loading.with_overrides(saved.config, overrides)
-    old, new = flatten(saved.config.to_dict()), flatten(config.to_dict())
-    changed = [own for own in schema.differences(old, new) if own.name in overrides]
-    for own in changed:
-        if not own.at_inference or (own.name.startswith("data.text_") and not _may_move(saved, config)):
-            raise CaemError(
-                f"{own.name} is fixed by training ({old.get(own.name)!r}). "
-                "Data paths, caf.weight and eval.nms can be changed."
-            )
-    if Ranking.of(config).weight != Ranking.of(saved.config).weight and ModelSettings.of(config).branches == 1:
-        warnings.warn("This model has one branch, so caf.weight changes nothing.", stacklevel=2)
-    # Stored scores hold only for the config that earned them.
-    return dataclasses.replace(saved, config=config, scores=saved.scores if not changed else {})
-
-
-def _may_move(saved: SavedModel, config: ConfigDict) -> bool:
-    """A pretrained encoder is known by its revision and not by its place, and stored text features stand in for it."""
-    old, new = TextSettings.of(saved.config), TextSettings.of(config)
-    if parts.is_import_path(old.encoder) or parts.is_import_path(new.encoder):
-        return parts.class_name(old.encoder) == parts.class_name(new.encoder)
-    return saved.text_encoder is not None and old.reads_sentences == new.reads_sentences
-
-
-def require_width(saved: SavedModel, width: int, source: str) -> None:
-    if width != saved.sizes.feature_width:
-        raise CaemError(
-            f"{source}: {width} wide, but the model needs {saved.sizes.feature_width}. "
-            f"Give rows of the kind that it was trained on ({saved.features['name']})."
-        )
+        warn_of_cut(self._text.too_long, queries)
+        return self._text.sentences(queries)

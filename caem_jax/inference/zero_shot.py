@@ -10,24 +10,25 @@ from jaxtyping import Float
 
 from caem_jax import files
 from caem_jax.batch import Sampling, Video
-from caem_jax.data.sums import running_sums
-from caem_jax.encoders.directions import Directions, require_same_width, warn_of_cut
-from caem_jax.encoders.protocols import SentenceEncoder
+from caem_jax.config.settings import RankingSettings
+from caem_jax.data import pooling
+from caem_jax.data.pooling import running_sums
+from caem_jax.encoders.protocols import Directions, SentenceEncoder, require_same_width, warn_of_cut
 from caem_jax.errors import CaemError, quoted
 from caem_jax.inference.grounder import EncodedVideo, Moment
-from caem_jax.inference.ranking import Ranking
-from caem_jax.inference.requests import require_queries, require_seconds
-from caem_jax.inputs import pooling
+from caem_jax.inference.ranking import require_queries, require_seconds
 from caem_jax.models import evidence
 from caem_jax.models.evidence import USUAL_STEPS, LengthPrior
-from caem_jax.readers.features import as_rows
+from caem_jax.readers.stores import as_rows
 from caem_jax.spans import rank_moments, span_iou
 
 STEPS_PER_MOMENT = 4
 MOST_STEPS = 200_000
 
 
-def pooled_steps(rows: Float[np.ndarray, "n d"], duration: float, prior: LengthPrior) -> Float[np.ndarray, "t d"]:
+def pooled_steps(
+    rows: Float[np.ndarray, "rows width"], duration: float, prior: LengthPrior
+) -> Float[np.ndarray, "tokens width"]:
     """Equal parts of the video, less their mean. A long video has more, so that a typical moment covers several."""
     steps = max(USUAL_STEPS, min(math.ceil(STEPS_PER_MOMENT * duration / prior.moment_seconds), len(rows)))
     if steps > MOST_STEPS:
@@ -45,13 +46,13 @@ def _agreements() -> Float[np.ndarray, "shifts lengths lengths"]:
 
 
 def ranked_spans(
-    tokens: Float[np.ndarray, "t d"],
-    direction: Float[np.ndarray, " d"],
+    tokens: Float[np.ndarray, "tokens width"],
+    direction: Float[np.ndarray, " width"],
     duration: float,
     prior: LengthPrior,
     top_k: int,
-    nms: float = Ranking.nms,
-) -> Float[np.ndarray, "k 3"]:
+    nms: float = RankingSettings.nms,
+) -> Float[np.ndarray, "ranks 3"]:
     """The best moments in seconds, with their scores. `tokens` are those of `pooled_steps`."""
     steps = len(tokens)
     curve = evidence.standardised(tokens @ direction) + evidence.CHANGE_SHARE * evidence.change_curve(tokens)
@@ -78,6 +79,10 @@ class ZeroShot:
         moment_seconds: How long a typical moment lasts. Moments up to eight times as long can be found.
         moment_spread: The standard deviation of the logarithm of a moment's length.
         revision: The hub commit or the folder's checksum that the encoder must have.
+
+    Example:
+        zero_shot = caem_jax.ZeroShot("google/siglip2-base-patch16-224")
+        best = zero_shot.ground(zero_shot.encode_file("clip.mp4"), "a car turns left")[0]
     """
 
     def __init__(
@@ -108,7 +113,8 @@ class ZeroShot:
             duration: The video's length in seconds.
             source: What to call the features in a message.
         """
-        rows, duration = as_rows(features, source), require_seconds(duration, "duration")
+        rows = as_rows(features, source)
+        duration = require_seconds(duration, "duration")
         require_same_width(self._name, self._directions.width, source, rows.shape[1])
         tokens = pooled_steps(rows, duration, self._prior)
         return EncodedVideo(duration, np.array([[0, duration]]), Video(tokens[None], np.array([len(tokens)])))
@@ -146,7 +152,7 @@ class ZeroShot:
                 raise CaemError(f"The query {quoted(query)} has no words. Describe the moment in a sentence.")
         is_encoded = isinstance(features, EncodedVideo)
         video = features if is_encoded else self.encode(features, require_seconds(duration, "duration"))
-        warn_of_cut(self._directions, queries)
+        warn_of_cut(self._directions.too_long, queries)
         tops = (
             ranked_spans(video.inputs.tokens[0], direction, video.duration, self._prior, top_k)
             for direction in (self._directions.encode(queries).sentence if len(queries) else ())

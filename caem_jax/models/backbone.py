@@ -10,20 +10,20 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from caem_jax.batch import Labels, Sampling
-from caem_jax.config.keys import key
 from caem_jax.errors import CaemError
+from caem_jax.keys import key
 
 
 class Proposals(NamedTuple):
     """A backbone's c candidate moments for each of b queries.
 
     Attributes:
-        spans: [b, c, 2], start and end as fractions of the video. They need not be clipped.
-        scores: [b, c], from 0 to 1.
+        spans: [batch, cells, 2], start and end as fractions of the video. They need not be clipped.
+        scores: [batch, cells], from 0 to 1.
     """
 
-    spans: Float[Any, "*b c 2"]
-    scores: Float[Any, "*b c"]
+    spans: Float[Any, "*batch cells 2"]
+    scores: Float[Any, "*batch cells"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class Backbone(abc.ABC):
 
     A subclass is a frozen dataclass. It defines `sampling`, `cells`, `encoder`, `head`, `losses` and `propose`, and has
     a field `NAME_weight` for each term of `losses`. Its other fields with defaults are its options. `outputs` below is
-    whatever the head returns for one branch, which must have the embeddings `query` and `event`, each [b, e].
+    whatever the head returns for one branch, which must have `query` and `event`, each [batch, embedding].
 
     Attributes:
         hidden: The value of `model.hidden`.
@@ -66,7 +66,7 @@ class Backbone(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def cells(self) -> Int[np.ndarray, "c 2"]:
+    def cells(self) -> Int[np.ndarray, "cells 2"]:
         """The row and column of each proposal when scores are drawn as a map."""
 
     @abc.abstractmethod
@@ -78,7 +78,7 @@ class Backbone(abc.ABC):
         """Maps (encoding, moment) to outputs, whose `event` embeds that moment. The branches share it."""
 
     @abc.abstractmethod
-    def losses(self, outputs: Any, labels: Labels) -> dict[str, Float[Array, "*b"]]:
+    def losses(self, outputs: Any, labels: Labels) -> dict[str, Float[Array, "*batch"]]:
         """Unweighted terms by name, each with one value for each example, or one for the batch."""
 
     @abc.abstractmethod
@@ -93,7 +93,7 @@ class Backbone(abc.ABC):
         names = (field.name for field in dataclasses.fields(self) if field.name.endswith("_weight"))
         return {name.removesuffix("_weight"): getattr(self, name) for name in names}
 
-    def anchors(self, outputs: Any) -> Float[Any, "*b c 2"]:
+    def anchors(self, outputs: Any) -> Float[Any, "*batch cells 2"]:
         """The proposals' spans before offsets."""
         return self.propose(outputs).spans
 

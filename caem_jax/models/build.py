@@ -1,24 +1,25 @@
-"""From a config to a model and its initial weights."""
+"""From settings to a model, its objective and its initial weights."""
 
 import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
-from ml_collections import ConfigDict
+from jax import Array
+from jaxtyping import Float, PRNGKeyArray
 
-from caem_jax.batch import CHARACTERS_PER_WORD, AnyVideo, Text
-from caem_jax.config import parts
-from caem_jax.config.keys import Settings, fill, key, same_as
+from caem_jax.batch import CHARACTERS_PER_WORD, AnyVideo, Batch, Sizes, Text
+from caem_jax.errors import CaemError
+from caem_jax.keys import Part, key, same_as
 from caem_jax.models.backbone import Backbone
 from caem_jax.models.counterfactual import Counterfactual
 from caem_jax.models.curves import Curves
+from caem_jax.models.losses import REPORTED, Consistency, Loss
 from caem_jax.models.matcher import Matcher
 from caem_jax.models.release import Release
 from caem_jax.models.tan2d import Tan2d
 from caem_jax.models.vslnet import VslNet
-from caem_jax.storage.model_folder import Sizes
 
 BACKBONES: dict[str, type[Backbone]] = {
     "matcher": Matcher,
@@ -32,8 +33,8 @@ Params = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelSettings(Settings):
-    backbone: str = key(
+class ModelSettings:
+    backbone: Part[Backbone] = key(
         "model.backbone", "matcher", "The network, which a variant usually sets.", base=Backbone, built_in=BACKBONES
     )
     has_two_branches: bool = key("caf.enabled", True, "Whether there are two branches, as in CAF, or one.")
@@ -44,33 +45,52 @@ class ModelSettings(Settings):
         choices=("float32", "bfloat16"),
         at_inference=True,
     )
-    precision: str = same_as("model.precision")
-    temperature: float = same_as("loss.temperature")
     word_classes: int = same_as("model.word_classes")
+    consistency: Consistency
+    extra_losses: tuple[Part[Loss], ...] = key(
+        "loss.extra", "", "Import paths of your own losses, joined by commas.", base=Loss, many=True
+    )
 
     @property
     def branches(self) -> int:
         return 2 if self.has_two_branches else 1
 
-    @classmethod
-    def check(cls, config: ConfigDict) -> None:
-        if (name := cls.of(config).backbone) in BACKBONES or parts.loaded(name):
-            _backbone(config).check()
+    @property
+    def is_aligned(self) -> bool:
+        """Whether sentences must lie in the space of the features."""
+        return self.backbone.name == "curves" and self.backbone.values["aligned"]
 
 
-def _backbone(config: ConfigDict, **given: Any) -> Backbone:
-    name = ModelSettings.of(config).backbone
-    if name not in BACKBONES:
-        return fill(parts.named("model.backbone", name), config, **given)
-    # A class that a program has put into BACKBONES may name its fields after the keys, and declare nothing.
-    return fill(BACKBONES[name], config, **config.loss.to_dict() | config.model.to_dict() | given)
-
-
-def build_model(config: ConfigDict, sizes: Sizes, platform: str | None = None) -> Counterfactual:
+def build_model(settings: ModelSettings, sizes: Sizes, platform: str | None = None) -> Counterfactual:
     """`platform` is where the model will run fastest, by default JAX's own. It runs on any."""
-    settings, on_cpu = ModelSettings.of(config), (platform or jax.default_backend()) == "cpu"
-    backbone = _backbone(config, word_classes=sizes.word_classes, on_cpu=on_cpu)
-    return Counterfactual(backbone, settings.branches, settings.temperature, settings.dtype)
+    on_cpu = (platform or jax.default_backend()) == "cpu"
+    backbone = settings.backbone.make(word_classes=sizes.word_classes, on_cpu=on_cpu)
+    return Counterfactual(backbone, settings.branches, settings.dtype)
+
+
+class Objective:
+    """The backbone's terms and the further ones, with their weights."""
+
+    def __init__(self, settings: ModelSettings, model: Counterfactual) -> None:
+        self._model = model
+        self.further = [settings.consistency, *(part.make() for part in settings.extra_losses)]
+        self.weights = model.backbone.loss_weights
+        for term in self.further:
+            if term.name in (*self.weights, *REPORTED):
+                raise CaemError(
+                    f"There is already a term named {term.name}. Rename {type(term).__name__}, or give it once."
+                )
+            self.weights[term.name] = term.weight
+
+    def __call__(
+        self, params: Params, batch: Batch, dropout_key: PRNGKeyArray
+    ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
+        """The weighted sum, and the terms in it. A term of weight 0 is left out, so jit never computes it."""
+        terms: Any = self._model.apply(
+            {"params": params}, batch, self.further, rngs={"dropout": dropout_key}, method="loss_terms"
+        )
+        used = {name: term.sum() for name, term in terms.items() if self.weights[name]}
+        return sum((self.weights[name] * term for name, term in used.items()), jnp.zeros(())), used
 
 
 def blank_inputs(model: Counterfactual, sizes: Sizes, batch: int = 1, words: int = 1) -> tuple[AnyVideo, Text]:

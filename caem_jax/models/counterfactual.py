@@ -1,19 +1,22 @@
-"""CAF: unshared encoders, a shared head, the consistency loss and the fusion, for any backbone."""
+"""CAF for any backbone: unshared encoders, a shared head, the fusion, and their inner values for analysis."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax import traverse_util
 from jax import Array
 from jaxtyping import Float
-from ml_collections import ConfigDict
 
 from caem_jax.batch import AnyVideo, Batch, Labels, Text
+from caem_jax.devices import products_at
+from caem_jax.models import losses
 from caem_jax.models.backbone import Backbone, Proposals
-from caem_jax.models.terms import Consistency, Forward, Loss
-from caem_jax.precision import products_at
+from caem_jax.models.losses import Forward, Loss
+
+BRANCH_NAMES = ("factual", "counterfactual")
 
 
 def _cast(tree: Any, dtype: Any) -> Any:
@@ -25,11 +28,10 @@ class Counterfactual(nn.Module):
 
     backbone: Backbone
     branches: int = 2
-    temperature: float = 0.1
     dtype: str = "float32"
 
     @nn.compact
-    def __call__(self, video: AnyVideo, text: Text, moment: Float[Array, "branch b 2"] | None = None) -> Any:
+    def __call__(self, video: AnyVideo, text: Text, moment: Float[Array, "branch batch 2"] | None = None) -> Any:
         """The head's float32 outputs, with a leading axis of branches.
 
         `video` has one view a branch, or no view axis, and then every branch sees the same.
@@ -48,7 +50,8 @@ class Counterfactual(nn.Module):
 
     @nn.nowrap
     def _encode(self, video: AnyVideo, text: Text) -> Any:
-        encoder, has_views = self.backbone.encoder("encoders"), video.tokens.ndim == 4
+        encoder = self.backbone.encoder("encoders")
+        has_views = video.tokens.ndim == 4
         unshared: dict[str, Any] = {
             "variable_axes": {"params": 0, "intermediates": 0},
             "split_rngs": {"params": True, "dropout": True},
@@ -74,9 +77,10 @@ class Counterfactual(nn.Module):
         )
         return in_turn(encoder, None, video)[1]
 
-    def loss_terms(self, batch: Batch, further: Sequence[Loss] | None = None) -> dict[str, Float[Array, "..."]]:
-        """Unweighted terms: the backbone's, with one value a branch, and the `further` ones, by default L_CCL."""
-        outputs, labels = self(batch.video, batch.text, batch.labels.moment), batch.labels
+    def loss_terms(self, batch: Batch, further: Sequence[Loss]) -> dict[str, Float[Array, "..."]]:
+        """Unweighted terms: the backbone's, with one value a branch, and the `further` ones."""
+        outputs = self(batch.video, batch.text, batch.labels.moment)
+        labels = batch.labels
 
         def of_branch(outputs: Any, labels: Labels) -> dict[str, Array]:
             terms = self.backbone.losses(outputs, labels)
@@ -85,7 +89,7 @@ class Counterfactual(nn.Module):
         by_view = Labels(0, 0, None, None, None)
         terms = jax.vmap(of_branch, in_axes=(0, by_view))(outputs, labels)
         forward = Forward(outputs, jax.vmap(self.backbone.propose)(outputs), labels)
-        for loss in [Consistency(temperature=self.temperature)] if further is None else further:
+        for loss in further:
             if self.branches >= loss.least_branches:
                 term = loss(forward)
                 terms[loss.name] = jnp.mean(term * labels.weight, axis=1) if term.ndim else term
@@ -94,14 +98,6 @@ class Counterfactual(nn.Module):
     def propose(self, video: AnyVideo, text: Text) -> Proposals:
         """Each branch's proposals for the real video."""
         return jax.vmap(self.backbone.propose)(self(video, text))
-
-
-def total_loss(
-    terms: Mapping[str, Float[Array, "..."]], weights: Mapping[str, float] | ConfigDict
-) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
-    """The weighted sum, and the terms in it. A term of weight 0 is left out, so jit never computes it."""
-    used = {name: term.sum() for name, term in terms.items() if weights[name]}
-    return sum((weights[name] * term for name, term in used.items()), jnp.zeros(())), used
 
 
 def fuse(branches: Proposals, weight: float | Float[Array, ""], offsets: str = "average") -> Proposals:
@@ -114,3 +110,46 @@ def fuse(branches: Proposals, weight: float | Float[Array, ""], offsets: str = "
         spans[0] if offsets == "factual" else spans[0] + share * (spans[1] - spans[0]),
         scores[0] + share * (scores[1] - scores[0]),
     )
+
+
+def analyse_batch(
+    model: Counterfactual, weight: float, offsets: str, variables: Any, video: AnyVideo, text: Text
+) -> dict[str, Array]:
+    """Arrays with a leading batch axis. Maps are NaN off the candidates, and times are fractions."""
+    backbone = model.backbone
+    outputs = model.apply(variables, video, text)
+    branches = jax.vmap(backbone.propose)(outputs)
+    fused = fuse(branches, weight, offsets)
+    anchors = jnp.asarray(jax.vmap(backbone.anchors)(outputs))[0]
+    rows, columns = backbone.cells.T
+
+    def as_map(values: Any) -> Array:
+        side = backbone.cells.max() + 1
+        return jnp.full((len(values), side, side, *values.shape[2:]), jnp.nan).at[:, rows, columns].set(values)
+
+    best = jnp.argmax(jnp.where(fused.spans[..., 1] > fused.spans[..., 0], fused.scores, -1), axis=1)
+    chosen = anchors[jnp.arange(len(best)), best]
+    focused = model.apply(variables, video, text, jnp.broadcast_to(chosen, (model.branches, *chosen.shape)))
+    arrays = {
+        "anchors": as_map(anchors),
+        "fused_scores": as_map(fused.scores),
+        "fused_offsets": as_map(fused.spans - anchors),
+    }
+    for branch, name in enumerate(BRANCH_NAMES[: model.branches]):
+        arrays[f"{name}_scores"] = as_map(branches.scores[branch])
+        arrays[f"{name}_offsets"] = as_map(branches.spans[branch] - anchors)
+        arrays[f"{name}_event"] = losses.unit_length(focused.event[branch])  # type: ignore[union-attr]
+        arrays[f"{name}_query"] = losses.unit_length(outputs.query[branch])  # type: ignore[union-attr]
+    return arrays
+
+
+def attention_weights(model: Counterfactual, variables: Any, video: AnyVideo, text: Text) -> dict[str, Array]:
+    """For a batch of one: [branch, (layer,) head, query, key] by module path, with /N for a repeated call."""
+    _, state = model.apply(variables, video, text, mutable="intermediates")
+    found = {}
+    for path, calls in traverse_util.flatten_dict(state.get("intermediates", {}), sep="/").items():
+        for call, weights in enumerate(calls):
+            name = path.removesuffix("/attention/weights") + (f"/{call}" if len(calls) > 1 else "")
+            # The head sees the branches as its batch.
+            found[name] = weights if path.startswith("head") else weights.squeeze(-4)
+    return found

@@ -14,14 +14,12 @@ import optax
 from jax import Array
 from jaxtyping import Float, Int
 
-from caem_jax import candidates
 from caem_jax.batch import Labels, Sampling, Text, TimedVideo
-from caem_jax.config.keys import key, same_as
-from caem_jax.losses import unit_length
-from caem_jax.models import evidence
+from caem_jax.keys import key, same_as
+from caem_jax.models import event_map, evidence
 from caem_jax.models.backbone import Backbone, Proposals, require_odd_kernel
-from caem_jax.models.dropout import Dropout
-from caem_jax.models.layers import Dense, length_mask
+from caem_jax.models.layers import Dense, Dropout, length_mask
+from caem_jax.models.losses import unit_length
 from caem_jax.spans import span_iou
 
 CURVES = 3  # inside, start and end
@@ -37,15 +35,15 @@ _zeros = nn.initializers.zeros
 
 
 class Outputs(NamedTuple):
-    logits: Float[Array, "b c"]
-    event: Float[Array, "b e"]
-    query: Float[Array, "b h"]
+    logits: Float[Array, "batch cells"]
+    event: Float[Array, "batch embedding"]
+    query: Float[Array, "batch hidden"]
 
 
 class Encoding(NamedTuple):
-    logits: Float[Array, "b c"]
-    states: Float[Array, "b t e"]
-    query: Float[Array, "b h"]
+    logits: Float[Array, "batch cells"]
+    states: Float[Array, "batch tokens embedding"]
+    query: Float[Array, "batch hidden"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -81,11 +79,11 @@ class Curves(Backbone):
         return Sampling("clips", self.clips, timed=True)
 
     @property
-    def cells(self) -> Int[np.ndarray, "c 2"]:
-        return candidates.clip_pairs(self.clips)
+    def cells(self) -> Int[np.ndarray, "cells 2"]:
+        return event_map.clip_pairs(self.clips)
 
     @property
-    def spans(self) -> Float[np.ndarray, "c 2"]:
+    def spans(self) -> Float[np.ndarray, "cells 2"]:
         return ((self.cells + np.array([0, 1])) / self.clips).astype(np.float32)
 
     def encoder(self, name: str) -> nn.Module:
@@ -94,7 +92,7 @@ class Curves(Backbone):
     def head(self, name: str) -> nn.Module:
         return Head(name=name)
 
-    def losses(self, outputs: Outputs, labels: Labels) -> dict[str, Float[Array, "*b"]]:
+    def losses(self, outputs: Outputs, labels: Labels) -> dict[str, Float[Array, "*batch"]]:
         iou = span_iou(jnp.asarray(self.spans)[None], labels.moment[:, None])
         return {"score": optax.softmax_cross_entropy(outputs.logits, jax.nn.softmax(SHARPNESS * jnp.log(iou + 1e-3)))}
 
@@ -104,9 +102,10 @@ class Curves(Backbone):
         scores = jnp.matmul(jax.nn.softmax(outputs.logits), agree, precision="highest")
         return Proposals(jnp.broadcast_to(self.spans, (*scores.shape, 2)), scores)
 
-    def span_shares(self) -> Float[np.ndarray, "t 3 c"]:
+    def span_shares(self) -> Float[np.ndarray, "tokens 3 cells"]:
         """What each step of each curve adds to each span's logit."""
-        step, (first, last) = np.arange(self.clips)[:, None], self.cells.T
+        step = np.arange(self.clips)[:, None]
+        (first, last) = self.cells.T
         inside = ((first <= step) & (step <= last)) / np.sqrt((last - first + 1) * self.clips / evidence.USUAL_STEPS)
         return np.stack([inside, step == first, step == last], axis=1).astype(np.float32)
 
@@ -116,8 +115,10 @@ class Encoder(nn.Module):
 
     @nn.compact
     def __call__(self, video: TimedVideo, text: Text) -> Encoding:
-        size, dtype = self.size, video.tokens.dtype
-        sentence, tokens = self._sentence(text), video.tokens.astype(jnp.float32)
+        size = self.size
+        dtype = video.tokens.dtype
+        sentence = self._sentence(text)
+        tokens = video.tokens.astype(jnp.float32)
         tokens -= tokens.mean(axis=1, keepdims=True)
         blank = jnp.zeros(tokens.shape[:2])
         similarity = evidence.standardised(jnp.sum(tokens * sentence[:, None], axis=2)) if size.aligned else blank
@@ -147,7 +148,7 @@ class Encoder(nn.Module):
         return Encoding(logits - 0.5 * (deviations - longer / size.moment_spread) ** 2 * jnp.exp(surer), states, query)
 
     @nn.nowrap
-    def _sentence(self, text: Text) -> Float[Array, "b e"]:
+    def _sentence(self, text: Text) -> Float[Array, "batch embedding"]:
         """The sentence's own vector, or the mean of its words, at unit length."""
         vectors = text.vectors.astype(jnp.float32)
         if self.size.aligned:
@@ -155,7 +156,7 @@ class Encoder(nn.Module):
         return unit_length(jnp.where(length_mask(text.length, vectors.shape[1])[..., None], vectors, 0).sum(axis=1))
 
     @nn.nowrap
-    def _directions(self, query: Float[Array, "b h"], width: int) -> Float[Array, "b 3 d"]:
+    def _directions(self, query: Float[Array, "batch hidden"], width: int) -> Float[Array, "batch 3 width"]:
         """The last input is constant, and learns what any described moment looks like."""
         inputs = jnp.concatenate([query * (3 / query.shape[1]) ** 0.5, jnp.full_like(query[:, :1], 2)], axis=1)
         kernel = self.param("directions", _zeros, (inputs.shape[1], CURVES * width)).astype(query.dtype)
@@ -163,9 +164,10 @@ class Encoder(nn.Module):
         return Dropout(self.size.dropout)(directions)
 
     @nn.nowrap
-    def _habit(self, query: Float[Array, "b h"]) -> Float[Array, "b t 3"]:
+    def _habit(self, query: Float[Array, "batch hidden"]) -> Float[Array, "batch tokens 3"]:
         """Where such moments usually start and end. It sees no video, and takes that bias off the other terms."""
-        place, knots = np.linspace(0, 1, self.size.clips)[:, None], np.linspace(0, 1, HABIT_KNOTS)[None]
+        place = np.linspace(0, 1, self.size.clips)[:, None]
+        knots = np.linspace(0, 1, HABIT_KNOTS)[None]
         shapes = np.hstack([np.maximum(1 - (HABIT_KNOTS - 1) * abs(place - knots), 0), place == 0, place == 1])
         count = 2 * shapes.shape[1]
         amounts = self.param("habit", _zeros, (1, count)) + 0.1 * Dense(count, _zeros, name="own_habit")(query)
@@ -173,10 +175,13 @@ class Encoder(nn.Module):
         return jnp.pad(ends, ((0, 0), (0, 0), (1, 0)))
 
     @nn.nowrap
-    def _states(self, curves: Float[Array, "b t k"], query: Float[Array, "b h"]) -> Float[Array, "b t e"]:
+    def _states(
+        self, curves: Float[Array, "batch tokens curves"], query: Float[Array, "batch hidden"]
+    ) -> Float[Array, "batch tokens embedding"]:
         """Small convolutions along the curves, whose channels the query scales and shifts."""
         scale, shift = jnp.split(Dense(2 * CHANNELS, _uniform, name="film")(query)[:, None], 2, axis=2)
-        states, reach = Dense(CHANNELS, _uniform, name="input")(curves) * (1 + scale) + shift, self.size.kernel // 2
+        states = Dense(CHANNELS, _uniform, name="input")(curves) * (1 + scale) + shift
+        reach = self.size.kernel // 2
         for layer in range(self.size.layers):
             padded = jnp.pad(nn.gelu(states), ((0, 0), (reach, reach), (0, 0)))
             taps = jnp.concatenate([padded[:, tap : tap + curves.shape[1]] for tap in range(self.size.kernel)], axis=2)
@@ -190,7 +195,7 @@ _uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 class Head(nn.Module):
     """It has no weights: the branches share only the rule that they start from."""
 
-    def __call__(self, encoding: Encoding, moment: Float[Array, "b 2"]) -> Outputs:
+    def __call__(self, encoding: Encoding, moment: Float[Array, "batch 2"]) -> Outputs:
         edges = jnp.linspace(0, 1, encoding.states.shape[1] + 1)[None]
         inside = jnp.diff(jnp.clip(edges, moment[:, :1], moment[:, 1:]), axis=1)
         return Outputs(encoding.logits, jnp.sum(inside[..., None] * encoding.states, axis=1), encoding.query)

@@ -1,4 +1,4 @@
-"""The 2D map over instants that the paper's matcher and the authors' network share."""
+"""The 2D map of candidate moments: which cells it has, how they are filled, and how they are scored."""
 
 import dataclasses
 from typing import NamedTuple
@@ -9,40 +9,64 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from caem_jax import candidates, losses
 from caem_jax.batch import Labels
-from caem_jax.config.keys import key, same_as
+from caem_jax.keys import key, same_as
+from caem_jax.models import losses
 from caem_jax.models.backbone import Backbone, Proposals, require_whole_heads
 from caem_jax.spans import span_iou
 
 
-def _places(cells: Int[np.ndarray, "c 2"]) -> Int[np.ndarray, "3 c"]:
+def instant_pairs(clips: int) -> Int[np.ndarray, "cells 2"]:
+    """CAEM's pairs of instants i < j: all up to half the video, then even ones (428 at 32 clips)."""
+    start, end = np.indices((clips + 1, clips + 1))
+    return np.argwhere((start < end) & ((end - start <= clips // 2) | ((start % 2 == 0) & (end % 2 == 0))))
+
+
+def clip_pairs(clips: int) -> Int[np.ndarray, "cells 2"]:
+    """Every first and last clip, first <= last."""
+    return np.column_stack(np.triu_indices(clips))
+
+
+def sparse_clip_pairs(clips: int) -> Int[np.ndarray, "cells 2"]:
+    """2D-TAN's clip pairs: the stride doubles each time the length passes 16, 32, ... (1,104 at 64)."""
+    pairs = clip_pairs(clips)
+    length = pairs[:, 1] - pairs[:, 0] + 1
+    stride = 2 ** np.ceil(np.log2(np.maximum(length, 16) / 16)).astype(int)
+    return pairs[(pairs[:, 0] % stride == 0) & (length % stride == 0)]
+
+
+def _places(cells: Int[np.ndarray, "cells 2"]) -> Int[np.ndarray, "3 cells"]:
     return np.stack([cells[:, 0], cells[:, 1], cells.sum(axis=1) // 2])
 
 
-def incidence_matrix(cells: Int[np.ndarray, "c 2"], tokens: int) -> Float[np.ndarray, "3 t c"]:
+def incidence_matrix(cells: Int[np.ndarray, "cells 2"], tokens: int) -> Float[np.ndarray, "3 tokens cells"]:
     """1 where a token is a cell's start, end or middle."""
     return (np.arange(tokens)[None, :, None] == _places(cells)[:, None]).astype(np.float32)
 
 
-def pooling_matrix(cells: Int[np.ndarray, "c 2"], tokens: int) -> Float[np.ndarray, "3 t c"]:
+def pooling_matrix(cells: Int[np.ndarray, "cells 2"], tokens: int) -> Float[np.ndarray, "3 tokens cells"]:
     """Like `incidence_matrix`, with the mean over the cell in place of its middle. Its two ends count half."""
     starts, ends, _ = incidence_matrix(cells, tokens)
     inside = np.cumsum(starts - ends, axis=0) + (ends - starts) / 2
     return np.stack([starts, ends, inside / inside.sum(axis=0)])
 
 
-def mix_parts(parts: Float[Array, "3 t b h"], shares: Float[np.ndarray, "3 t c"]) -> Float[Array, "c b h"]:
+def mix_parts(
+    parts: Float[Array, "3 tokens batch hidden"], shares: Float[np.ndarray, "3 tokens cells"]
+) -> Float[Array, "cells batch hidden"]:
     """For each cell, the sum of all parts weighted by its shares."""
     return jnp.tensordot(shares.transpose(2, 0, 1).astype(parts.dtype), parts, axes=2)
 
 
-def fill_map(parts: Float[Array, "3 t b h"], cells: Int[np.ndarray, "c 2"]) -> Float[Array, "c b h"]:
+def fill_map(
+    parts: Float[Array, "3 tokens batch hidden"], cells: Int[np.ndarray, "cells 2"]
+) -> Float[Array, "cells batch hidden"]:
     """For each cell (i, j): part 0 at i, plus part 1 at j, plus part 2 at the middle (equation 2).
 
     Cells lead, so that neither this nor its gradient transposes the model's largest arrays.
     """
-    places, incidence = _places(cells), incidence_matrix(cells, parts.shape[1])
+    places = _places(cells)
+    incidence = incidence_matrix(cells, parts.shape[1])
 
     @jax.custom_vjp
     def gather(parts: Array) -> Array:
@@ -59,13 +83,13 @@ def fill_map(parts: Float[Array, "3 t b h"], cells: Int[np.ndarray, "c 2"]) -> F
 
 
 class MapOutputs(NamedTuple):
-    logits: Float[Array, "b c"]
-    offsets: Float[Array, "b c 2"]  # in steps between tokens
-    boundaries: Float[Array, "b 3 t"]
-    similarity: Float[Array, "b c"]  # the cosine of the query's and each cell's embedding
-    event: Float[Array, "b e"]
-    query: Float[Array, "b e"]
-    word_logits: Float[Array, "b k w"]
+    logits: Float[Array, "batch cells"]
+    offsets: Float[Array, "batch cells 2"]  # in steps between tokens
+    boundaries: Float[Array, "batch 3 tokens"]
+    similarity: Float[Array, "batch cells"]  # the cosine of the query's and each cell's embedding
+    event: Float[Array, "batch embedding"]
+    query: Float[Array, "batch embedding"]
+    word_logits: Float[Array, "batch masked classes"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -97,19 +121,20 @@ class MapBackbone(Backbone):
         require_whole_heads(self.hidden, self.heads)
 
     @property
-    def cells(self) -> Int[np.ndarray, "c 2"]:
-        return candidates.instant_pairs(self.clips)
+    def cells(self) -> Int[np.ndarray, "cells 2"]:
+        return instant_pairs(self.clips)
 
-    def anchors(self, outputs: MapOutputs) -> Float[Array, "b c 2"]:
+    def anchors(self, outputs: MapOutputs) -> Float[Array, "batch cells 2"]:
         return jnp.broadcast_to(jnp.asarray(self.cells / self.clips, jnp.float32), outputs.offsets.shape)
 
-    def _moved(self, outputs: MapOutputs) -> Float[Array, "b c 2"]:
+    def _moved(self, outputs: MapOutputs) -> Float[Array, "batch cells 2"]:
         """Spans in steps between tokens."""
         return self.anchors(outputs) * self.clips + (outputs.offsets if self.offsets else 0)
 
-    def losses(self, outputs: MapOutputs, labels: Labels) -> dict[str, Float[Array, "*b"]]:
+    def losses(self, outputs: MapOutputs, labels: Labels) -> dict[str, Float[Array, "*batch"]]:
         fraction = labels.moment
-        moment, moved = fraction * self.clips, self._moved(outputs)
+        moment = fraction * self.clips
+        moved = self._moved(outputs)
         iou = span_iou(self.anchors(outputs), fraction[:, None])
         targets = losses.boundary_targets(moment, self.clips + 1)
         if self.as_printed:
@@ -131,14 +156,14 @@ class MapBackbone(Backbone):
         }
         return terms | ({"offset": offset} if self.offsets else {})
 
-    def target_cell(self, moment: Float[Array, "b 2"]) -> Bool[Array, "b c"]:
+    def target_cell(self, moment: Float[Array, "batch 2"]) -> Bool[Array, "batch cells"]:
         return losses.best_cell(span_iou(moment[:, None], jnp.asarray(self.cells / self.clips, jnp.float32)[None]))
 
     def propose(self, outputs: MapOutputs) -> Proposals:
         spans = self._moved(outputs) / self.clips
         return Proposals(spans, jnp.where(spans[..., 1] > spans[..., 0], self._scores(outputs.logits), 0))
 
-    def _scores(self, logits: Float[Array, "b c"]) -> Float[Array, "b c"]:
+    def _scores(self, logits: Float[Array, "batch cells"]) -> Float[Array, "batch cells"]:
         if not self.consensus:
             return jax.nn.sigmoid(logits)
         # The chance of a hit: every cell votes, with its probability, for those that overlap it by over half.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from caem_jax.config.keys import Settings, key
+from caem_jax.keys import key
 
 CHANGE_SHARE = 0.5  # of the change between steps, where the similarity has 1
 TEMPERATURE = 0.78
@@ -14,7 +14,7 @@ USUAL_STEPS = 32
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LengthPrior(Settings):
+class LengthPrior:
     """A log-normal belief about how long a moment lasts."""
 
     moment_seconds: float = key(
@@ -27,18 +27,18 @@ class LengthPrior(Settings):
         "model.moment_spread", 0.4, "The standard deviation of the logarithm of a moment's length.", above=0
     )
 
-    def deviations(self, seconds: Float[Any, "*n"]) -> Float[Any, "*n"]:
+    def deviations(self, seconds: Float[Any, "*shape"]) -> Float[Any, "*shape"]:
         """How many standard deviations each length lies above the typical one."""
         return seconds.__array_namespace__().log(seconds / self.moment_seconds) / self.moment_spread
 
 
-def standardised(curve: Float[Any, "*b t"]) -> Float[Any, "*b t"]:
+def standardised(curve: Float[Any, "*batch tokens"]) -> Float[Any, "*batch tokens"]:
     """With mean 0 and variance 1 over the video. A curve that is flat but for rounding stays flat."""
     centred = curve - curve.mean(axis=-1, keepdims=True)
     return centred / ((centred**2).mean(axis=-1, keepdims=True) + 1e-9) ** 0.5
 
 
-def change_curve(tokens: Float[Any, "*b t d"]) -> Float[Any, "*b t"]:
+def change_curve(tokens: Float[Any, "*batch tokens width"]) -> Float[Any, "*batch tokens"]:
     """How far each token lies from its neighbours, standardised. People describe the parts where something happens."""
     xp = tokens.__array_namespace__()
     steps = xp.sqrt(((tokens[..., 1:, :] - tokens[..., :-1, :]) ** 2).sum(axis=-1) + 1e-12)
@@ -46,6 +46,6 @@ def change_curve(tokens: Float[Any, "*b t d"]) -> Float[Any, "*b t"]:
     return standardised(steps[..., 1:] + steps[..., :-1])
 
 
-def agreement(iou: Float[np.ndarray, "*n"]) -> Float[np.ndarray, "*n"]:
+def agreement(iou: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
     """What an answer is worth if the truth overlaps it by `iou`: a soft step a little above 0.5."""
     return np.where(iou > 0, 1 / (1 + np.exp((0.55 - iou) / 0.07)), 0).astype(np.float32)

@@ -9,14 +9,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from caem_jax import losses
 from caem_jax.batch import Sampling, Text, Video
-from caem_jax.config.keys import key
-from caem_jax.models import layers
+from caem_jax.keys import key
+from caem_jax.models import layers, losses
 from caem_jax.models.backbone import require_odd_kernel
-from caem_jax.models.dropout import Dropout
 from caem_jax.models.event_map import MapBackbone, MapOutputs, fill_map, incidence_matrix, mix_parts, pooling_matrix
-from caem_jax.models.layers import Dense, layer_norm
+from caem_jax.models.layers import Dense, Dropout, layer_norm
 
 _SMALL_WEIGHTS = nn.initializers.normal(0.02)
 
@@ -55,10 +53,10 @@ class Matcher(MapBackbone):
 
 
 class Encoding(NamedTuple):
-    tokens: Float[Array, "b t h"]
-    parts: Float[Array, "b t 3 h"]  # W1, W2 and W3 of equation 2, applied to every token
-    sentence: Float[Array, "b h"]
-    masked_words: Float[Array, "b k h"]
+    tokens: Float[Array, "batch tokens hidden"]
+    parts: Float[Array, "batch tokens 3 hidden"]  # W1, W2 and W3 of equation 2, applied to every token
+    sentence: Float[Array, "batch hidden"]
+    masked_words: Float[Array, "batch masked hidden"]
 
 
 class Block(nn.Module):
@@ -67,7 +65,9 @@ class Block(nn.Module):
     size: Matcher
 
     @nn.compact
-    def __call__(self, x: Float[Array, "b n h"], mask: Bool[Array, "b n"]) -> tuple[Float[Array, "b n h"], None]:
+    def __call__(
+        self, x: Float[Array, "batch places hidden"], mask: Bool[Array, "batch places"]
+    ) -> tuple[Float[Array, "batch places hidden"], None]:
         size = self.size
         qkv = Dense(3 * size.hidden, name="qkv")(layer_norm(x, "attention_norm"))
         mixed = layers.Attention(size.heads, size.dropout, name="attention")([jnp.split(qkv, 3, axis=-1)], mask)
@@ -76,7 +76,7 @@ class Block(nn.Module):
         return x + Dropout(size.dropout)(Dense(size.hidden, name="contract")(wide)), None
 
 
-def _numbered(x: Float[Array, "b n h"]) -> Float[Array, "b n h"]:
+def _numbered(x: Float[Array, "batch places hidden"]) -> Float[Array, "batch places hidden"]:
     return x + layers.sinusoids(np.arange(x.shape[1]), x.shape[2]).astype(x.dtype)
 
 
@@ -85,9 +85,12 @@ class Encoder(nn.Module):
 
     @nn.compact
     def __call__(self, video: Video, text: Text) -> Encoding:
-        size, count = self.size, video.tokens.shape[1]
+        size = self.size
+        count = video.tokens.shape[1]
         # Made first: Flax names modules in order, and a dropout's random bits follow its name.
-        dropout, clips, words = Dropout(size.dropout), self._video(video), self._text(text)
+        dropout = Dropout(size.dropout)
+        clips = self._video(video)
+        words = self._text(text)
         if size.query_gate:
             clips = self._gated(clips, words[:, 1:], text)
         x = dropout(jnp.concatenate([self._ordered(clips), _numbered(words)], axis=1))
@@ -98,18 +101,20 @@ class Encoder(nn.Module):
         parts = Dense(3 * size.hidden, name="map")(tokens).reshape(-1, count, 3, size.hidden)
         return Encoding(tokens, parts, x[:, count], layers.take_places(x[:, count + 1 :], text.masked))
 
-    def _video(self, video: Video) -> Float[Array, "b t h"]:
+    def _video(self, video: Video) -> Float[Array, "batch tokens hidden"]:
         size = self.size
         x = Dense(size.hidden, name="video_input")(Dropout(size.dropout)(video.tokens))
         return layer_norm(x, "video_norm")
 
-    def _gated(self, x: Float[Array, "b t h"], words: Float[Array, "b l h"], text: Text) -> Float[Array, "b t h"]:
+    def _gated(
+        self, x: Float[Array, "batch tokens hidden"], words: Float[Array, "batch words hidden"], text: Text
+    ) -> Float[Array, "batch tokens hidden"]:
         """Scales each channel by the mean word. Attention alone needs much data to learn such a product."""
         mask = layers.length_mask(text.length, words.shape[1])
         mean = losses.masked_mean(words.swapaxes(1, 2), mask[:, None])
         return x * Dense(self.size.hidden, name="gate")(layer_norm(mean, "gate_norm"))[:, None]
 
-    def _ordered(self, x: Float[Array, "b t h"]) -> Float[Array, "b t h"]:
+    def _ordered(self, x: Float[Array, "batch tokens hidden"]) -> Float[Array, "batch tokens hidden"]:
         size = self.size
         if size.positions == "none":
             return x
@@ -119,7 +124,7 @@ class Encoder(nn.Module):
             return x + Dense(size.hidden, name="neighbours_output")(nn.gelu(local))
         return _numbered(x)
 
-    def _text(self, text: Text) -> Float[Array, "b _ h"]:
+    def _text(self, text: Text) -> Float[Array, "batch _ hidden"]:
         width = self.size.hidden
         words = Dense(width, name="word_input")(text.vectors)
         words = layers.hide_words(words, text.masked, self.param("mask", nn.initializers.normal(1.0), (width,)))
@@ -147,7 +152,7 @@ class Head(nn.Module):
     size: Matcher
 
     @nn.compact
-    def __call__(self, encoding: Encoding, moment: Float[Array, "b 2"]) -> MapOutputs:
+    def __call__(self, encoding: Encoding, moment: Float[Array, "batch 2"]) -> MapOutputs:
         size = self.size
 
         # A cell is a sum of three parts, so a dense layer can run on 99 parts instead of 428 cells.
@@ -167,13 +172,13 @@ class Head(nn.Module):
             word_logits=words(encoding.masked_words),
         )
 
-    def _shares(self) -> Float[np.ndarray, "3 t c"]:
+    def _shares(self) -> Float[np.ndarray, "3 tokens cells"]:
         return incidence_matrix(self.size.cells, self.size.clips + 1)
 
-    def _fill(self, parts: Float[Array, "3 t b h"]) -> Float[Array, "c b h"]:
+    def _fill(self, parts: Float[Array, "3 tokens batch hidden"]) -> Float[Array, "cells batch hidden"]:
         return fill_map(parts, self.size.cells)
 
-    def _classify(self, parts: Float[Array, "3 t b h"]) -> Float[Array, "c b 3"]:
+    def _classify(self, parts: Float[Array, "3 tokens batch hidden"]) -> Float[Array, "cells batch 3"]:
         hidden = nn.relu(self._fill(Dense(self.size.head_hidden, name="classifier_hidden")(parts)))
         return Dense(3, _SMALL_WEIGHTS, name="classifier_output")(Dropout(self.size.dropout)(hidden))
 
@@ -181,13 +186,13 @@ class Head(nn.Module):
 class PooledHead(Head):
     """Linear in a cell's start, end, mean and length. Tokens without positions could not tell it the last two."""
 
-    def _shares(self) -> Float[np.ndarray, "3 t c"]:
+    def _shares(self) -> Float[np.ndarray, "3 tokens cells"]:
         return pooling_matrix(self.size.cells, self.size.clips + 1)
 
-    def _fill(self, parts: Float[Array, "3 t b h"]) -> Float[Array, "c b h"]:
+    def _fill(self, parts: Float[Array, "3 tokens batch hidden"]) -> Float[Array, "cells batch hidden"]:
         return mix_parts(parts, self._shares())
 
-    def _classify(self, parts: Float[Array, "3 t b h"]) -> Float[Array, "c b 3"]:
+    def _classify(self, parts: Float[Array, "3 tokens batch hidden"]) -> Float[Array, "cells batch 3"]:
         size = self.size
         lengths = layers.sinusoids(np.diff(size.cells)[:, 0], size.head_hidden).swapaxes(0, 1)
         by_length = Dense(3, _SMALL_WEIGHTS, name="length_output")(jnp.asarray(lengths, parts.dtype))

@@ -11,22 +11,19 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from caem_jax import losses
 from caem_jax.batch import Sampling, Text, Video
-from caem_jax.config.keys import key, same_as
 from caem_jax.errors import CaemError
-from caem_jax.models import layers
-from caem_jax.models.cells import through_cells
-from caem_jax.models.dropout import Dropout
-from caem_jax.models.event_map import MapBackbone, MapOutputs
-from caem_jax.models.layers import Dense
+from caem_jax.keys import key, same_as
+from caem_jax.models import layers, losses
+from caem_jax.models.event_map import MapBackbone, MapOutputs, fill_map
+from caem_jax.models.layers import Dense, Dropout, project
 
 _INIT = nn.initializers.normal(0.02)
 _dense = functools.partial(Dense, kernel_init=_INIT)
 _norm = functools.partial(layers.layer_norm, epsilon=1e-12)
 
-Stream = tuple[Float[Array, "b n h"], Bool[Array, "b n"]]
-OtherStream = tuple[Float[Array, "b m h"], Bool[Array, "b m"]]
+Stream = tuple[Float[Array, "batch places hidden"], Bool[Array, "batch places"]]
+OtherStream = tuple[Float[Array, "batch others hidden"], Bool[Array, "batch others"]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,15 +52,15 @@ def position_table(count: int, period: int, width: int) -> Float[np.ndarray, "1 
     return layers.sinusoids(2 * np.pi * np.arange(count) / period, width)
 
 
-def _gelu(x: Float[Array, "*n"]) -> Float[Array, "*n"]:
+def _gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """The exact GELU, through erf as in PyTorch. JAX's goes through erfc, which takes several times as long."""
     return 0.5 * x * (1 + jax.lax.erf(x * 2**-0.5))
 
 
 class Encoding(NamedTuple):
-    tokens: Float[Array, "b t h"]
-    first_word: Float[Array, "b h"]
-    masked_words: Float[Array, "b k h"]
+    tokens: Float[Array, "batch tokens hidden"]
+    first_word: Float[Array, "batch hidden"]
+    masked_words: Float[Array, "batch masked hidden"]
 
 
 class Side(nn.Module):
@@ -72,8 +69,9 @@ class Side(nn.Module):
     size: Release
 
     @nn.compact
-    def __call__(self, own: Stream, other: OtherStream | None = None) -> Float[Array, "b n h"]:
-        size, (x, mask) = self.size, own
+    def __call__(self, own: Stream, other: OtherStream | None = None) -> Float[Array, "batch places hidden"]:
+        size = self.size
+        (x, mask) = own
 
         def project(source: Array, *names: str) -> list[Array]:
             return [_dense(size.hidden, name=name)(source) for name in names]
@@ -93,7 +91,9 @@ class OneStreamLayer(nn.Module):
     size: Release
 
     @nn.compact
-    def __call__(self, x: Float[Array, "b n h"], mask: Bool[Array, "b n"]) -> tuple[Float[Array, "b n h"], None]:
+    def __call__(
+        self, x: Float[Array, "batch places hidden"], mask: Bool[Array, "batch places"]
+    ) -> tuple[Float[Array, "batch places hidden"], None]:
         return Side(self.size, name="block")((x, mask)), None
 
 
@@ -104,11 +104,16 @@ class TwoStreamLayer(nn.Module):
         self.text = Side(self.size)
         self.visual = Side(self.size)
 
-    def words_alone(self, words: Float[Array, "b l h"], mask: Bool[Array, "b l"]) -> tuple[Array, None]:
+    def words_alone(
+        self, words: Float[Array, "batch words hidden"], mask: Bool[Array, "batch words"]
+    ) -> tuple[Array, None]:
         return self.visual((words, mask), (words, mask)), None
 
-    def together(self, state: tuple[Array, Array], mask: Bool[Array, "b l"]) -> tuple[tuple[Array, Array], None]:
-        tokens, words = (state[0], jnp.ones(state[0].shape[:2], bool)), (state[1], mask)
+    def together(
+        self, state: tuple[Array, Array], mask: Bool[Array, "batch words"]
+    ) -> tuple[tuple[Array, Array], None]:
+        tokens = (state[0], jnp.ones(state[0].shape[:2], bool))
+        words = (state[1], mask)
         return (self.visual(tokens, words), self.text(words, tokens)), None
 
 
@@ -117,12 +122,14 @@ class Encoder(nn.Module):
 
     @nn.compact
     def __call__(self, video: Video, text: Text) -> Encoding:
-        size, tokens = self.size, video.tokens
+        size = self.size
+        tokens = video.tokens
         if tokens.shape[-1] != size.hidden:
             tokens = _dense(size.hidden, name="video_input")(tokens)
         words = _dense(size.hidden, name="word_input")(text.vectors)
         words = layers.hide_words(words, text.masked, self.param("mask", _INIT, (size.hidden,)))
-        count, mask = tokens.shape[1], layers.length_mask(text.length, words.shape[1])
+        count = tokens.shape[1]
+        mask = layers.length_mask(text.length, words.shape[1])
         positions = position_table(count + words.shape[1], size.position_period, size.hidden).astype(words.dtype)
         tokens = Dropout(size.dropout)(_norm(tokens + positions[:, :count], "video_norm"))
         words = Dropout(size.dropout)(_norm(words + positions[:, count:], "word_norm"))
@@ -145,11 +152,11 @@ class CellMlp(nn.Module):
     @nn.compact
     def __call__(
         self,
-        start: Float[Array, "b t h"],
-        middle: Float[Array, "b t h"],
-        end: Float[Array, "b t h"],
-        cells: Int[np.ndarray, "c 2"],
-    ) -> Float[Array, "c b o"]:
+        start: Float[Array, "batch tokens hidden"],
+        middle: Float[Array, "batch tokens hidden"],
+        end: Float[Array, "batch tokens hidden"],
+        cells: Int[np.ndarray, "cells 2"],
+    ) -> Float[Array, "cells batch outputs"]:
         size = self.size
         shape = (3 * size.hidden, size.head_hidden)
         kernel = self.param("hidden_kernel", nn.initializers.xavier_uniform(), shape).astype(start.dtype)
@@ -169,8 +176,10 @@ class Head(nn.Module):
     size: Release
 
     @nn.compact
-    def __call__(self, encoding: Encoding, moment: Float[Array, "b 2"]) -> MapOutputs:
-        size, tokens, first_word = self.size, encoding.tokens, encoding.first_word
+    def __call__(self, encoding: Encoding, moment: Float[Array, "batch 2"]) -> MapOutputs:
+        size = self.size
+        tokens = encoding.tokens
+        first_word = encoding.first_word
 
         def mlp(features: int, name: str, x: Array) -> Array:
             return layers.Mlp(size.head_hidden, features, size.dropout, name=name)(x)
@@ -193,3 +202,37 @@ class Head(nn.Module):
             query=query,
             word_logits=mlp(size.word_classes, "word_classifier", masked_words),
         )
+
+
+_CACHED_VALUES = 1 << 20  # 4 MB
+
+
+def through_cells(
+    size: MapBackbone, cells: Int[np.ndarray, "cells 2"], parts: Float[Array, "3 tokens batch hidden"], output: Dense
+) -> Float[Array, "cells batch outputs"]:
+    """Fills the map, and applies ReLU, dropout and `output`. For use inside a compact method.
+
+    A CPU takes a few examples at a time, which stay in its cache, and computes them again for the gradient.
+    """
+    batch, width = parts.shape[2:]
+    dropout = Dropout(size.dropout)
+    at_once = max(_CACHED_VALUES // (len(cells) * width), 1)
+    if not size.on_cpu or batch < 4 * at_once or batch % at_once or output.is_initializing():
+        return output(dropout(nn.relu(fill_map(parts, cells))))
+
+    weights = jax.tree.map(lambda x: x.astype(parts.dtype), output.variables["params"])
+    kernel = weights["kernel"]
+    keep = None
+    if size.dropout and dropout.has_rng("dropout"):
+        kernel = kernel / (1 - size.dropout)
+        keep = dropout(jnp.ones((len(cells), batch, width))) > 0
+
+    @jax.checkpoint
+    def of_few(
+        few: tuple[Float[Array, "3 tokens few hidden"], Bool[Array, "cells few hidden"] | None],
+    ) -> Float[Array, "cells few outputs"]:
+        hidden = nn.relu(fill_map(few[0], cells))
+        return project(hidden if few[1] is None else jnp.where(few[1], hidden, 0), kernel)
+
+    groups = jax.tree.map(lambda x: jnp.moveaxis(x.reshape(*x.shape[:-2], -1, at_once, width), -3, 0), (parts, keep))
+    return jax.lax.map(of_few, groups).swapaxes(0, 1).reshape(len(cells), batch, -1) + weights["bias"][None, None]

@@ -10,26 +10,24 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from caem_jax import candidates, losses
 from caem_jax.batch import Labels, Sampling, Text, Video
-from caem_jax.config.keys import key, same_as
 from caem_jax.errors import CaemError
-from caem_jax.models import layers
+from caem_jax.keys import key, same_as
+from caem_jax.models import event_map, layers, losses
 from caem_jax.models.backbone import Backbone, Proposals, require_odd_kernel
-from caem_jax.models.dropout import Dropout
-from caem_jax.models.layers import Dense
+from caem_jax.models.layers import Dense, Dropout
 from caem_jax.spans import span_iou
 
 
 class Encoding(NamedTuple):
-    events: Float[Array, "b c h"]
-    query: Float[Array, "b h"]
+    events: Float[Array, "batch cells hidden"]
+    query: Float[Array, "batch hidden"]
 
 
 class Outputs(NamedTuple):
-    logits: Float[Array, "b c"]
-    event: Float[Array, "b h"]
-    query: Float[Array, "b h"]
+    logits: Float[Array, "batch cells"]
+    event: Float[Array, "batch hidden"]
+    query: Float[Array, "batch hidden"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,11 +54,11 @@ class Tan2d(Backbone):
         return Sampling("clips", self.bins)
 
     @property
-    def cells(self) -> Int[np.ndarray, "c 2"]:
-        return candidates.sparse_clip_pairs(self.clips)
+    def cells(self) -> Int[np.ndarray, "cells 2"]:
+        return event_map.sparse_clip_pairs(self.clips)
 
     @property
-    def spans(self) -> Float[Array, "1 c 2"]:
+    def spans(self) -> Float[Array, "1 cells 2"]:
         return jnp.asarray((self.cells + np.array([0, 1])) / self.clips, jnp.float32)[None]
 
     def encoder(self, name: str) -> nn.Module:
@@ -69,7 +67,7 @@ class Tan2d(Backbone):
     def head(self, name: str) -> nn.Module:
         return Head(self, name=name)
 
-    def losses(self, outputs: Outputs, labels: Labels) -> dict[str, Float[Array, "*b"]]:
+    def losses(self, outputs: Outputs, labels: Labels) -> dict[str, Float[Array, "*batch"]]:
         iou = span_iou(self.spans, labels.moment[:, None])
         return {"overlap": losses.overlap_loss(outputs.logits, jnp.clip(2 * iou - 1, 0, 1))}
 
@@ -77,18 +75,19 @@ class Tan2d(Backbone):
         return Proposals(jnp.broadcast_to(self.spans, (*outputs.logits.shape, 2)), jax.nn.sigmoid(outputs.logits))
 
 
-def max_pooled_map(clips: Float[Array, "b n h"]) -> Float[Array, "b n n h"]:
+def max_pooled_map(clips: Float[Array, "batch clips hidden"]) -> Float[Array, "batch clips clips hidden"]:
     """Cell (a, b) is the maximum over clips a..b, which must not be negative, and 0 where b < a."""
     count = clips.shape[1]
     pooled = jnp.where(np.triu(np.ones((count, count), bool))[None, ..., None], clips[:, None], 0)
     reach = 1
     while reach < count:
         earlier = jnp.pad(pooled[:, :, :-reach], ((0, 0), (0, 0), (reach, 0), (0, 0)))
-        pooled, reach = jnp.where(earlier > pooled, earlier, pooled), 2 * reach
+        pooled = jnp.where(earlier > pooled, earlier, pooled)
+        reach = 2 * reach
     return pooled
 
 
-def damp_while_short(x: Float[Array, "b h"]) -> Float[Array, "b h"]:
+def damp_while_short(x: Float[Array, "batch hidden"]) -> Float[Array, "batch hidden"]:
     """The same values, with the gradient scaled by the squared length, up to 1.
 
     Cells start near zero, where a cosine's gradient is so large that L_CCL would drown the overlap loss.
@@ -104,8 +103,8 @@ class MapConvolution(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "b n n h"], valid: Bool[np.ndarray, "n n"], gain: float = 1.0
-    ) -> tuple[Float[Array, "b m m h"], Bool[np.ndarray, "m m"]]:
+        self, x: Float[Array, "batch clips clips hidden"], valid: Bool[np.ndarray, "clips clips"], gain: float = 1.0
+    ) -> tuple[Float[Array, "batch side side hidden"], Bool[np.ndarray, "side side"]]:
         seen = np.lib.stride_tricks.sliding_window_view(valid, (self.width, self.width)).sum(axis=(2, 3))
         scale = np.where(seen > 0, gain / np.maximum(seen, 1), 0).astype(x.dtype)
         x = nn.Conv(x.shape[-1], (self.width, self.width), padding="VALID", dtype=x.dtype, name="filter")(x)
@@ -117,7 +116,8 @@ class Encoder(nn.Module):
 
     @nn.compact
     def __call__(self, video: Video, text: Text) -> Encoding:
-        size, (first, last) = self.size, self.size.cells.T
+        size = self.size
+        (first, last) = self.size.cells.T
         bins = nn.relu(Dense(size.hidden, name="video_input")(Dropout(size.dropout)(video.tokens)))
         clips = bins.reshape(-1, size.clips, size.bins // size.clips, size.hidden).mean(axis=2)
 
@@ -131,7 +131,8 @@ class Encoder(nn.Module):
         fused = Dense(size.hidden, name="cell")(max_pooled_map(clips)) * query[:, None, None]
         x = jnp.where(valid[None, ..., None], losses.unit_length(fused), 0)
         margin = size.layers * (size.kernel // 2)
-        x, valid = jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0))), np.pad(valid, margin)
+        x = jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0)))
+        valid = np.pad(valid, margin)
         gain = 2**0.5 * size.kernel**2 if size.keeps_scale else 1.0  # undoes the count of a whole kernel, and the ReLU
         for layer in range(size.layers):
             x, valid = MapConvolution(size.kernel, name=f"map_{layer}")(x, valid, gain)
@@ -142,7 +143,7 @@ class Head(nn.Module):
     size: Tan2d
 
     @nn.compact
-    def __call__(self, encoding: Encoding, moment: Float[Array, "b 2"]) -> Outputs:
+    def __call__(self, encoding: Encoding, moment: Float[Array, "batch 2"]) -> Outputs:
         target = losses.best_cell(span_iou(self.size.spans, moment[:, None]))
         event = jnp.sum(jnp.where(target[..., None], encoding.events, 0), axis=1)
         return Outputs(Dense(1, name="classifier")(encoding.events)[..., 0], damp_while_short(event), encoding.query)

@@ -11,40 +11,40 @@ import optax
 from jax import Array
 from jaxtyping import Bool, Float, Int, Integer
 
-from caem_jax import candidates, losses
 from caem_jax.batch import ALPHABET_SIZE, Labels, Sampling, Text, Video
-from caem_jax.config.keys import key, same_as
-from caem_jax.models import layers
+from caem_jax.keys import key, same_as
+from caem_jax.models import event_map, layers, losses
 from caem_jax.models.backbone import Backbone, Proposals, require_odd_kernel, require_whole_heads
-from caem_jax.models.dropout import Dropout
-from caem_jax.models.layers import MASKED, Dense, layer_norm
+from caem_jax.models.layers import MASKED, Dense, Dropout, layer_norm
 
 HIGHLIGHT_MARGIN = 0.1
 
 
 class Encoding(NamedTuple):
-    clips: Float[Array, "b t h"]
-    query: Float[Array, "b h"]
-    length: Int[Array, " b"]
+    clips: Float[Array, "batch tokens hidden"]
+    query: Float[Array, "batch hidden"]
+    length: Int[Array, " batch"]
 
 
 class Outputs(NamedTuple):
-    start_logits: Float[Array, "b t"]
-    end_logits: Float[Array, "b t"]
-    highlight_logits: Float[Array, "b t"]
-    event: Float[Array, "b h"]  # the mean of the moment's query-aware clips
-    query: Float[Array, "b h"]
-    length: Int[Array, " b"]
+    start_logits: Float[Array, "batch tokens"]
+    end_logits: Float[Array, "batch tokens"]
+    highlight_logits: Float[Array, "batch tokens"]
+    event: Float[Array, "batch hidden"]  # the mean of the moment's query-aware clips
+    query: Float[Array, "batch hidden"]
+    length: Int[Array, " batch"]
 
 
-def clip_range(moment: Float[Array, "b 2"], length: Int[Array, " b"]) -> tuple[Int[Array, " b"], Int[Array, " b"]]:
+def clip_range(
+    moment: Float[Array, "batch 2"], length: Int[Array, " batch"]
+) -> tuple[Int[Array, " batch"], Int[Array, " batch"]]:
     """The first and last clip: the clip edges nearest to the moment's ends, at least one clip apart."""
     edges = jnp.round(moment * length[:, None]).astype(jnp.int32)
     first = jnp.minimum(edges[:, 0], length - 1)
     return first, jnp.clip(edges[:, 1] - 1, first, length - 1)
 
 
-def _between(first: Int[Array, " b"], last: Int[Array, " b"], count: int) -> Bool[Array, "b t"]:
+def _between(first: Int[Array, " batch"], last: Int[Array, " batch"], count: int) -> Bool[Array, "batch tokens"]:
     return layers.length_mask(last + 1, count) & ~layers.length_mask(first, count)
 
 
@@ -66,8 +66,8 @@ class VslNet(Backbone):
         return Sampling("padded", self.clips)
 
     @property
-    def cells(self) -> Int[np.ndarray, "c 2"]:
-        return candidates.clip_pairs(self.clips)
+    def cells(self) -> Int[np.ndarray, "cells 2"]:
+        return event_map.clip_pairs(self.clips)
 
     def encoder(self, name: str) -> nn.Module:
         return Encoder(self, name=name)
@@ -75,7 +75,7 @@ class VslNet(Backbone):
     def head(self, name: str) -> nn.Module:
         return Head(self, name=name)
 
-    def losses(self, outputs: Outputs, labels: Labels) -> dict[str, Float[Array, "*b"]]:
+    def losses(self, outputs: Outputs, labels: Labels) -> dict[str, Float[Array, "*batch"]]:
         first, last = clip_range(labels.moment, outputs.length)
         margin = jnp.round(HIGHLIGHT_MARGIN * (last - first + 1)).astype(jnp.int32)
         inside = _between(first - margin, last + margin, self.clips)
@@ -99,7 +99,9 @@ class ConvolutionBlock(nn.Module):
     size: VslNet
 
     @nn.compact
-    def __call__(self, x: Float[Array, "b n h"], mask: Bool[Array, "b n"]) -> tuple[Float[Array, "b n h"], None]:
+    def __call__(
+        self, x: Float[Array, "batch places hidden"], mask: Bool[Array, "batch places"]
+    ) -> tuple[Float[Array, "batch places hidden"], None]:
         local = layers.DepthwiseConvolution(self.size.kernel, name="filter")(layer_norm(x, "norm") * mask[..., None])
         return x + Dropout(self.size.dropout)(nn.relu(Dense(self.size.hidden, name="mix")(local))), None
 
@@ -108,7 +110,9 @@ class FeatureEncoder(nn.Module):
     size: VslNet
 
     @nn.compact
-    def __call__(self, x: Float[Array, "b n h"], mask: Bool[Array, "b n"]) -> Float[Array, "b n h"]:
+    def __call__(
+        self, x: Float[Array, "batch places hidden"], mask: Bool[Array, "batch places"]
+    ) -> Float[Array, "batch places hidden"]:
         size = self.size
         shape = (max(size.clips, size.max_words), size.hidden)
         x += self.param("positions", nn.initializers.normal(0.02), shape)[None, : x.shape[1]].astype(x.dtype)
@@ -124,9 +128,10 @@ class CharacterEncoder(nn.Module):
     embedding: int
 
     @nn.compact
-    def __call__(self, characters: Integer[Any, "b l n"], dtype: Any) -> Float[Array, "b l 100"]:
+    def __call__(self, characters: Integer[Any, "batch words places"], dtype: Any) -> Float[Array, "batch words 100"]:
         x = nn.Embed(ALPHABET_SIZE, self.embedding, dtype=dtype, name="embedding")(characters)
-        present, count = (characters > 0)[..., None], characters.shape[-1]
+        present = (characters > 0)[..., None]
+        count = characters.shape[-1]
         padded = jnp.pad(x * present, ((0, 0), (0, 0), (0, 3), (0, 0)))
         pooled = []
         for width in (1, 2, 3, 4):
@@ -158,7 +163,8 @@ class Encoder(nn.Module):
         similarity += jnp.einsum("bth,blh->btl", v * joint[None, None], q)
         over_words = _masked_softmax(similarity, word_mask[:, None], axis=2)
         over_clips = _masked_softmax(similarity, clip_mask[..., None], axis=1)
-        a, b = over_words @ q, over_words @ (over_clips.swapaxes(1, 2) @ v)
+        a = over_words @ q
+        b = over_words @ (over_clips.swapaxes(1, 2) @ v)
         fused = Dense(size.hidden, name="fuse")(jnp.concatenate([v, a, v * a, v * b], axis=-1))
 
         sentence = jnp.sum(q * _masked_softmax(Dense(1, name="pool")(q), word_mask[..., None], axis=1), axis=1)
@@ -170,12 +176,13 @@ class Head(nn.Module):
     size: VslNet
 
     @nn.compact
-    def __call__(self, encoding: Encoding, moment: Float[Array, "b 2"]) -> Outputs:
+    def __call__(self, encoding: Encoding, moment: Float[Array, "batch 2"]) -> Outputs:
         size = self.size
         mask = layers.length_mask(encoding.length, size.clips)
         highlight = Dense(1, name="highlight")(encoding.clips)
         x = state = encoding.clips * nn.sigmoid(highlight)
-        encode, logits = FeatureEncoder(size, name="features"), []
+        encode = FeatureEncoder(size, name="features")
+        logits = []
         for name in ("start", "end"):
             state = encode(state, mask)
             both = jnp.concatenate([layer_norm(state, f"{name}_norm"), x], axis=-1)

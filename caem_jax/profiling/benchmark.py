@@ -7,7 +7,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,22 +15,19 @@ import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from caem_jax import devices
-from caem_jax.config.keys import RunSettings
-from caem_jax.config.loading import with_overrides
-from caem_jax.inference.ranking import Ranking, top_moments
-from caem_jax.inputs.feeds import Feed
-from caem_jax.inputs.pipeline import STEPS_PER_PLAN, TrainBatches
-from caem_jax.precision import products_at
-from caem_jax.profiling.flops import product_flops
-from caem_jax.profiling.workload import made_up_group
-from caem_jax.storage.run_folder import RunFolder
-from caem_jax.storage.seeds_folder import seed_folder
-from caem_jax.training.group import SeedGroup
+from caem_jax.config.loading import read_settings
+from caem_jax.config.settings import Settings
+from caem_jax.data.batches import STEPS_PER_PLAN, TrainBatches
+from caem_jax.data.feeds import Feed
+from caem_jax.devices import products_at
+from caem_jax.inference.ranking import top_moments
+from caem_jax.profiling.workload import compile_for_tpu, made_up_group, product_flops, usual_sizes
+from caem_jax.storage.run_folder import RunFolder, seed_folder
+from caem_jax.training.data import choose_feed
+from caem_jax.training.logs import Tally
 from caem_jax.training.loop import fit
-from caem_jax.training.residence import choose_feed
-from caem_jax.training.seed_run import SeedRun
-from caem_jax.training.step import TrainState, placement_of
-from caem_jax.training.tally import Tally
+from caem_jax.training.seed import SeedRun
+from caem_jax.training.step import SeedGroup, TrainState, placement_of
 
 MATMUL_SIZE = 2048
 LARGEST_MATMUL = 16384
@@ -60,10 +57,6 @@ def time_product(dtype: str = "float32", precision: str = "default") -> tuple[in
         size *= 2
 
 
-def matmul_gflops() -> float:
-    return time_product()[1]
-
-
 def peak_memory_gb() -> float:
     if jax.default_backend() != "cpu":
         return max(device.memory_stats()["peak_bytes_in_use"] for device in jax.local_devices()) / 1e9
@@ -85,7 +78,9 @@ def _feed_seconds(feed: Feed) -> float:
 
 def _time_steps(group: SeedGroup, feed: Feed, repeats: int) -> tuple[float, float, float]:
     """The seconds of compiling, of a step on an input that is already there, and of a call that computes nothing."""
-    trainer, sent, store = group.trainer, feed.send(0)[0], feed.store
+    trainer = group.trainer
+    sent = feed.send(0)[0]
+    store = feed.store
     blank = devices.put(Tally.from_record(trainer.metric_names, {}), trainer.placement.replicated)
     progress = group.stack([(trainer.init(seed), blank) for seed in range(group.size)])
     start = time.perf_counter()
@@ -104,16 +99,17 @@ def _time_steps(group: SeedGroup, feed: Feed, repeats: int) -> tuple[float, floa
     return compile_seconds, timed(group.step, repeats), timed(empty, 100)
 
 
-def _time_inference(config: ConfigDict, group: SeedGroup, batches: TrainBatches, repeats: int) -> tuple[float, float]:
+def _time_inference(settings: Settings, group: SeedGroup, batches: TrainBatches, repeats: int) -> tuple[float, float]:
     """The seconds and the FLOPs of ranking one batch's moments."""
-    trainer, placement = group.trainer, group.trainer.placement
+    trainer = group.trainer
+    placement = group.trainer.placement
     batch = batches.batch(0, placement.share)
     inputs = devices.put((jax.tree.map(lambda views: views[0], batch.video), batch.text), placement.along(0))
     variables = {"params": trainer.gather(trainer.init(0).params)}
 
     @functools.partial(jax.jit, out_shardings=placement.replicated)
     def rank(*arguments: Any) -> Any:
-        return top_moments(config, trainer.model.apply(*arguments, method="propose"), Ranking.of(config).weight)
+        return top_moments(settings.ranking, trainer.model.apply(*arguments, method="propose"), settings.ranking.weight)
 
     seconds = median_seconds(lambda: jax.device_get(rank(variables, *inputs)), repeats)
     return seconds, product_flops(rank.trace(variables, *inputs))
@@ -132,12 +128,12 @@ class _TimedSeed(SeedRun):
         pass
 
 
-def _loop_seconds(config: ConfigDict, group: SeedGroup, feed: Feed, steps: int) -> float:
+def _loop_seconds(settings: Settings, group: SeedGroup, feed: Feed, steps: int) -> float:
     """The time for each step of the loop that `train` runs, logs included, after its first step."""
     with tempfile.TemporaryDirectory() as folder:
         seeds = [
             _TimedSeed(
-                with_overrides(config, {"seed": seed, "train.epochs": 1, "train.keep_initial": False}),
+                settings.changed({"seed": seed, "train.epochs": 1, "train.keep_initial": False}),
                 RunFolder(seed_folder(folder, seed)),
                 group.trainer,
                 steps + 1,
@@ -151,31 +147,65 @@ def _loop_seconds(config: ConfigDict, group: SeedGroup, feed: Feed, steps: int) 
     return (seeds[0].read_at - seeds[0].first_read_at) / steps
 
 
-def run_benchmark(config: ConfigDict, inputs: dict[str, int], repeats: int, seeds: int = 1) -> dict[str, Any]:
+def benchmark(
+    config: ConfigDict | str,
+    *,
+    feature_width: int | None = None,
+    words: int | None = None,
+    rows: int | None = None,
+    repeats: int = 5,
+    seeds: Sequence[int] = (0,),
+    topology: str | None = None,
+) -> dict[str, Any]:
+    """Measures a config's speed and memory on made-up inputs, as `caem benchmark --json` does.
+
+    Args:
+        config: What `load_config` returns, or a name that it takes.
+        feature_width: The features' width. This and the next two default to the benchmark's usual sizes.
+        words: Words in each query.
+        rows: Feature rows in each video.
+        repeats: Timed steps, of which the median is given.
+        seeds: The seeds that train together. Only their number matters.
+        topology: Only compiles, for a TPU such as "v5e:2x4". That needs the tpu extra, but no TPU.
+
+    Example:
+        print(caem_jax.benchmark("charades_cd:small")["train_examples_per_second"])
+    """
+    settings = read_settings(config)
+    given = {"feature_width": feature_width, "words": words, "rows": rows}
+    inputs = {name: given.get(name) or usual for name, usual in usual_sizes(settings).items()}
+    if topology:
+        return compile_for_tpu(settings, inputs, topology, len(seeds))
+    return run_benchmark(settings, inputs, repeats, len(seeds))
+
+
+def run_benchmark(settings: Settings, inputs: dict[str, int], repeats: int, seeds: int = 1) -> dict[str, Any]:
     """Rates count the examples of all seeds. Those of the host are for this process's share of them."""
-    placement = placement_of(config)
-    sizes, group, batches = made_up_group(config, inputs, placement, seeds)
-    feed = choose_feed(config, group, batches, dict.fromkeys(batches[0].videos, inputs["rows"]), val_bytes=0)
-    examples, own_rows = seeds * placement.batch_size, placement.share.stop - placement.share.start
+    placement = placement_of(settings)
+    sizes, group, batches = made_up_group(settings, inputs, placement, seeds)
+    feed = choose_feed(group, batches, dict.fromkeys(batches[0].videos, inputs["rows"]), val_bytes=0)
+    examples = seeds * placement.batch_size
+    own_rows = placement.share.stop - placement.share.start
     firsts = itertools.count(step=STEPS_PER_PLAN)
 
     def build_on_host() -> None:
-        for step in range(first := next(firsts), first + STEPS_PER_PLAN):
+        first = next(firsts)
+        for step in range(first, first + STEPS_PER_PLAN):
             batches[0].batch(step, placement.share)
 
     pipeline_seconds = median_seconds(build_on_host, 3) / STEPS_PER_PLAN
     feed_seconds = _feed_seconds(feed)
 
     compile_seconds, train_seconds, call_seconds = _time_steps(group, feed, repeats)
-    inference_seconds, inference_flops = _time_inference(config, group, batches[0], repeats)
+    inference_seconds, inference_flops = _time_inference(settings, group, batches[0], repeats)
     peak = peak_memory_gb()
     # Every process must take the same number of steps, so with several the clock has no say.
     loop_steps = max(repeats, round(LOOP_SECONDS / train_seconds) if jax.process_count() == 1 else 100)
-    loop_seconds = _loop_seconds(config, group, feed, loop_steps)
+    loop_seconds = _loop_seconds(settings, group, feed, loop_steps)
     model = group.trainer.model
     size, gflops = time_product(model.dtype, model.backbone.precision)
     return {
-        "config": RunSettings.of(config).name,
+        "config": settings.name,
         "devices": devices.describe_devices(),
         "dtype": model.dtype,
         "products": group.trainer.precision["products"],

@@ -11,15 +11,14 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from caem_jax.columns import aligned
-from caem_jax.data.extraction import video_ids
 from caem_jax.encoders.loading import load_text_encoder
+from caem_jax.errors import aligned
 from caem_jax.readers.annotations import Query, read_annotations
 from caem_jax.readers.features import Features
 from caem_jax.search import ranking
+from caem_jax.search.extraction import video_ids
 from caem_jax.search.library import VideoLibrary
-from caem_jax.search.queries import centred, generic_vector
-from caem_jax.search.ranking import HeldVideo
+from caem_jax.search.ranking import HeldVideo, centred, generic_vector
 from caem_jax.spans import span_iou
 
 RANKS = (1, 10, 100)
@@ -29,9 +28,11 @@ Found = list[tuple[int, float, float]]
 def best_frames(videos: Sequence[HeldVideo], sentences: np.ndarray, rate: float) -> Iterable[Found]:
     """The plain search: videos in the order of their best frames, each with a window of the typical length there."""
     firsts = np.cumsum([0, *(len(video.rows) for video in videos)])
-    rows, length = ranking.unit(np.concatenate([video.rows for video in videos])), ranking.TYPICAL_SECONDS
+    rows = ranking.unit(np.concatenate([video.rows for video in videos]))
+    length = ranking.TYPICAL_SECONDS
     for sentence in sentences:
-        curve, found = rows @ sentence, []
+        curve = rows @ sentence
+        found = []
         for number in np.argsort(-np.maximum.reduceat(curve, firsts[:-1]))[: RANKS[-1]].tolist():
             middle = (curve[firsts[number] : firsts[number + 1]].argmax() + 0.5) / rate
             start = max(min(middle - length / 2, videos[number].duration - length), 0)

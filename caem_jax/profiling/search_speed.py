@@ -20,7 +20,7 @@ import numpy as np
 from caem_jax import files
 from caem_jax.search import DEFAULT_ENCODER
 from caem_jax.search.library import VideoLibrary
-from caem_jax.search.places import open_index
+from caem_jax.search.location import open_index
 from caem_jax.search.store import Entry, stamp_of
 
 QUERIES = 7
@@ -37,14 +37,17 @@ def make_up_index(folder: files.Path, index: files.Path, encoder: str, videos: i
         return float(seconds)
 
     for number in range(videos):
-        (file := folder / f"{number}.mp4").touch()
-        store.add(checksum := files.digest(number) * 4, produce)
+        file = folder / f"{number}.mp4"
+        file.touch()
+        checksum = files.digest(number) * 4
+        store.add(checksum, produce)
         store.record(os.path.realpath(folder), file.name, Entry(stamp_of(file), checksum, None))
 
 
 def _timed(work: Callable[..., object], *arguments: object) -> tuple[float, float]:
     """Seconds on the clock, and CPU seconds of all threads and children."""
-    wall, cpu = time.perf_counter(), sum(os.times()[:4])
+    wall = time.perf_counter()
+    cpu = sum(os.times()[:4])
     work(*arguments)
     return time.perf_counter() - wall, sum(os.times()[:4]) - cpu
 
@@ -61,7 +64,8 @@ def main() -> None:
     parser.add_argument("--encoder", default=DEFAULT_ENCODER)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        folder, index = files.absolute(temporary) / "videos", files.absolute(temporary) / "index"
+        folder = files.absolute(temporary) / "videos"
+        index = files.absolute(temporary) / "index"
         videos = round(args.hours * 60 / args.minutes_each)
         make_up_index(folder, index, args.encoder, videos, round(args.minutes_each * 60))
         print(f"{args.hours:g} hours of made-up rows in {videos:,} videos", flush=True)

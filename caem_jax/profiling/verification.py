@@ -1,6 +1,7 @@
 """Checks that this machine computes, learns and resumes as it should. All data is made up."""
 
 import contextlib
+import logging
 import os
 import signal
 import tempfile
@@ -9,17 +10,18 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-from ml_collections import ConfigDict
 
-from caem_jax import files, metrics
-from caem_jax.config import loading
+from caem_jax import devices, files, metrics
+from caem_jax.config.loading import read_settings
+from caem_jax.config.settings import Settings
 from caem_jax.errors import Diverged, Stopped
-from caem_jax.models.build import ModelSettings
 from caem_jax.profiling import recorded
 from caem_jax.profiling.benchmark import run_benchmark
 from caem_jax.profiling.workload import usual_sizes
 from caem_jax.storage.run_folder import RunFolder
-from caem_jax.training.run import train_and_evaluate
+from caem_jax.training.run import Hooks, train_runs
+
+logger = logging.getLogger(__name__)
 
 OUTPUT_TOLERANCE = 1e-4
 POOLING_TOLERANCE = 1e-5
@@ -36,6 +38,29 @@ class Check(NamedTuple):
     found: str
 
 
+def verify(small: bool = False) -> dict[str, Any]:
+    """Checks that this machine's devices compute, learn and resume, and times them. Call it on the main thread.
+
+    Args:
+        small: Checks one network and one encoder, and shrinks the demo and the benchmarks.
+
+    Example:
+        assert all(check["passed"] for check in caem_jax.verify(small=True)["checks"])
+    """
+    devices.warn_of_idle_gpu()
+    checks = []
+    for check in run_checks(small):
+        logger.info("%s: %s (%s)", "Passed" if check.passed else "FAILED", check.name, check.found)
+        checks.append(check._asdict())
+    return {
+        "devices": devices.describe_devices(),
+        "jax": jax.__version__,
+        "small": small,
+        "checks": checks,
+        "benchmarks": list(run_benchmarks(small)),
+    }
+
+
 def run_checks(small: bool = False) -> Iterator[Check]:
     """With `small`, one network and one encoder are compared, and the demo is cut down."""
     count = 1 if small else None
@@ -45,19 +70,23 @@ def run_checks(small: bool = False) -> Iterator[Check]:
     for name in (*recorded.NETWORKS[:count], *recorded.ENCODERS[:count]):
         error = recorded.output_error(name)
         yield Check(f"{name} gives the recorded outputs", error <= OUTPUT_TOLERANCE, f"largest error {error:.1e}")
-    config = loading.load_config("demo", {"data.placement": "device"} | (_SMALL_DEMO if small else {}))
+    settings = read_settings("demo", {"data.placement": "device"} | (_SMALL_DEMO if small else {}))
     with tempfile.TemporaryDirectory() as folder:
         runs = {name: RunFolder(files.Path(folder) / name) for name in ("float32", "bfloat16", "stopped")}
         for dtype in ("float32", "bfloat16"):
-            yield _learns(loading.with_overrides(config, {"model.dtype": dtype}), runs[dtype])
+            yield _learns(settings.changed({"model.dtype": dtype}), runs[dtype])
         if runs["float32"].finished:
-            yield _resumes(config, runs["stopped"], runs["float32"])
+            yield _resumes(settings, runs["stopped"], runs["float32"])
 
 
-def _learns(config: ConfigDict, run: RunFolder) -> Check:
-    name = f"the demo learns in {ModelSettings.of(config).dtype}"
+def _train(settings: Settings, run: RunFolder) -> dict[str, Any]:
+    return train_runs(settings, {settings.seed: run.path}, Hooks(save_on_signal=True))[settings.seed]
+
+
+def _learns(settings: Settings, run: RunFolder) -> Check:
+    name = f"the demo learns in {settings.model.dtype}"
     try:
-        scores = train_and_evaluate(config, run.path)["splits"]["test_ood"]
+        scores = _train(settings, run)["splits"]["test_ood"]
     except Diverged:
         return Check(name, False, "the loss was not finite")
     recall = scores[metrics.HEADLINE]
@@ -66,7 +95,8 @@ def _learns(config: ConfigDict, run: RunFolder) -> Check:
 
 @contextlib.contextmanager
 def _stopped_after_a_checkpoint(run: RunFolder) -> Iterator[None]:
-    ended, usual = threading.Event(), signal.getsignal(signal.SIGTERM)
+    ended = threading.Event()
+    usual = signal.getsignal(signal.SIGTERM)
 
     def watch() -> None:
         while not ended.wait(0.01):
@@ -82,14 +112,14 @@ def _stopped_after_a_checkpoint(run: RunFolder) -> Iterator[None]:
         ended.set()
 
 
-def _resumes(config: ConfigDict, run: RunFolder, left_alone: RunFolder) -> Check:
+def _resumes(settings: Settings, run: RunFolder, left_alone: RunFolder) -> Check:
     name = "a stopped run resumes"
     with contextlib.suppress(Stopped), _stopped_after_a_checkpoint(run):
-        train_and_evaluate(config, run.path)
+        _train(settings, run)
     if run.finished:
         return Check(name, False, "SIGTERM did not stop it")
     stopped_at = run.steps()[-1]
-    train_and_evaluate(config, run.path)
+    _train(settings, run)
     if run.predictions("test_ood").read_bytes() == left_alone.predictions("test_ood").read_bytes():
         return Check(name, True, f"from step {stopped_at}, with identical predictions")
     resumed, straight = (
@@ -106,8 +136,8 @@ def _resumes(config: ConfigDict, run: RunFolder, left_alone: RunFolder) -> Check
 def run_benchmarks(small: bool = False) -> Iterator[dict[str, Any]]:
     """Both placements, bfloat16 and several seeds, with the paper's network, or on a CPU with its small variant."""
     spec = "charades_cd:small" if small or jax.default_backend() == "cpu" else "charades_cd"
-    settings = [("host", "float32", 1), ("device", "float32", 1), ("device", "float32", 2 if small else 8)]
-    for placement, dtype, seeds in settings if small else [*settings, ("device", "bfloat16", 1)]:
+    cases = [("host", "float32", 1), ("device", "float32", 1), ("device", "float32", 2 if small else 8)]
+    for placement, dtype, seeds in cases if small else [*cases, ("device", "bfloat16", 1)]:
         changes = {"data.placement": placement, "model.dtype": dtype} | (_SMALL_NETWORK if small else {})
-        config = loading.load_config(spec, changes)
-        yield run_benchmark(config, usual_sizes(config) | ({"feature_width": 64} if small else {}), 5, seeds)
+        settings = read_settings(spec, changes)
+        yield run_benchmark(settings, usual_sizes(settings) | ({"feature_width": 64} if small else {}), 5, seeds)

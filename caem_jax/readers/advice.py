@@ -11,7 +11,8 @@ from caem_jax.readers import fields
 from caem_jax.readers.documents import Document
 from caem_jax.readers.selection import beginning
 
-_START, _END = re.compile(r"start|begin|from|onset|first", re.I), re.compile(r"end|stop|until|offset|last", re.I)
+_START = re.compile(r"start|begin|from|onset|first", re.I)
+_END = re.compile(r"end|stop|until|offset|last", re.I)
 
 
 def fields_flag(paths: str) -> str:
@@ -124,5 +125,5 @@ def unknown_layout(document: Document, problem: str, *, of_predictions: bool = F
         header = " A table without a header row is read by position, as in video=[0],start=[1]."
     return CaemError(
         f"{document.path}: {problem} Its first row holds {held or 'nothing'}. "
-        f"Say where each value lies, perhaps with {flag}.{header} See docs/formats.md."
+        f"Say where each value lies, perhaps with {flag}.{header} See docs/data.md."
     )

@@ -10,10 +10,36 @@ import numpy as np
 
 from caem_jax import files
 from caem_jax.errors import CaemError, quoted, some_of
-from caem_jax.readers import documents, durations, layouts, selection, text, units
+from caem_jax.readers import documents, fields, known, layouts, selection, text, times, units
 from caem_jax.readers.fields import VideoIds
 from caem_jax.readers.layouts import Row, Window
-from caem_jax.readers.tokens import tokenise
+from caem_jax.readers.units import Unit
+from caem_jax.readers.word_vectors import tokenise
+
+
+def is_durations_file(path: files.Path) -> bool:
+    """Charades' own CSV files, VSLNet's charades.json, EPIC-Kitchens' video_info, or a name with "duration"."""
+    name = path.name.lower()
+    known = name.startswith("charades_v1_") or name == "charades.json" or "duration" in name or "video_info" in name
+    return known and name.endswith((".csv", ".tsv", ".json"))
+
+
+def read_durations(paths: Sequence[files.Path], encoding: str = "") -> dict[str, float]:
+    """From tables with an id and a length or duration, or JSON of {video: seconds or {duration}}."""
+    durations: dict[str, float] = {}
+    for path in paths:
+        file = text.read_text(path, encoding)
+        file.log_notes()
+        found, records = layouts.read_plainly(file, ("video", "duration"), known.DURATIONS)
+        clock = times.Clock(found, records, Unit(""), layouts.UNIT_FLAG)
+        for record in records:
+            with layouts.at(path, place := found.place(record.node)):
+                video = fields.identifier(record.values.get("video"), "video id")
+                duration = clock.duration(record)
+            if duration is not None and abs(durations.setdefault(video, duration) - duration) > 0.5:
+                raise CaemError(f"{path}, {place}: {video} has two durations. Keep the right one.")
+    return durations
+
 
 DURATION_TOLERANCE = 0.05
 
@@ -50,7 +76,8 @@ class Annotations:
 
     def every_row(self) -> list[Query]:
         """Kept and dropped rows in the file's order, since other tools predict for both."""
-        kept, dropped = iter(self.queries), {row.index: row.query for row in self.dropped}
+        kept = iter(self.queries)
+        dropped = {row.index: row.query for row in self.dropped}
         return [dropped.get(index) or next(kept) for index in range(len(self.queries) + len(dropped))]
 
 
@@ -64,7 +91,7 @@ def read_annotations(
     unit: str = "",
     encoding: str = "",
 ) -> Annotations:
-    """Reads a file in any layout of docs/formats.md, or a folder with a subtitle or ELAN file for each video.
+    """Reads a file in any layout of docs/data.md, or a folder with a subtitle or ELAN file for each video.
 
     With `clip`, windows are cut to the video and unusable rows are dropped. A duration that the file lacks
     comes from `duration_files`, else from such files beside it, else from `more_durations`. `fields` says where
@@ -72,7 +99,8 @@ def read_annotations(
     "frames:25". Known layouts need neither. `encoding` is that of a file that is not UTF, in place of a guess.
     """
     path = files.absolute(path)
-    given, time_unit = selection.parse_fields(fields, layouts.ROLES), units.Unit.parse(unit)
+    given = selection.parse_fields(fields, layouts.ROLES)
+    time_unit = units.Unit.parse(unit)
     parts = documents.per_video_files(path)
     readings = [layouts.read_layout(text.read_text(part, encoding), given, time_unit) for part in parts or [path]]
     rows = [row for reading in readings for row in reading.rows]
@@ -80,7 +108,7 @@ def read_annotations(
     if len(rows) > text.MAX_ROWS:
         raise CaemError(f"{path} has more than the limit of {text.MAX_ROWS:,} queries. Split it.")
     if not rows:
-        raise CaemError(f"{path} holds no queries. See docs/formats.md for the layouts.")
+        raise CaemError(f"{path} holds no queries. See docs/data.md for the layouts.")
     lengths = _video_durations(path, rows, duration_files, more_durations, encoding)
     if time_unit.relative:
         rows = _in_seconds(path, rows, lengths)
@@ -90,7 +118,10 @@ def read_annotations(
         rows = merge_repeated_ids(path, rows)
     labelled = any(row.windows for row in rows)
 
-    queries, clipped, dropped, unclipped = [], [], [], {}
+    queries = []
+    clipped = []
+    dropped = []
+    unclipped = {}
     for index, row in enumerate(rows):
         duration = lengths[row.video] if row.duration is None else row.duration
         qid = row.qid if has_ids and row.qid is not None else index
@@ -139,7 +170,8 @@ def _in_seconds(path: files.Path, rows: list[Row], lengths: Mapping[str, float])
 def _doubts(path: files.Path, rows: list[Row], lengths: Mapping[str, float], unit: units.Unit) -> list[str]:
     """Refuses times that cannot be seconds, unless the user gave the unit. A lesser doubt becomes a note."""
     pairs = [(end, lengths.get(row.video, math.nan)) for row in rows for _, end in row.windows or ()]
-    if (doubt := units.doubt_about(*np.reshape(pairs, (-1, 2)).T)) is None:
+    doubt = units.doubt_about(*np.reshape(pairs, (-1, 2)).T)
+    if doubt is None:
         return []
     if unit.name:
         return [f"Read as {unit.name}, {doubt.sign}. Check the unit and the durations."] if doubt.certain else []
@@ -184,8 +216,8 @@ def _video_durations(
     if not lacking:
         return stated
     folder = path if path.is_dir() else path.parent
-    beside = (file for file in files.visible_files(folder) if durations.is_durations_file(file) and file != path)
-    for source in (durations.read_durations(duration_files or list(beside), encoding), more()):
+    beside = (file for file in files.visible_files(folder) if is_durations_file(file) and file != path)
+    for source in (read_durations(duration_files or list(beside), encoding), more()):
         ids = VideoIds(source, f"The durations for {path}")
         stated |= {video: source[name] for video in lacking - set(stated) if (name := ids.find(video))}
     return dict.fromkeys(lacking, float("nan")) | stated
@@ -205,3 +237,24 @@ def merge_repeated_ids(path: files.Path, rows: list[Row]) -> list[Row]:
             )
         merged[str(row.qid)] = first._replace(windows=tuple(dict.fromkeys((first.windows or ()) + (row.windows or ()))))
     return list(merged.values())
+
+
+def read_queries(path: files.PathLike, encoding: str = "") -> list[str]:
+    """One query a line, a table with a query column, or JSON of sentences or of objects with a query."""
+    path = files.absolute(path)
+    file = text.read_text(path, encoding)
+    file.log_notes()
+    if text.looks_like_json(file.content) or file.path.suffix.lower() in (".csv", ".tsv"):
+        found, records = layouts.read_plainly(file, ("query",), known.QUERIES)
+        placed = [(found.place(record.node), record.values.get("query")) for record in records]
+    else:
+        placed = [(f"line {number}", line) for number, line in text.numbered_lines(path, file.content) if line.strip()]
+        if fields.spells(str(placed[0][1]), "query"):
+            del placed[0]
+    queries = []
+    for place, value in placed:
+        with layouts.at(path, place):
+            queries.append(layouts.sentence(value))
+    if not queries:
+        raise CaemError(f"{path} holds no queries. Write one on each line.")
+    return queries

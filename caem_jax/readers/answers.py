@@ -6,7 +6,8 @@ import unicodedata
 from caem_jax.readers.units import Unit
 
 _NUMBER = r"\d{1,9}(?:\.\d{1,20})?"
-_SECONDS, _MINUTES = r"(?:seconds?|secs?|s)(?![a-z])|秒", r"(?:minutes?|mins?|m)(?![a-z])|分钟?"
+_SECONDS = r"(?:seconds?|secs?|s)(?![a-z])|秒"
+_MINUTES = r"(?:minutes?|mins?|m)(?![a-z])|分钟?"
 _SCALES = {r"(?:milliseconds?|ms)\b": 0.001, _SECONDS: 1.0, _MINUTES: 60.0}
 _TIME = re.compile(
     rf"""(?<![\da-z.:])(?:
@@ -41,12 +42,14 @@ def spans_in_text(answer: str, unit: Unit) -> list[tuple[float, float]]:
     index = 0
     while index + 1 < len(times):
         first, second = times[index : index + 2]
-        before, between = text[max(first.start() - 80, 0) : first.start()], text[first.end() : second.start()]
+        before = text[max(first.start() - 80, 0) : first.start()]
+        between = text[first.end() : second.start()]
         after = times[index + 2] if index + 2 < len(times) else None
         # In "it starts at 0:00 - 0:03 and ends at 0:06", the first two times are both the start.
         vague = after and _STARTS.search(before) and _ENDS.search(text[second.end() : after.start()][-80:])
         if vague and after and _JOINS.fullmatch(between[:80]):
-            second, index = after, index + 1
+            second = after
+            index = index + 1
         elif not _are_a_span(before, between):
             index += 1
             continue
@@ -72,7 +75,8 @@ def _are_a_span(before: str, between: str) -> bool:
 
 def _value(time: re.Match[str], shared_unit: str, unit: Unit) -> float | None:
     if time["number"]:
-        number, word = float(time["number"]), time["unit"] or shared_unit
+        number = float(time["number"])
+        word = time["unit"] or shared_unit
         if not word or word.startswith(("%", "percent", "frame")):
             fits = not word or unit.name == ("frames" if word.startswith("frame") else "percent")
             return round(number * unit.scale, 12) if fits and unit.scale else None

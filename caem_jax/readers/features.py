@@ -11,15 +11,13 @@ from jaxtyping import Float
 from caem_jax import files
 from caem_jax.errors import CaemError, some_of
 from caem_jax.readers import fields, stores
-from caem_jax.readers.arrays import MAX_VALUES as MAX_VALUES
-from caem_jax.readers.arrays import as_rows as as_rows
-from caem_jax.readers.arrays import choose_arrays, read_rows, reading
+from caem_jax.readers.stores import choose_arrays, read_rows, reading
 
 STREAM_SLACK = 2
 _PADDING_SAMPLE = 16
 
 
-def unit_rows(rows: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "n d"]:
+def unit_rows(rows: Float[np.ndarray, "rows width"]) -> Float[np.ndarray, "rows width"]:
     """Rows of length 1. A row of zeros stays zeros."""
     return rows / np.maximum(np.sqrt(np.einsum("nd,nd->n", rows, rows)), 1e-12)[:, None]
 
@@ -28,7 +26,9 @@ class _Stream:
     """One store's videos, as checked rows."""
 
     def __init__(self, path: files.Path, wanted: list[str], transpose: bool) -> None:
-        self.store, self._wanted, self._transpose = stores.open_store(path, wanted), wanted, transpose
+        self.store = stores.open_store(path, wanted)
+        self._wanted = wanted
+        self._transpose = transpose
         self.path, self.names = path, self.store.names
         self.ids, self.aliases = _ids_of(self.names, path)
         self.joined: set[str] = set()  # the arrays of one video that were joined without being asked for
@@ -101,7 +101,8 @@ class Features(contextlib.AbstractContextManager["Features"]):
         owners: dict[tuple[int, str], str] = {}
         for video in videos:
             for index, name in enumerate(self._names(video) or ()):
-                if fields.folder_of(first := owners.setdefault((index, name), video)) != fields.folder_of(video):
+                first = owners.setdefault((index, name), video)
+                if fields.folder_of(first) != fields.folder_of(video):
                     raise CaemError(
                         f"{self._streams[index].path}: the videos {first} and {video} would both use {name}. "
                         "Keep their features in subfolders or groups named as the videos' folders are."
@@ -132,20 +133,20 @@ class Features(contextlib.AbstractContextManager["Features"]):
     def durations(self) -> dict[str, float]:
         return {video: length for video in self.videos if (length := self._streams[0].store.duration(video))}
 
-    def read(self, video: str) -> Float[np.ndarray, "n d"]:
+    def read(self, video: str) -> Float[np.ndarray, "rows width"]:
         names = self._names(video)
         if names is None:
             raise CaemError(f"{self.location} has no video {video!r}. It has {some_of(self.videos) or 'none'}.")
         return self._joined(video, names)
 
-    def read_only_video(self) -> Float[np.ndarray, "n d"]:
+    def read_only_video(self) -> Float[np.ndarray, "rows width"]:
         """The rows of a source that holds one video, whatever each stream calls it."""
         for stream in self._streams:
             if len(stream.names) != 1:
                 raise CaemError(f"{stream.path} holds {len(stream.names):,} videos. Choose one with --video_id.")
         return self._joined(self.videos[0], [stream.names[0] for stream in self._streams])
 
-    def _joined(self, video: str, names: list[str]) -> Float[np.ndarray, "n d"]:
+    def _joined(self, video: str, names: list[str]) -> Float[np.ndarray, "rows width"]:
         parts = [part for stream, name in zip(self._streams, names, strict=True) for part in stream.read(name)]
         if len(parts) == 1:
             return parts[0]
@@ -162,7 +163,8 @@ def _ids_of(names: list[str], path: files.Path) -> tuple[fields.VideoIds, dict[s
     """Lets `VIDEO__settings` stand for VIDEO, where only one name starts so."""
     heads: dict[str, list[str]] = {}
     for name in names:
-        if (head := name.partition("__")[0]) not in ("", "v", name):
+        head = name.partition("__")[0]
+        if head not in ("", "v", name):
             heads.setdefault(head, []).append(name)
     aliases = {head: found[0] for head, found in heads.items() if len(found) == 1} | {name: name for name in names}
     return fields.VideoIds(aliases, path, strict=True), aliases

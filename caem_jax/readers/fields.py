@@ -114,7 +114,8 @@ def scale_of(name: str) -> float:
 
 def spells(name: str, role: str) -> bool:
     """Whether it is one of the role's usual names, and not merely a loose one."""
-    return (found := _role(name)) is not None and found[0] == role
+    found = _role(name)
+    return found is not None and found[0] == role
 
 
 def rivals(names: tuple[str, ...], role: str) -> list[int]:
@@ -220,7 +221,9 @@ class VideoIds:
     """
 
     def __init__(self, names: Iterable[str], source: object, strict: bool = False) -> None:
-        self._exact, self._source, self._strict = set(names), source, strict
+        self._exact = set(names)
+        self._source = source
+        self._strict = strict
         self._whole: dict[tuple[str, ...], set[str]] = {}
         self._endings: dict[tuple[str, ...], set[str]] = {}
         for name in self._exact:

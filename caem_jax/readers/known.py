@@ -25,7 +25,8 @@ def _without_a_duration(values: Values) -> Values | None:
 
 def _uploaded_name(values: Values) -> Values:
     """Label Studio stores an upload under a folder and a random prefix of its own."""
-    if isinstance(video := values.get("video"), str):
+    video = values.get("video")
+    if isinstance(video, str):
         video = re.sub(r"^/data/(upload/\d+/([0-9a-f]{8}-)?|local-files/\?d=)", "", video)
         values["video"] = urllib.parse.unquote(video.partition("?")[0])
     return values
@@ -79,7 +80,8 @@ def _label_studio(kind: str) -> list[Layout]:
 
 
 def _elan(times: str, unit: str) -> Layout:
-    begin, end = f"Begin Time - {times}", f"End Time - {times}"
+    begin = f"Begin Time - {times}"
+    end = f"End Time - {times}"
     return Layout(
         "an ELAN table",
         f"start={begin},end={end},duration=,row=@",

@@ -13,7 +13,6 @@ from caem_jax.readers import advice, documents, fields, known, selection, text, 
 from caem_jax.readers.documents import Document
 from caem_jax.readers.fields import BadValue
 from caem_jax.readers.selection import Layout, Record, Selection, Values
-from caem_jax.readers.times import span_lists as span_lists
 from caem_jax.readers.units import Unit
 
 ROLES = ("rows", "video", "query", "start", "end", "windows", "duration", "qid", "split", "fps", "frames")
@@ -63,7 +62,7 @@ def open_document(file: text.Text, given: Mapping[str, str], columns: Sequence[s
 
 def require_rows(document: Document) -> None:
     if not document.root:
-        raise CaemError(f"{document.path} holds no rows. See docs/formats.md for the layouts.")
+        raise CaemError(f"{document.path} holds no rows. See docs/data.md for the layouts.")
 
 
 def lacking_paths(given: Mapping[str, str], records: Sequence[Record]) -> str:
@@ -142,7 +141,8 @@ def rows_of(record: Record, place: str, clock: times.Clock) -> Iterator[Row]:
     duration = clock.duration(record)
     if duration is None and clock.unit.name == "frames" and not fields.is_blank(values.get("frames")):
         ((_, duration, _),) = clock.spans(record, "frames", [0, values["frames"]], offsets=(0, 0))
-    video, split = fields.identifier(values.get("video"), "video id"), str(values.get("split") or "")
+    video = fields.identifier(values.get("video"), "video id")
+    split = str(values.get("split") or "")
 
     def windows(value: Any) -> tuple[Window, ...]:
         read = [] if fields.is_blank(value) else clock.spans(record, role, value)
@@ -184,7 +184,8 @@ def _settle_durations(rows: list[Row], records: Sequence[Record], unit: Unit) ->
         note = f"{name!r} is the length of each moment, not of its video, so it is not used."
         return [row._replace(duration=None) for row in rows], [note]
     fitting = [each for each in scales if np.quantile(end / (duration * each), 0.9) <= units.FAR_PAST]
-    if (chosen := min(fitting, default=1.0)) == 1:
+    chosen = min(fitting, default=1.0)
+    if chosen == 1:
         return rows, []
     rows = [row._replace(duration=row.duration and round(row.duration * chosen, 9)) for row in rows]
     return rows, [f"{name!r} is read in the unit of the times, since that fits the moments best."]
@@ -197,7 +198,7 @@ def read_plainly(file: text.Text, roles: Sequence[str], forms: Sequence[Layout])
     if found is None and document.root:
         raise CaemError(
             f"{file.path}: no {' and '.join(roles)} were found in its rows. "
-            f"A table needs a header row such as: {','.join(roles)}. See docs/formats.md for other layouts."
+            f"A table needs a header row such as: {','.join(roles)}. See docs/data.md for other layouts."
         )
     found = found or Selection(document, Layout("no rows", "rows=*"), {}, fields.names_by_role)
     records = found.records()

@@ -33,13 +33,15 @@ def _plain(sentence: str) -> str:
 
 
 def _alike(a: str, b: str) -> bool:
-    a, b = _plain(a), _plain(b)
+    a = _plain(a)
+    b = _plain(b)
     return a == b or difflib.SequenceMatcher(None, a[:300], b[:300], autojunk=False).ratio() >= RESPELLING
 
 
 class _Matcher:
     def __init__(self, annotations: Annotations, predictions: Sequence[Prediction], source: object) -> None:
-        self._annotations, self._source = annotations, source
+        self._annotations = annotations
+        self._source = source
         self._rows = annotations.every_row()
         self._kept = {query.qid for query in annotations.queries}
         ids = fields.VideoIds({query.video for query in self._rows}, annotations.path)
@@ -51,7 +53,8 @@ class _Matcher:
         return CaemError(f"{self._source}, {prediction.place}: {problem}")
 
     def pairs(self) -> tuple[Pairs, str]:
-        if (by_id := self._by_id()) is not None:
+        by_id = self._by_id()
+        if by_id is not None:
             return by_id, "id"
         if not all(p.video for p in self._predictions):
             if self._annotations.has_ids and any(p.qid is not None for p in self._predictions):
@@ -60,12 +63,14 @@ class _Matcher:
             if len(numbered) == len(self._predictions) and numbered.keys() == {str(q.qid) for q in self._rows}:
                 return self._in_order(self._rows, [numbered[str(query.qid)] for query in self._rows]), "row number"
             return self._in_order(self._rows, self._predictions), "order"
-        queries, predictions = collections.defaultdict(list), collections.defaultdict(list)
+        queries = collections.defaultdict(list)
+        predictions = collections.defaultdict(list)
         for query in self._rows:
             queries[query.video].append(query)
         for prediction in self._predictions:
             predictions[prediction.video].append(prediction)
-        pairs, methods = [], set()
+        pairs = []
+        methods = set()
         for video in [video for video in queries if video in predictions]:
             found = self._by_sentence(queries[video], predictions[video])
             methods.add("video and order" if found is None else "video and sentence")
@@ -102,7 +107,8 @@ class _Matcher:
 
     def _by_id(self) -> Pairs | None:
         """Row numbers stand in for missing ids, but only where videos and sentences bear them out."""
-        predictions, has_ids = self._predictions, self._annotations.has_ids
+        predictions = self._predictions
+        has_ids = self._annotations.has_ids
         if any(p.qid is None for p in predictions):
             return None
         queries = {str(query.qid): query for query in self._rows}
@@ -123,7 +129,8 @@ class _Matcher:
                     "but another query here. Use the annotations that were predicted for, "
                     "or leave the ids unread with --prediction_fields=qid=.",
                 )
-            if (first := seen.setdefault(query.qid, prediction)) is not prediction:
+            first = seen.setdefault(query.qid, prediction)
+            if first is not prediction:
                 raise self._refuse(
                     prediction, f"the id {quoted(query.qid)} was predicted before ({first.place}). Keep one."
                 )
@@ -131,7 +138,8 @@ class _Matcher:
 
     def _by_sentence(self, queries: list[Query], predictions: list[Prediction]) -> Pairs | None:
         """None where sentences are absent or respelt, so that order must decide."""
-        asked, given = collections.defaultdict(list), collections.defaultdict(list)
+        asked = collections.defaultdict(list)
+        given = collections.defaultdict(list)
         for query in queries:
             asked[_plain(query.sentence)].append(query)
         for prediction in predictions:
@@ -201,7 +209,8 @@ def match(
     matcher = _Matcher(annotations, predictions, source)
     pairs, method = matcher.hinted(hints) if hints else matcher.pairs()
     if not pairs:
-        first, query = predictions[0], annotations.queries[0]
+        first = predictions[0]
+        query = annotations.queries[0]
         raise CaemError(
             f"No prediction in {source} is for a query of {annotations.path}. The first is for the video "
             f"{quoted(first.video)} and {quoted(first.sentence)}, and the annotations begin with "

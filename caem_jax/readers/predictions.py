@@ -40,7 +40,7 @@ class Prediction(NamedTuple):
     spans: list[tuple[float, float, float]]  # start, end and score (NaN if none), in the file's order
 
 
-def prediction_lines(queries: Sequence[Query], ranked: Float[np.ndarray, "n k 3"]) -> list[dict[str, Any]]:
+def prediction_lines(queries: Sequence[Query], ranked: Float[np.ndarray, "queries ranks 3"]) -> list[dict[str, Any]]:
     return [
         {
             "qid": q.qid,
@@ -72,7 +72,7 @@ class PredictionFile:
 
 
 def read_predictions(path: files.PathLike) -> list[Prediction]:
-    """The predictions in a file of any layout of docs/formats.md."""
+    """The predictions in a file of any layout of docs/data.md."""
     return read_prediction_file(path).predictions
 
 
@@ -80,14 +80,16 @@ def read_prediction_file(
     path: files.PathLike, *, fields: str = "", unit: str = "", encoding: str = "", videos: Collection[str] = ()
 ) -> PredictionFile:
     """The options are as for annotations. `videos` tells a video "clip-1" from the second query of "clip"."""
-    path, given = files.absolute(path), selection.parse_fields(fields, ROLES)
+    path = files.absolute(path)
+    given = selection.parse_fields(fields, ROLES)
     file = read_text(path, encoding)
     document = layouts.open_document(file, given, ("pred_start", "pred_end", "pred", "prediction", *_TEXTS))
     layouts.require_rows(document)
     results = document.root.get("results") if isinstance(document.root, dict) else None
     by_video = isinstance(results, dict) and any(key in videos for key in results)
     candidates = [layout for layout in known.PREDICTIONS if not (by_video and layout is known.BY_NUMBER)]
-    if (found := selection.recognise(document, candidates, given, _spell, (_has_an_answer,))) is None:
+    found = selection.recognise(document, candidates, given, _spell, (_has_an_answer,))
+    if found is None:
         problem = "no predictions were found. Check that this file holds predictions, not annotations."
         raise advice.unknown_layout(document, problem, of_predictions=True)
     records = found.records()
@@ -104,15 +106,20 @@ def read_prediction_file(
         raise advice.unknown_layout(document, problem, of_predictions=True)
 
     clock = times.Clock(found, records, Unit.parse(unit), UNIT_FLAG)
-    predictions, unreadable, several = [], [], 0
+    predictions = []
+    unreadable = []
+    several = 0
     for record in records:
         with layouts.at(path, place := found.place(record.node)):
-            values, spans = record.values, _spans(record, clock)
-            video, sentence = values.get("video"), values.get("query")
+            values = record.values
+            spans = _spans(record, clock)
+            video = values.get("video")
+            sentence = values.get("query")
             video = None if video is None else identifier(video, "video id")
             sentence = None if sentence is None else layouts.sentence(sentence)
             predictions.append(Prediction(place, layouts.query_id(values.get("qid")), video, sentence, spans))
-        if (answer := _text_of(values.get("predicted"))) is not None:
+        answer = _text_of(values.get("predicted"))
+        if answer is not None:
             unreadable += [] if spans else [answer]
             several += len(spans) > 1
     notes = [f"{several:,} answers state several spans, and the first is taken as the best."] if several else []
@@ -191,7 +198,8 @@ def _choose_source(found: Selection, records: Sequence[Record], unit: Unit) -> t
     readings = []
     for source in numeric:
         trial = Selection(found.document, found.layout, {**found.given} | source, _spell)
-        clock = times.Clock(trial, rival := trial.records(), unit, UNIT_FLAG)
+        rival = trial.records()
+        clock = times.Clock(trial, rival, unit, UNIT_FLAG)
         try:
             readings.append((source, [_spans(record, clock) for record in rival]))
         except BadValue:
@@ -220,7 +228,8 @@ def _spans(record: Record, clock: times.Clock) -> list[Span]:
     elif is_blank(answer := values.get("predicted")):
         return []
     else:
-        spans = clock.spans(record, "predicted", answer if (text := _text_of(answer)) is None else text)
+        text = _text_of(answer)
+        spans = clock.spans(record, "predicted", answer if text is None else text)
     scores = values["score"] if isinstance(values.get("score"), list) else [values.get("score")]
     scores = scores if len(scores) == len(spans) else [None] * len(spans)
     return [(start, end, _score([*rest, score])) for (start, end, rest), score in zip(spans, scores, strict=True)]

@@ -4,13 +4,72 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import jsonpath_rfc9535 as jsonpath
 
 from caem_jax.errors import CaemError, quoted
 from caem_jax.readers import fields
 from caem_jax.readers.documents import Document
-from caem_jax.readers.json_paths import JsonPath, Node, compile_path, holders
+
+Node = jsonpath.JSONPathNode
+
+_STRING = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+
+
+def _segments(canonical: str) -> list[str]:
+    """The segments of a path in its canonical form, with each string emptied: $['a']..[0] gives [''] and ..[0]."""
+    segments = [""]
+    depth = 0
+    for character in _STRING.sub("''", canonical.removeprefix("$")):
+        segments[-1] += character
+        depth += {"[": 1, "]": -1}.get(character, 0)
+        if character == "]" and depth == 0:
+            segments.append("")
+    return segments[:-1]
+
+
+class JsonPath:
+    """A compiled path. `is_name` tells for each segment whether it spells out one name."""
+
+    def __init__(self, path: str) -> None:
+        self._query = jsonpath.compile(path)
+        segments = _segments(str(self._query))
+        self.is_name = [segment.endswith("['']") for segment in segments]
+        self.is_singular = all(re.fullmatch(r"\[(''|-?\d+)\]", segment) for segment in segments)
+
+    def __str__(self) -> str:
+        return str(self._query)
+
+    def find(self, root: Any) -> Iterator[Node]:
+        try:
+            yield from self._query.finditer(root)
+        except jsonpath.JSONPathError as error:
+            raise CaemError(f"The path {self} cannot be followed ({error}). Write it out in full.") from None
+
+
+@functools.lru_cache(maxsize=256)
+def compile_path(path: str) -> JsonPath | None:
+    """The leading $ may be left out. What is no path may still be a column's name, such as "Begin Time - msec"."""
+    if not path.startswith("$"):
+        path = f"${path}" if path[0] in "[." else f"$.{path}"
+    try:
+        return JsonPath(path)
+    except (jsonpath.JSONPathError, RecursionError):
+        return None
+
+
+def holders(root: Any, node: Node) -> list[dict[str, Any]]:
+    """The objects that hold a node, nearest first."""
+    found = []
+    value = root
+    for step in node.location:
+        if isinstance(value, dict):
+            found.append(value)
+        value = value[step]
+    return found[::-1]
+
 
 Values = dict[str, Any]
 Spell = Callable[[tuple[str, ...]], Mapping[str, str]]
@@ -76,10 +135,14 @@ class Selection:
     """A document's rows under one layout, with the user's own fields on top."""
 
     def __init__(self, document: Document, layout: Layout, given: Mapping[str, str], spell: Spell) -> None:
-        self.document, self.layout, self.given, self._spell = document, layout, given, spell
+        self.document = document
+        self.layout = layout
+        self.given = given
+        self._spell = spell
         self._replaced = {other for role in given for other in _REPLACES.get(role, ())}
         own = {role: path for role, path in parse_fields(layout.fields).items() if role not in self._replaced}
-        self.paths, self._defaults = own | dict(given), parse_fields(layout.defaults)
+        self.paths = own | dict(given)
+        self._defaults = parse_fields(layout.defaults)
         root = document.root
         is_one_row = isinstance(root, dict) and not all(isinstance(value, dict | list) for value in root.values())
         self.rows = self._rows_query(self.paths.pop("rows", "$" if is_one_row else "*") or "$")
@@ -93,7 +156,8 @@ class Selection:
             path = f"[{path!r}]"
         elif isinstance(root, list) and (path[0].isalpha() or path.startswith("['")):
             path = f"[*]{path}" if path[0] == "[" else f"[*].{path}"
-        if (query := compile_path(path)) is None:
+        query = compile_path(path)
+        if query is None:
             raise CaemError(f"rows={path} is not a JSONPath. Write one such as rows=data.items[*].")
         if "rows" in self.given and query.is_name and query.is_name[-1]:
             held = next((node.value for node in query.find(root)), None)
@@ -106,7 +170,8 @@ class Selection:
     def key(self, node: Node) -> str | None:
         """The nearest key above a row that the path of the rows does not spell out."""
         for place in self._open_places:
-            if isinstance(part := node.location[place], str):
+            part = node.location[place]
+            if isinstance(part, str):
                 return part
         return None
 
@@ -121,19 +186,22 @@ class Selection:
         return "line 1" if first is None else f"[{quoted(first)}]{steps}"
 
     def lookup(self, node: Node, path: str, inherit: bool = False) -> Any:
-        if (value := _within(node.value, path)) is not _ABSENT:
+        value = _within(node.value, path)
+        if value is not _ABSENT:
             return value
         if path in ("@", "@file"):
             return node.value if path == "@" else self.document.video
         if path == "@key":
-            return _ABSENT if (key := self.key(node)) is None else key
+            key = self.key(node)
+            return _ABSENT if key is None else key
         if path == "@index":
             return node.location[-1] if node.location and isinstance(node.location[-1], int) else _ABSENT
         if "+" in path.strip("+"):
             parts = [self.lookup(node, part, inherit) for part in path.split("+") if part]
             return _ABSENT if _ABSENT in parts else "_".join(map(str, parts))
         for holder in holders(self.document.root, node) if inherit or path.startswith("^") else ():
-            if (value := _within(holder, path.removeprefix("^") or "^")) is not _ABSENT:
+            value = _within(holder, path.removeprefix("^") or "^")
+            if value is not _ABSENT:
                 return value
         return _ABSENT
 
@@ -155,26 +223,31 @@ class Selection:
                     and role not in self._replaced
                     and isinstance(holder[name], str | int | float)
                 ):
-                    names[role], values[role] = name, holder[name]
+                    names[role] = name
+                    values[role] = holder[name]
         unspelt = {role: path for role, path in self._defaults.items() if role not in {*values, *self._replaced}}
         if not node.location or isinstance(node.location[-1], int):
             unspelt.pop("qid", None)  # A key further up belongs to many rows.
         for role, path in (unspelt | self.paths).items():
             if path and (value := self.lookup(node, path, role not in _NEVER_INHERITED)) is not _ABSENT:
                 only = isinstance(value, list) and len(value) == 1 and role not in ("windows", "predicted", "queries")
-                names[role], values[role] = path, value[0] if only else value
+                names[role] = path
+                values[role] = value[0] if only else value
         # A bare id names the video if nothing else does. Under a video, it may well count from 0 in each.
         if "id" in values and "video" not in values and "video" not in self._replaced:
-            names["video"], values["video"] = names["id"], values["id"]
+            names["video"] = names["id"]
+            values["video"] = values["id"]
         elif "id" in values and "qid" not in {*values, *self._replaced} and is_flat:
-            names["qid"], values["qid"] = names["id"], values["id"]
+            names["qid"] = names["id"]
+            values["qid"] = values["id"]
         refined = self.layout.refine(values)
         return None if refined is None else Record(node, refined, names)
 
     def records(self) -> list[Record]:
         records = []
         for node in self.rows.find(self.document.root):
-            if (record := self.record(node)) is None:
+            record = self.record(node)
+            if record is None:
                 raise CaemError(
                     f"{self.document.path}, {self.place(node)}: unlike the other rows, this one is not laid out as "
                     f"{self.layout.name}. Mend or remove it."

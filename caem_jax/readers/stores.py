@@ -2,18 +2,144 @@
 
 import contextlib
 import json
+import math
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+import re
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO, Any
 
 import h5py
 import numpy as np
+from jaxtyping import Float
 
-from caem_jax import files
+from caem_jax import files, tensors
 from caem_jax.errors import CaemError, some_of
-from caem_jax.readers import arrays, fields, text
+from caem_jax.readers import fields, text
 
-_ARRAY_SUFFIXES = (".npy", ".npz", *arrays.TORCH_SUFFIXES)
+MAX_VALUES = 1 << 30
+USUAL_NAMES = ("features", "c3d_features")
+TORCH_SUFFIXES = (".pt", ".pth")
+_STREAM = re.compile(r"(.*[_/])?(rgb|flow)(_[^/]*)?", re.IGNORECASE)
+
+
+def as_rows(array: Any, source: str) -> Float[np.ndarray, "rows width"]:
+    """A checked float32 matrix. Extra axes of length 1 are removed, and a vector is one row."""
+    try:
+        rows = np.asarray(array)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise CaemError(f"{source} is not an array ({error}). Give one row of numbers a time step.") from None
+    shape = rows.shape
+    rows = np.atleast_2d(rows if rows.ndim == 2 else rows.squeeze())
+    if len(shape) == 0 or rows.ndim != 2 or rows.size == 0 or rows.dtype.kind not in "fiu":
+        raise CaemError(f"{source} has shape {shape} and type {rows.dtype}. Give numbers as [time, width].")
+    with np.errstate(over="ignore"):
+        rows = rows.astype(np.float32, copy=False)
+    finite = np.isfinite(rows).all(axis=1)
+    if not finite.all():
+        raise CaemError(f"{source} has NaN or infinite values, first in row {finite.argmin()}. Extract it again.")
+    return rows
+
+
+@contextlib.contextmanager
+def reading(source: object) -> Iterator[None]:
+    try:
+        yield
+    except CaemError:
+        raise
+    except Exception as error:  # h5py, zipfile and NumPy each raise several kinds on damaged files
+        raise CaemError(
+            f"{source} cannot be read as features ({type(error).__name__}: {str(error)[:200]}). "
+            "If it is damaged or cut short, download or extract it again."
+        ) from error
+
+
+def _check_size(shape: Sequence[int], source: str) -> None:
+    if math.prod(shape) > MAX_VALUES:
+        raise CaemError(f"{source} has shape {shape}, over the limit of {MAX_VALUES:,} values. Use fewer rows.")
+
+
+class StoredArray:
+    """An array of a .npy or .npz file. Its shape comes from the header, and its values are read on demand."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        first = np.lib.format.read_magic(file) == (1, 0)
+        header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+        self.shape, _, dtype = header(file)
+        self.is_pickled = dtype.hasobject
+
+    def load(self, source: str) -> np.ndarray:
+        if self.is_pickled:
+            raise CaemError(
+                f"{source} cannot be read: it holds pickled objects, which could run code. If you trust it, load it "
+                "with numpy.load(allow_pickle=True), and save each video's numbers as a .npy file of their own."
+            )
+        self._file.seek(0)
+        return np.lib.format.read_array(self._file, allow_pickle=False)
+
+
+def read_rows(array: Any, source: str) -> Float[np.ndarray, "rows width"]:
+    _check_size(getattr(array, "shape", None) or (), source)
+    with reading(source):
+        return as_rows(array.load(source) if isinstance(array, StoredArray) else array, source)
+
+
+def open_arrays(path: files.Path, stack: contextlib.ExitStack) -> Any:
+    """A file's one array, or its arrays by name. They can be read until `stack` closes."""
+    file = stack.enter_context(path.open("rb"))
+    head = file.read(200)
+    text.refuse_web_page(path, head)
+    file.seek(0)
+    archive = stack.enter_context(zipfile.ZipFile(file)) if head.startswith(b"PK") else None
+    if path.suffix.lower() in TORCH_SUFFIXES:
+        # torch loads a file whole, so the archive's own list of sizes is asked first.
+        if archive and max(member.file_size for member in archive.infolist()) > 4 * MAX_VALUES:
+            raise CaemError(f"{path} holds a tensor over the limit of {MAX_VALUES >> 28} GiB. Use fewer rows.")
+        return tensors.load_torch(path)
+    if archive is None:
+        return StoredArray(file)
+    members = [name for name in archive.namelist() if name.endswith(".npy")]
+    return {name.removesuffix(".npy"): StoredArray(stack.enter_context(archive.open(name))) for name in members}
+
+
+def matrices(node: Mapping[Any, Any], depth: int = 4) -> dict[str, Any]:
+    """The arrays of two or more axes under a group or a dict, by their paths."""
+    found: dict[str, Any] = {}
+    for name, child in node.items():
+        if isinstance(child, Mapping) and depth:
+            found |= {f"{name}/{path}": array for path, array in matrices(child, depth - 1).items()}
+        elif len(getattr(child, "shape", None) or ()) >= 2:
+            found[str(name)] = child
+    return found
+
+
+def are_streams(names: Sequence[str]) -> bool:
+    """Whether these are one video's RGB and optical flow."""
+    return sorted(found[2].lower() if (found := _STREAM.fullmatch(name)) else "" for name in names) == ["flow", "rgb"]
+
+
+def choose_arrays(node: Any, wanted: Sequence[str], source: str) -> dict[str, Any]:
+    """A video's features among its named arrays: those asked for, the usual name, the only matrix, or RGB and flow."""
+    if not isinstance(node, Mapping):
+        return {"": node}
+    for name in () if wanted else USUAL_NAMES:
+        if name in node and not isinstance(node[name], Mapping):
+            return {name: node[name]}
+    found = matrices(node)
+    if wanted:
+        chosen = [[path for path in found if f"/{path}".endswith(f"/{name}")] for name in wanted]
+        if all(len(paths) == 1 for paths in chosen):
+            return {path: found[path] for (path,) in chosen}
+    elif len(found) == 1 or are_streams(list(found)):
+        return {path: found[path] for path in sorted(found, key=lambda path: "flow" in path.lower())}
+    raise CaemError(
+        f"{source} holds {some_of(found or node) or 'nothing'}. Name the array to use, or several to join, as in "
+        f"--config.data.feature_arrays={next(iter(found), 'NAME')}."
+    )
+
+
+_ARRAY_SUFFIXES = (".npy", ".npz", *TORCH_SUFFIXES)
 _PICKLE_SUFFIXES = (".pkl", ".pickle", ".p")
 _DEEPEST_FOLDER = 6
 _MOST_ARRAYS_OF_A_VIDEO = 8
@@ -23,7 +149,8 @@ class Store:
     extractor: dict[str, Any] | None = None
 
     def __init__(self, path: files.Path) -> None:
-        self.path, self.stack = path, contextlib.ExitStack()
+        self.path = path
+        self.stack = contextlib.ExitStack()
         self.names: list[str] = []
 
     def signature(self) -> list[Any]:
@@ -59,10 +186,11 @@ class _Folder(Store):
         return [files.signature(path) for paths in self._files.values() for path in paths]
 
     def open(self, name: str, stack: contextlib.ExitStack) -> tuple[Any, str]:
-        if len(paths := self._files[name]) > 1:
+        paths = self._files[name]
+        if len(paths) > 1:
             raise CaemError(f"{self.path}: the video {name} could be {some_of(p.name for p in paths)}. Remove one.")
-        with arrays.reading(paths[0]):
-            return arrays.open_arrays(paths[0], stack), str(paths[0])
+        with reading(paths[0]):
+            return open_arrays(paths[0], stack), str(paths[0])
 
 
 class _OneFile(Store):
@@ -70,15 +198,15 @@ class _OneFile(Store):
 
     def __init__(self, path: files.Path, wanted: list[str]) -> None:
         super().__init__(path)
-        with arrays.reading(path):
-            content = arrays.open_arrays(path, self.stack)
-        if isinstance(content, arrays.StoredArray) and content.is_pickled and content.shape == ():
+        with reading(path):
+            content = open_arrays(path, self.stack)
+        if isinstance(content, StoredArray) and content.is_pickled and content.shape == ():
             self.stack.close()
             raise _refuse_pickle(path, f"numpy.load({str(path)!r}, allow_pickle=True).item().items()")
         self._videos = {path.stem: content}
-        if isinstance(content, Mapping) and content.keys().isdisjoint((*arrays.USUAL_NAMES, *wanted)):
-            found = list(arrays.matrices(content))
-            if len(found) > 1 and not arrays.are_streams(found):
+        if isinstance(content, Mapping) and content.keys().isdisjoint((*USUAL_NAMES, *wanted)):
+            found = list(matrices(content))
+            if len(found) > 1 and not are_streams(found):
                 self._videos = {str(name): video for name, video in content.items()}
         self.names = list(self._videos)
 
@@ -91,7 +219,7 @@ class _Hdf5File(Store):
 
     def __init__(self, path: files.Path) -> None:
         super().__init__(path)
-        with arrays.reading(path):
+        with reading(path):
             self._file = h5py.File(path.open("rb") if files.is_remote(path) else os.fspath(path), "r")
             self.stack.callback(self._file.close)
             self.extractor = json.loads(self._file.attrs.get("caem_extractor", "null"))
@@ -110,10 +238,10 @@ class _Hdf5File(Store):
     def _is_folder(self, group: h5py.Group, depth: int) -> bool:
         if self.extractor or (len(group) > _MOST_ARRAYS_OF_A_VIDEO and "duration" not in group.attrs):
             return True
-        if not depth or "duration" in group.attrs or any(name in group for name in arrays.USUAL_NAMES):
+        if not depth or "duration" in group.attrs or any(name in group for name in USUAL_NAMES):
             return False
         children = {name: child for name, child in group.items() if child is not None}
-        return not arrays.are_streams(list(children)) and any(
+        return not are_streams(list(children)) and any(
             "duration" in child.attrs or (isinstance(child, h5py.Group) and self._is_folder(child, depth - 1))
             for child in children.values()
         )
@@ -122,17 +250,17 @@ class _Hdf5File(Store):
         if files.is_remote(self.path):
             return super().signature()
         found = {os.fspath(self.path): None}
-        with arrays.reading(self.path):
+        with reading(self.path):
             _add_sources(self._file, found)
         return [files.signature(files.Path(path)) for path in found]
 
     def duration(self, name: str) -> float | None:
-        with arrays.reading(f"{self.path}, video {name}"):
+        with reading(f"{self.path}, video {name}"):
             value = self._file[name].attrs.get("duration")
             return None if value is None else fields.seconds(np.asarray(value).item())
 
     def open(self, name: str, stack: contextlib.ExitStack) -> tuple[Any, str]:
-        with arrays.reading(source := f"{self.path}, video {name}"):
+        with reading(source := f"{self.path}, video {name}"):
             return self._file[name], source
 
 

@@ -118,7 +118,8 @@ def _headers(lines: list[str]) -> Iterator[tuple[int, Dialect, tuple[str, ...]]]
     for (number, line), separator in itertools.product(enumerate(lines[:_HEADER_WITHIN], 1), _SEPARATORS):
         for dialect in (Dialect(separator), Dialect(separator, quotes=False)):
             with contextlib.suppress(BadQuotes):
-                if any(names := tuple(dialect.values(dialect.locate(line.removeprefix(_VIA_HEADER))))):
+                names = tuple(dialect.values(dialect.locate(line.removeprefix(_VIA_HEADER))))
+                if any(names):
                     yield number, Dialect(separator), names
                 break
 

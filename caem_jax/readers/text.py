@@ -112,7 +112,8 @@ def _check_file(path: files.Path) -> None:
         # A record is counted by the mark that opens it, or by its comma if it is a plain value.
         mark = b"[" if re.match(r"\s*\[\s*\[", head) else b"," if re.match(r'\s*\[\s*["\d]', head) else b"{"
         line_end = b"\n" if b"\n" in chunk or b"\r" not in chunk else b"\r"
-        lines, records = 0, -1 if mark == b"[" else 0
+        lines = 0
+        records = -1 if mark == b"[" else 0
         while chunk:
             codes = np.frombuffer(chunk, np.uint8)  # NumPy counts several times faster than bytes.count.
             ends = int(np.count_nonzero(codes == ord(line_end)))
@@ -180,11 +181,15 @@ def json_values(path: files.Path, text: str) -> list[tuple[int, Any]]:
                 raise ValueError(f"the key {key[:60]!r} comes twice with different values")
         return merged
 
-    decoder, gap = json.JSONDecoder(object_pairs_hook=without_repeats, strict=False), re.compile(r"[\s,]*")
+    decoder = json.JSONDecoder(object_pairs_hook=without_repeats, strict=False)
+    gap = re.compile(r"[\s,]*")
     values: list[tuple[int, Any]] = []
-    line, counted, place = 1, 0, 0
+    line = 1
+    counted = 0
+    place = 0
     while (place := gap.match(text, place).end()) < len(text):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, place), place
+        line = line + text.count("\n", counted, place)
+        counted = place
         try:
             value, place = decoder.raw_decode(text, place)
         except json.JSONDecodeError as error:

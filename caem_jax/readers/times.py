@@ -47,7 +47,8 @@ class Clock:
     """Reads the times of one file, whose numbers share a unit and a decimal mark."""
 
     def __init__(self, selection: Selection, records: Sequence[Record], unit: Unit, flag: str) -> None:
-        self._selection, self._flag = selection, flag
+        self._selection = selection
+        self._flag = flag
         self.unit = unit if unit.name else Unit.parse(selection.layout.unit)
         cells = (record.values.get(role) for record in records for role in ("start", "end", "duration"))
         self.mark = fields.decimal_mark(cell for cell in cells if isinstance(cell, str))
@@ -63,7 +64,8 @@ class Clock:
             raise type(error)(f"{column}{error}{remedy}") from None
 
     def duration(self, record: Record) -> float | None:
-        if fields.is_blank(stated := record.values.get("duration")):
+        stated = record.values.get("duration")
+        if fields.is_blank(stated):
             return None
         return self.number(record, "duration", stated, fields.scale_of(record.names["duration"]))
 
@@ -77,7 +79,8 @@ class Clock:
                 f"this file ({self._selection.layout.name}) counts time in frames, and gives no frame rate. "
                 f"Give it with {self._flag.format('frames:RATE')}"
             )
-        if (rate := fields.seconds(record.values["fps"])) < 1e-6:
+        rate = fields.seconds(record.values["fps"])
+        if rate < 1e-6:
             raise BadValue("its fps is not above 0. Give the frame rate")
         return Unit("frames", 1 / rate)
 
@@ -111,7 +114,8 @@ def paired(values: dict[str, Any]) -> Any:
     """The spans that a row's start and end give. Each may be one time, or a list of times."""
     if not values.keys() >= {"start", "end"}:
         raise BadValue("there is only one of start and end. Give both, in columns of those names")
-    start, end = values["start"], values["end"]
+    start = values["start"]
+    end = values["end"]
     if not (isinstance(start, list) and isinstance(end, list)):
         return [[start, end]]
     if len(start) != len(end):

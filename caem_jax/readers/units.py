@@ -51,11 +51,12 @@ class Doubt(NamedTuple):
         )
 
 
-def doubt_about(ends: Float[np.ndarray, " n"], durations: Float[np.ndarray, " n"]) -> Doubt | None:
+def doubt_about(ends: Float[np.ndarray, " moments"], durations: Float[np.ndarray, " moments"]) -> Doubt | None:
     """Why moments that end at `ends` do not look like seconds. A duration of NaN is unknown."""
     if not len(ends):
         return None
-    known, last = durations > 0, ends.max()
+    known = durations > 0
+    last = ends.max()
     far = int((ends > FAR_PAST * durations)[known].sum())
     if far >= max(0.2 * known.sum(), 1):
         sign = (

@@ -1,10 +1,11 @@
-"""The one reader of word vectors: GloVe, word2vec and fastText text, plain, zipped or gzipped."""
+"""Splits a query into words, and reads their vectors: GloVe, word2vec and fastText text, plain, zipped or gzipped."""
 
 import contextlib
 import gzip
 import io
 import itertools
 import json
+import unicodedata
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterator
@@ -14,16 +15,31 @@ import numpy as np
 from jaxtyping import Float
 from tqdm import tqdm
 
-from caem_jax import files
+from caem_jax import files, tensors
 from caem_jax.errors import CaemError, quoted, some_of
 from caem_jax.readers import text
-from caem_jax.readers.tokens import tokenise
-from caem_jax.storage import tensors
+
+_AS_SPACES = str.maketrans(dict.fromkeys(',/"-;.&?!()“”–—', " ") | {"’": "'", "\u200b": ""})
+
+
+def tokenise(sentence: str) -> list[str]:
+    """As the authors' release does, which leaves colons and single quotation marks on their words."""
+    return unicodedata.normalize("NFC", sentence).lower().translate(_AS_SPACES).split()
+
+
+def tokenise_plainly(sentence: str) -> list[str]:
+    """Every mark and symbol counts as a space, but for an apostrophe inside a word."""
+    words = tokenise(sentence)
+    spaced = "".join(" " if char != "'" and unicodedata.category(char)[0] in "PS" else char for char in " ".join(words))
+    return [bare for word in spaced.split() if (bare := word.strip("'"))] or words
+
+
+TOKENISERS = {"plain": tokenise_plainly, "release": tokenise}
 
 
 class WordVectors(NamedTuple):
     words: list[str]
-    vectors: Float[np.ndarray, "w e"]
+    vectors: Float[np.ndarray, "vocabulary embedding"]
 
 
 def load_word_vectors(path: files.PathLike, wanted: Collection[str], extra: int) -> WordVectors:
@@ -50,7 +66,10 @@ def read_word_vectors(path: files.Path, wanted: Collection[str], extra: int) -> 
     """
     found: dict[str, np.ndarray] = {}
     capitalised: dict[str, np.ndarray] = {}
-    wanted, width, spare, skipped = set(wanted), 0, extra, None
+    wanted = set(wanted)
+    width = 0
+    spare = extra
+    skipped = None
     for number, line in tqdm(_lines(path), "Reading word vectors", unit=" lines", delay=2, disable=None, leave=False):
         if not width:
             cells = line.split()
@@ -58,10 +77,12 @@ def read_word_vectors(path: files.Path, wanted: Collection[str], extra: int) -> 
                 continue  # word2vec's header
             if line.startswith("#") and not _trailing_numbers(cells):
                 continue
-            if not (width := _trailing_numbers(cells)):
+            width = _trailing_numbers(cells)
+            if not width:
                 raise _bad_line(path, number, line, "a word and its numbers")
         head = line.split(maxsplit=1)[0]
-        word, skipped = head.lower(), (number, line)
+        word = head.lower()
+        skipped = (number, line)
         is_spare = spare > 0 and head == word and tokenise(word) == [word]
         if word in found or not (is_spare or (word in wanted and (head == word or word not in capitalised))):
             continue

@@ -9,11 +9,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from caem_jax.data.video_files import checksum, videos_under
 from caem_jax.encoders.extractor import Extractor
 from caem_jax.errors import CaemError
 from caem_jax.search.store import Entry, Store, stamp_of
-from caem_jax.video.source import BrokenVideo, stated_duration
+from caem_jax.search.video_files import checksum, videos_under
+from caem_jax.video.decode import BrokenVideo, stated_duration
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,9 +71,13 @@ class Indexer:
         on_progress: Callable[[Progress], object],
         stop: threading.Event,
     ) -> None:
-        self._folder, self._store, self._extractor = folder, store, extractor
-        self._on_progress, self._stop = on_progress, stop
-        self._result, self._progress = Update(), Progress()
+        self._folder = folder
+        self._store = store
+        self._extractor = extractor
+        self._on_progress = on_progress
+        self._stop = stop
+        self._result = Update()
+        self._progress = Progress()
         self._encoding_time = self._encoded_seconds = 0.0
 
     def run(self) -> Update:
@@ -113,7 +117,8 @@ class Indexer:
     def _pending(self) -> dict[str, str]:
         """The stamps of the files to read. What has gone or changed leaves the index at once."""
         stamps = {path: self._stamp(path) for path in videos_under(self._folder, skip=self._store.place)}
-        entries, sizes = self._store.entries(self._folder), self._store.known_sizes()
+        entries = self._store.entries(self._folder)
+        sizes = self._store.known_sizes()
         same = {path: entry for path, entry in entries.items() if entry.stamp == stamps.get(path)}
         whole = self._store.contents((entry.checksum for entry in same.values() if entry.checksum), check_again=True)
         self._result.kept += [path for path, entry in same.items() if entry.checksum in whole]

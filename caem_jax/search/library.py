@@ -8,20 +8,21 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files
-from caem_jax.data.extraction import add_video, new_feature_file, video_ids
 from caem_jax.encoders.extractor import same_rows
 from caem_jax.encoders.loading import text_tower
-from caem_jax.errors import CaemError, quoted
-from caem_jax.search import places, ranking, reranking
+from caem_jax.errors import CaemError
+from caem_jax.search import location, ranking
+from caem_jax.search.extraction import add_video, new_feature_file, video_ids
 from caem_jax.search.indexing import Indexer, Progress, Update
-from caem_jax.search.queries import GENERIC_SENTENCES, check_queries, directions, generic_vector
-from caem_jax.search.store import Content, DamagedIndex, stamp_of
+from caem_jax.search.ranking import GENERIC_SENTENCES, check_queries, directions, generic_vector
+from caem_jax.search.store import DamagedIndex, IndexedVideo, ReadyVideos
+from caem_jax.search.video_files import refuse_inside, videos_folder
 from caem_jax.video import cut, decode
 
 if TYPE_CHECKING:
@@ -30,22 +31,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 PREVIEW_HEIGHT = 720
-_ID_LENGTH = 16
-
-
-@dataclasses.dataclass(frozen=True)
-class IndexedVideo:
-    """A video that can be searched.
-
-    Attributes:
-        id: From the file's content, so it survives a move or a new name. Copies of one file share it.
-        path: Relative to the folder, as in "day1/cam.mp4".
-        duration: In seconds.
-    """
-
-    id: str
-    path: str
-    duration: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,17 +50,6 @@ class Match:
     end: float
     score: float
     video_id: str
-
-
-class _Ready(NamedTuple):
-    """The searchable videos at one version of the catalogue."""
-
-    version: Any
-    videos: list[IndexedVideo]
-    contents: list[Content]
-    checksums: list[str]
-    stamps: list[str]
-    numbers: dict[str, list[int]]  # by id, and by path
 
 
 class VideoLibrary:
@@ -101,6 +75,11 @@ class VideoLibrary:
         extractor: The "model", "revision" and "rows_per_second" of the rows.
         model: The `Grounder` that searches, or None for zero-shot.
         progress: The latest `Progress` of this object's `update`.
+
+    Example:
+        library = caem_jax.VideoLibrary("videos")
+        library.update()
+        print(library.search("a car turns left")[0])
     """
 
     def __init__(
@@ -118,7 +97,7 @@ class VideoLibrary:
         if index is not None:
             refuse_inside(self.folder, index, "--index")
         grounder = _as_grounder(model)
-        self._store, self._extractor = places.open_index(
+        self._store, self._extractor = location.open_index(
             None if index is None else files.absolute(index),
             encoder,
             fps,
@@ -130,7 +109,7 @@ class VideoLibrary:
         self._root, self._rate = os.fspath(self.folder), self.extractor["rows_per_second"]
         self._text = text_tower(self._extractor.pretrained)
         self._direction = functools.lru_cache(maxsize=256)(lambda query: self._directions([query])[0])
-        self._latest, self._reading = _Ready(None, [], [], [], [], {}), threading.Lock()
+        self._ready = ReadyVideos(self.folder, self._store)
         self.model: Grounder | None = None
         self.use_model(grounder)
 
@@ -142,8 +121,8 @@ class VideoLibrary:
         grounder = _as_grounder(model)
         if grounder and not same_rows(needed := grounder.saved.features["extractor"], self.extractor):
             raise CaemError(
-                f"This model was trained on rows of {places.describe(needed)}, and the index holds those of "
-                f"{places.describe(self.extractor)}. Leave out --encoder, --fps and --index, or give another model."
+                f"This model was trained on rows of {location.describe(needed)}, and the index holds those of "
+                f"{location.describe(self.extractor)}. Leave out --encoder, --fps and --index, or give another model."
             )
         self.model = grounder
 
@@ -180,19 +159,18 @@ class VideoLibrary:
 
     def videos(self) -> list[IndexedVideo]:
         """The videos that are ready, in the order of their paths."""
-        return list(self._ready().videos)
+        return [ready.video for ready in self._ready.all()]
 
     def video(self, video: str) -> IndexedVideo:
         """The indexed video with this id or relative path."""
-        ready, number = self._find(video)
-        return ready.videos[number]
+        return self._ready.find(video).video
 
     def file(self, video: str) -> files.Path:
         """The video's own file. One that has gone or changed since it was indexed is a `CaemError`."""
-        ready, number = self._find(video)
-        if not self._is_there(ready, number):
-            raise CaemError(f"{ready.videos[number].path} has gone or changed since it was indexed. Index again.")
-        return self.folder / ready.videos[number].path
+        ready = self._ready.find(video)
+        if not ready.is_there():
+            raise CaemError(f"{ready.video.path} has gone or changed since it was indexed. Index again.")
+        return self.folder / ready.video.path
 
     def search(
         self, query: str, top_k: int = 10, *, per_video: int | None = None, length: float = ranking.TYPICAL_SECONDS
@@ -219,19 +197,27 @@ class VideoLibrary:
         check_queries(queries)
         if top_k < 1 or (per_video is not None and per_video < 1) or not 0 < length < math.inf:
             raise CaemError("Give a top_k and a per_video of 1 or more, and a length above 0 seconds.")
-        ready, model, answers = self._ready(), self.model, []
-        share = per_video or ranking.fair_share(top_k, len(ready.videos))
-        wanted = max(2 * top_k, reranking.FEWEST_CANDIDATES) if model else top_k
-        is_there = functools.partial(self._is_there, ready)
+        ready = self._ready.all()
+        contents = [video.content for video in ready]
+        model = self.model
+        answers = []
+        share = per_video or ranking.fair_share(top_k, len(ready))
+        wanted = max(2 * top_k, ranking.FEWEST_CANDIDATES) if model else top_k
         vectors = [self._direction(queries[0])] if len(queries) == 1 else list(self._directions(queries))
         for query, direction in zip(queries, vectors, strict=True):
             spans = ranking.rank(
-                ready.contents, direction, self._rate, wanted, per_video=share, length=length, is_there=is_there
+                contents,
+                direction,
+                self._rate,
+                wanted,
+                per_video=share,
+                length=length,
+                is_there=lambda n: ready[n].is_there(),
             )
             if model:
-                spans = reranking.rerank(model, query, direction, ready.contents, spans, self._rate, share)[:top_k]
+                spans = ranking.rerank(model, query, direction, contents, spans, self._rate, share)[:top_k]
             answers.append(
-                [Match(ready.videos[n].path, start, end, score, ready.videos[n].id) for n, start, end, score in spans]
+                [Match(ready[n].video.path, start, end, score, ready[n].video.id) for n, start, end, score in spans]
             )
         return answers
 
@@ -239,7 +225,7 @@ class VideoLibrary:
         """Whether the query is longer than the encoder reads, so that its end is ignored."""
         return bool(self._text.too_long([query]))
 
-    def curve(self, query: str, video: str) -> tuple[Float[np.ndarray, " n"], Float[np.ndarray, " n"]]:
+    def curve(self, query: str, video: str) -> tuple[Float[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
         """The time of each row, and its zero-shot score for the query, from 0 to 1 in every video alike."""
         check_queries([query])
         scores = ranking.as_score(ranking.unit(self.rows(video)) @ self._direction(query))
@@ -252,10 +238,9 @@ class VideoLibrary:
         time = (first + int((ranking.unit(inside) @ self._direction(query)).argmax()) + 0.5) / self._rate
         return min(max(time, match.start), match.end)
 
-    def rows(self, video: str) -> Float[np.ndarray, "n d"]:
+    def rows(self, video: str) -> Float[np.ndarray, "rows width"]:
         """The video's feature rows, as `caem extract` gives them. They are read-only."""
-        ready, number = self._find(video)
-        return ready.contents[number].rows
+        return self._ready.find(video).content.rows
 
     def thumbnail(self, video: str, seconds: float, height: int = 180) -> bytes:
         """The frame on screen at that time, as a JPEG."""
@@ -271,10 +256,10 @@ class VideoLibrary:
 
         The first call for such a video encodes all of it, which can take minutes. Other callers wait for that one.
         """
-        if cut.plays_in_browsers(source := self.file(video)):
+        source = self.file(video)
+        if cut.plays_in_browsers(source):
             return source
-        ready, number = self._find(video)
-        copy = self._store.preview_file(ready.checksums[number])
+        copy = self._store.preview_file(self._ready.find(video).checksum)
         with files.locked(copy.with_name(f".{copy.name}.lock")):
             if not copy.exists():
                 cut.write_clip(source, copy, max_height=PREVIEW_HEIGHT)
@@ -287,68 +272,25 @@ class VideoLibrary:
         It replaces `output`. Labels name a video by its relative path, and a model trained on it suits `use_model`.
         """
         refuse_inside(self.folder, output, "feature file")
-        ready = self._ready()
-        paths = [video.path for video in (ready.videos if videos is None else map(self.video, videos))]
+        paths = [video.path for video in (self.videos() if videos is None else map(self.video, videos))]
         names = video_ids(paths)
         with files.atomic_local_file(output) as partial, new_feature_file(partial, self.extractor) as file:
             for name, path in names.items():
-                now, number = self._find(path)
-                content = now.contents[number]
-                add_video(file, name, (content.rows, content.duration), self.folder / path, now.checksums[number])
+                ready = self._ready.find(path)
+                add_video(file, name, (ready.content.rows, ready.video.duration), ready.file, ready.checksum)
 
-    def _find(self, video: str) -> tuple[_Ready, int]:
-        ready = self._ready()
-        if not (numbers := ready.numbers.get(video)):
-            raise CaemError(f"No indexed video in {self.folder} has the id or path {quoted(video)}. Search again.")
-        return ready, next((number for number in numbers if self._is_there(ready, number)), numbers[0])
-
-    def _is_there(self, ready: _Ready, number: int) -> bool:
-        try:
-            now = stamp_of(os.path.join(self._root, ready.videos[number].path))
-        except OSError:
-            return False
-        # Size and date only: a new owner or a remounted drive changes the rest, and no content.
-        return now.split()[:2] == ready.stamps[number].split()[:2] and os.path.exists(ready.contents[number].file)
-
-    def _ready(self) -> _Ready:
-        with self._reading:
-            if (version := self._store.version()) != self._latest.version:
-                entries = self._store.entries(self._root)
-                contents = self._store.contents(entry.checksum for entry in entries.values() if entry.checksum)
-                ready = _Ready(version, [], [], [], [], {})
-                for path, (stamp, checksum, _) in entries.items():
-                    if checksum in contents:
-                        for name in (checksum[:_ID_LENGTH], path):
-                            ready.numbers.setdefault(name, []).append(len(ready.videos))
-                        ready.videos.append(IndexedVideo(checksum[:_ID_LENGTH], path, contents[checksum].duration))
-                        ready.contents.append(contents[checksum])
-                        ready.checksums.append(checksum)
-                        ready.stamps.append(stamp)
-                self._latest = ready
-            return self._latest
-
-    def _directions(self, queries: Sequence[str]) -> Float[np.ndarray, "q d"]:
+    def _directions(self, queries: Sequence[str]) -> Float[np.ndarray, "queries width"]:
         return directions(self._text, queries, self._generic)
 
     @functools.cached_property
-    def _generic(self) -> Float[np.ndarray, " d"]:
+    def _generic(self) -> Float[np.ndarray, " width"]:
         """Kept in the index, since it takes longer to compute than a whole search."""
         name = f"generic {files.digest(GENERIC_SENTENCES)}"
-        if (kept := self._store.note(name)) is None:
-            self._store.keep_note(name, kept := generic_vector(self._text).astype("<f4").tobytes())
+        kept = self._store.note(name)
+        if kept is None:
+            kept = generic_vector(self._text).astype("<f4").tobytes()
+            self._store.keep_note(name, kept)
         return np.frombuffer(kept, "<f4")
-
-
-def videos_folder(folder: files.PathLike) -> files.Path:
-    """The real path of a local folder, or a `CaemError`."""
-    if not os.path.isdir(path := files.absolute(folder)):
-        raise CaemError(f"{path} is not a folder on this machine. Give the folder that holds the videos.")
-    return files.Path(os.path.realpath(path))
-
-
-def refuse_inside(folder: files.Path, output: files.PathLike, what: str) -> None:
-    if os.path.commonpath([folder, os.path.realpath(files.absolute(output))]) == os.fspath(folder):
-        raise CaemError(f"The {what} {output} is in {folder}, which is never written to. Give a place outside it.")
 
 
 def _as_grounder(model: "files.PathLike | Grounder | None") -> "Grounder | None":

@@ -10,6 +10,7 @@ import logging
 import os
 import shutil
 import sqlite3
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +20,7 @@ import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, quoted
 from caem_jax.search.ranking import summarise
 
 logger = logging.getLogger(__name__)
@@ -53,11 +54,11 @@ class Entry(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Content:
     duration: float
-    summary: Float[np.ndarray, "c d"]
+    summary: Float[np.ndarray, "chunks width"]
     file: str
 
     @property
-    def rows(self) -> Float[np.ndarray, "n d"]:
+    def rows(self) -> Float[np.ndarray, "rows width"]:
         """Memory-mapped, so only what is used is read."""
         return np.asarray(np.memmap(self.file, "<f4", "r")).reshape(-1, self.summary.shape[1])
 
@@ -80,7 +81,9 @@ class Store:
     """Any number of threads and processes may use one at once."""
 
     def __init__(self, place: files.Path, width: int, rate: float) -> None:
-        self.place, self._width, self._rate = place, width, rate
+        self.place = place
+        self._width = width
+        self._rate = rate
         self._rows_folder = os.fspath(place / "rows")
         self._loaded: dict[str, Content] = {}
 
@@ -105,16 +108,20 @@ class Store:
 
     def contents(self, checksums: Iterable[str], check_again: bool = False) -> dict[str, Content]:
         """Those that are held and whole. A summary is read once, and a damaged video is dropped with a note."""
-        checksums, damaged, checked = list(checksums), [], []
+        checksums = list(checksums)
+        damaged = []
+        checked = []
         with self._catalogue() as db:
             for checksum in checksums:
                 if checksum in self._loaded and not check_again:
                     continue
                 query = "SELECT duration, rows_crc, stamp FROM contents LEFT JOIN verified USING (checksum) "
-                if not (found := db.execute(query + "WHERE checksum = ?", [checksum]).fetchone()):
+                found = db.execute(query + "WHERE checksum = ?", [checksum]).fetchone()
+                if not found:
                     self._loaded.pop(checksum, None)
                     continue
-                (duration, crc, stamp), file = found, self._rows_file(checksum)
+                (duration, crc, stamp) = found
+                file = self._rows_file(checksum)
                 now = stamp_of(file) if os.path.exists(file) else None
                 content = self._loaded.get(checksum) or self._read(db, checksum, duration)
                 if content is None or now is None or (now != stamp and _crc(file) != crc):
@@ -144,7 +151,8 @@ class Store:
 
     def prune(self) -> None:
         """Removes the rows that no folder has used for `KEEP_DAYS`, and what a killed process left half written."""
-        in_use, now = "SELECT checksum FROM files WHERE checksum IS NOT NULL", time.time()
+        in_use = "SELECT checksum FROM files WHERE checksum IS NOT NULL"
+        now = time.time()
         with self._catalogue(write=True) as db:
             db.execute(f"DELETE FROM unused WHERE checksum IN ({in_use})")
             db.execute(f"INSERT OR IGNORE INTO unused SELECT checksum, ? FROM ({_ALL} EXCEPT {in_use})", [now])
@@ -214,3 +222,80 @@ class Store:
                 ) from error
             self.empty()
             raise DamagedIndex(f"The index in {self.place} was damaged ({error}), so it is built again.") from error
+
+
+_ID_LENGTH = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class IndexedVideo:
+    """A video that can be searched.
+
+    Attributes:
+        id: From the file's content, so it survives a move or a new name. Copies of one file share it.
+        path: Relative to the folder, as in "day1/cam.mp4".
+        duration: In seconds.
+    """
+
+    id: str
+    path: str
+    duration: float
+
+
+class ReadyVideo(NamedTuple):
+    video: IndexedVideo
+    file: str
+    stamp: str
+    checksum: str
+    content: Content
+
+    def is_there(self) -> bool:
+        try:
+            now = stamp_of(self.file)
+        except OSError:
+            return False
+        # Size and date only: a new owner or a remounted drive changes the rest, and no content.
+        return now.split()[:2] == self.stamp.split()[:2] and os.path.exists(self.content.file)
+
+
+class ReadyVideos:
+    """Reads the catalogue again whenever it has changed. Threads may share one."""
+
+    def __init__(self, folder: files.Path, store: Store) -> None:
+        self._folder = os.fspath(folder)
+        self._store = store
+        self._lock = threading.Lock()
+        self._version: Any = None
+        self._videos: list[ReadyVideo] = []
+        self._by_name: dict[str, list[ReadyVideo]] = {}  # by id, and by path
+
+    def all(self) -> list[ReadyVideo]:
+        """In the order of their paths."""
+        with self._lock:
+            version = self._store.version()
+            if version != self._version:
+                self._read()
+                self._version = version
+            return self._videos
+
+    def find(self, video: str) -> ReadyVideo:
+        """By its id or its path. Of several copies, it is one that is still there."""
+        self.all()
+        copies = self._by_name.get(video)
+        if not copies:
+            raise CaemError(f"No indexed video in {self._folder} has the id or path {quoted(video)}. Search again.")
+        return next((copy for copy in copies if copy.is_there()), copies[0])
+
+    def _read(self) -> None:
+        entries = self._store.entries(self._folder)
+        contents = self._store.contents(entry.checksum for entry in entries.values() if entry.checksum)
+        videos = []
+        by_name: dict[str, list[ReadyVideo]] = {}
+        for path, (stamp, checksum, _) in entries.items():
+            if checksum and checksum in contents:
+                video = IndexedVideo(checksum[:_ID_LENGTH], path, contents[checksum].duration)
+                videos.append(ReadyVideo(video, os.path.join(self._folder, path), stamp, checksum, contents[checksum]))
+                for name in (video.id, path):
+                    by_name.setdefault(name, []).append(videos[-1])
+        self._videos = videos
+        self._by_name = by_name

@@ -45,7 +45,8 @@ def _is_not_an_echo(record: logging.LogRecord) -> bool:
 @contextlib.contextmanager
 def _without_echoes() -> Iterator[None]:
     """The late callbacks of a failure begin before it is known, and those of a save go on until the process ends."""
-    show, show_late = sys.excepthook, sys.unraisablehook
+    show = sys.excepthook
+    show_late = sys.unraisablehook
     hide_late_callbacks()
     try:
         yield
@@ -54,7 +55,8 @@ def _without_echoes() -> Iterator[None]:
         raise
     finally:
         if not isinstance(sys.exception(), CheckpointNotWritten):
-            sys.excepthook, sys.unraisablehook = show, show_late
+            sys.excepthook = show
+            sys.unraisablehook = show_late
 
 
 def wait_for_all_processes(name: str) -> None:
@@ -148,7 +150,8 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
 
     def restore_newest(self, target: Any) -> tuple[Any, dict[str, Any]] | None:
         """The newest checkpoint that is whole. Damaged newer ones are moved aside, not deleted."""
-        steps, damaged = self.steps(), []
+        steps = self.steps()
+        damaged = []
         for step in reversed(steps):
             try:
                 restored = self.restore(step, target)

@@ -4,18 +4,26 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
+from flax import traverse_util
 from jaxtyping import Float
-from ml_collections import ConfigDict
 
-from caem_jax import files
-from caem_jax.config import loading
-from caem_jax.errors import CaemError
-from caem_jax.storage import tensors
-from caem_jax.storage.output_kinds import MODEL, MODEL_FILES
-from caem_jax.storage.outputs import RUN
+from caem_jax import files, tensors
+from caem_jax.batch import Sizes
+from caem_jax.config.settings import Settings
+from caem_jax.data.text import restore_text
+from caem_jax.data.vocabulary import QueryVectors
+from caem_jax.errors import CaemError, some_of
+from caem_jax.keys import class_name
+from caem_jax.models.build import Params, build_model, param_shapes
+from caem_jax.models.counterfactual import Counterfactual
+from caem_jax.readers.annotations import Query
+from caem_jax.storage.outputs import MODEL, MODEL_FILES, RUN
 
 FORMAT_VERSION = 2  # 2 added checksums, and the videos of each split
 _REMEDY = "Copy or export it again. For a run, its train command rebuilds it."
@@ -23,21 +31,12 @@ DESCRIPTION = "model.json"
 
 
 @dataclasses.dataclass(frozen=True)
-class Sizes:
-    """The dimensions that come from the data."""
-
-    feature_width: int
-    word_width: int
-    word_classes: int
-
-
-@dataclasses.dataclass(frozen=True)
 class SavedModel:
-    config: ConfigDict
+    settings: Settings
     sizes: Sizes
     weights: dict[str, np.ndarray]  # by path, such as "head/boundary/kernel"
     words: list[str]
-    word_vectors: Float[np.ndarray, "w e"]
+    word_vectors: Float[np.ndarray, "vocabulary embedding"]
     features: dict[str, Any]  # name, width and fingerprint; the extractor and the longest video, if known
     scores: dict[str, Any] = dataclasses.field(default_factory=dict)
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -49,6 +48,39 @@ class SavedModel:
         if "videos" not in self.origin:
             return None
         return {*self.origin["videos"].get("train", ()), *self.origin.get("init_from", {}).get("training_videos", ())}
+
+    def text(self, queries: Sequence[Query] = ()) -> QueryVectors:
+        """`queries` are those of a split that will be scored."""
+        return restore_text(self.settings.text, self.words, self.word_vectors, self.text_encoder, queries)
+
+    def require_width(self, width: int, source: str) -> None:
+        if width != self.sizes.feature_width:
+            raise CaemError(
+                f"{source}: {width} wide, but the model needs {self.sizes.feature_width}. "
+                f"Give rows of the kind that it was trained on ({self.features['name']})."
+            )
+
+    def changed(self, overrides: Mapping[str, Any]) -> "SavedModel":
+        """Applies the overrides that need no retraining, and refuses the others. They may supply a user's classes."""
+        settings = self.settings.changed(overrides).checked()
+        changes = [change for change in self.settings.differences(settings) if change.key.name in overrides]
+        for key, old, _ in changes:
+            if not key.at_inference or (key.name.startswith("data.text_") and not self._reads_text_alike(settings)):
+                raise CaemError(
+                    f"{key.name} is fixed by training ({old!r}). Data paths, caf.weight and eval.nms can be changed."
+                )
+        if settings.ranking.weight != self.settings.ranking.weight and settings.model.branches == 1:
+            warnings.warn("This model has one branch, so caf.weight changes nothing.", stacklevel=2)
+        # Stored scores hold only for the config that earned them.
+        return dataclasses.replace(self, settings=settings, scores={} if changes else self.scores)
+
+    def _reads_text_alike(self, settings: Settings) -> bool:
+        """A pretrained encoder is known by its revision and not by its place, and stored features stand in for it."""
+        old = self.settings.text
+        new = settings.text
+        if old.encoder.is_own or new.encoder.is_own:
+            return class_name(old.encoder.name) == class_name(new.encoder.name)
+        return self.text_encoder is not None and old.reads_sentences == new.reads_sentences
 
 
 def save_model(model: SavedModel, folder: files.PathLike, overwrite: bool = False) -> None:
@@ -78,7 +110,7 @@ def _checksum(path: files.Path) -> str:
 def describe(model: SavedModel) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
-        "config": model.config.to_dict(),
+        "config": model.settings.to_json(),
         "sizes": dataclasses.asdict(model.sizes),
         "features": model.features,
         "text_encoder": model.text_encoder,
@@ -98,7 +130,7 @@ def load_model(folder: files.PathLike) -> SavedModel:
             if (expected or (path / name).exists()) and _checksum(path / name) != expected:
                 raise CaemError(f"{path / name} is damaged: its checksum is not the recorded one. {_REMEDY}")
         model = SavedModel(
-            config=loading.from_stored(stored["config"]),
+            settings=Settings.from_stored(stored["config"]),
             sizes=Sizes(**{name: int(size) for name, size in stored["sizes"].items()}),
             weights=tensors.load(path / "weights.safetensors"),
             words=json.loads((path / "words.json").read_bytes()),
@@ -151,3 +183,19 @@ def _locate(folder: files.Path) -> files.Path:
     if folder.is_dir() and (seeds := sorted(folder.glob("seed_*"))):
         raise CaemError(f"{folder} holds a run for each seed. Give one of them, such as {seeds[0]}.")
     raise CaemError(f"There is no model in {folder}. Give a run folder or an exported model folder.")
+
+
+def flat_weights(params: Params) -> dict[str, np.ndarray]:
+    return traverse_util.flatten_dict(jax.device_get(params), sep="/")
+
+
+def restore_model(saved: SavedModel) -> tuple[Counterfactual, Params]:
+    model = build_model(saved.settings.model, saved.sizes)
+    expected = {
+        name: leaf.shape for name, leaf in traverse_util.flatten_dict(param_shapes(model, saved.sizes), sep="/").items()
+    }
+    actual = {name: array.shape for name, array in saved.weights.items()}
+    if wrong := sorted(name for name in expected | actual if expected.get(name) != actual.get(name)):
+        details = (f"{name} (expected {expected.get(name)}, found {actual.get(name)})" for name in wrong)
+        raise CaemError(f"The weights do not fit the model's config: {some_of(details, 3)}. Export the model again.")
+    return model, traverse_util.unflatten_dict(saved.weights, sep="/")

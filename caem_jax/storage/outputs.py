@@ -4,7 +4,11 @@ import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Callable, Iterable
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from caem_jax import files
 from caem_jax.errors import CaemError, some_of
@@ -78,8 +82,10 @@ def _parents(path: files.Path) -> list[files.Path]:
     return list(path.parents)[: -2 if files.is_remote(path) else None]  # not gs:// itself
 
 
-def _refuse_inputs(written: list[files.Path], inputs: Iterable[files.PathLike], is_ours: bool) -> None:
-    for source in map(files.resolved, inputs):
+def refuse_inputs(
+    written: Sequence[files.PathLike], inputs: Iterable[files.PathLike | None], is_ours: bool = True
+) -> None:
+    for source in map(files.resolved, filter(None, inputs)):
         for path in map(files.resolved, written):
             if _is_within(source, path) or (not is_ours and path.exists() and _is_within(path, source)):
                 raise CaemError(
@@ -98,7 +104,7 @@ def _refuse_parts_of_a_run(path: files.Path, own_run: files.Path | None) -> None
 
 
 def claim(
-    output: files.PathLike, kind: Kind, inputs: Iterable[files.PathLike] = (), overwrite: bool = False
+    output: files.PathLike, kind: Kind, inputs: Iterable[files.PathLike | None] = (), overwrite: bool = False
 ) -> files.Path:
     """Call it before the work. It returns where to write, which for a link is the link's target."""
     target = files.resolved(output)
@@ -111,7 +117,7 @@ def claim(
     written = [target / entry for entry in kind.entries] or [target]
     in_the_way = [path for path in written if _holds_something(path) or (not kind.entries and path.exists())]
     is_ours = not in_the_way or kind.wrote(target)
-    _refuse_inputs(written, inputs, is_ours)
+    refuse_inputs(written, inputs, is_ours)
     for path in written:
         _refuse_parts_of_a_run(path, target if kind is RUN else None)
     if not is_ours and not overwrite:
@@ -126,3 +132,128 @@ def clear(folder: files.Path, kind: Kind) -> None:
     """After `claim` with `overwrite`: removes a stranger's entries, for a command that would otherwise read them."""
     for path in () if kind.wrote(folder) else (folder / entry for entry in kind.entries):
         _remove(path)
+
+
+MODEL_FILES = ("model.json", "weights.safetensors", "words.json", "words.safetensors", "spare.safetensors")
+_PLOT_MARK = b"Plotted by caem-jax "
+
+
+def _attributes(path: files.Path) -> dict[str, Any]:
+    import h5py
+
+    with h5py.File(path.open("rb") if files.is_remote(path) else os.fspath(path), "r") as file:
+        return dict(file.attrs)
+
+
+def _is_npz(path: files.Path) -> bool:
+    import numpy as np
+
+    with path.open("rb") as file:
+        return {"format_version", "sizes"} <= set(json.loads(str(np.load(file, allow_pickle=False)["description"])))
+
+
+def _is_stablehlo(path: files.Path) -> bool:
+    import jax
+
+    with path.open("rb") as file:
+        is_flat_buffer = int.from_bytes(file.read(4), "little") < 256  # It begins with a short offset.
+    return is_flat_buffer and jax.export.deserialize(bytearray(path.read_bytes())).fun_name == "propose"
+
+
+def _is_state_dict(path: files.Path) -> bool:
+    """Saved to a path, as the authors save it, the folder inside would have the file's name."""
+    with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+        return b"bert_layer.iou_mask_map" in archive.read("archive/data.pkl")
+
+
+def marked_plot(picture: bytes, kind: str) -> bytes:
+    """Adds a comment with a checksum. A plain mark would survive an edit, and pass into a paper that holds the plot."""
+    at = {"png": len(picture) - 12, "pdf": picture.rfind(b"startxref"), "svg": len(picture)}[kind]
+    mark = _PLOT_MARK + files.digest_bytes(picture[:at]).encode()
+    chunk = b"tEXtComment\0" + mark
+    comment = {
+        "png": (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4),
+        "pdf": b"%" + mark + b"\n",
+        "svg": b"<!-- " + mark + b" -->\n",
+    }[kind]
+    return picture[:at] + comment + picture[at:]
+
+
+def _is_plot(path: files.Path) -> bool:
+    content = path.read_bytes()
+    at = content.rindex(_PLOT_MARK)
+    checksums = (files.digest_bytes(content[: at - opening]).encode() for opening in (16, 1, 5))  # as above
+    return len(content) - at < 80 and any(_PLOT_MARK + checksum in content[at:] for checksum in checksums)
+
+
+def evaluation_files(folder: files.Path) -> list[files.Path]:
+    """The predictions that belong to the metrics.json in a folder."""
+    metrics = json.loads((folder / "metrics.json").read_bytes())
+    unlabelled = (note.partition(" has no labels")[0] for note in metrics["notes"] if " has no labels" in note)
+    names = {f"{split}.jsonl" for split in (*metrics["splits"], *unlabelled)}
+    return [path for path in folder.glob("predictions/*.jsonl") if path.name in names]
+
+
+def evaluation(splits: list[str]) -> Kind:
+    written = ("metrics.json", *(f"predictions/{split}.jsonl" for split in splits))
+
+    def recognises(folder: files.Path) -> bool:
+        own = {folder / "metrics.json", *evaluation_files(folder)}
+        present = {folder / name for name in written if (folder / name).exists()}
+        return has_keys(folder / "metrics.json", "splits", "conventions") and present <= own
+
+    return Kind("an evaluation", recognises, written)
+
+
+MODEL = Kind("a model", lambda folder: has_keys(folder / "model.json", "config", "sizes"), MODEL_FILES)
+NPZ = Kind("an export of weights", _is_npz)
+STABLEHLO = Kind("a StableHLO export", _is_stablehlo)
+ANALYSIS = Kind("an analysis export", lambda path: {"format_version", "split", "model"} <= set(_attributes(path)))
+TORCH = Kind("a state dict", _is_state_dict)
+EXPORTS = {"model": MODEL, "npz": NPZ, "stablehlo": STABLEHLO, "analysis": ANALYSIS, "torch": TORCH}
+FEATURES = Kind("a file of extracted features", lambda path: "caem_extractor" in _attributes(path))
+PICTURE = Kind("a plot", _is_plot)
+
+
+FORMAT_VERSION = 1
+LISTING = ".report.json"
+_OWN_FILE = re.compile(r"(tables|figures)/\w+\.(md|csv|tex|png|pdf)")
+_FIRST_RELEASE = r"_(scores|paired|lambda|densities|phi|learning|by_position|cases_\w+|tca)\.\w+"
+
+
+def is_report(folder: files.Path) -> bool:
+    page = folder / "index.html"
+    return page.exists() and not page.is_dir() and b"<title>caem-jax report</title>" in page.read_bytes()[:1000]
+
+
+def _old_files(folder: files.Path) -> set[str]:
+    with contextlib.suppress(OSError, CaemError, KeyError, TypeError):
+        listed = files.read_versioned_json(folder / LISTING, FORMAT_VERSION)["files"]
+        return {name for name in listed if _OWN_FILE.fullmatch(name)}
+    if not is_report(folder):
+        return set()
+    # The first release kept no list, but its page names the benchmarks that its files are named after.
+    benchmarks = re.findall(r"<h2>(\w+)</h2>", (folder / "index.html").read_bytes().decode(errors="replace"))
+    names = (f"{part}/{file.name}" for part in ("tables", "figures") for file in (folder / part).glob("*"))
+    own = re.compile(rf"\w+/({'|'.join(benchmarks)}){_FIRST_RELEASE}")
+    return {name for name in names if own.fullmatch(name) and _OWN_FILE.fullmatch(name)}
+
+
+def replace_report(folder: files.Path, contents: Mapping[str, bytes]) -> None:
+    """Writes `contents` by their paths within the folder, and removes what only the last report had."""
+    old = _old_files(folder)
+    # Both reports' files are listed while both may exist, so that a stop in between leaves none forgotten.
+    files.write_json(folder / LISTING, {"format_version": FORMAT_VERSION, "files": sorted({*old, *contents})})
+    for name, content in contents.items():
+        files.write_bytes(folder / name, content)
+    for name in old - set(contents):
+        (folder / name).unlink(missing_ok=True)
+    files.write_json(folder / LISTING, {"format_version": FORMAT_VERSION, "files": sorted(contents)})
+
+
+# The page is written last, so a report that was stopped half way has only its list of files.
+REPORT = Kind(
+    "a report",
+    lambda folder: is_report(folder) if (folder / "index.html").exists() else has_keys(folder / LISTING, "files"),
+    ("index.html", "tables", "figures"),
+)

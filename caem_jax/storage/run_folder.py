@@ -1,19 +1,17 @@
-"""The layout of a run folder, and the rule that one folder holds one run."""
+"""The layout of a run folder and of a folder of seeds, and the rule that one folder holds one run."""
 
+import collections
 import contextlib
 import json
 import logging
+from collections.abc import Sequence
 from typing import Any
 
-from ml_collections import ConfigDict
-
 from caem_jax import files
-from caem_jax.config import loading, schema
-from caem_jax.config.flat import flatten
+from caem_jax.config.settings import Settings
 from caem_jax.errors import CaemError
 from caem_jax.storage.model_folder import load_model
-from caem_jax.storage.output_kinds import MODEL
-from caem_jax.storage.outputs import RUN
+from caem_jax.storage.outputs import MODEL, RUN, Kind, has_keys
 
 logger = logging.getLogger(__name__)
 
@@ -53,9 +51,9 @@ class RunFolder:
             raise CaemError(f"{self.config_file} is damaged or was not written by caem-jax. Restore it from a copy.")
         return stored
 
-    def config(self) -> ConfigDict:
+    def settings(self) -> Settings:
         stored = self._stored()
-        return loading.from_stored({k: v for k, v in stored.items() if k not in ("format_version", "fingerprints")})
+        return Settings.from_stored({k: v for k, v in stored.items() if k not in ("format_version", "fingerprints")})
 
     def fingerprints(self) -> dict[str, str]:
         return self._stored()["fingerprints"]
@@ -65,7 +63,8 @@ class RunFolder:
         records = []
         for line in self.log_file.read_bytes().splitlines() if self.log_file.exists() else ():
             with contextlib.suppress(ValueError, TypeError):
-                if {"step", "epoch", "split"} <= (record := dict(json.loads(line))).keys():
+                record = dict(json.loads(line))
+                if {"step", "epoch", "split"} <= record.keys():
                     records.append(record)
         return records
 
@@ -86,11 +85,11 @@ class RunFolder:
                 return json.loads(path.read_bytes())
         return {}
 
-    def _begun_with(self) -> ConfigDict | None:
+    def _begun_with(self) -> Settings | None:
         """The config of the run here, if there is one. Its checkpoints know it even when config.json is gone."""
         if not RUN.wrote(self.path):
             return None
-        return self.config() if self.config_file.exists() else loading.from_stored(self._newest_record()["config"])
+        return self.settings() if self.config_file.exists() else Settings.from_stored(self._newest_record()["config"])
 
     def _known_fingerprints(self) -> dict[str, str]:
         if self.config_file.exists():
@@ -103,25 +102,27 @@ class RunFolder:
             return bool(load_model(self.model))
         return False
 
-    def with_its_former_values(self, config: ConfigDict) -> ConfigDict:
+    def with_its_former_values(self, settings: Settings) -> Settings:
         """A run keeps the behaviour that it began with, where a key's default has changed since."""
-        if (stored := self._begun_with()) is None:
-            return config
-        keys = schema.declared_keys().values()
-        kept = {
-            key.name: key.formerly
-            for key in keys
-            if stored[key.name] == key.formerly and config[key.name] == key.default
-        }
-        return loading.with_overrides(config, kept)
+        stored = self._begun_with()
+        if stored is None:
+            return settings
+        differences = stored.differences(settings)
+        return settings.changed(
+            {
+                key.name: old
+                for key, old, new in differences
+                if old is not None and (old, new) == (key.formerly, key.default)
+            }
+        )
 
-    def refuse_another_run(self, config: ConfigDict, fingerprints: dict[str, str] | None = None) -> None:
+    def refuse_another_run(self, settings: Settings, fingerprints: dict[str, str] | None = None) -> None:
         """Raises if the folder belongs to another config, or to other data where fingerprints are given."""
         if self.path.exists() and not self.path.is_dir():
             raise CaemError(f"{self.path} is a file. Give a folder as --workdir.")
-        if (stored := self._begun_with()) is None:
+        stored = self._begun_with()
+        if stored is None:
             return
-        old, new = (flatten(values.to_dict()) for values in (stored, config))
         changed = [
             key for key, value in self._known_fingerprints().items() if (fingerprints or {}).get(key, value) != value
         ]
@@ -131,9 +132,9 @@ class RunFolder:
                 logger.warning(
                     "Your code has changed since the run in %s began. It goes on with the new code.", self.path
                 )
-        keys = [key for key in schema.differences(old, new) if key.on_resume != "any"]
-        if changed or any(key.on_resume == "same" for key in keys):
-            differences = [f"{key.name} ({old.get(key.name)!r} there, {new.get(key.name)!r} here)" for key in keys]
+        keys = [difference for difference in stored.differences(settings) if difference.key.on_resume != "any"]
+        if changed or any(key.on_resume == "same" for key, _, _ in keys):
+            differences = [f"{key.name} ({old!r} there, {new!r} here)" for key, old, new in keys]
             # Other labels bring other videos and words with them, so the annotations alone are to blame.
             culprits = [name for name in changed if name in ("annotations", "splits")][:1] or changed
             differences += [_FINGERPRINTS.get(name, f"the content of data.{name}") for name in culprits]
@@ -142,10 +143,10 @@ class RunFolder:
                 "Choose a new --workdir, or repeat that run's settings."
             )
 
-    def write_config(self, config: ConfigDict, fingerprints: dict[str, str]) -> None:
+    def write_config(self, settings: Settings, fingerprints: dict[str, str]) -> None:
         files.write_json(
             self.config_file,
-            {"format_version": FORMAT_VERSION, "fingerprints": fingerprints} | config.to_dict(),
+            {"format_version": FORMAT_VERSION, "fingerprints": fingerprints} | settings.to_json(),
         )
 
     def lock(self) -> contextlib.AbstractContextManager[None]:
@@ -153,3 +154,46 @@ class RunFolder:
             self.path / ".lock",
             f"Another process is training in {self.path}. Wait for it, or choose a new --workdir.",
         )
+
+
+SEEDS_FORMAT_VERSION = 1
+SEEDS = Kind("a folder of seeds", lambda folder: has_keys(folder / "seeds.json"), ("seeds.json",))
+
+
+def seed_folder(parent: files.PathLike, seed: int) -> files.Path:
+    return files.absolute(parent) / f"seed_{seed}"
+
+
+class SeedsFolder:
+    def __init__(self, path: files.PathLike) -> None:
+        self.path = files.absolute(path)
+        self._marker = self.path / "seeds.json"
+
+    def run_folders(self, seeds: Sequence[int]) -> dict[int, files.PathLike]:
+        if not seeds:
+            raise CaemError("No seed was given. Give one or more, as in --seeds=0,1,2.")
+        if repeated := [seed for seed, count in collections.Counter(seeds).items() if count > 1]:
+            raise CaemError(
+                f"--seeds has {repeated[0]} more than once, and each seed has one run folder. Remove the repeat."
+            )
+        if self.path.exists() and not self.path.is_dir():
+            raise CaemError(f"{self.path} is a file. Give a folder as --workdir.")
+        if SEEDS.wrote(self.path.parent) and self.path.name.startswith("seed_"):
+            raise CaemError(f"{self.path} is one seed's run. With --seeds, give {self.path.parent} as --workdir.")
+        if RUN.wrote(self.path):
+            raise CaemError(
+                f"{self.path} holds a single run, and --seeds needs a folder for seed_{seeds[0]} and the others. "
+                "Choose a new --workdir, or leave out --seeds to resume that run."
+            )
+        return {seed: seed_folder(self.path, seed) for seed in seeds}
+
+    def mark(self) -> None:
+        files.write_json(self._marker, {"format_version": SEEDS_FORMAT_VERSION})
+
+    def refuse_a_single_run(self) -> None:
+        if SEEDS.wrote(self.path):
+            found = sorted(int(number) for entry in self.path.glob("seed_*") if (number := entry.name[5:]).isdecimal())
+            raise CaemError(
+                f"{self.path} holds the runs of several seeds. "
+                f"Add --seeds={','.join(map(str, found or [0]))} to resume them, or choose a new --workdir."
+            )

@@ -6,21 +6,20 @@ from typing import Any
 import jax
 import numpy as np
 from flax import traverse_util
-from ml_collections import ConfigDict
 
-from caem_jax.batch import Batch, Labels, Sampling
-from caem_jax.config import loading
-from caem_jax.data.sums import running_sums
-from caem_jax.data.vocabulary import Sentences, Vocabulary
+from caem_jax.batch import Batch, Labels, Sampling, Sizes
+from caem_jax.config.loading import read_settings
+from caem_jax.config.settings import Settings
+from caem_jax.data.batches import TrainBatches
+from caem_jax.data.pooling import running_sums
+from caem_jax.data.vocabulary import Vocabulary
 from caem_jax.errors import CaemError, some_of
-from caem_jax.inputs.assembly import batch_settings, video_store
-from caem_jax.inputs.pipeline import TrainBatches
 from caem_jax.models.backbone import Backbone, Proposals
-from caem_jax.models.build import Params, build_model, init_params
-from caem_jax.models.counterfactual import Counterfactual, total_loss
-from caem_jax.models.terms import Forward, build_terms, loss_weights
+from caem_jax.models.build import Objective, Params, build_model, init_params
+from caem_jax.models.counterfactual import Counterfactual
+from caem_jax.models.losses import Forward
 from caem_jax.readers.annotations import Query
-from caem_jax.storage.model_folder import Sizes
+from caem_jax.training.data import make_batches
 
 _BATCH = 5  # Odd, so that it is seldom mistaken for another axis.
 _TOLERANCE = 1e-4
@@ -31,7 +30,7 @@ def _demand(is_met: Any, part: object, what: str) -> None:
         raise CaemError(f"{type(part).__name__} breaks its contract: {what}. See docs/extending.md.")
 
 
-def _awkward_batches(config: ConfigDict, sizes: Sizes) -> TrainBatches:
+def _awkward_batches(settings: Settings, sizes: Sizes) -> TrainBatches:
     """A moment that fills its video, one shorter than a row, a one-word query and a video of zeros."""
     random = np.random.default_rng(0)
     videos = {name: random.normal(size=(rows, sizes.feature_width)) for name, rows in (("full", 10), ("long", 300))}
@@ -43,11 +42,12 @@ def _awkward_batches(config: ConfigDict, sizes: Sizes) -> TrainBatches:
         Query(3, "full", "g a b c d", 10, ((1, 4),)),
         Query(4, "long", "c g", 600, ((300, 500),)),
     ]
-    vocabulary = Vocabulary(list("abcdefg"), random.normal(size=(7, sizes.word_width)).astype(np.float32))
-    config = loading.with_overrides(config, {"train.batch_size": _BATCH, "tca.probability": 1})
-    store = video_store(config, sizes, lambda video: running_sums(videos[video], False), len(videos))
-    sentences = Sentences([query.sentence for query in queries], vocabulary, config["data.max_words"])
-    return TrainBatches(queries, sentences, store, batch_settings(config, sizes))
+    vectors = random.normal(size=(7, sizes.word_width)).astype(np.float32)
+    sentences = Vocabulary(list("abcdefg"), vectors, settings.text.max_words).sentences(q.sentence for q in queries)
+    settings = settings.changed({"train.batch_size": _BATCH, "tca.probability": 1})
+    return make_batches(
+        settings, sizes, queries, sentences, lambda name: running_sums(videos[name], False), len(videos)
+    )
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:
@@ -55,7 +55,8 @@ def _shape(value: Any) -> tuple[int, ...] | None:
 
 
 def _require_parts(backbone: Backbone) -> None:
-    sampling, cells = backbone.sampling, backbone.cells
+    sampling = backbone.sampling
+    cells = backbone.cells
     kinds = ("instants", "release", "clips", "padded")
     _demand(
         isinstance(sampling, Sampling) and sampling.kind in kinds,
@@ -63,28 +64,33 @@ def _require_parts(backbone: Backbone) -> None:
         "sampling must be a property that gives a Sampling",
     )
     is_table = isinstance(cells, np.ndarray) and cells.shape[1:] == (2,) and cells.dtype.kind == "i"
-    _demand(is_table, backbone, "cells must be a property that gives a NumPy array [c, 2] of whole numbers")
+    _demand(is_table, backbone, "cells must be a property that gives a NumPy array [cells, 2] of whole numbers")
     for method, name in ((backbone.encoder, "encoders"), (backbone.head, "head")):
         is_named = getattr(method(name), "name", None) == name
         _demand(is_named, backbone, f"{method.__name__}(name) must return a Flax module made with name=name")
 
 
-def require_shapes(config: ConfigDict, sizes: Sizes) -> None:
+def require_shapes(settings: Settings, sizes: Sizes) -> None:
     """The part of the contract that needs no arithmetic, for the backbone, the losses and the augmentation."""
-    model = build_model(config, sizes)
-    backbone, further = model.backbone, build_terms(config)
+    model = build_model(settings.model, sizes)
+    backbone = model.backbone
     _require_parts(backbone)
-    weights, batch = loss_weights(config, backbone, further), _awkward_batches(config, sizes).batch(0)
+    objective = Objective(settings.model, model)
+    batch = _awkward_batches(settings, sizes).batch(0)
 
     def trace(batch: Batch) -> None:
         keys = dict.fromkeys(("params", "dropout"), jax.random.key(0))
         outputs, variables = model.init_with_output(keys, batch.video, batch.text, batch.labels.moment)
         _demand(set(variables) <= {"params"}, backbone, "its modules may have weights, but no other variables")
-        own, labels = jax.tree.map(lambda x: x[0], outputs), batch.labels
+        own = jax.tree.map(lambda x: x[0], outputs)
+        labels = batch.labels
         for name in ("event", "query"):
             shape = _shape(getattr(own, name, None)) or ()
-            _demand(len(shape) == 2, backbone, f"the head must return a NamedTuple whose `{name}` is [b, e]")
-        proposals, cells = backbone.propose(own), len(backbone.cells)
+            _demand(
+                len(shape) == 2, backbone, f"the head must return a NamedTuple whose `{name}` is [batch, embedding]"
+            )
+        proposals = backbone.propose(own)
+        cells = len(backbone.cells)
         _demand(isinstance(proposals, Proposals), backbone, "propose must return Proposals")
         found = tuple(map(_shape, proposals))
         _demand(
@@ -96,16 +102,23 @@ def require_shapes(config: ConfigDict, sizes: Sizes) -> None:
         terms = backbone.losses(own, Labels(labels.moment[0], labels.weight[0], *labels[2:]))
         _demand(isinstance(terms, dict) and terms, backbone, "losses must return a dict of terms")
         for name, term in terms.items():
-            _demand(name in weights, backbone, f"its term {name!r} needs a field such as `{name}_weight: float = 1.0`")
+            _demand(
+                name in objective.weights,
+                backbone,
+                f"its term {name!r} needs a field such as `{name}_weight: float = 1.0`",
+            )
             _demand(
                 _shape(term) in ((), (_BATCH,)),
                 backbone,
-                f"its term {name!r} must be [b] or one value, not {_shape(term)}",
+                f"its term {name!r} must be [batch] or one value, not {_shape(term)}",
             )
         forward = Forward(outputs, jax.vmap(backbone.propose)(outputs), labels)
-        for loss in (loss for loss in further if model.branches >= loss.least_branches):
-            given, wanted = _shape(loss(forward)), (model.branches, _BATCH)
-            _demand(given in ((), wanted), loss, f"it must return [v, b], here {wanted}, or one value, not {given}")
+        for loss in (loss for loss in objective.further if model.branches >= loss.least_branches):
+            given = _shape(loss(forward))
+            wanted = (model.branches, _BATCH)
+            _demand(
+                given in ((), wanted), loss, f"it must return [views, batch], here {wanted}, or one value, not {given}"
+            )
 
     jax.eval_shape(trace, batch)
 
@@ -120,26 +133,23 @@ def check_backbone(backbone: type[Backbone] | str, overrides: Mapping[str, Any] 
     Args:
         backbone: The class, or its import path.
         overrides: Config keys and options to check it with. The others are those of `demo`.
+
+    Example:
+        caem_jax.check_backbone(ConvNet, {"model.clips": 8})
     """
-    config = loading.load_config("demo", {"model.backbone": backbone, **(overrides or {})})
+    settings = read_settings("demo", {"model.backbone": backbone, **(overrides or {})})
     sizes = Sizes(feature_width=24, word_width=24, word_classes=8)
-    require_shapes(config, sizes)
-    model, batch = build_model(config, sizes), _awkward_batches(config, sizes).batch(0)
+    require_shapes(settings, sizes)
+    model = build_model(settings.model, sizes)
+    batch = _awkward_batches(settings, sizes).batch(0)
     params = jax.jit(lambda: init_params(model, sizes, jax.random.key(0)))()
-    _require_learning(config, model, params, batch)
-    _require_answers(build_model(config, sizes, platform="any"), params, batch)
+    _require_learning(settings, model, params, batch)
+    _require_answers(build_model(settings.model, sizes, platform="any"), params, batch)
 
 
-def _require_learning(config: ConfigDict, model: Counterfactual, params: Params, batch: Batch) -> None:
-    further = build_terms(config)
-
-    def objective(params: Params) -> Any:
-        terms = model.apply(
-            {"params": params}, batch, further, rngs={"dropout": jax.random.key(0)}, method="loss_terms"
-        )
-        return total_loss(terms, loss_weights(config, model.backbone, further))  # type: ignore[arg-type]
-
-    gradients, terms = jax.device_get(jax.jit(jax.grad(objective, has_aux=True))(params))
+def _require_learning(settings: Settings, model: Counterfactual, params: Params, batch: Batch) -> None:
+    gradient = jax.jit(jax.grad(Objective(settings.model, model).__call__, has_aux=True))
+    gradients, terms = jax.device_get(gradient(params, batch, jax.random.key(0)))
     flat = traverse_util.flatten_dict(gradients, sep="/")
     wrong = [name for name, value in (terms | flat).items() if not np.isfinite(value).all()]
     _demand(not wrong, model.backbone, f"on awkward moments these losses or gradients are not finite: {some_of(wrong)}")

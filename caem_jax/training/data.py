@@ -1,67 +1,178 @@
-"""Assembles what a run reads: the checked corpus, its words, the prepared videos and the batches."""
+"""Assembles what a run reads, and decides whether that lies on the host or on the devices."""
 
-import dataclasses
 import functools
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ml_collections import ConfigDict
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
 
-from caem_jax import files
-from caem_jax.config import parts, schema
-from caem_jax.config.flat import flatten
-from caem_jax.data.corpus import Corpus, load_corpus, require_trainable
-from caem_jax.data.vocabulary import Sentences, Vocabulary
-from caem_jax.data.words import TextSettings, load_text
-from caem_jax.evaluation.zero_shot import is_aligned, warn_of_different_spaces
-from caem_jax.inputs.assembly import batch_settings, video_store
-from caem_jax.inputs.pipeline import TrainBatches
-from caem_jax.models.build import ModelSettings
-from caem_jax.storage.model_folder import Sizes
+from caem_jax import devices, files
+from caem_jax.batch import Sizes
+from caem_jax.config import parts
+from caem_jax.config.settings import Settings
+from caem_jax.data.batches import TrainBatches
+from caem_jax.data.corpus import load_corpus, require_trainable
+from caem_jax.data.feeds import DeviceFeed, Feed, HostFeed
+from caem_jax.data.pooling import Sums, VideoStore
+from caem_jax.data.text import load_sentences, load_text
+from caem_jax.data.vocabulary import QueryVectors, Sentences
+from caem_jax.errors import DoesNotFit
+from caem_jax.evaluation.zero_shot import warn_of_different_spaces
+from caem_jax.models.build import build_model
+from caem_jax.readers.annotations import Query
+from caem_jax.training.step import SeedGroup
 
 
-@dataclasses.dataclass(frozen=True)
+def make_batches(
+    settings: Settings,
+    sizes: Sizes,
+    queries: Sequence[Query],
+    sentences: Sentences,
+    read: Callable[[str], Sums],
+    videos: int,
+) -> TrainBatches:
+    """`read` gives the running sums of each of so many `videos`."""
+    sampling = build_model(settings.model, sizes).backbone.sampling
+    store = VideoStore(read, sampling, sizes.feature_width, videos, settings.batches.cache_gb)
+    return TrainBatches(queries, sentences, store, settings.batches, sizes.word_classes)
+
+
 class TrainingData:
-    corpus: Corpus
-    vocabulary: Vocabulary
-    text_encoder: dict[str, Any] | None
-
-    @classmethod
-    def load(cls, config: ConfigDict) -> "TrainingData":
-        corpus = load_corpus(config)
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.corpus = corpus = load_corpus(settings.data)
         require_trainable(corpus)
-        shared = (corpus.features, corpus.scan.width) if is_aligned(config) else ()
-        data = cls(corpus, *load_text(config, corpus.usable_queries(), *shared))
-        if shared:
-            warn_of_different_spaces(corpus, data.vocabulary)
-        return data
+        self.text: QueryVectors
+        self.text_encoder: dict | None
+        if settings.model.is_aligned:
+            space = (corpus.features, corpus.scan.width)
+            self.text, self.text_encoder = load_sentences(settings.text, corpus.usable_queries(), space)
+            warn_of_different_spaces(settings, corpus, self.text)
+        else:
+            self.text, self.text_encoder = load_text(settings.text, corpus.usable_queries())
 
+    @functools.cached_property
+    def videos(self) -> dict[str, list[str]]:
+        return {split: sorted({query.video for query in queries}) for split, queries in self.corpus.splits.items()}
+
+    @functools.cached_property
     def fingerprints(self) -> dict[str, str]:
-        # An encoder's last bits differ between machines, so its revision stands for its vectors.
-        words = (
-            self.text_encoder.get("features", self.text_encoder["revision"])
-            if self.text_encoder
-            else files.digest_bytes(self.vocabulary.vectors.tobytes())
-        )
-        splits = files.digest({split: sorted({q.video for q in own}) for split, own in self.corpus.splits.items()})
-        found = self.corpus.fingerprints() | {"word_vectors": words, "splits": splits}
-        if classes := schema.named_classes(flatten(self.corpus.config.to_dict())):
+        if self.text_encoder:  # Its last bits differ between machines, so its revision stands for its vectors.
+            words = self.text_encoder.get("features", self.text_encoder["revision"])
+        else:
+            words = files.digest_bytes(self.text.vectors.tobytes())
+        found = self.corpus.fingerprints() | {"word_vectors": words, "splits": files.digest(self.videos)}
+        if classes := self._settings.own_classes():
             found["code"] = parts.code_digest(classes)
         return found
 
     @functools.cached_property
     def _sentences(self) -> Sentences:
-        train = (query.sentence for query in self.corpus.splits["train"])
-        return Sentences(train, self.vocabulary, TextSettings.of(self.corpus.config).max_words)
+        return self.text.sentences(query.sentence for query in self.corpus.splits["train"])
 
     @property
     def sizes(self) -> Sizes:
-        classes = ModelSettings.of(self.corpus.config).word_classes or len(self._sentences.words)
-        return Sizes(self.corpus.scan.width, self.vocabulary.vectors.shape[1], classes)
+        classes = self._settings.model.word_classes or len(self._sentences.words)
+        return Sizes(self.corpus.scan.width, self.text.width, classes)
 
-    def open(self) -> tuple[Sizes, TrainBatches]:
+    def batches(self) -> TrainBatches:
         """Prepares the TFDS data set if that is still to do."""
         from caem_jax.data import builders
 
-        corpus, config, sizes = self.corpus, self.corpus.config, self.sizes
-        store = video_store(config, sizes, builders.open_prepared(corpus), len(corpus.scan.rows))
-        return sizes, TrainBatches(corpus.splits["train"], self._sentences, store, batch_settings(config, sizes))
+        read = builders.open_prepared(self.corpus)
+        queries = self.corpus.splits["train"]
+        return make_batches(self._settings, self.sizes, queries, self._sentences, read, len(self.corpus.scan.rows))
+
+
+logger = logging.getLogger(__name__)
+
+USABLE_SHARE = 0.9  # The rest is for fragmentation, pooling and validation.
+
+
+def describe_bytes(count: float) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6)):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count / 1e3:.1f} kB"
+
+
+def bytes_on_a_device(shapes: Any) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(shapes))
+
+
+def program_bytes(compiled: Any) -> int:
+    """The compiler's figure for one device: arguments, results and scratch space."""
+    memory = compiled.memory_analysis()
+    resident = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return resident + memory.temp_size_in_bytes
+
+
+def _model_bytes(group: SeedGroup, feed: Feed) -> float:
+    """What training needs on a device beside the data: the step, a copy of the state to save, and the best weights."""
+    try:
+        step = program_bytes(group.compiled(feed.longest_input(), feed.abstract_store))
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return math.inf
+    beside = bytes_on_a_device((group.trainer.abstract_state, group.abstract[0].params))
+    return step - bytes_on_a_device(feed.abstract_store) + beside
+
+
+def _room(cache_gb: float, group: SeedGroup, feed: DeviceFeed, needed: int) -> tuple[float, str]:
+    """The bytes that the data may take on each device, and where that figure comes from."""
+    limit = devices.memory_limit()
+    if limit is None:
+        return cache_gb * 1e9 / jax.local_device_count(), "which data.cache_gb sets on a CPU"
+    if needed > USABLE_SHARE * limit:  # No need to compile.
+        return USABLE_SHARE * limit, "even without the model"
+    return max(USABLE_SHARE * limit - _model_bytes(group, feed), 0), "beside the model"
+
+
+def _on_any_process(condition: bool) -> bool:
+    """Hosts whose memory differs must still decide alike."""
+    return condition if jax.process_count() == 1 else bool(multihost_utils.process_allgather(np.array(condition)).any())
+
+
+def _require_room_for_seeds(group: SeedGroup, feed: Feed) -> None:
+    if group.size == 1 or (limit := devices.memory_limit()) is None:
+        return
+    needed = _model_bytes(group, feed)
+    if _on_any_process(needed > limit):
+        raise DoesNotFit(
+            f"{group.size} seeds together need {'more' if math.isinf(needed) else describe_bytes(needed)} on a device "
+            f"that has {describe_bytes(limit)}. Give fewer --seeds at a time, in the same --workdir."
+        )
+
+
+def choose_feed(group: SeedGroup, seeds: Sequence[TrainBatches], rows: Mapping[str, int], val_bytes: int) -> Feed:
+    """`rows` gives each video's length, and `val_bytes` what the val split's inputs would add on a device."""
+    settings = seeds[0].settings
+    asked = settings.placement
+    placement = group.trainer.placement
+    reason = "batches are built on the host"
+    feed: Feed = HostFeed(seeds, placement, settings.threads)
+    if asked != "host":
+        on_device = DeviceFeed(seeds, placement, np.array([rows[video] for video in seeds[0].videos]))
+        needed = bytes_on_a_device(on_device.abstract_store) + val_bytes
+        room, source = _room(settings.cache_gb, group, on_device, needed)
+        reason = (
+            f"the data takes {describe_bytes(needed)} on each device, "
+            f"and there is room for {describe_bytes(room)}, {source}"
+        )
+        if not _on_any_process(needed > room):
+            feed = on_device
+        elif asked == "device":
+            raise DoesNotFit(
+                f"data.placement=device does not fit: {reason}. "
+                "Use --config.data.placement=host, which takes data of any size"
+                + (", or raise data.cache_gb." if devices.memory_limit() is None else ".")
+            )
+    if feed.name == "host":
+        _require_room_for_seeds(group, feed)
+    logger.info("data.placement=%s%s: %s.", asked, f" picked {feed.name}" if asked == "auto" else "", reason)
+    return feed

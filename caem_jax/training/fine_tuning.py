@@ -1,32 +1,23 @@
 """Starts a run from another model's weights, and freezes parts by name."""
 
-import dataclasses
 import fnmatch
+import logging
 import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 from flax import traverse_util
-from ml_collections import ConfigDict
 
-from caem_jax.config import schema
-from caem_jax.config.flat import flatten
-from caem_jax.config.keys import Settings, key
+from caem_jax.batch import Sizes
+from caem_jax.config.settings import Settings, TrainSettings
 from caem_jax.errors import CaemError, some_of
-from caem_jax.models.build import Params
-from caem_jax.storage.model_folder import SavedModel, Sizes
+from caem_jax.models.build import Params, build_model, param_shapes
+from caem_jax.storage.model_folder import SavedModel, load_model
+
+logger = logging.getLogger(__name__)
 
 _CHANGE_THE_INPUTS = ("data.center", "data.text_unit", "model.backbone", "model.heads", "model.positions")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class FineTuning(Settings):
-    init_from: str = key("train.init_from", "", "A run or model folder whose weights start this run.", is_path=True)
-    init_except: str = key(
-        "train.init_except", "", "Weights that start afresh all the same, by name, joined by commas."
-    )
-    freeze: str = key("train.freeze", "", "Weights that training leaves as they are, by name, joined by commas.")
 
 
 def _modules(names: Iterable[str]) -> list[str]:
@@ -39,18 +30,20 @@ def _modules_of(names: Iterable[str]) -> str:
 
 def named_weights(key_name: str, patterns: str, names: Iterable[str]) -> set[str]:
     """A pattern is any run of whole parts of a weight's path, such as `head` or `layers/qkv`, and may hold a `*`."""
-    names, found = list(names), set()
+    names = list(names)
+    found = set()
     for pattern in filter(None, (part.strip(" /") for part in patterns.split(","))):
-        if not (matches := {name for name in names if fnmatch.fnmatchcase(f"/{name}/", f"*/{pattern}/*")}):
+        matches = {name for name in names if fnmatch.fnmatchcase(f"/{name}/", f"*/{pattern}/*")}
+        if not matches:
             raise CaemError(f"{key_name} names {pattern!r}, which no weight is. Choose among {_modules_of(names)}.")
         found |= matches
     return found
 
 
-def frozen_mask(config: ConfigDict, shapes: Params) -> Params:
+def frozen_mask(settings: TrainSettings, shapes: Params) -> Params:
     """The tree of the weights, with true for those that `train.freeze` names."""
     names = traverse_util.flatten_dict(shapes, sep="/")
-    frozen = named_weights("train.freeze", FineTuning.of(config).freeze, names)
+    frozen = named_weights("train.freeze", settings.freeze, names)
     if len(frozen) == len(names):
         raise CaemError("train.freeze names every weight, so nothing would learn. Leave some out.")
     return traverse_util.unflatten_dict({name: name in frozen for name in names}, sep="/")
@@ -60,9 +53,15 @@ class InitialWeights(NamedTuple):
     taken: dict[str, np.ndarray]
     fresh: dict[str, str]  # with the reason
     unused: list[str]
+    training_videos: list[str]  # of the model that they come from
 
     def record(self) -> dict[str, Any]:
-        return {"taken": sorted(self.taken), "fresh": self.fresh, "unused": self.unused}
+        return {
+            "taken": sorted(self.taken),
+            "fresh": self.fresh,
+            "unused": self.unused,
+            "training_videos": self.training_videos,
+        }
 
     def describe(self) -> str:
         lines = [f"Took {len(self.taken)} of {len(self.taken) + len(self.fresh)} weights: {_modules_of(self.taken)}."]
@@ -74,10 +73,28 @@ class InitialWeights(NamedTuple):
         return "\n".join(lines)
 
 
-def initial_weights(config: ConfigDict, sizes: Sizes, shapes: Params, source: SavedModel) -> InitialWeights:
-    settings, wanted = FineTuning.of(config), traverse_util.flatten_dict(shapes, sep="/")
-    excepted = named_weights("train.init_except", settings.init_except, wanted)
-    taken, fresh, misfits = {}, {}, {}
+def initial_weights(settings: Settings, sizes: Sizes) -> InitialWeights | None:
+    """What `train.init_from` gives. A wrong name in any key of fine-tuning is refused here."""
+    train = settings.train
+    if train.init_except and not train.init_from:
+        raise CaemError("train.init_except goes with train.init_from. Set that too, or remove it.")
+    if not (train.init_from or train.freeze):
+        return None
+    shapes = param_shapes(build_model(settings.model, sizes), sizes)
+    frozen_mask(train, shapes)
+    if not train.init_from:
+        return None
+    weights = _fitting_weights(settings, sizes, shapes, load_model(train.init_from))
+    logger.info("Starting from %s. %s", train.init_from, weights.describe())
+    return weights
+
+
+def _fitting_weights(settings: Settings, sizes: Sizes, shapes: Params, source: SavedModel) -> InitialWeights:
+    wanted = traverse_util.flatten_dict(shapes, sep="/")
+    excepted = named_weights("train.init_except", settings.train.init_except, wanted)
+    taken = {}
+    fresh = {}
+    misfits = {}
     for name, leaf in wanted.items():
         old = source.weights.get(name)
         if old is not None and name.startswith("encoders/"):
@@ -90,7 +107,7 @@ def initial_weights(config: ConfigDict, sizes: Sizes, shapes: Params, source: Sa
             fresh[name] = "for the new vocabulary"
         else:
             misfits[name] = f"{name} is {list(old.shape)} there and {list(leaf.shape)} here"
-    differing = _differing_keys(source.config, config)
+    differing = _differing_keys(source.settings, settings)
     if misfits or 2 * len(taken) < len(source.weights.keys() - excepted):
         remedies = [f"Match it with {' '.join(differing.values())}."] if differing else []
         if misfits:
@@ -98,17 +115,22 @@ def initial_weights(config: ConfigDict, sizes: Sizes, shapes: Params, source: Sa
         problem = (
             some_of(misfits.values(), 2) or f"only {len(taken)} of its {len(source.weights)} weights have a place here"
         )
-        raise CaemError(" ".join([f"The model in {settings.init_from} does not fit: {problem}.", *remedies]))
+        raise CaemError(" ".join([f"The model in {settings.train.init_from} does not fit: {problem}.", *remedies]))
     if changes := [flag for name, flag in differing.items() if name in _CHANGE_THE_INPUTS]:
         warnings.warn(
-            f"The model in {settings.init_from} was trained with {' '.join(changes)}, unlike this run.", stacklevel=2
+            f"The model in {settings.train.init_from} was trained with {' '.join(changes)}, unlike this run.",
+            stacklevel=2,
         )
-    return InitialWeights(taken, fresh, sorted(source.weights.keys() - wanted.keys()))
+    return InitialWeights(
+        taken, fresh, sorted(source.weights.keys() - wanted.keys()), sorted(source.training_videos() or ())
+    )
 
 
-def _differing_keys(theirs: ConfigDict, ours: ConfigDict) -> dict[str, str]:
+def _differing_keys(theirs: Settings, ours: Settings) -> dict[str, str]:
     """The flags that would give our network their settings."""
-    old = flatten(theirs.to_dict())
-    keys = (key for key in schema.differences(old, flatten(ours.to_dict())) if not key.at_inference and key.name in old)
-    names = (key.name for key in keys if key.name.startswith(("model.", "options.", *_CHANGE_THE_INPUTS)))
-    return {name: f"--config.{name}={old[name]}" for name in names if name != "model.dropout"}
+    flags = {}
+    for key, old, _ in theirs.differences(ours):
+        shapes_the_network = key.name.startswith(("model.", "options.", *_CHANGE_THE_INPUTS)) and not key.at_inference
+        if shapes_the_network and old is not None and key.name != "model.dropout":
+            flags[key.name] = f"--config.{key.name}={old}"
+    return flags

@@ -1,12 +1,17 @@
-"""The progress bar, log.jsonl and TensorBoard events, written by the first process."""
+"""What a run tells while it trains: its sums of metrics, the progress bar, the logs, and rows for callbacks."""
 
 import contextlib
 import json
 import math
 import sys
 import time
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float, Int
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
@@ -14,6 +19,65 @@ from tqdm import tqdm
 
 from caem_jax import files
 from caem_jax.storage.run_folder import RunFolder
+
+
+class Tally(NamedTuple):
+    sums: Float[Any, " names"]  # NaN for a name that the steps do not report
+    steps: Int[Any, ""]
+    diverged_at: Int[Any, ""]  # the first step with a metric that is not finite, or 0
+
+    @classmethod
+    def from_record(cls, names: Sequence[str], record: Mapping[str, Any]) -> "Tally":
+        sums = [record.get("sums", {}).get(name, 0) for name in names]
+        return cls(np.array(sums, np.float32), np.int32(record.get("steps", 0)), np.int32(0))
+
+    def record(self, names: Sequence[str]) -> dict[str, Any]:
+        """For a checkpoint, so that a resumed run logs the same rows."""
+        sums = {name: value for name, value in zip(names, self.sums.tolist(), strict=True) if not math.isnan(value)}
+        return {"sums": sums, "steps": int(self.steps)}
+
+    def means(self, names: Sequence[str]) -> dict[str, float]:
+        return {name: value / int(self.steps) for name, value in self.record(names)["sums"].items()}
+
+    def add(
+        self,
+        names: Sequence[str],
+        report: Mapping[str, Float[Array, ""]],
+        step: Int[Array, ""],
+        afresh: Bool[Array, ""],
+    ) -> "Tally":
+        is_finite = jnp.isfinite(jnp.stack(list(report.values()))).all()
+        return Tally(
+            jnp.where(afresh, 0, self.sums) + jnp.stack([report.get(name, jnp.nan) for name in names]),
+            jnp.where(afresh, 0, self.steps) + 1,
+            jnp.where(is_finite | (self.diverged_at > 0), self.diverged_at, step),
+        )
+
+
+class LogRow(NamedTuple):
+    """A row of a run's log, as each callback receives it.
+
+    Attributes:
+        seed: Whose row it is, since several seeds may train together.
+        split: "train" for mean losses since the row before, or "val" for an epoch's scores.
+        step: The steps taken so far.
+        epoch: The same in epochs.
+        values: The numbers by name, such as "loss" or "mIoU".
+    """
+
+    seed: int
+    split: str
+    step: int
+    epoch: float
+    values: dict[str, float]
+
+
+class StopTraining(Exception):
+    """Raise it in a callback to end that seed's training with the current epoch. The run then finishes as usual."""
+
+
+Callback = Callable[[LogRow], object]
+
 
 FLUSH_SECONDS = 10
 # Redirected to a file, the bar is a line twice a minute.
@@ -24,7 +88,9 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
     """Starts at `step`, and forgets what a killed run logged after it."""
 
     def __init__(self, run: RunFolder, step: int, total: int, active: bool, with_bar: bool = True) -> None:
-        self._run, self._active, self._loss = run, active, math.nan
+        self._run = run
+        self._active = active
+        self._loss = math.nan
         style: dict[str, Any] = {} if sys.stderr.isatty() else _BAR_IN_A_FILE
         self._bar = tqdm(
             desc="Training",

@@ -4,18 +4,20 @@ import collections
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Sequence
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
+from caem_jax.data.feeds import Feed
 from caem_jax.errors import Stopped
-from caem_jax.inputs.feeds import Feed
-from caem_jax.training.group import Progress, SeedGroup
-from caem_jax.training.logs import RunLog
-from caem_jax.training.preemption import stop_requests
-from caem_jax.training.seed_run import SeedRun
-from caem_jax.training.tally import Tally
+from caem_jax.training.logs import RunLog, Tally
+from caem_jax.training.seed import SeedRun
+from caem_jax.training.step import Progress, SeedGroup
 
 logger = logging.getLogger(__name__)
 
@@ -52,16 +54,23 @@ class _Steps:
     def __init__(
         self, group: SeedGroup, seeds: Sequence[SeedRun], resumed: dict[int, Progress], logs: Sequence[RunLog]
     ) -> None:
-        self._group, self._seeds, self._waiting, self._logs = group, seeds, resumed, logs
+        self._group = group
+        self._seeds = seeds
+        self._waiting = resumed
+        self._logs = logs
         self._unread: collections.deque[tuple[int, Tally, bool]] = collections.deque()
         self._loss = math.nan
 
     def run(self, feed: Feed, should_stop: Callable[[int], bool]) -> None:
-        group, seeds, ahead = self._group, self._seeds, steps_ahead()
-        start, total = min(seed.start for seed in seeds), seeds[0].total
+        group = self._group
+        seeds = self._seeds
+        ahead = steps_ahead()
+        start = min(seed.start for seed in seeds)
+        total = seeds[0].total
         if all(seed.is_done_at(start) for seed in seeds):
             return
-        store, progress = feed.store, group.stack(list(self._waiting.values()))
+        store = feed.store
+        progress = group.stack(list(self._waiting.values()))
         self._admit(start)
         with contextlib.closing(feed.steps(start, total)) as inputs:
             for step, sent in enumerate(inputs, start + 1):
@@ -108,3 +117,27 @@ class _Steps:
                 seed.save(step, self._group.pick(progress, lane)[0])
                 if jax.process_count() > 1 and self._group.size > 1:
                     seed.checkpoints.wait()  # Two saves in the background would meet at each other's barriers.
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[Callable[[int], bool]]:
+    """Yields a function to call with every step's number. A second Ctrl-C ends the run at once."""
+    alone = jax.process_count() == 1
+    asked = threading.Event()
+
+    def handle(number: int, _: object) -> None:
+        if asked.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        asked.set()
+        if not alone:
+            # jax.distributed owns SIGTERM, and tells the other processes.
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    numbers = [signal.SIGINT, signal.SIGTERM] if alone else [signal.SIGINT]
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handle) for number in numbers if on_main_thread}
+    try:
+        yield (lambda _: asked.is_set()) if alone else multihost_utils.reached_preemption_sync_point
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

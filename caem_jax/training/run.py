@@ -1,111 +1,133 @@
-"""The main job: check and prepare the data, train or resume, and score the chosen weights."""
+"""The main job: check and prepare the data, train or resume, and score the chosen weights.
+
+From here the way leads through `loop.fit` to `step.SeedGroup.step`.
+"""
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
-from typing import Any
-
-from ml_collections import ConfigDict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from caem_jax import devices, files
-from caem_jax.config import loading, schema
-from caem_jax.config.flat import flatten
-from caem_jax.config.keys import RunSettings
-from caem_jax.data import check, sources
-from caem_jax.errors import CaemError, Diverged
-from caem_jax.storage import outputs
+from caem_jax.config.settings import Settings
+from caem_jax.data import check, positions
+from caem_jax.data.batches import TrainBatches
+from caem_jax.errors import Diverged
+from caem_jax.evaluation.evaluator import Evaluator, validation_scores
+from caem_jax.models.build import Params
 from caem_jax.storage.checkpoints import wait_for_all_processes
-from caem_jax.storage.run_folder import RunFolder
-from caem_jax.storage.seeds_folder import SEEDS, SeedsFolder
+from caem_jax.storage.run_folder import SeedsFolder
 from caem_jax.training.contract import require_shapes
-from caem_jax.training.data import TrainingData
-from caem_jax.training.job import NO_HOOKS, Hooks, Job, Outcome, Run, starting_point
-from caem_jax.training.step import placement_of
+from caem_jax.training.data import TrainingData, choose_feed
+from caem_jax.training.fine_tuning import InitialWeights, initial_weights
+from caem_jax.training.logs import Callback
+from caem_jax.training.loop import fit
+from caem_jax.training.records import Run, claim_runs
+from caem_jax.training.seed import SeedRun
+from caem_jax.training.step import SeedGroup, Trainer, placement_of
 
 logger = logging.getLogger(__name__)
 
 
-def train_and_evaluate(config: ConfigDict, workdir: files.PathLike, hooks: Hooks = NO_HOOKS) -> dict[str, Any]:
-    """Returns the content of the run's metrics.json. Called again, it resumes; a finished run is only read."""
-    SeedsFolder(workdir).refuse_a_single_run()
-    (outcome,) = train_together(config, {RunSettings.of(config).seed: workdir}, hooks=hooks).values()
-    if isinstance(outcome, Diverged):
-        raise outcome
-    return outcome
+class Hooks(NamedTuple):
+    callbacks: Sequence[Callback] = ()
+    save_on_signal: bool = False  # whether SIGTERM and Ctrl-C save before they stop
+    overwrite: bool = False  # whether a stranger's files in a run folder may be replaced
 
 
-def train_seeds(
-    config: ConfigDict, seeds: Sequence[int], workdir: files.PathLike, hooks: Hooks = NO_HOOKS
-) -> dict[int, Outcome]:
-    """Trains the seeds together, into the run folders `workdir`/seed_N. One that diverges gives its error."""
-    parent = SeedsFolder(workdir)
-    return train_together(config, parent.run_folders(seeds), parent, hooks)
+def train_runs(
+    settings: Settings, folders: Mapping[int, files.PathLike], hooks: Hooks, parent: SeedsFolder | None = None
+) -> dict[int, dict[str, Any]]:
+    """Trains the seeds together, each into its folder, and returns the content of each one's metrics.json.
 
-
-def train_together(
-    config: ConfigDict,
-    folders: dict[int, files.PathLike],
-    parent: SeedsFolder | None = None,
-    hooks: Hooks = NO_HOOKS,
-) -> dict[int, Outcome]:
-    """As `train_seeds`, with any run folder for each seed."""
-    config = loading.with_absolute_paths(loading.with_parts_loaded(config))
-    if parent:
-        outputs.claim(parent.path, SEEDS, overwrite=hooks.overwrite)
-    for path in folders.values():
-        outputs.claim(path, outputs.RUN, sources.input_paths(config), hooks.overwrite)
-        config = RunFolder(path).with_its_former_values(config)
-    runs = [Run(loading.with_overrides(config, {"seed": seed}), RunFolder(path)) for seed, path in folders.items()]
-    for run in runs:
-        run.folder.refuse_another_run(run.config)
-    placement = placement_of(config)
+    Called again, it resumes, and a finished run is only read. A seed that diverges raises once the others are done.
+    """
+    runs = claim_runs(settings, folders, parent, hooks.overwrite)
+    settings = runs[0].settings
+    placement = placement_of(settings)
     with contextlib.ExitStack() as stack:
-        with first_process_first("prepare"):
-            data = TrainingData.load(config)
+        with _first_process_first():
+            data = TrainingData(settings)
             stack.enter_context(data.corpus.features)
-            if schema.named_classes(flatten(config.to_dict())):
-                require_shapes(config, data.sizes)
-            origin, fingerprints = starting_point(runs, data.sizes), data.fingerprints()
+            if settings.own_classes():
+                require_shapes(settings, data.sizes)
+            # Once every run has a checkpoint, the folder that they started from is no longer needed.
+            initial = None if all(run.folder.steps() for run in runs) else initial_weights(settings, data.sizes)
             for run in runs:
                 if devices.is_first_process():
                     stack.enter_context(run.folder.lock())
-                run.folder.refuse_another_run(run.config, fingerprints)
-            outcomes: dict[int, Outcome] = {run.seed: run.folder.metrics() for run in runs if _is_done(run.folder)}
-            if unfinished := [run for run in runs if run.seed not in outcomes]:
-                report = check.check_corpus(data.corpus, data.vocabulary)
-                logger.info("%s", check.describe_check(report))
-                batches = data.open()[1]
-        if unfinished:
-            job = Job(data, batches, unfinished, placement, origin)
-            if devices.is_first_process():
-                if parent:
-                    parent.mark()
-                job.begin_folders(report)
-            wait_for_all_processes("folders")
-            outcomes |= job.fit_and_score(hooks)
-    return {seed: outcomes[seed] for seed in folders}
+                run.folder.refuse_another_run(run.settings, data.fingerprints)
+            metrics = {run.settings.seed: run.folder.metrics() for run in runs if run.is_done()}
+            unfinished = [run for run in runs if run.settings.seed not in metrics]
+            if not unfinished:
+                return metrics
+            report = check.check_corpus(data.corpus, data.text)
+            logger.info("%s", check.describe_check(report))
+            batches = data.batches()
+        outcomes = _train(unfinished, data, batches, placement, initial, report, parent, hooks)
+    wait_for_all_processes("results")
+    metrics |= {seed: outcome for seed, outcome in outcomes.items() if not isinstance(outcome, Diverged)}
+    metrics = {seed: metrics[seed] for seed in folders if seed in metrics}
+    if failures := [str(outcome) for outcome in outcomes.values() if isinstance(outcome, Diverged)]:
+        raise Diverged("\n".join(failures), finished=list(metrics.values()))
+    return metrics
 
 
-def _is_done(folder: RunFolder) -> bool:
-    if not outputs.RUN.wrote(folder.path) or not folder.finished:
-        return False
-    if folder.config_file.exists() and folder.has_a_whole_model():
-        logger.info("The run in %s has already finished.", folder.path)
-        return True
-    if not folder.steps():
-        raise CaemError(
-            f"The run in {folder.path} has finished, but its model is gone or damaged, and so are its checkpoints. "
-            "Restore them from a copy, or train again in a new --workdir."
-        )
-    logger.warning("The finished run in %s is not whole. It is rebuilt from its checkpoint.", folder.path)
-    return False
+def _train(
+    runs: Sequence[Run],
+    data: TrainingData,
+    batches: TrainBatches,
+    placement: devices.Placement,
+    initial: InitialWeights | None,
+    report: dict[str, Any],
+    parent: SeedsFolder | None,
+    hooks: Hooks,
+) -> dict[int, dict[str, Any] | Diverged]:
+    settings = runs[0].settings
+    where = ", ".join(str(run.folder.path) for run in runs)
+    logger.info("Training %s on %s, in %s", settings.name, devices.describe_devices(), where)
+    devices.warn_of_idle_gpu()
+
+    trainer = Trainer(settings, data.sizes, batches.steps_per_epoch, placement)
+    precision = "Precision: {dtype} values, with products in {products} (model.precision={setting})."
+    logger.info(precision.format(**trainer.precision))
+    evaluator = Evaluator(settings, trainer.model, batches.store, data.text, placement)
+    val = data.corpus.splits["val"]
+    batches_by_seed = [batches.with_seed(run.settings.seed) for run in runs]
+    group = SeedGroup(trainer, batches_by_seed, settings.train.log_every)
+    feed = choose_feed(group, batches_by_seed, data.corpus.scan.rows, evaluator.input_bytes(val))
+
+    if devices.is_first_process():
+        if parent:
+            parent.mark()
+        for run in runs:
+            run.begin(data, report, initial)
+    wait_for_all_processes("folders")
+
+    density = positions.position_density(positions.fractions(batches.queries))
+    val_inputs = list(evaluator.inputs(val)) if feed.name == "device" else None
+
+    def validate(weights: Params) -> dict[str, float]:
+        (ranked,) = evaluator.rank(trainer.gather(weights), val, [settings.ranking.weight], val_inputs)
+        return validation_scores(ranked, val, density)
+
+    seeds = []
+    for run in runs:
+        label = f"Seed {run.settings.seed}: " if len(runs) > 1 else ""
+        taken = initial.taken if initial else None
+        seeds.append(SeedRun(*run, trainer, batches.steps_per_epoch, validate, label, hooks.callbacks, taken))
+    fit(group, feed, seeds, with_signals=hooks.save_on_signal)
+    return {
+        seed.seed: seed.failure or run.finish(seed, data, batches, evaluator, feed.name)
+        for run, seed in zip(runs, seeds, strict=True)
+    }
 
 
 @contextlib.contextmanager
-def first_process_first(name: str) -> Iterator[None]:
+def _first_process_first() -> Iterator[None]:
     """The others wait, and then find the first one's work done."""
     if not devices.is_first_process():
-        wait_for_all_processes(name)
+        wait_for_all_processes("prepare")
     yield
     if devices.is_first_process():
-        wait_for_all_processes(name)
+        wait_for_all_processes("prepare")

@@ -1,28 +1,52 @@
-"""The training state, the optimiser and one step of them."""
+"""The one jitted step: it builds its batch, trains one seed or several, and sums the metrics."""
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import traverse_util
 from jax import Array
 from jaxtyping import Float, Int, UInt32
-from ml_collections import ConfigDict
 
-from caem_jax.batch import Batch
-from caem_jax.devices import Placement, with_shardings
-from caem_jax.inputs.assembly import InputSettings
-from caem_jax.inputs.feeds import batch_shardings
-from caem_jax.models.build import Params, build_model, init_params
-from caem_jax.models.counterfactual import total_loss
-from caem_jax.models.terms import REPORTED, Loss, build_terms, loss_weights
-from caem_jax.precision import describe_precision, products_at
-from caem_jax.storage.model_folder import Sizes
+from caem_jax import devices
+from caem_jax.batch import Batch, Sizes
+from caem_jax.config.settings import Settings, TrainSettings
+from caem_jax.data.batches import TrainBatches, mask_slots
+from caem_jax.data.feeds import DeviceStore, Feed, batch_shardings
+from caem_jax.devices import Placement, describe_precision, products_at, with_shardings
+from caem_jax.models.build import Objective, Params, build_model, init_params
+from caem_jax.models.layers import Dropout, extents
+from caem_jax.models.losses import REPORTED
 from caem_jax.training.fine_tuning import frozen_mask
-from caem_jax.training.optimizer import OptimizerSettings, build_optimizer, learning_rate
+from caem_jax.training.logs import Tally
+
+
+def learning_rate(train: TrainSettings, steps_per_epoch: int) -> optax.Schedule:
+    peak = train.learning_rate
+    total = train.epochs * steps_per_epoch
+    warmup = min(round(train.warmup_epochs * steps_per_epoch), total // 2)
+    after = {
+        "constant": optax.constant_schedule(peak),
+        "cosine": optax.cosine_decay_schedule(peak, total - warmup),
+        "linear": optax.linear_schedule(peak, 0.0, total - warmup),
+    }[train.schedule]
+    if not warmup:
+        return after
+    return optax.join_schedules([optax.linear_schedule(peak / warmup, peak, warmup), after], [warmup])
+
+
+def build_optimizer(settings: TrainSettings, schedule: optax.Schedule) -> optax.GradientTransformation:
+    """Checkpoints depend on the shape of this chain."""
+    return optax.chain(
+        optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity(),
+        optax.adamw(schedule, weight_decay=settings.weight_decay),
+    )
 
 
 class TrainState(NamedTuple):
@@ -38,45 +62,41 @@ class TrainState(NamedTuple):
         return self.params if self.average is None else self.average
 
 
-def placement_of(config: ConfigDict, devices: Any = None, platform: str | None = None) -> Placement:
-    return Placement(InputSettings.of(config).batch_size, OptimizerSettings.of(config).shard_weights, devices, platform)
+Progress = tuple[TrainState, Tally]
+
+
+def placement_of(settings: Settings, devices: Any = None, platform: str | None = None) -> Placement:
+    return Placement(settings.batches.batch_size, settings.train.shard_weights, devices, platform)
 
 
 class Trainer:
     """A model with its optimiser, and their pure functions compiled for a placement."""
 
-    def __init__(self, config: ConfigDict, sizes: Sizes, steps_per_epoch: int, placement: Placement) -> None:
-        settings = OptimizerSettings.of(config)
-        self.model, self.placement, self._sizes = build_model(config, sizes, placement.platform), placement, sizes
-        self._config, self._schedule = config, learning_rate(settings, steps_per_epoch)
-        self._optimizer = build_optimizer(settings, self._schedule)
-        self._average_steps = settings.average_epochs * steps_per_epoch
+    def __init__(self, settings: Settings, sizes: Sizes, steps_per_epoch: int, placement: Placement) -> None:
+        self.model = build_model(settings.model, sizes, placement.platform)
+        self.placement = placement
+        self._settings = settings
+        self._sizes = sizes
+        self._schedule = learning_rate(settings.train, steps_per_epoch)
+        self._optimizer = build_optimizer(settings.train, self._schedule)
+        self._average_steps = settings.train.average_epochs * steps_per_epoch
         shapes = jax.eval_shape(self._init, 0)
-        self._frozen = frozen_mask(config, shapes.params)
+        self._frozen = frozen_mask(settings.train, shapes.params)
         shardings = placement.for_weights(shapes)
         self.abstract_state: TrainState = with_shardings(shapes, shardings)
         self.init = jax.jit(self._init, out_shardings=shardings)
-        self.step = self.fresh_step = jax.jit(
-            self.update,
-            in_shardings=(shardings, batch_shardings(placement)),
-            out_shardings=(shardings, placement.replicated),
-            donate_argnums=0,
-        )
         self.copy = jax.jit(functools.partial(jax.tree.map, jnp.copy), out_shardings=shardings.params)
         self.gather = jax.jit(lambda params: params, out_shardings=placement.replicated)
 
     @functools.cached_property
-    def _further(self) -> list[Loss]:
-        return build_terms(self._config)
-
-    @functools.cached_property
-    def _loss_weights(self) -> dict[str, float]:
-        return loss_weights(self._config, self.model.backbone, self._further)
+    def _objective(self) -> Objective:
+        """Made late, since exporting a checkpoint must not need the user's losses."""
+        return Objective(self._settings.model, self.model)
 
     @functools.cached_property
     def metric_names(self) -> list[str]:
         """A step reports some of these."""
-        return sorted([*self._loss_weights, *REPORTED])
+        return sorted([*self._objective.weights, *REPORTED])
 
     def with_weights(self, state: TrainState, weights: Mapping[str, Any]) -> TrainState:
         """A new state, with these of its weights replaced."""
@@ -96,10 +116,10 @@ class Trainer:
     def precision(self) -> dict[str, Any]:
         return describe_precision(self.model.dtype, self.model.backbone.precision)
 
-    def loss_terms(self, state: TrainState, params: Params, batch: Batch) -> Any:
-        """With the dropout of the state's step."""
+    def loss(self, state: TrainState, params: Params, batch: Batch) -> tuple[Array, dict[str, Array]]:
+        """The loss and its terms, with the dropout of the state's step."""
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
-        return self.model.apply({"params": params}, batch, self._further, rngs={"dropout": key}, method="loss_terms")
+        return self._objective(params, batch, key)
 
     def _unless_frozen(self, old: Params, new: Params) -> Params:
         return jax.tree.map(lambda frozen, before, after: before if frozen else after, self._frozen, old, new)
@@ -109,14 +129,15 @@ class Trainer:
 
         def objective(params: Params) -> tuple[Array, dict[str, Array]]:
             params = jax.tree.map(lambda frozen, x: jax.lax.stop_gradient(x) if frozen else x, self._frozen, params)
-            return total_loss(self.loss_terms(state, params, batch), self._loss_weights)
+            return self.loss(state, params, batch)
 
         # Sharded weights are gathered once, so that activations stay split by example.
         whole = jax.lax.with_sharding_constraint(state.params, self.placement.replicated)
         with products_at(self.model.backbone.precision):
             (loss, terms), gradients = jax.value_and_grad(objective, has_aux=True)(whole)
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
-        params, average = self._unless_frozen(state.params, optax.apply_updates(state.params, updates)), state.average
+        params = self._unless_frozen(state.params, optax.apply_updates(state.params, updates))
+        average = state.average
         if average is not None:
             # A plain mean at first, so that the initial weights are soon forgotten.
             share = 1 / jnp.clip(state.step + 1, 1, max(self._average_steps, 1))
@@ -127,3 +148,131 @@ class Trainer:
             "learning_rate": self._schedule(state.step),
         }
         return TrainState(state.step + 1, state.key, params, optimizer, average), terms | report  # type: ignore[arg-type]
+
+
+class SeedGroup:
+    """With several seeds, every array of the state and the tally has a leading axis of seeds. One seed has none."""
+
+    def __init__(self, trainer: Trainer, seeds: Sequence[TrainBatches], log_every: int) -> None:
+        self.trainer = trainer
+        self.size = len(seeds)
+        self._buckets = seeds[0].buckets
+        self._log_every = log_every
+        blank = devices.with_shardings(Tally.from_record(trainer.metric_names, {}), trainer.placement.replicated)
+        alone = (trainer.abstract_state, blank)
+        self._own_shardings = shardings = jax.tree.map(lambda leaf: leaf.sharding, alone)
+        step = self._step
+        if self.size > 1:
+            shardings = devices.with_leading_axis(shardings)
+            alone = jax.eval_shape(_stacked, [alone] * self.size)
+            step = self._mapped if trainer.model.backbone.vectorises_well else self._in_turn
+        self.abstract: Progress = devices.with_shardings(alone, shardings)
+        # The tally is not donated, since the loop reads it some steps later.
+        self._jitted = jax.jit(step, out_shardings=shardings, donate_argnums=0)
+        self._compiled: dict[Any, Any] = {}
+        self._stack = jax.jit(_stacked, out_shardings=shardings)
+        self._pick = jax.jit(_picked, out_shardings=self._own_shardings)
+
+    def compiled(self, sent: Any, store: DeviceStore | None) -> Any:
+        """The step for inputs of these shapes: one program for each padded length, whatever the seeds."""
+        key = tuple(array.shape for array in jax.tree.leaves(sent))
+        if key not in self._compiled:
+            self._compiled[key] = self._jitted.lower(*self.abstract, sent, store).compile()
+            devices.release_free_memory()
+        return self._compiled[key]
+
+    def step(self, progress: Progress, sent: Any, store: DeviceStore | None) -> Progress:
+        return self.compiled(sent, store)(*progress, sent, store)
+
+    def stack(self, seeds: Sequence[Progress]) -> Progress:
+        return seeds[0] if self.size == 1 else self._stack(list(seeds))
+
+    def pick(self, progress: Progress, seed: int) -> Progress:
+        if self.size == 1:
+            return progress
+        return self._pick(progress, devices.put(np.int32(seed), self.trainer.placement.replicated))
+
+    def fetch(self, tally: Tally) -> list[Tally]:
+        """Each seed's tally, on the host."""
+        fetched = jax.device_get(tally)
+        return [fetched] if self.size == 1 else [_picked(fetched, seed) for seed in range(self.size)]
+
+    def trace(self, feed: Feed) -> Any:
+        """The step for the longest queries, from shapes alone."""
+        return self._jitted.trace(*self.abstract, feed.longest_input(), feed.abstract_store)
+
+    def _step(self, state: TrainState, tally: Tally, sent: Any, store: DeviceStore | None) -> Progress:
+        batch = sent if store is None else store.build(sent)
+        batch = jax.lax.with_sharding_constraint(batch, batch_shardings(self.trainer.placement))
+        run_model = functools.partial(self.trainer.loss, state, state.params)
+        with dropout_as_if_alone(run_model, batch, self._buckets) if self.size > 1 else contextlib.nullcontext():
+            after, report = self.trainer.update(state, batch)
+        was_logged = (state.step % self._log_every == 0) | (state.step == 1)
+        return after, tally.add(self.trainer.metric_names, report, after.step, was_logged)
+
+    def _mapped(self, state: TrainState, tally: Tally, sent: Any, store: DeviceStore | None) -> Progress:
+        return jax.vmap(functools.partial(self._step, store=store))(state, tally, sent)
+
+    def _in_turn(self, state: TrainState, tally: Tally, sent: Any, store: DeviceStore | None) -> Progress:
+        """Unrolled, since in a loop a convolution's gradient is 25 times slower on a CPU."""
+        return jax.lax.scan(lambda _, own: (None, self._step(*own, store)), None, (state, tally, sent), unroll=True)[1]
+
+
+def _stacked(trees: list[Any]) -> Any:
+    return jax.tree.map(lambda *arrays: jnp.stack(arrays), *trees)
+
+
+def _picked(tree: Any, index: Any) -> Any:
+    return jax.tree.map(lambda array: array[index], tree)
+
+
+def _shortened(batch: Batch, size: int) -> Batch:
+    text = batch.text
+    labels = batch.labels
+    slots = min(mask_slots(size), size)
+    text = text._replace(
+        vectors=text.vectors[:, :size], characters=text.characters[:, :size], masked=text.masked[:, :slots]
+    )
+    return Batch(batch.video, text, labels._replace(word_class=labels.word_class[:, :slots]))
+
+
+def _around_dropout(call: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    def intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: nn.module.InterceptorContext) -> Any:
+        is_dropout = isinstance(context.module, Dropout) and context.method_name == "__call__"
+        return call(method, *args, **kwargs) if is_dropout else method(*args, **kwargs)
+
+    return nn.intercept_methods(intercept)
+
+
+def _dropout_extents(run_model: Callable[[Batch], Any], batch: Batch, size: int) -> list[tuple[int, ...]]:
+    found = []
+
+    def record(method: Callable[..., Any], x: jax.Array, parts: tuple[int, ...] = ()) -> jax.Array:
+        found.append(extents(x.shape, parts))
+        return x
+
+    with _around_dropout(record):
+        jax.eval_shape(lambda: run_model(_shortened(batch, size)))
+    return found
+
+
+@contextlib.contextmanager
+def dropout_as_if_alone(run_model: Callable[[Batch], Any], batch: Batch, buckets: Sequence[int]) -> Iterator[None]:
+    """Gives a seed the dropout of its solo run, when its batch is padded further to fit beside other seeds' batches.
+
+    Dropout hashes each element's index, which depends on its array's shape. So the model is traced at each shorter of
+    the `buckets` to learn those shapes, and every dropout is told the one that it would have had. Trace
+    `run_model(batch)` once inside.
+    """
+    sizes = [size for size in buckets if size <= batch.text.vectors.shape[1]]
+    if len(sizes) == 1:
+        yield
+        return
+    own = jnp.sum(np.array(sizes) < batch.text.length.max())
+    by_call = zip(*(_dropout_extents(run_model, batch, size) for size in sizes), strict=True)
+
+    def instruct(method: Callable[..., Any], x: jax.Array, parts: tuple[int, ...] = ()) -> jax.Array:
+        return method(x, parts, jnp.array(next(by_call), jnp.uint32)[own])
+
+    with _around_dropout(instruct):
+        yield

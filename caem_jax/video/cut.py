@@ -9,7 +9,7 @@ import numpy as np
 
 from caem_jax import files
 from caem_jax.errors import CaemError, import_extra
-from caem_jax.video.source import FALLBACK_RATE, BrokenVideo, Source, open_video
+from caem_jax.video.decode import FALLBACK_RATE, BrokenVideo, Source, open_video
 
 _TICK = fractions.Fraction(1, 90_000)
 _SAMPLE_RATE = 48_000
@@ -24,7 +24,8 @@ _BROWSER_CODECS = {
 def plays_in_browsers(path: files.PathLike) -> bool:
     """Whether the common browsers all play this file as it is, with a clock that agrees with ours."""
     with open_video(path) as source:
-        suffix, container = source.path.suffix.lower().replace(".m4v", ".mp4"), source.container
+        suffix = source.path.suffix.lower().replace(".m4v", ".mp4")
+        container = source.container
         codecs = {stream.codec_context.name for stream in (source.picture, source.sound) if stream is not None}
         return (
             suffix[1:] in container.format.name.split(",")
@@ -81,7 +82,10 @@ class _Picture:
 
     def __init__(self, container: Any, source: Source, start: float, end: float, max_height: int | None) -> None:
         self._av = import_extra("av", "video", "Writing video")
-        self._container, self._source, self._start, self._end = container, source, start, end
+        self._container = container
+        self._source = source
+        self._start = start
+        self._end = end
         self._max_height = max_height or math.inf
         rate = source.picture.guessed_rate or FALLBACK_RATE
         self._stream = container.add_stream("libx264", rate, options={"preset": "veryfast", "crf": "20", "bf": "0"})
@@ -95,10 +99,12 @@ class _Picture:
     def add(self, time: float, frame: Any) -> None:
         if self._shown is not None:
             self._show_until(time)
-        self._shown, self._latest = frame, time
+        self._shown = frame
+        self._latest = time
 
     def finish(self) -> None:
-        self._show_until(last := self._latest + self._source.shown_for(self._shown))
+        last = self._latest + self._source.shown_for(self._shown)
+        self._show_until(last)
         if not self.has_begun:
             raise BrokenVideo(f"{self._source.path} ends at {last:.1f} s. Give a start before that.")
         self._mux(None)
@@ -109,22 +115,28 @@ class _Picture:
             return
         if not self.has_begun:
             self._begin(self._shown)
-        frame, codec = self._shown, self._stream.codec_context
+        frame = self._shown
+        codec = self._stream.codec_context
         if not self._source.is_upright(frame):
             frame = self._av.VideoFrame.from_image(self._source.upright(frame))
         frame = frame.reformat(codec.width, codec.height, "yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
-        frame.pts, frame.time_base, frame.pict_type = self._written, _TICK, self._av.video.frame.PictureType.NONE
-        self._lengths[self._written], self._written = until - self._written, until
+        frame.pts = self._written
+        frame.time_base = _TICK
+        frame.pict_type = self._av.video.frame.PictureType.NONE
+        self._lengths[self._written] = until - self._written
+        self._written = until
         self._mux(frame)
 
     def _begin(self, frame: Any) -> None:
         width, height = self._source.shape(frame)
-        scale, codec = min(1.0, self._max_height / height), self._stream.codec_context
+        scale = min(1.0, self._max_height / height)
+        codec = self._stream.codec_context
         codec.width, codec.height = (
             max(2 * round(side * scale / 2), 2) for side in (width, height)
         )  # H.264 needs even.
         codec.pix_fmt, codec.colorspace, codec.color_range = "yuv420p", 1, 1  # BT.709, in the limited range
-        codec.color_primaries, codec.color_trc = frame.color_primaries, frame.color_trc
+        codec.color_primaries = frame.color_primaries
+        codec.color_trc = frame.color_trc
         self.has_begun = True
 
     def _mux(self, frame: Any) -> None:
@@ -138,7 +150,9 @@ class _Sound:
 
     def __init__(self, container: Any, start: float, end: float) -> None:
         self._av = import_extra("av", "video", "Writing video")
-        self._container, self._start, self._limit = container, start, (end - start) * _SAMPLE_RATE
+        self._container = container
+        self._start = start
+        self._limit = (end - start) * _SAMPLE_RATE
         self._stream = container.add_stream("aac", _SAMPLE_RATE, layout="stereo")
         self._resampler: Any = None
         self._kind: tuple[Any, ...] = ()
@@ -146,14 +160,16 @@ class _Sound:
         self._placed = 0
 
     def add(self, time: float, frame: Any) -> None:
-        if (kind := (frame.format.name, frame.layout.name, frame.sample_rate)) != self._kind:
+        kind = (frame.format.name, frame.layout.name, frame.sample_rate)
+        if kind != self._kind:
             self._kind, self._resampler = kind, self._av.AudioResampler("fltp", "stereo", _SAMPLE_RATE)
         frame.pts = None
         gap = round((time - self._start) * _SAMPLE_RATE) - self._placed
         if self._placed and abs(gap) <= _JITTER:
             gap = 0
         while gap > 0 and self._placed < self._limit:
-            self._place(np.zeros((2, silent := min(gap, _SAMPLE_RATE)), np.float32))
+            silent = min(gap, _SAMPLE_RATE)
+            self._place(np.zeros((2, silent), np.float32))
             gap -= silent
         if parts := [part.to_ndarray() for part in self._resampler.resample(frame)]:
             self._place(np.concatenate(parts, axis=1)[:, max(-gap, 0) :])
@@ -172,7 +188,8 @@ class _Sound:
         samples = samples[:, : int(min(samples.shape[1], max(self._limit - self._placed, 0)))]
         if samples.size:
             frame = self._av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), "fltp", "stereo")
-            frame.sample_rate, frame.pts = _SAMPLE_RATE, self._placed
+            frame.sample_rate = _SAMPLE_RATE
+            frame.pts = self._placed
             frame.time_base = fractions.Fraction(1, _SAMPLE_RATE)
             self._waiting.append(frame)
             self._placed += samples.shape[1]

@@ -34,12 +34,14 @@ MINUTES_EACH = 10
 RESULTS = 12  # as on the page
 SEARCHES = 15
 LABELS = 10_000
-CLIENTS, TURNS = 16, 4
+CLIENTS = 16
+TURNS = 4
 
 
 class Client:
     def __init__(self, port: int, token: str) -> None:
-        self._port, self._numbers = port, itertools.count()
+        self._port = port
+        self._numbers = itertools.count()
         self._headers = {"Content-Type": "application/json", "Authorization": f"Bearer {token}"}
 
     def call(self, method: str, path: str, body: Any = None) -> Any:
@@ -102,7 +104,8 @@ def many_clients(client: Client, labels: files.Path) -> None:
 
 
 def many_labels(client: Client, labels: files.Path) -> None:
-    videos, before = client.call("GET", "videos"), labels.read_text()
+    videos = client.call("GET", "videos")
+    before = labels.read_text()
     rows = (f"{videos[n % len(videos)]['path']},{n % 500}.25,{n % 500 + 3}.5,label number {n}\n" for n in range(LABELS))
     files.write_text(labels, before + "".join(rows))
     client.call("GET", "labels")
@@ -119,7 +122,8 @@ def while_training(client: Client) -> None:
 
 
 def while_indexing(client: Client, video: str, folder: files.Path) -> None:
-    shutil.copy(video, folder / (name := "real" + os.path.splitext(video)[1]))
+    name = "real" + os.path.splitext(video)[1]
+    shutil.copy(video, folder / name)
     client.call("POST", "index")
     client.wait_until("indexing", lambda status: status["current"] or status["state"] == "ready")
     _show("A search while indexing", _searches_while(client, "indexing", "indexing", pause=0.5))
@@ -134,12 +138,15 @@ def while_indexing(client: Client, video: str, folder: files.Path) -> None:
 @contextlib.contextmanager
 def _server(root: files.Path) -> Iterator[Client]:
     flags = [f"--videos={root / 'videos'}", f"--index={root / 'index'}", f"--labels={root / 'labels.csv'}", "--port=0"]
-    command, began = [sys.executable, "-m", "caem_jax.main", "serve", *flags], time.perf_counter()
+    command = [sys.executable, "-m", "caem_jax.main", "serve", *flags]
+    began = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
-            if not (address := re.search(r":(\d+)/\?token=(\S+)", next(server.stdout or iter(()), ""))):
+            address = re.search(r":(\d+)/\?token=(\S+)", next(server.stdout or iter(()), ""))
+            if not address:
                 raise CaemError("The server did not start.")
-            (client := Client(int(address[1]), address[2])).call("GET", "status")
+            client = Client(int(address[1]), address[2])
+            client.call("GET", "status")
             print(f"The page is up after {time.perf_counter() - began:.1f} s", flush=True)
             client.wait_until("indexing", lambda status: status["state"] == "ready")
             print(f"It can search after {time.perf_counter() - began:.1f} s", flush=True)
@@ -155,7 +162,8 @@ def main() -> None:
     parser.add_argument("--encoder", default=DEFAULT_ENCODER)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        root, videos = files.absolute(temporary), round(args.hours * 60 / MINUTES_EACH)
+        root = files.absolute(temporary)
+        videos = round(args.hours * 60 / MINUTES_EACH)
         make_up_index(root / "videos", root / "index", args.encoder, videos, MINUTES_EACH * 60)
         print(f"{args.hours:g} hours of made-up rows in {videos:,} videos", flush=True)
         with _server(root) as client:

@@ -67,11 +67,13 @@ class Videos:
         return video.id if video and self._is_there(self._files[video.path].path) else None
 
     def names(self, name: str, footage: str | None) -> bool:
-        return (video := self.named(name)) is not None and video.id == footage
+        video = self.named(name)
+        return video is not None and video.id == footage
 
     def is_in_the_way(self, name: str, footage: str, labelled: Collection[str | None]) -> bool:
         """Whether the name now stands for other footage, which has labels too. Training would mix the two."""
-        return (video := self.named(name)) is not None and video.id != footage and video.id in labelled
+        video = self.named(name)
+        return video is not None and video.id != footage and video.id in labelled
 
     def new_name(self, name: str, footage: str) -> str:
         """The footage's path, spelt like `name`. Footage that is absent gets a name that no video has."""
@@ -119,7 +121,8 @@ class Links(BaseModel):
             if name in self.names and self.names[name][0] == footage:
                 names[name] = self.names[name]
             elif footage:
-                names[name] = (footage, video.path if (video := videos.named(name)) else name)
+                video = videos.named(name)
+                names[name] = (footage, video.path if video else name)
         self.names = names
 
     def has_moved(self, name: str, footage: str | None, videos: Videos) -> bool:

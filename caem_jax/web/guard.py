@@ -28,7 +28,8 @@ class Guard:
     """Only requests that carry the token are served."""
 
     def __init__(self, app: ASGIApp, token: str) -> None:
-        self._app, self._token = app, token
+        self._app = app
+        self._token = token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -41,7 +42,8 @@ class Guard:
                     MutableHeaders(scope=message).setdefault(name, value)
             await send(message)
 
-        request, body = Request(scope, receive), b""
+        request = Request(scope, receive)
+        body = b""
         answer = self._check_address(request) or self._check_site(request) or self._check_access(request)
         if answer is None:
             try:
@@ -92,6 +94,7 @@ async def _read_body(request: Request) -> tuple[bytes, Response | None]:
         return too_large
     body = b""
     async for chunk in request.stream():
-        if len(body := body + chunk) > MAX_BODY_BYTES:
+        body = body + chunk
+        if len(body) > MAX_BODY_BYTES:
             return too_large
     return body, None

@@ -11,12 +11,12 @@ import numpy as np
 from caem_jax import files
 from caem_jax.errors import CaemError, quoted, some_of
 from caem_jax.readers import annotations, fields, layouts, units
-from caem_jax.web import comparison, schemas
-from caem_jax.web.errors import Conflict, NotFound, counted, message_of
+from caem_jax.web import models, schemas
 from caem_jax.web.footage import Video, Videos
 from caem_jax.web.history import Kept, Step
 from caem_jax.web.labels import LabelFile
 from caem_jax.web.ledger import Ledger
+from caem_jax.web.schemas import Conflict, NotFound, counted, message_of
 from caem_jax.web.sheet import Row
 
 _MOST_MESSAGES = 3
@@ -44,7 +44,7 @@ class Labelling:
             unread_lines=[row.place.line for row in rows if not row.is_label],
             notices=notices,
             last_change=_last_change(ledger),
-            supply=comparison.supply(labels, ledger.videos),
+            supply=models.supply(labels, ledger.videos),
         )
 
     def add(self, new: schemas.NewLabel) -> schemas.SavedLabel:
@@ -80,7 +80,8 @@ class Labelling:
 
     def undo(self, expected: str | None) -> schemas.Change:
         def undo(ledger: Ledger) -> tuple[schemas.Change, bool]:
-            if (last := _last_change(ledger)) is None:
+            last = _last_change(ledger)
+            if last is None:
                 raise Conflict("There is no change to undo.")
             if expected not in (None, last.id):
                 raise Conflict(f"Nothing was undone, since the last change is now {last.description}.")
@@ -111,7 +112,8 @@ def checked_span(start: float, end: float, duration: float) -> tuple[float, floa
     """Cut to the video, in hundredths of a second."""
     if start >= duration:
         raise CaemError(f"The span starts at {start:g} s, and the video ends at {duration:g} s. Give an earlier start.")
-    if (span := (round(start, 2), round(min(end, duration), 2)))[0] >= span[1]:
+    span = (round(start, 2), round(min(end, duration), 2))
+    if span[0] >= span[1]:
         raise CaemError(f"A span must end after it starts, unlike {start:g} to {end:g} s.")
     return abs(span[0]), span[1]  # JSON allows -0.0.
 
@@ -214,7 +216,8 @@ def _news(ledger: Ledger, removed: dict[str, Kept]) -> Iterator[str]:
 
 
 def _last_change(ledger: Ledger) -> schemas.Change | None:
-    if not (changes := ledger.history.changes):
+    changes = ledger.history.changes
+    if not changes:
         return None
     return schemas.Change(id=files.digest([len(changes), repr(changes[-1][0])]), description=_in_words(changes[-1]))
 

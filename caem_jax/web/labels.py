@@ -11,10 +11,10 @@ from caem_jax import files
 from caem_jax.errors import CaemError
 from caem_jax.readers import text
 from caem_jax.web import state_folder
-from caem_jax.web.errors import Conflict, NotReady, ReadOnly
 from caem_jax.web.footage import Links, Videos
 from caem_jax.web.history import History, Stored
 from caem_jax.web.ledger import Ledger
+from caem_jax.web.schemas import Conflict, NotReady, ReadOnly
 from caem_jax.web.sheet import Options, Sheet
 
 MAX_FILE_BYTES = 32 << 20
@@ -102,7 +102,8 @@ class LabelFile:
 
     def _open(self, videos: Videos) -> Ledger:
         self.require_drive()
-        content, links = self._content(), self._links.read()
+        content = self._content()
+        links = self._links.read()
         if self._sheet is None or self._sheet.content != content:
             checksum, encoding = links.read_as
             encoding = self._options.encoding or (encoding if checksum == files.digest_bytes(content) else "")
@@ -114,12 +115,15 @@ class LabelFile:
             return b""
         if not os.path.isfile(self.path) or files.size(self.path) > MAX_FILE_BYTES:
             raise CaemError(f"{self.path} is not a file of up to {MAX_FILE_BYTES >> 20} MB. Give another --labels.")
-        text.refuse_other_formats(self.path, content := self.path.read_bytes())
+        content = self.path.read_bytes()
+        text.refuse_other_formats(self.path, content)
         return content
 
     def _store(self, ledger: Ledger, before: Sheet) -> None:
         """The history comes first, so that a kill between the writes loses nothing."""
-        history, links, after = self._history.read(), self._links.read(), ledger.sheet
+        history = self._history.read()
+        links = self._links.read()
+        after = ledger.sheet
         ledger.links.read_as = (files.digest_bytes(after.content), after.encoding)
         try:
             self._links.write(ledger.links)
@@ -157,7 +161,8 @@ class LabelFile:
         """Whoever can use the labels can use their history, and nobody else. A model also holds rows of the videos."""
         with contextlib.suppress(OSError):
             status = os.stat(self.path)
-            if self._access == (access := (status.st_mode, status.st_uid, status.st_gid)):
+            access = (status.st_mode, status.st_uid, status.st_gid)
+            if self._access == access:
                 return
             for path in (self.workdir, *self.workdir.iterdir()):
                 if os.path.islink(path):

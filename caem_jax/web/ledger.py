@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from caem_jax.web.errors import Conflict, NotFound
 from caem_jax.web.footage import Links, Videos
 from caem_jax.web.history import History, Kept, Step
+from caem_jax.web.schemas import Conflict, NotFound
 from caem_jax.web.sheet import ROLES, Edit, Label, Row, Sheet, id_of
 
 Key = tuple[Any, ...]
@@ -91,7 +91,8 @@ class Ledger:
         displaced = []
         for before, after in self.history.changes.pop():
             if after and (equal := rows[self._key(after)]):
-                equal.remove(row := _likeliest(equal, after))
+                row = _likeliest(equal, after)
+                equal.remove(row)
                 if before and before.label[1:] != after.label[1:]:
                     displaced.append(self._as_kept(row))
                 if before and row.raw.hex() != after.raw:  # The old bytes would also undo another program's work.
@@ -185,7 +186,8 @@ class Ledger:
                 name = right(self._name_for(row, kept, spelling), self.footage(kept))
                 edits.append((self._edit(row, kept, name, itertools.chain(*others.values())), self.footage(kept)))
         for (old, footage), rows in others.items():
-            if (name := right(old, footage)) != old:
+            name = right(old, footage)
+            if name != old:
                 self.history.moves.append((old, name, len(rows)))
                 for row in rows:
                     label = row.label._replace(video=name)

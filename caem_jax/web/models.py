@@ -1,17 +1,98 @@
-"""The models that can search, and the user's choice among them."""
+"""The models that can search, how each compares with zero-shot, and the user's choice among them."""
 
+import collections
 import contextlib
 import logging
+import math
 import os
+import posixpath
 import re
 import shutil
 import threading
+from collections.abc import Sequence
+from typing import Any
 
-from caem_jax import files
+from caem_jax import files, metrics
+from caem_jax.data.splits import carve
 from caem_jax.errors import CaemError
+from caem_jax.metrics import PerQuery
+from caem_jax.readers.annotations import Query
 from caem_jax.search.library import VideoLibrary
-from caem_jax.web.errors import NotFound, message_of
-from caem_jax.web.schemas import Comparison, Model
+from caem_jax.web.footage import Videos
+from caem_jax.web.schemas import Comparison, Model, NotFound, SavedLabel, Score, Scores, Supply, counted, message_of
+
+DECIDING = "mIoU"
+# With fewer videos, resampling them gives intervals that are far too narrow.
+FEWEST_VIDEOS = 8
+FEWEST_LABELS = 20
+FEWEST_FOR_INTERVAL = 3
+FEWEST_TO_TRAIN = 3  # videos: one each to train, to choose the weights, and to score
+TEST_SHARE = 0.3  # of the videos
+
+
+def supply(labels: Sequence[SavedLabel], videos: Videos) -> Supply:
+    """Says before training what `compare` would say about too few labels after it."""
+    paths = [videos.by_id[label.video_id].path for label in labels if label.video_id and not label.problem]
+    queries = [Query(0, posixpath.splitext(path)[0], "", 0, ()) for path in paths]
+    count = len({query.video for query in queries})
+    held_out = len(carve(queries, TEST_SHARE, "test")[1]) if count > 1 else 0
+    more_videos = math.ceil((FEWEST_VIDEOS - 0.5) / TEST_SHARE) - count
+    more_labels = math.ceil((FEWEST_LABELS - held_out) / TEST_SHARE)
+    needs = [f"labels in {counted(more_videos, 'more video')}"] if more_videos > 0 else []
+    needs += [f"about {more_labels} more labels"] if more_labels > 0 else []
+    notes = []
+    if count < FEWEST_TO_TRAIN:
+        notes.append(f"Training needs labels in at least {FEWEST_TO_TRAIN} videos.")
+    if needs:
+        notes.append(f"To tell whether a model beats zero-shot, you need {', and '.join(needs)}.")
+    for problem, number in collections.Counter(label.problem for label in labels if label.problem).items():
+        notes.append(f"Left out: {counted(number, 'label')} ({problem}).")
+    return Supply(labels=len(paths), videos=count, enough=count >= FEWEST_TO_TRAIN, notes=notes)
+
+
+def compare(trained: PerQuery, zero_shot: PerQuery, held_out: Sequence[Query], every: Sequence[Query]) -> Comparison:
+    """Both systems' scores are those of the queries `held_out`, which are among `every`."""
+    videos = [query.video for query in held_out]
+    count = len(set(videos))
+
+    def summary(scores: PerQuery) -> dict[str, Score]:
+        intervals = metrics.bootstrap(scores, videos) if count >= FEWEST_FOR_INTERVAL else {}
+        return {name: Score(value=values.mean(), interval=intervals.get(name)) for name, values in scores.items()}
+
+    ours, theirs, difference = map(summary, (trained, zero_shot, metrics.paired_difference(trained, zero_shot)))
+    return Comparison(
+        labels=len(every),
+        videos=len({query.video for query in every}),
+        held_out_labels=len(held_out),
+        held_out_videos=count,
+        scores=[
+            Scores(metric=name, zero_shot=theirs[name], trained=ours[name], difference=difference[name])
+            for name in (DECIDING, metrics.HEADLINE)
+        ],
+        **_verdict(difference[DECIDING], len(held_out), count),
+    )
+
+
+def _verdict(difference: Score, labels: int, videos: int) -> dict[str, Any]:
+    if difference.interval is None or labels < FEWEST_LABELS or videos < FEWEST_VIDEOS:
+        verdict = "too few"
+        explanation = (
+            f"There are too few labels to tell which is better. That takes at least {FEWEST_LABELS} held-out labels "
+            f"in {FEWEST_VIDEOS} videos. Label moments in more videos, and train again."
+        )
+    elif difference.interval[0] > metrics.TIE:
+        verdict = "better"
+        explanation = "This model does better than zero-shot on the held-out videos."
+    elif difference.interval[1] < -metrics.TIE:
+        verdict = "worse"
+        explanation = "This model does worse than zero-shot on the held-out videos."
+    else:
+        verdict = "no clear difference"
+        explanation = (
+            "There is no clear difference from zero-shot, since its interval includes 0. More labels may show one."
+        )
+    return {"verdict": verdict, "explanation": explanation}
+
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +130,8 @@ def last_number(workdir: files.Path) -> int:
             known |= files.read_versioned_json(path, FORMAT_VERSION)
     finished = [number for number, folder in numbered_folders(workdir).items() if is_finished(folder)]
     numbers = re.findall(r"\d+", f"{known['last']} {known['id']}")
-    if (last := max([0, *finished, *map(int, numbers)])) != known["last"]:
+    last = max([0, *finished, *map(int, numbers)])
+    if last != known["last"]:
         with contextlib.suppress(OSError):
             files.write_json(note, {"format_version": FORMAT_VERSION, "last": last})
     return last
@@ -64,7 +146,9 @@ class Models:
     """
 
     def __init__(self, workdir: files.Path, given: files.PathLike | None) -> None:
-        self._workdir, self._choice_file, self._choosing = workdir, workdir / _CHOICE, threading.Lock()
+        self._workdir = workdir
+        self._choice_file = workdir / _CHOICE
+        self._choosing = threading.Lock()
         folder = given and files.absolute(given)
         self._given = [Model(id="given", name=f"{folder.name} (--model)", folder=str(folder))] if folder else []
         self.current = self._given[0] if self._given else ZERO_SHOT
@@ -75,7 +159,8 @@ class Models:
         folders = sorted(numbered_folders(self._workdir).items(), reverse=True)
         models = [_trained(number, folder) for number, folder in folders if is_finished(folder)]
         models += [*self._given, ZERO_SHOT]
-        if (current := self.current).id not in [model.id for model in models]:
+        current = self.current
+        if current.id not in [model.id for model in models]:
             gone = "Its folder has gone. It searches until you choose another model, or restart."
             models.insert(0, current.model_copy(update={"problem": gone}))
         return models
@@ -91,19 +176,22 @@ class Models:
         last_number(self._workdir)
         if self.current.id == name:
             self.choose(library, ZERO_SHOT.id)
-        if (folder := self._workdir / name).exists():
+        folder = self._workdir / name
+        if folder.exists():
             shutil.rmtree(folder)
 
     def choose(self, library: VideoLibrary, name: str) -> Model:
         with self._choosing:
             before = library.model
-            library.use_model((model := self._find(name)).folder)
+            model = self._find(name)
+            library.use_model(model.folder)
             try:
                 files.write_json(self._choice_file, {"format_version": FORMAT_VERSION, "id": name})
             except OSError:
                 library.use_model(before)
                 raise
-            self.current, self.warning = model, None
+            self.current = model
+            self.warning = None
         return model
 
     def resume(self, library: VideoLibrary) -> None:
@@ -112,14 +200,17 @@ class Models:
         if self._given or not self._choice_file.exists():
             return
         try:
-            if (name := files.read_versioned_json(self._choice_file, FORMAT_VERSION).get("id", "")) != "given":
-                library.use_model((model := self._find(name)).folder)
+            name = files.read_versioned_json(self._choice_file, FORMAT_VERSION).get("id", "")
+            if name != "given":
+                model = self._find(name)
+                library.use_model(model.folder)
                 self.current = model
         except (CaemError, OSError) as error:
             self.warning = f"Search is zero-shot, since the chosen model cannot be used. {message_of(error)}"
             logger.warning("%s", self.warning)
 
     def _find(self, name: str) -> Model:
-        if (model := next((model for model in self.all() if model.id == name), None)) is None:
+        model = next((model for model in self.all() if model.id == name), None)
+        if model is None:
             raise NotFound(f"{self._workdir} holds no model {name!r}. Choose another.")
         return model

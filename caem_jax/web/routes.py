@@ -161,7 +161,7 @@ def start_training(service: Service) -> schemas.Training:
 @router.delete("/training")
 def cancel_training(service: Service) -> schemas.Training:
     """Ends the training, and removes what it wrote."""
-    return service.improver.cancel()
+    return service.training_job.cancel()
 
 
 @router.get("/models")

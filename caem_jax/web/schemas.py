@@ -1,10 +1,51 @@
-"""What the API takes and gives. /openapi.json is made from these."""
+"""What the API takes and gives, errors included. /openapi.json is made from these."""
 
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from caem_jax.errors import CaemError
 from caem_jax.web import MAX_QUERY_CHARACTERS
+
+
+class Refusal(CaemError):
+    http_status = 400
+
+
+class ReadOnly(Refusal):
+    http_status = 403
+
+
+class NotFound(Refusal):
+    http_status = 404
+
+
+class Conflict(Refusal):
+    http_status = 409
+
+
+class Gone(Refusal):
+    http_status = 410
+
+
+class NotReady(Refusal):
+    http_status = 503
+
+
+def message_of(error: Exception) -> str:
+    """What the user is told. A file's name may hold bytes that are not UTF-8, and JSON cannot."""
+    if isinstance(error, CaemError):
+        text = str(error)
+    elif isinstance(error, OSError):
+        text = f"{error.filename or 'A file'}: {error.strerror or error}. Check its permissions and the free space."
+    else:
+        text = f"Something went wrong ({type(error).__name__}). The server's terminal has the details."
+    return text.encode(errors="backslashreplace").decode()
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
 
 VIDEO_ID = r"^[0-9a-f]{16}$"
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]

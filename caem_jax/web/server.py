@@ -1,20 +1,69 @@
-"""Listens on a port, and runs the app until it is stopped."""
+"""Puts the routes, the page and the guard together, and serves them on a port until it is stopped."""
 
+import contextlib
 import errno
 import logging
 import os
+import pathlib
 import re
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import AsyncIterator
+from typing import Any
 
 import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
 
-from caem_jax import files
+from caem_jax import __version__, files
 from caem_jax.errors import CaemError
-from caem_jax.web import TOKEN_VARIABLE, state_folder
-from caem_jax.web.app import make_app
+from caem_jax.search.library import VideoLibrary
+from caem_jax.web import DEFAULT_LABELS, TOKEN_VARIABLE, state_folder
+from caem_jax.web.guard import Guard, refusal
+from caem_jax.web.routes import router
+from caem_jax.web.schemas import message_of
 from caem_jax.web.service import Service
+from caem_jax.web.sheet import Options
+
+_STATIC = pathlib.Path(__file__).with_name("static")
+
+
+def make_app(service: Service, token: str) -> FastAPI:
+    """The caller starts the service, and the app closes it."""
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        yield
+        service.close()
+
+    app = FastAPI(
+        title="caem serve",
+        version=__version__,
+        lifespan=lifespan,
+        docs_url=None,  # FastAPI's own pages load scripts from the internet.
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.service = service
+    app.include_router(router)
+    app.add_api_route("/", lambda: FileResponse(_STATIC / "index.html"), include_in_schema=False)
+    app.mount("/static", StaticFiles(directory=_STATIC))
+    for kind in (CaemError, OSError, RequestValidationError, Exception):
+        app.add_exception_handler(kind, _explain)
+    app.add_middleware(Guard, token=token)
+    return app
+
+
+async def _explain(_: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        if any(fault["type"] == "string_pattern_mismatch" for fault in error.errors()):
+            return refusal(422, "This is not the id of a video. The link may be damaged, so open the video again.")
+        faults = "; ".join(f"{fault['loc'][-1]}: {fault['msg']}" for fault in error.errors()[:5])
+        return refusal(422, message_of(CaemError(f"The request is not valid ({faults}).")))
+    return refusal(getattr(error, "http_status", 400) if isinstance(error, CaemError) else 500, message_of(error))
+
 
 logger = logging.getLogger(__name__)
 
@@ -52,8 +101,31 @@ def listen(host: str, port: int) -> socket.socket:
         raise CaemError(f"Cannot listen on {host}, port {port} ({error}). Check --host and --port.") from None
 
 
-def serve(service: Service, host: str, port: int, announce: Callable[[str], object]) -> None:
-    """Serves until a signal comes. `announce` gets the page's address, before the encoder is loaded."""
+def _default_labels(videos: files.Path) -> files.Path:
+    """The videos' folder is never written to, so from inside it the labels go beside it."""
+    here = files.resolved(DEFAULT_LABELS)
+    if not here.is_relative_to(videos):
+        return here
+    beside = videos.parent / f"{videos.name}-{DEFAULT_LABELS}"
+    logger.info("Labels go to %s, beside the videos' folder. --labels chooses another file.", beside)
+    return beside
+
+
+def run(
+    videos: files.PathLike,
+    labels: files.PathLike | None,
+    host: str,
+    port: int,
+    options: Options,
+    library: dict[str, Any],
+) -> None:
+    """Serves until a signal comes. The page is up before the encoder is loaded."""
+    if not host or labels == "":
+        raise CaemError("--host and --labels cannot be empty. Leave them out for their defaults.")
+    labels = labels or _default_labels(files.resolved(videos))
+    service = Service(videos, labels, lambda: VideoLibrary(videos, **library), library.get("model"), options)
+    for warning in service.status().warnings:
+        logger.warning("%s", warning)
     token = access_token()
     with listen(host, port) as listener:
         # asyncio does this only for sockets of its own making. Without it, each answer waits 40 ms.
@@ -69,7 +141,7 @@ def serve(service: Service, host: str, port: int, announce: Callable[[str], obje
         server = uvicorn.Server(config)
         service.start(on_failure=lambda: setattr(server, "should_exit", True))
         name = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-        announce(f"http://{name}:{listener.getsockname()[1]}/?token={token}")
+        print(f"Open http://{name}:{listener.getsockname()[1]}/?token={token} (Ctrl+C stops it)", flush=True)
         server.run([listener])
     if service.failure:
         raise service.failure

@@ -9,19 +9,20 @@ import numpy as np
 
 from caem_jax import files
 from caem_jax.errors import CaemError
-from caem_jax.search.clips import clip_name
-from caem_jax.search.library import IndexedVideo, Match, VideoLibrary, refuse_inside, videos_folder
+from caem_jax.search.library import Match, VideoLibrary
+from caem_jax.search.results import clip_name
+from caem_jax.search.store import IndexedVideo
+from caem_jax.search.video_files import refuse_inside, videos_folder
 from caem_jax.storage.outputs import Kind, claim
 from caem_jax.web import MAX_CLIP_SECONDS, schemas
-from caem_jax.web.errors import Gone, NotFound, NotReady, message_of
+from caem_jax.web.background import BackgroundIndexer, Previews
 from caem_jax.web.footage import Videos, shown
-from caem_jax.web.improving import Improver
-from caem_jax.web.indexer import BackgroundIndexer
 from caem_jax.web.labelling import Labelling, checked_span
 from caem_jax.web.labels import LabelFile
 from caem_jax.web.models import Models
-from caem_jax.web.previews import Previews
+from caem_jax.web.schemas import Gone, NotFound, NotReady, message_of
 from caem_jax.web.sheet import Options
+from caem_jax.web.training_job import TrainingJob
 
 CURVE_POINTS = 1_000
 THUMBNAIL_HEIGHT = 240
@@ -58,7 +59,7 @@ class Service:
         self._file.read(Videos())
         self.labels = Labelling(self._file, self._indexed)
         self.models = Models(self._file.workdir, model)
-        self.improver = Improver(self._file.workdir)
+        self.training_job = TrainingJob(self._file.workdir)
         self._failed_on: object = None
         self.failure: Exception | None = None
         self._open_library, self._previews = open_library, Previews(lambda video: self.library.preview(video))
@@ -67,7 +68,8 @@ class Service:
     def start(self, on_failure: Callable[[], object] = lambda: None) -> None:
         def run() -> None:
             try:
-                self.models.resume(library := self._open_library())
+                library = self._open_library()
+                self.models.resume(library)
                 library.search("The first search compiles the encoder.")
                 self._opened = library, BackgroundIndexer(library, self.labels.follow)
             except Exception as error:
@@ -77,7 +79,7 @@ class Service:
         threading.Thread(target=run, name="opener", daemon=True).start()
 
     def close(self) -> None:
-        self.improver.cancel()
+        self.training_job.cancel()
         if self._opened:
             self._opened[1].close()
 
@@ -102,14 +104,14 @@ class Service:
             warnings=[message_of(CaemError(warning)) for warning in warnings if warning],
             model=self.models.current,
             indexing=indexing,
-            training=self.improver.status,
+            training=self.training_job.status,
         )
 
     def _forget_a_mended_failure(self) -> None:
         """Why training failed stops being news once the labels or the videos have changed."""
-        now = (self._file.version(), self._indexed().version) if self.improver.status.state == "failed" else None
+        now = (self._file.version(), self._indexed().version) if self.training_job.status.state == "failed" else None
         if now and self._failed_on not in (None, now):
-            self.improver.forget_outcome()
+            self.training_job.forget_outcome()
         self._failed_on = now
 
     def look_for_videos(self) -> None:
@@ -173,7 +175,8 @@ class Service:
         return schemas.Playback(ready=self._previews.wait_for(self.video(video).id, 0.5) is not None)
 
     def media(self, video: str) -> files.Path:
-        if (file := self._previews.wait_for(self.video(video).id, 20)) is None:
+        file = self._previews.wait_for(self.video(video).id, 20)
+        if file is None:
             raise NotReady("A copy of this video that browsers can play is still being made. Try again later.")
         return file
 
@@ -195,7 +198,7 @@ class Service:
 
     def train(self) -> schemas.Training:
         self._failed_on = None
-        return self.improver.start(self.library, self.labels.all())
+        return self.training_job.start(self.library, self.labels.all())
 
     def choose_model(self, name: str) -> schemas.Model:
         self._file.require_drive()
@@ -206,7 +209,7 @@ class Service:
     def delete_model(self, name: str) -> None:
         self._file.require_drive()
         self.models.delete(self.library, name)
-        self.improver.forget_outcome()
+        self.training_job.forget_outcome()
 
 
 def _described(video: IndexedVideo) -> schemas.Video:

@@ -149,7 +149,8 @@ class Sheet:
 
         Given the bytes of a row that holds the label `old`, all else in them stays.
         """
-        dialect, columns = self._table.dialect, self._table.columns
+        dialect = self._table.dialect
+        columns = self._table.columns
         changes = {name: self._cell(value) for name, value in others.items() if name in columns}
         for role in ROLES:
             if old is None or getattr(label, role) != getattr(old, role):
@@ -230,7 +231,8 @@ class Sheet:
         )
 
     def _replace(self, pieces: list[bytes], row: table.TableRow, raw: bytes) -> None:
-        first, last = 2 * row.line - 2, 2 * row.last_line - 2
+        first = 2 * row.line - 2
+        last = 2 * row.last_line - 2
         if not raw and self._pieces[last + 1 : -1]:
             last += 1
         elif not raw:  # The file's last line has no end of its own to take along.

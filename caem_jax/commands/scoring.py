@@ -1,0 +1,96 @@
+"""The commands `score` and `report`."""
+
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import caem_jax
+from caem_jax import files
+from caem_jax.commands.arguments import ENCODING, JSON, OVERWRITE, Arguments, command, switch, text, texts
+from caem_jax.errors import CaemError
+from caem_jax.evaluation.scoring import describe_scores
+from caem_jax.readers.units import CHOICES
+
+logger = logging.getLogger(__name__)
+
+_READING = (
+    text("train", "The training annotations, for a bias audit."),
+    texts("durations", "A table of videos' durations, if the annotations have none."),
+    text("fields", "Where each value lies in the annotations, as in video=vid,query=desc,start=ts[0],end=ts[1].", ""),
+    text("unit", f"The unit of the annotations' times: {CHOICES}.", ""),
+    text("prediction_fields", "As --fields, for the predictions, as in qid=id,predicted=answer.", ""),
+    text("prediction_unit", "As --unit, for the predictions.", ""),
+    ENCODING,
+)
+
+
+def _paths(values: Iterable[str] | None) -> list[files.Path]:
+    return [path for value in values or () for path in files.path_list(value)]
+
+
+@command(
+    text("annotations", "The file of one split.", required=True),
+    texts("predictions", "A file of predictions. Give two for their paired difference.", required=True),
+    texts("against", "A second system's files, one for each seed. --predictions are then the first's seeds."),
+    text("split", "The rows to score, if the annotations have a split column.", ""),
+    *_READING,
+    switch("inclusive", "An IoU equal to the threshold is a hit."),
+    switch("clip", "Clip truth and predictions to the video, and drop unusable rows.", True),
+    JSON,
+    positional="[SECOND_PREDICTIONS]",
+)
+def score(args: Arguments) -> None:
+    """Scores anyone's predictions; needs no model."""
+    flags = args.flags
+    given = args.values("predictions", against=_paths(flags.against), durations=_paths(flags.durations))
+    args.show(caem_jax.score(**given, paths=_paths([*flags.predictions, *args.positional])), describe_scores)
+
+
+@command(
+    text("output", "The folder to write.", "report"),
+    text("baseline", "The run, file or row that the others are paired with. The default is the fullest method."),
+    texts("row", "A row, as NAME=PATH[,PATH...]: one method's runs or files. Rows keep the order given."),
+    text("columns", "The metrics to show, as in R1@0.5,R1@0.7,mIoU.", ""),
+    text("splits", "The splits to show, as in test_iid,test_ood.", ""),
+    texts("annotations", "The truth for files of predictions: a split's file, or a folder. The default is the runs'."),
+    *_READING,
+    OVERWRITE,
+    positional="PATH... (runs, folders of runs, or files of predictions)",
+)
+def report(args: Arguments) -> None:
+    """Writes tables, figures and a web page from run folders."""
+    flags = args.flags
+    given = args.values(
+        "row",
+        rows=_named_rows(flags.row or ()),
+        columns=[name for name in re.split(",(?!IoU=)", flags.columns) if name],
+        splits=[name.strip() for name in flags.splits.split(",") if name],
+        annotations=_paths(flags.annotations),
+        durations=_paths(flags.durations),
+    )
+    print_report(flags.output, *caem_jax.write_report(args.positional, **given))
+
+
+def print_report(output: str, tables: Sequence[Any], warnings: Sequence[str]) -> None:
+    for warning in warnings:
+        logger.warning("%s", warning)
+    print("\n".join(table.markdown() for table in tables))
+    print(f"Report: {output}/index.html")
+
+
+def _named_rows(values: Sequence[str]) -> dict[str, list[files.Path]]:
+    rows: dict[str, list[files.Path]] = {}
+    for value in values:
+        # Both a name such as "λ=0.5" and a sweep's folders may hold "=", so the paths must exist.
+        cuts = [
+            (value[: mark.start()].strip(), files.path_list(value[mark.end() :])) for mark in re.finditer("=", value)
+        ]
+        found = [(name, paths) for name, paths in cuts if name and paths and all(path.exists() for path in paths)]
+        if not found:
+            raise CaemError(
+                f"--row={value} names no run or file that exists. Write --row=NAME=PATH, and check the path."
+            )
+        name, paths = found[0]
+        rows.setdefault(name, []).extend(paths)
+    return rows

@@ -1,0 +1,122 @@
+"""The commands `search`, `serve` and `extract`."""
+
+import contextlib
+from typing import Any
+
+import caem_jax
+from caem_jax.commands.arguments import (
+    ENCODING,
+    JSON,
+    OVERWRITE,
+    Arguments,
+    choice,
+    command,
+    integer,
+    positive,
+    switch,
+    text,
+)
+from caem_jax.commands.process import start_jax
+from caem_jax.encoders import DEFAULT_MODEL
+from caem_jax.errors import CaemError, Terminated, aligned, some_of
+from caem_jax.readers.annotations import read_queries
+from caem_jax.search import CAUTION, DEFAULT_ENCODER
+from caem_jax.storage.outputs import refuse_inputs
+from caem_jax.web import DEFAULT_LABELS, TOKEN_VARIABLE
+
+_LIBRARY = (
+    text("videos", "The folder of videos, with its subfolders. It is never written to.", required=True),
+    text("model", "A run folder or a model folder that ranks and trims the moments. Without one: zero-shot."),
+    text("encoder", f"A CLIP, SigLIP or SigLIP 2 model, by hub name or folder. By default {DEFAULT_ENCODER}."),
+    positive("fps", "Frames encoded for each second of video. By default 1."),
+    text("index", "The index's folder. By default it lies in your cache folder."),
+    switch("skip_still", "Do not encode a frame again while the picture is still, as on a fixed camera.", None),
+    choice(
+        "dtype",
+        "The arithmetic for frames. auto is bfloat16 on an accelerator.",
+        ("auto", "float32", "bfloat16"),
+        "auto",
+    ),
+)
+
+
+def _with_library(args: Arguments, *but: str) -> dict[str, Any]:
+    return args.values(*but, dtype=None if args.flags.dtype == "auto" else args.flags.dtype)
+
+
+@command(
+    *_LIBRARY,
+    text("queries", "A file of sentences, in place of the one."),
+    integer("top_k", "How many moments to give.", 10),
+    integer("per_video", "How many of them one video may have. By default up to 3, or more among few videos."),
+    positive("length", "The seconds that a moment typically lasts.", 8.0),
+    text("clips", "Write each moment as an MP4 file into this folder."),
+    text("output", "Write the moments into this CSV or WebVTT (.vtt) file."),
+    ENCODING,
+    OVERWRITE,
+    JSON,
+    positional='"SENTENCE"',
+)
+def search(args: Arguments) -> None:
+    """Finds the moments that a sentence describes in a folder of videos; needs no labels."""
+    flags = args.flags
+    if bool(args.positional) == (flags.queries is not None):
+        raise CaemError('search needs one sentence, as in `caem search "a car turns" --videos=FOLDER`, or --queries.')
+    if flags.queries and flags.output:
+        refuse_inputs([flags.output], [flags.queries])
+    queries = read_queries(flags.queries, flags.encoding) if flags.queries else [" ".join(args.positional)]
+    start_jax()
+    answers = caem_jax.search_videos(queries, **_with_library(args, "queries", "encoding"))
+    listed = [{"query": query, "moments": [_as_json(match) for match in answers[query]]} for query in queries]
+    args.show(listed if flags.queries else listed[0]["moments"], lambda _: _describe(answers))
+
+
+def _as_json(match: Any) -> dict[str, Any]:
+    return {"video": match.video, "start": match.start, "end": match.end, "score": match.score}
+
+
+def _describe(answers: dict[str, list[Any]]) -> str:
+    from caem_jax.search.results import clock
+
+    blocks = []
+    for query, matches in answers.items():
+        rows = [["video", "start", "end", "score"]]
+        for match in matches:
+            name = match.video if match.video.isprintable() else ascii(match.video)  # It must not steer the terminal.
+            rows.append([name, clock(match.start), clock(match.end), f"{match.score:.3f}"])
+        blocks.append(f"{query}\n{aligned(rows)}")
+    return "\n\n".join([*blocks, CAUTION])
+
+
+@command(
+    *_LIBRARY,
+    text("labels", f"The CSV file of labels, new or existing. By default {DEFAULT_LABELS}. Models go beside it."),
+    text("fields", "Which column of the labels holds what, as in query=label.", ""),
+    text("unit", "The unit of the labels' times: seconds, ms, minutes or frames:RATE.", ""),
+    ENCODING,
+    integer("port", "The port to listen on. 0 takes any that is free.", 8000, least=0),
+    text("host", f"The address to listen on. Every request needs a token: see {TOKEN_VARIABLE}.", "127.0.0.1"),
+)
+def serve(args: Arguments) -> None:
+    """Opens a page to search, watch and label a folder of videos, and to train on the labels."""
+    start_jax()
+    with contextlib.suppress(KeyboardInterrupt, Terminated):  # A signal is how a server ends.
+        caem_jax.serve(**_with_library(args))
+
+
+@command(
+    text("videos", "A folder of video files, with its subfolders.", required=True),
+    text("output", "The HDF5 file to write. Videos that it already holds are kept.", required=True),
+    text("encoder", "A CLIP, SigLIP or SigLIP 2 model, by hub name or folder.", DEFAULT_MODEL),
+    positive("fps", "Feature rows a second.", 1.0),
+    integer("batch_size", "Frames encoded at once.", 8),
+    text("index", "The index of `caem search` to copy rows from, if it is not the one in your cache folder."),
+    OVERWRITE,
+)
+def extract(args: Arguments) -> None:
+    """Encodes a folder of videos into one HDF5 file of features."""
+    start_jax()
+    extracted, kept, broken = caem_jax.extract(**args.values())
+    print(f"{args.flags.output}: {len(extracted)} extracted, {len(kept)} already there, {len(broken)} broken")
+    if broken:
+        print("Broken: " + some_of((path.name for path in broken), 20))

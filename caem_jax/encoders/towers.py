@@ -1,0 +1,171 @@
+"""What the pretrained towers share: tokenising, batching, preprocessing, and reading weights late."""
+
+import abc
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float, Int, UInt8
+from tqdm import tqdm
+
+from caem_jax.devices import products_at
+from caem_jax.encoders.pretrained import Pretrained
+from caem_jax.encoders.protocols import EncodedSentences, FrameEncoder, SentenceEncoder
+from caem_jax.encoders.transformer import Weights
+from caem_jax.errors import CaemError
+
+BATCH = 8
+_SHORTEST_PADDING = 16
+
+
+class TextTower(SentenceEncoder):
+    """A pretrained text encoder. Its weights are read when it first encodes.
+
+    Attributes:
+        description: The checkpoint's "model" and "revision".
+        width: The width of a sentence's vector.
+        token_width: The width of a token's vector.
+        length: The most tokens that it reads of a sentence, with those that mark its start and end.
+    """
+
+    width: int
+    token_width: int
+    length: int
+    _table = "text_model.embeddings.token_embedding.weight"
+
+    def __init__(self, pretrained: Pretrained) -> None:
+        self._pretrained = pretrained
+        self.description = pretrained.description
+
+    def encode(self, sentences: Sequence[str]) -> EncodedSentences:
+        """Token vectors are padded with zeros to the longest sentence. A sentence past `length` is cut."""
+        return self._encode(sentences, keep_tokens=True)
+
+    def sentence_vectors(self, sentences: Sequence[str]) -> Float[np.ndarray, "batch width"]:
+        """As `encode(sentences).sentence`, without the memory that token vectors take."""
+        return self._encode(sentences, keep_tokens=False).sentence
+
+    def too_long(self, sentences: Sequence[str]) -> list[str]:
+        """The sentences that `encode` cuts."""
+        return [sentence for sentence in sentences if len(self._token_ids(sentence)) > self.length]
+
+    def _encode(self, sentences: Sequence[str], keep_tokens: bool) -> EncodedSentences:
+        # A sentence that is cut keeps the token that ends it.
+        ids = [[*row[:-1][: self.length - 1], row[-1]] for row in map(self._token_ids, sentences)]
+        lengths = np.array([len(row) for row in ids], int)
+        longest = int(lengths.max(initial=0)) if keep_tokens else 0
+        tokens = np.zeros((len(ids), longest, self.token_width), np.float32)
+        vectors = np.zeros((len(ids), self.width), np.float32)
+        order = np.argsort(lengths, kind="stable")
+        size = 1 if len(ids) == 1 else BATCH
+        for first in tqdm(range(0, len(ids), size), "Encoding text", delay=2, disable=None, leave=False):
+            rows = np.resize(order[first : first + size], size)
+            mask = np.arange(self._padded_length(int(lengths[rows].max())))[None] < lengths[rows, None]
+            padded = np.full(mask.shape, self._padding_id())
+            padded[mask] = np.concatenate([ids[row] for row in rows])
+            in_context, vectors[rows] = self.encode_ids(padded, mask)
+            tokens[rows, : mask.shape[1]] = (in_context * mask[..., None])[:, :longest]
+        return EncodedSentences(tokens, np.arange(longest)[None] < lengths[:, None], vectors)
+
+    def encode_ids(
+        self, ids: Int[np.ndarray, "batch tokens"], mask: Bool[np.ndarray, "batch tokens"]
+    ) -> tuple[Float[np.ndarray, "batch tokens width"], Float[np.ndarray, "batch sentence_width"]]:
+        """Token vectors and sentence vectors, from padded token ids."""
+        embedded = self._pretrained.look_up(self._table, ids)
+        with jax.default_matmul_precision("highest"):
+            return jax.device_get(self._apply(*jax.device_put((embedded, mask))))
+
+    @abc.abstractmethod
+    def _apply(
+        self, embedded: Float[Array, "batch tokens hidden"], mask: Bool[Array, "batch tokens"]
+    ) -> tuple[Float[Array, "batch tokens hidden"], Float[Array, "batch width"]]:
+        """Token vectors and sentence vectors, from the rows of the embedding table."""
+
+    def _read_weights(self) -> Weights:
+        return self._pretrained.weights("text", without=self._table)
+
+    @functools.cached_property
+    def _weights(self) -> Weights:
+        return jax.device_put(self._read_weights())
+
+    def _padded_length(self, longest: int) -> int:
+        """Powers of two, so that few shapes are compiled."""
+        return min(max(_SHORTEST_PADDING, 1 << (longest - 1).bit_length()), self.length)
+
+    def _padding_id(self) -> int:
+        return 0
+
+    def _token_ids(self, sentence: str) -> list[int]:
+        return self._tokenizer.encode(as_utf8(sentence)).ids
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        """It neither pads nor cuts. transformers holds the library below version 1, so both of its APIs serve."""
+        import tokenizers
+
+        path = self._pretrained.file("tokenizer.json")
+        try:
+            tokenizer: Any = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # Before version 1, it raises nothing more specific.
+            raise CaemError(f"{path} is no tokenizer ({error}). Download it again.") from error
+        if tokenizers.__version__.startswith("0."):
+            tokenizer.no_padding()
+            tokenizer.no_truncation()
+            return tokenizer
+        tokenizer.padding = None
+        tokenizer.truncation = None
+        return tokenizer.compile()
+
+
+def as_utf8(text: str) -> str:
+    """Tokenizers refuse the lone surrogates that stand for a command line's undecodable bytes."""
+    return text.encode(errors="replace").decode()
+
+
+_BICUBIC = 3  # Pillow's number for it, which preprocessor_config.json uses too.
+
+
+class VisionTower(FrameEncoder):
+    """A pretrained image encoder. Its weights are read when it first encodes.
+
+    Args:
+        pretrained: The checkpoint.
+        dtype: The type of the matrix products. The default is float32 on a CPU, and bfloat16 on an accelerator.
+    """
+
+    def __init__(self, pretrained: Pretrained, dtype: str | None = None) -> None:
+        self._pretrained = pretrained
+        self._dtype = dtype
+        self._preprocessing = pretrained.settings("preprocessor_config.json")
+        self._resample = self._preprocessing.get("resample", _BICUBIC)
+
+    def encode(self, frames: UInt8[np.ndarray, "batch size size 3"]) -> Float[np.ndarray, "batch width"]:
+        # An accelerator would otherwise round the operands of float32 products.
+        with products_at("highest" if self._product_type == jnp.float32 else "default"):
+            rows = np.array(self._apply(jax.device_put(frames)))
+        if not np.isfinite(rows).all():
+            model = self._pretrained.description["model"]
+            raise CaemError(f"{model} gives rows that are not finite, so its weights are damaged. Download it again.")
+        return rows
+
+    @abc.abstractmethod
+    def _apply(self, frames: UInt8[Array, "batch size size 3"]) -> Float[Array, "batch width"]: ...
+
+    def _read_weights(self) -> Weights:
+        return self._pretrained.weights("vision")
+
+    @property
+    def _product_type(self) -> np.dtype:
+        return jnp.dtype(self._dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16"))
+
+    @functools.cached_property
+    def _weights(self) -> Weights:
+        dtype = self._product_type
+        weights = self._read_weights()
+        # Only the layers' kernels are rounded. They hold nearly all of the work.
+        layers = {name: x.astype(dtype, copy=False) if x.ndim == 3 else x for name, x in weights["layers"].items()}
+        return jax.device_put(weights | {"layers": layers})

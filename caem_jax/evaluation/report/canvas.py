@@ -1,0 +1,98 @@
+"""Makes and saves figures and timelines. The only module that imports matplotlib, and it needs no display."""
+
+import contextlib
+import io
+import itertools
+import textwrap
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+from caem_jax import files
+from caem_jax.evaluation.report import canvas
+from caem_jax.storage.outputs import marked_plot
+
+TRUTH = "#009e73"
+PREDICTION = "#d55e00"
+COLUMN = 3.25  # inches: one of the two columns of CVPR, ACM and IEEE papers
+__all__ = ["COLUMN", "PREDICTION", "TRUTH", "Figure", "grid", "line_style", "literal", "paper_style", "render"]
+
+_COLOURS = ("#000000", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_MARKERS = "os^Dv<>PX*h"
+_DASHES = ("-", "--", ":", "-.")
+
+
+def line_style(index: int) -> dict[str, Any]:
+    """Lines differ in marker and dashes as well as colour, so that they read in grey."""
+    colour, marker, dashes = (options[index % len(options)] for options in (_COLOURS, _MARKERS, _DASHES))
+    return {"color": colour, "marker": marker, "linestyle": dashes, "markerfacecolor": "white" if index % 2 else colour}
+
+
+def paper_style() -> contextlib.AbstractContextManager[None]:
+    """Sizes for a figure that is printed as it is, and the embedded fonts that publishers ask for."""
+    sizes = {"font.size": 7, "axes.titlesize": 7, "lines.linewidth": 1, "lines.markersize": 3.5}
+    return matplotlib.rc_context(sizes | {"pdf.fonttype": 42})  # type: ignore[arg-type]
+
+
+def grid(rows: int, columns: int, cell: tuple[float, float], **options: Any) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(columns * cell[0], rows * cell[1]), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False, **options)
+
+
+def literal(text: str, width: int = 60) -> str:
+    """A user's text, wrapped, and never read as mathematics."""
+    return textwrap.fill(text.encode(errors="replace").decode(), width, max_lines=3).replace("$", r"\$")
+
+
+def render(figure: Figure, kind: str) -> bytes:
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(buffer, format=kind, dpi=110 if figure.get_figwidth() > 2 * COLUMN else 250)
+    return buffer.getvalue()
+
+
+FRAMES = 10
+MOST_QUERIES = 12
+MOST_MOMENTS = 5
+
+
+def draw_bars(axes: Any, bars: Sequence[tuple[str, float, float, str]], duration: float) -> None:
+    """Each bar is (label, start, end, colour), from the top down."""
+    labels, starts, ends, colours = zip(*bars, strict=True)
+    axes.barh(range(len(bars)), np.subtract(ends, starts), left=starts, color=colours, edgecolor=colours, height=0.6)
+    axes.set_yticks(range(len(bars)), labels)
+    axes.set(xlim=(0, duration), ylim=(len(bars) - 0.5, -0.5), xlabel="seconds")
+
+
+def plot_answers(
+    path: files.PathLike,
+    queries: Sequence[str],
+    answers: Sequence[Sequence[Any]],
+    duration: float,
+    video: files.PathLike | None,
+) -> None:
+    shown = list(zip(queries, answers, strict=True))[:MOST_QUERIES]
+    figure, axes = canvas.grid(len(shown) + bool(video), 1, (11, 1.9), sharex=True)
+    if video:
+        from caem_jax.video.decode import FrameReader
+
+        strip = np.concatenate(list(itertools.islice(FrameReader(video, FRAMES / duration), FRAMES)), axis=1)
+        height = duration * strip.shape[0] / strip.shape[1]
+        axes[0, 0].imshow(strip, extent=(0, duration, 0, height))
+        axes[0, 0].set_yticks([])
+    for row, (query, moments) in zip(axes[bool(video) :, 0], shown, strict=True):
+        bars = [
+            (f"{m.start:.1f}–{m.end:.1f} s, {m.score:.2f}", m.start, m.end, "0.7" if rank else canvas.PREDICTION)
+            for rank, m in enumerate(moments[:MOST_MOMENTS])
+        ]
+        draw_bars(row, bars, duration)
+        row.set_title(canvas.literal(query, 110), loc="left", fontsize=10)
+    if len(queries) > len(shown):
+        figure.suptitle(f"The first {len(shown)} of {len(queries)} queries")
+    kind = files.Path(path).suffix[1:].lower()
+    files.write_bytes(path, marked_plot(canvas.render(figure, kind), kind))

@@ -1,1 +1,0 @@
-"""The paper's studies, and the sweep that runs them."""

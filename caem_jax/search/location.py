@@ -1,0 +1,135 @@
+"""Where an index lies, and which encoder it belongs to."""
+
+import json
+import logging
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+from caem_jax import files
+from caem_jax.encoders import pretrained
+from caem_jax.encoders.extractor import Extractor, same_rows
+from caem_jax.errors import CaemError
+from caem_jax.search import DEFAULT_ENCODER, DEFAULT_RATE, MAX_RATE
+from caem_jax.search.extraction import RowsAndDuration
+from caem_jax.search.store import CATALOGUE, DamagedIndex, Store
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+DESCRIPTION = "caem-index.json"
+
+
+def cache_folder() -> files.Path:
+    return pretrained.cache_folder() / "index"
+
+
+def default_place(extractor: dict[str, Any]) -> files.Path:
+    """One index for each encoder and rate, shared by all folders, so that a folder can move too."""
+    return cache_folder() / files.digest(
+        extractor | {"model": "", "rows_per_second": float(extractor["rows_per_second"])}
+    )
+
+
+def open_index(
+    place: files.Path | None,
+    encoder: str | None,
+    rate: float | None,
+    skip_still: bool | None = None,
+    *,
+    needed: dict[str, Any] | None = None,
+    dtype: str | None = None,
+) -> tuple[Store, Extractor]:
+    """Opens or starts an index. What is not given comes from `needed`, else from the index, else from the defaults.
+
+    `needed` is the extractor on whose rows a model was trained.
+    """
+    if rate is not None and not (math.isfinite(rate) and 0 < rate <= MAX_RATE):
+        raise CaemError(f"The rate must be above 0 and at most {MAX_RATE:g} rows a second, not {rate:g}.")
+    if place is not None:
+        _refuse_foreign(place)
+    recorded = _recorded(place) if place else None
+    usual = needed or recorded or {"model": DEFAULT_ENCODER, "rows_per_second": DEFAULT_RATE}
+    encoder = encoder or usual["model"]
+    if recorded and not os.path.isdir(os.path.expanduser(encoder)) and encoder != recorded["model"]:
+        raise _of_another_encoder(place, recorded)  # before a long download
+    extractor = Extractor(
+        encoder,
+        float(rate or usual["rows_per_second"]),
+        revision=_pinned_revision(encoder, [needed, recorded]),
+        dtype=dtype,
+        skip_still=usual.get("skip_still", False) if skip_still is None else skip_still,
+    )
+    if recorded and not same_rows(recorded, extractor.description):
+        raise _of_another_encoder(place, recorded)
+    place = place or default_place(extractor.description)
+    store = Store(place, extractor.width, extractor.description["rows_per_second"])
+    with files.locked(place / f".{DESCRIPTION}.lock"):
+        files.make_private(place)  # It holds the names, the rows and the previews of videos that may be private.
+        recorded = _recorded(place)
+        if recorded is None and (place / CATALOGUE).exists():
+            logger.warning("The index in %s has lost its description, so it is built again.", place)
+            store.empty()
+        if recorded != extractor.description:
+            files.write_json(
+                place / DESCRIPTION, {"format_version": FORMAT_VERSION, "extractor": extractor.description}
+            )
+    return store, extractor
+
+
+def indexed_rows(extractor: Extractor, place: files.Path | None = None) -> Callable[[str], RowsAndDuration | None]:
+    """Looks a video up by its checksum, in an index that this extractor could have made."""
+    place = place or default_place(extractor.description)
+    if not same_rows(_recorded(place), extractor.description):
+        return lambda _: None
+
+    def look_up(checksum: str) -> RowsAndDuration | None:
+        try:
+            content = Store(place, extractor.width, extractor.description["rows_per_second"]).contents([checksum])
+        except DamagedIndex:
+            return None
+        return (content[checksum].rows, content[checksum].duration) if content else None
+
+    return look_up
+
+
+def describe(extractor: dict[str, Any]) -> str:
+    still = ", skipping still frames" if extractor.get("skip_still") else ""
+    return f"{extractor['model']} ({extractor['revision'][:8]}) at --fps={extractor['rows_per_second']:g}{still}"
+
+
+def _of_another_encoder(place: files.Path | None, recorded: dict[str, Any]) -> CaemError:
+    return CaemError(
+        f"{place} is an index of another encoder or rate: {describe(recorded)}. Use those, or give a new --index."
+    )
+
+
+def _pinned_revision(encoder: str, descriptions: list[dict[str, Any] | None]) -> str | None:
+    """A hub model stays at the commit that it was indexed with, which also spares the network."""
+    if os.path.isdir(os.path.expanduser(encoder)):
+        return None
+    in_cache = [_recorded(file.parent) for file in sorted(cache_folder().glob(f"*/{DESCRIPTION}"))]
+    return next((made["revision"] for made in descriptions + in_cache if made and made["model"] == encoder), None)
+
+
+def _refuse_foreign(place: files.Path) -> None:
+    if files.is_remote(place):
+        raise CaemError(f"{place} is in a bucket. Give a local folder for the index.")
+    is_ours = (place / DESCRIPTION).exists() or (place / CATALOGUE).exists()
+    if place.exists() and not is_ours and (not place.is_dir() or files.visible_files(place)):
+        raise CaemError(f"{place} holds something other than an index. Give a new or empty folder as --index.")
+
+
+def _recorded(place: files.Path) -> dict[str, Any] | None:
+    """The index's extractor, or None if the index is new or its description is damaged."""
+    try:
+        content = json.loads((place / DESCRIPTION).read_bytes())
+        is_newer = content["format_version"] > FORMAT_VERSION
+        if not is_newer:
+            describe(content["extractor"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+    if is_newer:
+        raise CaemError(f"{place} is an index of a newer format. Upgrade caem-jax, or give another --index.")
+    return content["extractor"]

@@ -1,0 +1,139 @@
+"""What a run writes into its folder before its first step and after its last."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from caem_jax import devices, files, metrics
+from caem_jax.config.settings import Settings
+from caem_jax.data.batches import TrainBatches
+from caem_jax.errors import CaemError
+from caem_jax.evaluation import examples
+from caem_jax.evaluation.evaluator import Evaluator
+from caem_jax.evaluation.results import evaluate_splits
+from caem_jax.readers.predictions import truth_lines
+from caem_jax.storage import outputs
+from caem_jax.storage.model_folder import SavedModel, flat_weights, load_model, save_model
+from caem_jax.storage.run_folder import FORMAT_VERSION, SEEDS, RunFolder, SeedsFolder
+from caem_jax.training.data import TrainingData
+from caem_jax.training.fine_tuning import InitialWeights
+from caem_jax.training.seed import SeedRun
+
+logger = logging.getLogger(__name__)
+
+
+class Run(NamedTuple):
+    settings: Settings
+    folder: RunFolder
+
+    def is_done(self) -> bool:
+        folder = self.folder
+        if not outputs.RUN.wrote(folder.path) or not folder.finished:
+            return False
+        if folder.config_file.exists() and folder.has_a_whole_model():
+            logger.info("The run in %s has already finished.", folder.path)
+            return True
+        if not folder.steps():
+            raise CaemError(
+                f"The run in {folder.path} has finished, but its model is gone or damaged, and so are its checkpoints. "
+                "Restore them from a copy, or train again in a new --workdir."
+            )
+        logger.warning("The finished run in %s is not whole. It is rebuilt from its checkpoint.", folder.path)
+        return False
+
+    def begin(self, data: TrainingData, report: dict[str, Any], initial: InitialWeights | None) -> None:
+        """Writes the config, the report on the data, and a model without weights."""
+        folder = self.folder
+        outputs.clear(folder.path, outputs.RUN)
+        outputs.remove_leftovers(folder.path)
+        folder.write_config(self.settings, data.fingerprints)
+        files.write_json(folder.path / "check.json", report)
+        origin: dict[str, Any] = {"fingerprints": data.fingerprints, "videos": data.videos}
+        # A resumed run no longer reads the model that it started from, so it keeps what it recorded of that.
+        with contextlib.suppress(CaemError, KeyError):
+            origin["init_from"] = initial.record() if initial else load_model(folder.assets).origin["init_from"]
+        blank = SavedModel(
+            self.settings,
+            data.sizes,
+            weights={},
+            words=data.text.words,
+            word_vectors=data.text.vectors,
+            features=data.corpus.describe_features(),
+            origin=origin,
+            text_encoder=data.text_encoder,
+        )
+        save_model(blank, folder.assets, overwrite=True)
+
+    def finish(
+        self, seed: SeedRun, data: TrainingData, batches: TrainBatches, evaluator: Evaluator, placement: str
+    ) -> dict[str, Any]:
+        """Scores the chosen weights, and writes the model, the predictions, and last of all the metrics."""
+        corpus = data.corpus
+        weights = seed.best_weights()
+        results = evaluate_splits(evaluator, weights, corpus, ["val", *corpus.tests], lambdas=True)
+        selection = {
+            "metric": self.settings.train.select,
+            "split": "val",
+            "val_carved_from_train": "val" in corpus.carved,
+            "step": seed.best.step,
+            "epoch": seed.best.step // seed.steps_per_epoch,
+            "score": seed.best.score,
+            "epochs_trained": seed.ends_at // seed.steps_per_epoch,
+        }
+        summary = results.metrics
+        summary.update(seed=seed.seed, selection=selection, devices=devices.describe_devices(), placement=placement)
+        _note_if_no_better_than_blind(summary)
+        shown = [split for split in summary["splits"] if split != "val"] or ["val"]
+        extremes = {
+            split: examples.extreme_queries(evaluator, weights, corpus.splits[split], results.ranked[split])
+            for split in shown
+        }
+        if not devices.is_first_process():
+            return summary
+
+        blank = load_model(self.folder.assets)
+        origin = blank.origin | {name: summary[name] for name in ("selection", "notes", "precision")}
+        model = dataclasses.replace(blank, weights=flat_weights(weights), scores=summary["splits"], origin=origin)
+        save_model(model, self.folder.model, overwrite=True)
+        results.write_predictions(self.folder)
+        for split, queries in corpus.splits.items():
+            files.write_json_lines(self.folder.truth(split), truth_lines(queries))
+        for_report = {
+            "format_version": FORMAT_VERSION,
+            "cells": evaluator.model.backbone.cells.tolist(),
+            "queries": extremes,
+            "tca": examples.tca_examples(batches),
+        }
+        files.write_json_lines(self.folder.examples_file, [for_report])
+        files.write_json(self.folder.metrics_file, summary)
+        return summary
+
+
+def claim_runs(
+    settings: Settings, folders: Mapping[int, files.PathLike], parent: SeedsFolder | None, overwrite: bool
+) -> list[Run]:
+    """A run for each seed, once its folder is known to be free or to hold that very run."""
+    settings = settings.with_absolute_paths()
+    if parent:
+        outputs.claim(parent.path, SEEDS, overwrite=overwrite)
+    for path in folders.values():
+        outputs.claim(path, outputs.RUN, settings.input_paths(), overwrite)
+        settings = RunFolder(path).with_its_former_values(settings)
+    runs = [Run(settings.changed({"seed": seed}), RunFolder(path)) for seed, path in folders.items()]
+    for run in runs:
+        run.folder.refuse_another_run(run.settings)
+    return runs
+
+
+def _note_if_no_better_than_blind(summary: dict[str, Any]) -> None:
+    own = summary["splits"]["val"][metrics.HEADLINE]
+    blind = summary["baselines"]["best fixed window"]["splits"]["val"][metrics.HEADLINE]
+    if own <= blind:
+        note = (
+            f"With seed {summary['seed']}, the model does no better on val than a fixed window that sees no video "
+            f"({metrics.HEADLINE} is {own:.1f} against {blind:.1f}). It may need more labels or more epochs."
+        )
+        logger.warning("%s", note)
+        summary["notes"].append(note)

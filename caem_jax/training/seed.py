@@ -1,0 +1,176 @@
+"""One seed's side of the loop: its checkpoints, its log, and its best weights."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from caem_jax import devices, files
+from caem_jax.config.settings import Settings
+from caem_jax.devices import Placement
+from caem_jax.errors import CaemError, Diverged
+from caem_jax.models.build import Params
+from caem_jax.storage.checkpoints import Checkpoints
+from caem_jax.storage.model_folder import SavedModel, flat_weights, load_model
+from caem_jax.storage.run_folder import RunFolder
+from caem_jax.training.logs import Callback, LogRow, RunLog, StopTraining, Tally
+from caem_jax.training.step import Progress, Trainer, TrainState
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class Best:
+    """The weights with the best val score so far. Every checkpoint carries them, so it stands alone."""
+
+    weights: Params
+    step: int = 0
+    score: float = -1.0
+
+
+def checkpoint_arrays(state: TrainState, best_weights: Params) -> dict[str, Any]:
+    return {"state": state, "best": best_weights}
+
+
+class SeedRun:
+    """`label` begins its messages, where there are several seeds. `initial` gives weights to start from, by name."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        folder: RunFolder,
+        trainer: Trainer,
+        steps_per_epoch: int,
+        validate: Callable[[Params], dict[str, float]],
+        label: str = "",
+        callbacks: Sequence[Callback] = (),
+        initial: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
+        self.settings = settings
+        self.folder = folder
+        self.steps_per_epoch = steps_per_epoch
+        self.seed = settings.seed
+        self.total = self.settings.train.epochs * steps_per_epoch
+        self.ends_at = self.total  # or earlier, once a callback asks
+        self._callbacks = callbacks
+        self._initial = initial
+        self.failure: Diverged | None = None
+        self._trainer = trainer
+        self._validate = validate
+        self._label = label
+
+    @contextlib.contextmanager
+    def checkpoints_open(self) -> Iterator[None]:
+        with Checkpoints(self.folder.checkpoints, self.settings.train.keep_checkpoints) as self.checkpoints:
+            yield
+
+    def resume(self) -> Progress:
+        """The newest checkpoint, or a new state. `start` is then its step."""
+        trainer = self._trainer
+        abstract = self._trainer.abstract_state
+        record: dict[str, Any] = {}
+        if restored := self.checkpoints.restore_newest(checkpoint_arrays(abstract, abstract.params)):
+            arrays, record = restored
+            state = arrays["state"]
+            self.best = Best(arrays["best"], record["best_step"], record["best_score"])
+            self.start, self.ends_at = int(jax.device_get(state.step)), record.get("ends_at", self.total)
+            logger.info("%sResuming from step %d of %d", self._label, self.start, self.total)
+        else:
+            state = trainer.init(devices.put(np.int32(self.seed), trainer.placement.replicated))
+            if self._initial:
+                state = trainer.with_weights(state, self._initial)
+            self.start = 0
+            self.best = Best(trainer.copy(state.weights))
+        tally = Tally.from_record(trainer.metric_names, record.get("tally", {}))
+        return state, devices.put(tally, trainer.placement.replicated)
+
+    @contextlib.contextmanager
+    def log_open(self, with_bar: bool) -> Iterator[RunLog]:
+        with RunLog(self.folder, self.start, self.total, devices.is_first_process(), with_bar) as self._log:
+            if self.start == 0 and self.settings.train.keep_initial:
+                self._choose(0, self.best.weights)
+            yield self._log
+
+    def best_weights(self) -> Params:
+        """Whole on every device."""
+        return self._trainer.gather(self.best.weights)
+
+    def trains_at(self, step: int) -> bool:
+        return self.start < step <= self.ends_at and self.failure is None
+
+    def is_done_at(self, step: int) -> bool:
+        return self.failure is not None or max(step, self.start) >= self.ends_at
+
+    def logs_at(self, step: int) -> bool:
+        return step % self.settings.train.log_every == 0 or step in (1, self.total)
+
+    def saves_at(self, step: int) -> bool:
+        every = self.settings.train.checkpoint_every
+        return step % self.steps_per_epoch == 0 or (every > 0 and step % every == 0)
+
+    def read(self, step: int, tally: Tally) -> None:
+        """Takes the fetched tally of a step that is to be logged or saved."""
+        self._tally = tally
+        if tally.diverged_at:
+            steps = self.checkpoints.steps()
+            kept = f"The checkpoint of step {steps[-1]} is kept" if steps else "No checkpoint had been written"
+            self.failure = Diverged(
+                f"{self._label}The loss or its gradient is not finite at step {tally.diverged_at}. "
+                f"{kept} in {self.folder.path}. Lower train.learning_rate or set train.clip_norm, in a new --workdir."
+            )
+        elif self.logs_at(step):
+            self._report("train", step, tally.means(self._trainer.metric_names))
+
+    def save(self, step: int, state: TrainState) -> None:
+        """Call it after `read` of the same step. At the end of an epoch it validates first."""
+        if step % self.steps_per_epoch == 0:
+            self._choose(step, state.weights)
+        self._log.flush()
+        record = {
+            "config": self.settings.to_json(),
+            "best_step": self.best.step,
+            "best_score": self.best.score,
+            "ends_at": self.ends_at,
+            "tally": self._tally.record(self._trainer.metric_names),
+            "precision": self._trainer.precision,
+        }
+        self.checkpoints.save(step, checkpoint_arrays(state, self.best.weights), record)
+
+    def _report(self, split: str, step: int, values: dict[str, float]) -> None:
+        self._log.write(split, step, step / self.steps_per_epoch, values)
+        for callback in self._callbacks:
+            try:
+                callback(LogRow(self.seed, split, step, step / self.steps_per_epoch, dict(values)))
+            except StopTraining:
+                self.ends_at = min(self.ends_at, -(-step // self.steps_per_epoch) * self.steps_per_epoch)
+
+    def _choose(self, step: int, weights: Params) -> None:
+        scores = self._validate(weights)
+        metric = self.settings.train.select
+        if scores[metric] > self.best.score:
+            self.best = Best(self._trainer.copy(weights), step, scores[metric])
+        self._report("val", step, scores)
+        epoch = step // self.steps_per_epoch
+        logger.info("%sEpoch %d: val %s %.2f (best %.2f)", self._label, epoch, metric, scores[metric], self.best.score)
+
+
+def model_at_step(folder: files.PathLike, step: int, overrides: Mapping[str, Any] | None = None) -> SavedModel:
+    """`overrides` are those that need no retraining, such as the user's own classes."""
+    run = RunFolder(folder)
+    run.settings()  # Refuses what is no run.
+    steps = run.steps()
+    if step not in steps:
+        raise CaemError(
+            f"{run.path} has no checkpoint of step {step}; it has {', '.join(map(str, steps)) or 'none'}. "
+            "Train with train.keep_checkpoints=0 to keep them all."
+        )
+    blank = load_model(run.assets).changed(overrides or {})
+    state = Trainer(blank.settings, blank.sizes, 1, Placement(1, devices=jax.local_devices()[:1])).abstract_state
+    with Checkpoints(run.checkpoints, read_only=True) as checkpoints:
+        arrays, record = checkpoints.restore(step, checkpoint_arrays(state, state.params))
+    origin = blank.origin | {"step": step} | {key: record[key] for key in ("precision",) if key in record}
+    return dataclasses.replace(blank, weights=flat_weights(arrays["state"].weights), origin=origin)

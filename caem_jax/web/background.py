@@ -1,0 +1,126 @@
+"""Work that no request waits for: keeping the index up to date, and making previews."""
+
+import concurrent.futures
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from caem_jax import files
+from caem_jax.errors import CaemError
+from caem_jax.search.indexing import Progress
+from caem_jax.search.library import VideoLibrary
+from caem_jax.web.footage import Video, Videos, shown
+from caem_jax.web.schemas import Indexing, message_of
+
+logger = logging.getLogger(__name__)
+
+RESCAN_SECONDS = 60
+
+
+class BackgroundIndexer:
+    def __init__(self, library: VideoLibrary, on_settled: Callable[[Videos], object]) -> None:
+        """`on_settled` is called after each look at the whole folder."""
+        self._library = library
+        self._on_settled = on_settled
+        self._status = Indexing(state="indexing")
+        self._progress = Progress()
+        self._videos: tuple[object, Videos] = (None, Videos())
+        self._wake = threading.Event()
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="indexer", daemon=True)
+        self._thread.start()
+
+    def look_again(self) -> None:
+        self._status = self._status.model_copy(update={"state": "indexing"})
+        self._wake.set()
+
+    def close(self) -> None:
+        self._stop.set()
+        self._wake.set()
+        self._thread.join(30)
+
+    def videos(self, settled: bool = False) -> Videos:
+        settled = settled or (self._status.state == "ready" and not self._progress.files_total)
+        indexed = self._library.videos()
+        key, videos = self._videos
+        if key != (indexed, settled):
+            videos = Videos((Video(each.id, each.path, each.duration) for each in indexed), settled, self._is_there)
+            self._videos = ((indexed, settled), videos)
+        return videos
+
+    def _is_there(self, path: str) -> bool:
+        try:
+            return bool(self._library.file(path))
+        except CaemError:
+            return False
+
+    def status(self) -> Indexing:
+        status = self._status
+        progress = self._progress
+        videos = self.videos()
+        values: dict[str, Any] = {
+            "videos": len(videos.all),
+            "seconds": sum(video.duration for video in videos.all),
+            "version": videos.version,
+        }
+        if not progress.files_total:
+            return status.model_copy(update=values)
+        return Indexing(
+            **values,
+            state="indexing",
+            files_done=progress.files_done,
+            files_total=progress.files_total,
+            fraction=min(progress.seconds_done / (progress.seconds_total or 1), 1),
+            current=progress.current and shown(progress.current),
+            seconds_left=progress.seconds_left,
+            problems=[message_of(CaemError(problem)) for problem in progress.broken],
+        )
+
+    def _run(self) -> None:
+        while not self._stop.is_set():
+            self._wake.clear()
+            status = self._update()
+            if not self._wake.is_set():  # Otherwise another look is owed, and the state must not say ready.
+                self._status = status
+            self._progress = Progress()
+            self._wake.wait(RESCAN_SECONDS)
+
+    def _update(self) -> Indexing:
+        try:
+            update = self._library.update(lambda progress: setattr(self, "_progress", progress), self._stop)
+            if not (update.busy or self._stop.is_set()):
+                self._on_settled(self.videos(settled=True))
+        except Exception as error:  # What is indexed can still be searched, and the next round tries again.
+            if [message_of(error)] != self._status.problems:
+                logger.error("%s", message_of(error), exc_info=not isinstance(error, CaemError | OSError))
+            return Indexing(state="failed", problems=[message_of(error)])
+        problems = [message_of(CaemError(problem)) for problem in update.broken.values()]
+        return Indexing(state="elsewhere" if update.busy else "ready", problems=problems)
+
+
+class Previews:
+    def __init__(self, make: Callable[[str], files.Path]) -> None:
+        self._make = make
+        self._lock = threading.Lock()
+        self._jobs: dict[str, concurrent.futures.Future[files.Path]] = {}
+
+    def wait_for(self, video: str, seconds: float) -> files.Path | None:
+        """The file to play, or None if it is still being made after so long."""
+        with self._lock:
+            job = self._jobs.get(video)
+            if job is None:
+                job = self._jobs[video] = concurrent.futures.Future()
+                # Not an executor: its threads would keep the process alive until a long video is done.
+                threading.Thread(target=self._run, args=(video, job), name="preview", daemon=True).start()
+        if not concurrent.futures.wait([job], seconds).done:
+            return None
+        with self._lock:
+            self._jobs.pop(video, None)
+        return job.result()
+
+    def _run(self, video: str, job: concurrent.futures.Future[files.Path]) -> None:
+        try:
+            job.set_result(self._make(video))
+        except Exception as error:
+            job.set_exception(error)
