@@ -196,7 +196,7 @@ def _combine(
     counted_twice: Float[np.ndarray, " metrics"],
     freedom: Sequence[int],
     random: np.random.Generator,
-) -> Float[np.ndarray, "resamples metrics"]:
+) -> Float[np.ndarray, "draws metrics"]:
     """Errors with the variance of both resamplings, and with the wide tails of Student's t, since a few seeds tell
     their own spread only roughly. The degrees of freedom are Welch and Satterthwaite's."""
     video_variance = by_videos.var(axis=0)

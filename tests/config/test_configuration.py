@@ -61,8 +61,7 @@ def test_mistakes_get_one_message(caem, argv, message):
 def test_a_misspelt_key_in_a_config_file_is_named(write):
     path = write(
         "mine.py",
-        "from caem_jax import defaults\ndef get_config():\n  c = defaults.base_config()\n  c.model.hiden = "
-        "3\n  return c",
+        "import caem_jax\ndef get_config():\n  c = caem_jax.load_config('demo')\n  c.model.hiden = 3\n  return c",
     )
     with pytest.raises(CaemError, match=r"(?s)mine.py, line 4.*hiden"):
         load_config(str(path))

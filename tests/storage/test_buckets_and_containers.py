@@ -25,7 +25,7 @@ def objects(tmp_path, monkeypatch):
 @pytest.fixture
 def corpus(tmp_path, monkeypatch):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
-    corpus = load_corpus(read_settings("custom", own_data(tmp_path / "own").data))
+    corpus = load_corpus(read_settings("custom", own_data(tmp_path / "own")).data)
     with corpus.features:
         yield corpus
 
