@@ -1,4 +1,4 @@
-"""From Python: the examples of docs/python.md, results as objects, and callbacks."""
+"""From Python: the examples of docs/training.md, results as objects, and callbacks."""
 
 import importlib
 import signal
@@ -18,7 +18,7 @@ def test_the_pages_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("config.loading", "api.training", "training.sweeps"):
         monkeypatch.setattr(f"caem_jax.{name}.read_settings", lambda spec, more=None: read(spec, (more or {}) | TINY))
-    exec("\n".join(example_blocks("python.md", "python")), {})
+    exec("\n".join(example_blocks("training.md", "python")), {})
     assert (tmp_path / "report/index.html").exists()
 
 
