@@ -7,9 +7,10 @@ import os
 import re
 import shutil
 import socket
+import stat
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 from etils import epath
@@ -45,6 +46,11 @@ def path_list(value: str) -> list[Path]:
 def data_dir() -> Path:
     """Where TFDS keeps prepared data. Downloads and caches go there too."""
     return absolute(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
+
+
+def cache_dir() -> Path:
+    """What can be computed again. Its files tell of users' sentences and videos, so they are written as private."""
+    return data_dir() / "caem_cache"
 
 
 def visible_files(folder: Path) -> list[Path]:
@@ -134,7 +140,7 @@ def _beside(path: Path, purpose: str) -> Path:
 def atomic_file(path: PathLike, private: bool = False) -> Iterator[Path]:
     """Yields a path to write. It becomes `path` when the block ends well, and is removed otherwise.
 
-    A `private` file, which must be local, can be read by this user alone from its first byte on.
+    A `private` file on a local disk can be read by this user alone from its first byte on.
     """
     target = resolved(path)
     if target.is_dir():
@@ -143,7 +149,7 @@ def atomic_file(path: PathLike, private: bool = False) -> Iterator[Path]:
     _remove_abandoned(target.parent)
     partial = _beside(target, "partial")
     try:
-        if private:
+        if private and not is_remote(partial):
             os.close(os.open(partial, os.O_CREAT | os.O_EXCL, 0o600))
         yield partial
         if not is_remote(partial):
@@ -205,6 +211,18 @@ def make_private(path: PathLike) -> None:
             os.chmod(path, mode & 0o700)
 
 
+def close_like(sources: Iterable[Path], folder: Path) -> None:
+    """Closes a local folder to its group, and to others, if any of the local `sources` is closed to them."""
+    mode = os.stat(folder).st_mode
+    for source in (os.stat(path) for path in sources if not is_remote(path)):
+        if not source.st_mode & stat.S_IROTH:
+            mode &= ~stat.S_IRWXO
+            if not source.st_mode & stat.S_IRGRP or source.st_gid != os.stat(folder).st_gid:
+                mode &= ~stat.S_IRWXG
+    with contextlib.suppress(OSError):  # A drive may have no modes.
+        os.chmod(folder, mode)
+
+
 def copy_access(source: PathLike, target: PathLike) -> None:
     """Gives `target` the owner, group, mode and access list of `source`, as far as this user may."""
     wanted = os.stat(source)
@@ -218,8 +236,8 @@ def copy_access(source: PathLike, target: PathLike) -> None:
             os.chmod(target, wanted.st_mode & 0o707)
 
 
-def write_bytes(path: PathLike, content: bytes) -> None:
-    with atomic_file(path) as partial:
+def write_bytes(path: PathLike, content: bytes, private: bool = False) -> None:
+    with atomic_file(path, private) as partial:
         partial.write_bytes(content)
 
 

@@ -10,10 +10,10 @@ from caem_jax import files
 from caem_jax.errors import CaemError, import_extra
 
 
-def save(path: files.Path, arrays: Mapping[str, np.ndarray]) -> None:
+def save(path: files.Path, arrays: Mapping[str, np.ndarray], private: bool = False) -> None:
     # The writer silently stores wrong values for arrays that are not C-contiguous.
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    files.write_bytes(path, safetensors.numpy.save(contiguous))
+    files.write_bytes(path, safetensors.numpy.save(contiguous), private)
 
 
 def load(path: files.Path) -> dict[str, np.ndarray]:

@@ -171,7 +171,7 @@ class Settings:
         named = [value for key, value in self.listing() if key.is_path]
         named += [self.text.encoder.name, *(path.rpartition(":")[0] for path in _import_paths(self._values))]
         paths = [path for value in named for path in files.path_list(value) if files.is_remote(path) or path.exists()]
-        return [*paths, downloads_folder(), files.data_dir() / "caem_cache"]
+        return [*paths, downloads_folder(), files.cache_dir()]
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -30,7 +30,7 @@ PHRASINGS = ("a person {} the {}", "someone {} a {}", "the person slowly {} the 
 
 def ensure_demo(videos: int, bias: float) -> files.Path:
     """The folder of the demo set with `videos` training videos, made on first use."""
-    folder = files.data_dir() / "caem_cache" / f"demo_1_{videos}_{bias:g}"
+    folder = files.cache_dir() / f"demo_1_{videos}_{bias:g}"
     with files.locked(folder.with_name(f".{folder.name}.lock")):
         if not (folder / WORD_VECTORS).exists():
             write_demo(folder, videos, bias)

@@ -39,7 +39,7 @@ def scan_features(features: Features, videos: Iterable[str]) -> Scan:
     """Reads every video once. The fingerprint follows the values, so a moved file keeps it."""
     videos = sorted(videos)
     features.refuse_shared(videos)
-    memo = files.data_dir() / "caem_cache" / f"scan_{files.digest([2, features.signature(), videos])}.json"
+    memo = files.cache_dir() / f"scan_{files.digest([2, features.signature(), videos])}.json"
     with contextlib.suppress(OSError, ValueError, TypeError):
         return Scan(**json.loads(memo.read_bytes()))
     content = hashlib.sha256()
@@ -67,7 +67,7 @@ def scan_features(features: Features, videos: Iterable[str]) -> Scan:
     scan = Scan(
         width, counts, content.hexdigest()[:16], features.repairs() + _doubts(features.name, width, counts, blank, held)
     )
-    files.write_text(memo, json.dumps(dataclasses.asdict(scan)))
+    files.write_bytes(memo, json.dumps(dataclasses.asdict(scan)).encode(), private=True)
     return scan
 
 

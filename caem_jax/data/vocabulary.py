@@ -178,11 +178,7 @@ class WholeSentences(QueryVectors):
     def keep(self, sentences: Iterable[str], cache_key: object = None, encoder: SentenceEncoder | None = None) -> None:
         """Encodes the sentences once and for all, perhaps with another `encoder`. A `cache_key` keeps them on disk."""
         wanted = sorted(set(sentences))
-        path = (
-            files.data_dir()
-            / "caem_cache"
-            / f"sentences_{files.digest([CACHE_VERSION, cache_key, wanted])}.safetensors"
-        )
+        path = files.cache_dir() / f"sentences_{files.digest([CACHE_VERSION, cache_key, wanted])}.safetensors"
         stored = {}
         with contextlib.suppress(OSError, CaemError):
             stored = tensors.load(path) if cache_key else {}
@@ -190,7 +186,7 @@ class WholeSentences(QueryVectors):
             rows = self._rows_of(wanted, encoder)
             stored = {"rows": np.concatenate(rows), "ends": np.cumsum([len(own) for own in rows])}
             if cache_key:
-                tensors.save(path, stored)
+                tensors.save(path, stored, private=True)
         self._rows |= zip(wanted, np.split(stored["rows"], stored["ends"][:-1]), strict=True)
         self.vectors = np.zeros((0, stored["rows"].shape[1]), np.float32)
 

@@ -74,6 +74,7 @@ class Features(contextlib.AbstractContextManager["Features"]):
         self._streams = [_Stream(files.absolute(path), wanted, transpose) for path in paths]
         self._options = [[wanted, transpose]] if wanted or transpose else []
         self.name = " + ".join(stream.path.name for stream in self._streams)
+        self.paths = [stream.path for stream in self._streams]
         self.location = ",".join(str(stream.path) for stream in self._streams)
         self.extractor: dict[str, Any] | None = self._streams[0].store.extractor if len(paths) == 1 else None
 

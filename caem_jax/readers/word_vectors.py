@@ -50,12 +50,13 @@ def load_word_vectors(path: files.PathLike, wanted: Collection[str], extra: int)
 
 
 def cached(key: object, make: Callable[[], WordVectors]) -> WordVectors:
-    path = files.data_dir() / "caem_cache" / f"words_{files.digest([1, key])}.safetensors"
+    path = files.cache_dir() / f"words_{files.digest([1, key])}.safetensors"
     with contextlib.suppress(OSError, CaemError):
         stored = tensors.load(path)
         return WordVectors(json.loads(stored["words"].tobytes()), stored["vectors"])
     table = make()
-    tensors.save(path, {"words": np.frombuffer(json.dumps(table.words).encode(), np.uint8), "vectors": table.vectors})
+    words = np.frombuffer(json.dumps(table.words).encode(), np.uint8)
+    tensors.save(path, {"words": words, "vectors": table.vectors}, private=True)
     return table
 
 

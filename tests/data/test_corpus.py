@@ -116,3 +116,15 @@ def test_replaced_files_are_prepared_again(caem, data):
     np.testing.assert_array_equal(newer_sums, -sums)
     data["data.annotations"].write_text(data["data.annotations"].read_text().replace("runs", "sits"))
     assert len({folder, newer, prepared()[0]}) == 3
+
+
+@pytest.mark.parametrize("source", ["data.annotations", "data.features"])
+@pytest.mark.parametrize("mode, prepared", [(0o644, 0o755), (0o640, 0o750), (0o600, 0o700)])
+def test_prepared_data_and_caches_are_no_more_open_than_their_sources(
+    data, tmp_path, monkeypatch, source, mode, prepared
+):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    os.chmod(data[source], mode)
+    folder = builders.prepare(load_corpus(read_settings("custom", data).data))
+    assert os.stat(folder.parent).st_mode & 0o777 == prepared & os.stat(tmp_path / "tfds").st_mode
+    assert {path.stat().st_mode & 0o777 for path in (tmp_path / "tfds" / "caem_cache").iterdir()} == {0o600}

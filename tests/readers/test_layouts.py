@@ -235,7 +235,7 @@ def test_a_moment_without_a_query_is_dropped_and_named(write):
 
 
 def documented(heading):
-    section = (ROOT / "docs" / "formats.md").read_text().split(f"\n{heading}\n")[1].split("\n#")[0]
+    section = (ROOT / "docs" / "data.md").read_text().split(f"\n{heading}\n")[1].split("\n#")[0]
     rows = re.findall(r"(?m)^\| ([^|]+) \| `(.*?)` \|", section)
     return [pytest.param(name, example.replace("`<br>`", "\n").replace("⇥", "\t"), id=name) for name, example in rows]
 
