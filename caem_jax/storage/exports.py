@@ -59,7 +59,13 @@ def export_stablehlo(saved: SavedModel, path: files.PathLike) -> None:
     video, text = blank_inputs(model, saved.sizes, words=saved.settings.text.max_words)
     (batch,) = jax.export.symbolic_shape("batch")
     shapes = [jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype) for x in (*video[:2], *text[:3], *video[2:])]
-    files.write_bytes(path, bytes(jax.export.export(jax.jit(propose), platforms=PLATFORMS)(*shapes).serialize()))
+    limit = jax.config.values["jax_traceback_in_locations_limit"]
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # or the file would name this user's folders
+    try:
+        exported = jax.export.export(jax.jit(propose), platforms=PLATFORMS)(*shapes)
+    finally:
+        jax.config.update("jax_traceback_in_locations_limit", limit)
+    files.write_bytes(path, bytes(exported.serialize()))
 
 
 StateDict = dict[str, np.ndarray]

@@ -120,6 +120,7 @@ def test_stablehlo_round_trip(caem, saved, grounder, folder, tmp_path):
     spans, scores = exported.call(*(x.repeat(3, axis=0) for x in grounder.encode(ROWS, 30).inputs), *text[:3], *seconds)
     top = rank_moments(np.asarray(spans), np.asarray(scores), np.full(3, 30.0), saved.settings.ranking.nms, 5)
     assert exported.platforms == ("cpu", "cuda", "tpu")
+    assert b"exports.py" not in (tmp_path / "f").read_bytes()
     np.testing.assert_allclose(top[2][~np.isnan(top[2, :, 0])], grounder.ground(ROWS, QUERY, 30), atol=1e-4)
 
 
