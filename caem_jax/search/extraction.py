@@ -18,7 +18,7 @@ from caem_jax.errors import CaemError
 from caem_jax.readers.fields import VIDEO_SUFFIXES
 from caem_jax.search.video_files import checksum, no_videos, videos_under
 from caem_jax.storage.outputs import FEATURES
-from caem_jax.video.decode import BrokenVideo
+from caem_jax.video.source import BrokenVideo
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from caem_jax.encoders.extractor import Extractor
 from caem_jax.errors import CaemError
 from caem_jax.search.store import Entry, Store, stamp_of
 from caem_jax.search.video_files import checksum, videos_under
-from caem_jax.video.decode import BrokenVideo, stated_duration
+from caem_jax.video.source import BrokenVideo, stated_duration
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,9 +9,12 @@ import numpy as np
 
 from caem_jax import files
 from caem_jax.errors import CaemError, import_extra
-from caem_jax.video.decode import FALLBACK_RATE, BrokenVideo, Source, open_video
+from caem_jax.video import filters
+from caem_jax.video.source import FALLBACK_RATE, BrokenVideo, Source, open_video
 
 _TICK = fractions.Fraction(1, 90_000)
+_BT_709 = 1
+_LIMITED_RANGE = 1
 _SAMPLE_RATE = 48_000
 _JITTER = _SAMPLE_RATE // 50  # Sound that is within this many samples of its place is joined as it comes.
 _SOUND_LAG = 1.0  # Seconds by which the sound may be stored behind the picture.
@@ -31,6 +34,7 @@ def plays_in_browsers(path: files.PathLike) -> bool:
             suffix[1:] in container.format.name.split(",")
             and codecs <= _BROWSER_CODECS.get(suffix, set())
             and source.picture.codec_context.pix_fmt in ("yuv420p", "yuvj420p")
+            and max(len(container.streams.video), len(container.streams.audio)) == 1
             and abs(container.start_time or 0) < 100_000
         )
 
@@ -63,7 +67,7 @@ def write_clip(
         container.metadata["comment"] = comment
         picture = _Picture(container, source, start, end, max_height)
         sound = _Sound(container, start, end) if source.sound else None
-        for time, frame in source.frames(start, with_sound=True):
+        for time, frame in filters.deinterlaced(source.frames(start, with_sound=True)):
             if isinstance(frame, av.VideoFrame):
                 picture.add(time, frame)
                 if time > end + _SOUND_LAG:
@@ -91,6 +95,7 @@ class _Picture:
         self._stream = container.add_stream("libx264", rate, options={"preset": "veryfast", "crf": "20", "bf": "0"})
         self._stream.time_base = self._stream.codec_context.time_base = _TICK
         self._shown: Any = None
+        self._shape = (0.0, 0.0)
         self._latest = 0.0
         self._written = 0
         self._lengths: dict[int, int] = {}
@@ -103,7 +108,7 @@ class _Picture:
         self._latest = time
 
     def finish(self) -> None:
-        last = self._latest + self._source.shown_for(self._shown)
+        last = self._source.end(self._latest + self._source.shown_for(self._shown))
         self._show_until(last)
         if not self.has_begun:
             raise BrokenVideo(f"{self._source.path} ends at {last:.1f} s. Give a start before that.")
@@ -117,8 +122,11 @@ class _Picture:
             self._begin(self._shown)
         frame = self._shown
         codec = self._stream.codec_context
-        if not self._source.is_upright(frame):
-            frame = self._av.VideoFrame.from_image(self._source.upright(frame))
+        if not self._source.is_plain(frame) or self._source.shape(frame) != self._shape:
+            # A picture that changes its shape gets black bars.
+            pad = import_extra("PIL.ImageOps", "video", "Writing video").pad
+            image = pad(self._source.upright(frame, codec.height), (codec.width, codec.height))
+            frame = self._av.VideoFrame.from_image(image)
         frame = frame.reformat(codec.width, codec.height, "yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
         frame.pts = self._written
         frame.time_base = _TICK
@@ -128,15 +136,17 @@ class _Picture:
         self._mux(frame)
 
     def _begin(self, frame: Any) -> None:
-        width, height = self._source.shape(frame)
-        scale = min(1.0, self._max_height / height)
+        self._shape = self._source.shape(frame)
+        scale = min(1.0, self._max_height / self._shape[1])
         codec = self._stream.codec_context
-        codec.width, codec.height = (
-            max(2 * round(side * scale / 2), 2) for side in (width, height)
-        )  # H.264 needs even.
-        codec.pix_fmt, codec.colorspace, codec.color_range = "yuv420p", 1, 1  # BT.709, in the limited range
-        codec.color_primaries = frame.color_primaries
-        codec.color_trc = frame.color_trc
+        # H.264 needs even sides.
+        codec.width, codec.height = (max(2 * round(side * scale / 2), 2) for side in self._shape)
+        codec.pix_fmt = "yuv420p"
+        codec.colorspace = _BT_709
+        codec.color_range = _LIMITED_RANGE
+        is_converted = filters.colour_filter(frame)
+        codec.color_primaries = _BT_709 if is_converted else frame.color_primaries
+        codec.color_trc = _BT_709 if is_converted else frame.color_trc
         self.has_begun = True
 
     def _mux(self, frame: Any) -> None:
@@ -160,9 +170,13 @@ class _Sound:
         self._placed = 0
 
     def add(self, time: float, frame: Any) -> None:
+        if "ambisonic" in frame.layout.name:
+            frame = self._first_channel(frame)
         kind = (frame.format.name, frame.layout.name, frame.sample_rate)
         if kind != self._kind:
-            self._kind, self._resampler = kind, self._av.AudioResampler("fltp", "stereo", _SAMPLE_RATE)
+            self._kind = kind
+            within_full_scale = {"rematrix_maxval": "1"}
+            self._resampler = self._av.AudioResampler("fltp", "stereo", _SAMPLE_RATE, options=within_full_scale)
         frame.pts = None
         gap = round((time - self._start) * _SAMPLE_RATE) - self._placed
         if self._placed and abs(gap) <= _JITTER:
@@ -183,6 +197,14 @@ class _Sound:
     def finish(self) -> None:
         self.write()
         self._container.mux(self._stream.encode(None))
+
+    def _first_channel(self, frame: Any) -> Any:
+        """FFmpeg cannot mix ambisonic sound down, but its first channel hears every direction."""
+        samples = frame.to_ndarray()
+        first = samples[:1] if frame.format.is_planar else samples[:, :: frame.layout.nb_channels]
+        mono = self._av.AudioFrame.from_ndarray(np.ascontiguousarray(first), frame.format.name, "mono")
+        mono.sample_rate = frame.sample_rate
+        return mono
 
     def _place(self, samples: np.ndarray) -> None:
         samples = samples[:, : int(min(samples.shape[1], max(self._limit - self._placed, 0)))]
