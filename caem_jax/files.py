@@ -137,16 +137,18 @@ def _beside(path: Path, purpose: str) -> Path:
 
 
 @contextlib.contextmanager
-def atomic_file(path: PathLike, private: bool = False) -> Iterator[Path]:
+def atomic_file(path: PathLike, private: bool = False, tidy: bool = True) -> Iterator[Path]:
     """Yields a path to write. It becomes `path` when the block ends well, and is removed otherwise.
 
-    A `private` file on a local disk can be read by this user alone from its first byte on.
+    A `private` file on a local disk can be read by this user alone from its first byte on. To `tidy` up after
+    killed writers takes a listing of the folder.
     """
     target = resolved(path)
     if target.is_dir():
         raise CaemError(f"{target} is a folder. Give the name of a file to write.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned(target.parent)
+    if tidy:
+        _remove_abandoned(target.parent)
     partial = _beside(target, "partial")
     try:
         if private and not is_remote(partial):

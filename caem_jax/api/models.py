@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 from caem_jax import devices, files
 from caem_jax.config.loading import read_settings
 from caem_jax.data.corpus import load_corpus, read_files
+from caem_jax.encoders import DEFAULT_ENCODER
 from caem_jax.errors import CaemError
 from caem_jax.evaluation.examples import export_analysis
 from caem_jax.evaluation.reevaluation import Reevaluation
@@ -23,7 +24,6 @@ from caem_jax.inference.zero_shot import ZeroShot
 from caem_jax.readers.annotations import read_queries
 from caem_jax.readers.features import Features
 from caem_jax.readers.predictions import read_predictions
-from caem_jax.search import DEFAULT_ENCODER
 from caem_jax.storage import exports, outputs
 from caem_jax.storage.model_folder import load_model, save_model
 from caem_jax.storage.outputs import claim

@@ -7,7 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 from caem_jax import files
-from caem_jax.encoders import DEFAULT_MODEL
+from caem_jax.encoders import DEFAULT_ENCODER
 from caem_jax.encoders.extractor import Extractor
 from caem_jax.encoders.pretrained import WEIGHT_FILES
 from caem_jax.errors import CaemError
@@ -118,7 +118,7 @@ def extract(
     videos: files.PathLike,
     output: files.PathLike,
     *,
-    encoder: str = DEFAULT_MODEL,
+    encoder: str = DEFAULT_ENCODER,
     fps: float = 1.0,
     batch_size: int = 8,
     index: files.PathLike | None = None,

@@ -17,10 +17,10 @@ from caem_jax.commands.arguments import (
     text,
 )
 from caem_jax.commands.process import start_jax
-from caem_jax.encoders import DEFAULT_MODEL
+from caem_jax.encoders import DEFAULT_ENCODER
 from caem_jax.errors import CaemError, Terminated, aligned, some_of
 from caem_jax.readers.annotations import read_queries
-from caem_jax.search import CAUTION, DEFAULT_ENCODER
+from caem_jax.search import CAUTION
 from caem_jax.storage.outputs import refuse_inputs
 from caem_jax.web import DEFAULT_LABELS, TOKEN_VARIABLE
 
@@ -107,7 +107,7 @@ def serve(args: Arguments) -> None:
 @command(
     text("videos", "A folder of video files, with its subfolders.", required=True),
     text("output", "The HDF5 file to write. Videos that it already holds are kept.", required=True),
-    text("encoder", "A CLIP, SigLIP or SigLIP 2 model, by hub name or folder.", DEFAULT_MODEL),
+    text("encoder", "A CLIP, SigLIP or SigLIP 2 model, by hub name or folder.", DEFAULT_ENCODER),
     positive("fps", "Feature rows a second.", 1.0),
     integer("batch_size", "Frames encoded at once.", 8),
     text("index", "The index of `caem search` to copy rows from, if it is not the one in your cache folder."),

@@ -1,3 +1,3 @@
 """Pretrained encoders of sentences and of frames."""
 
-DEFAULT_MODEL = "google/siglip-base-patch16-224"
+DEFAULT_ENCODER = "google/siglip2-base-patch16-224"

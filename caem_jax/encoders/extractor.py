@@ -1,20 +1,31 @@
 """From a video file to feature rows, a few frames at a time."""
 
-import concurrent.futures
+import collections
 import contextlib
-import itertools
-from collections.abc import Callable
-from typing import Any
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, TypeVar
 
+import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, UInt8
 
 from caem_jax import files
-from caem_jax.encoders import DEFAULT_MODEL
+from caem_jax.encoders import DEFAULT_ENCODER
 from caem_jax.encoders.loading import vision_tower
 from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.errors import import_extra
 from caem_jax.video.decode import FrameReader, Stillness
+
+Pixels = UInt8[np.ndarray, "size size 3"]
+Tag = TypeVar("Tag")
+Item = TypeVar("Item")
+
+_MOST_THREADS = 8  # that decode for an accelerator
+_LONGEST_WAIT = 15  # seconds for which a batch may stay unfilled
 
 
 class Extractor:
@@ -24,8 +35,8 @@ class Extractor:
         model: A CLIP, SigLIP or SigLIP 2 model: its name on the Hugging Face hub, or a folder.
         rate: Rows a second.
         revision: The hub commit or the folder's checksum that the model must have.
-        batch_size: Frames encoded at once.
-        dtype: The type of the matrix products. The default is float32 on a CPU, and bfloat16 on an accelerator.
+        batch_size: Frames encoded at once. The default is 4 on a CPU, and 32 for each accelerator.
+        dtype: The type of the matrix products. The default is bfloat16 where the hardware has it, and else float32.
         skip_still: Whether a frame that looks like the last encoded one takes that one's row.
 
     Attributes:
@@ -39,11 +50,11 @@ class Extractor:
 
     def __init__(
         self,
-        model: str = DEFAULT_MODEL,
+        model: str = DEFAULT_ENCODER,
         rate: float = 1.0,
         *,
         revision: str | None = None,
-        batch_size: int = 8,
+        batch_size: int | None = None,
         dtype: str | None = None,
         skip_still: bool = False,
     ) -> None:
@@ -74,39 +85,103 @@ class Extractor:
     def features(
         self, video: files.PathLike, on_rows: Callable[[int], object] = lambda _: None
     ) -> tuple[Float[np.ndarray, "rows width"], float]:
-        """The rows, and the duration in seconds."""
-        batches = []
-
-        def keep(rows: np.ndarray) -> None:
-            batches.append(rows)
-            on_rows(len(rows))
-
-        duration = self.stream(video, keep)
-        return np.concatenate(batches), duration
-
-    def stream(self, video: files.PathLike, on_batch: Callable[[np.ndarray], object]) -> float:
-        """Hands the rows to `on_batch` as they come, and returns the duration. A thread decodes one batch ahead."""
+        """The rows, and the duration in seconds. `on_rows` is told how many more there are, as they come."""
         reader = FrameReader(video, self._rate)
+        frames = ((None, pixels) for pixels in self.new_frames(reader.pictures()))
+        rows: list[np.ndarray] = []
+        for batch in self.encode_all([frames]):
+            for _, row in batch:
+                rows.append(rows[-1] if row is None else row)
+            on_rows(len(batch))
+        return np.stack(rows), reader.duration
+
+    def prepare(self, picture: Any) -> Pixels:
+        return self._tower.prepare(picture)
+
+    def new_frames(self, pictures: Iterable[Any]) -> Iterator[Pixels | None]:
+        # None stands for a frame that takes the row of the one before.
         stillness = Stillness() if self.description.get("skip_still") else None
-        with contextlib.closing(reader.pictures()) as pictures, concurrent.futures.ThreadPoolExecutor(1) as thread:
+        last = None
+        for picture in pictures:
+            pixels = None if picture is last else self.prepare(picture)
+            last = picture
+            yield None if pixels is None or (stillness and not stillness.is_broken_by(pixels)) else pixels
 
-            def decode() -> list[np.ndarray]:
-                return [self._tower.prepare(picture) for picture in itertools.islice(pictures, self._batch_size)]
+    def encode_all(
+        self, sources: Iterable[Generator[tuple[Tag, Pixels | None], None, None]]
+    ) -> Generator[list[tuple[Tag, np.ndarray | None]], None, None]:
+        # Each source's tags come back in order, each with its frame's row. A batch is filled from any of the sources.
+        size = self._tower.batch_size(self._batch_size)
+        threads = 1 if jax.default_backend() == "cpu" else min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+        with contextlib.closing(_merged(sources, threads, 2 * size)) as items:
+            waiting: list[tuple[Tag, Pixels | None]] = []
+            frames = 0
+            since = time.monotonic()
+            for item in items:
+                waiting += [item] if item else []
+                frames += bool(item and item[1] is not None)
+                if frames == size or (waiting and time.monotonic() > since + _LONGEST_WAIT):
+                    yield self._encode(waiting, size)
+                    waiting = []
+                    frames = 0
+                    since = time.monotonic()
+            if waiting:
+                yield self._encode(waiting, size)
 
-            coming = thread.submit(decode)
-            rows = np.zeros((1, self.width), np.float32)
-            while batch := coming.result():
-                coming = thread.submit(decode)
-                is_new = [stillness is None or stillness.is_broken_by(frame) for frame in batch]
-                new_rows = self._encode(list(itertools.compress(batch, is_new)))
-                rows = np.concatenate([rows[-1:], *new_rows])[np.cumsum(is_new)]
-                on_batch(rows)
-        return reader.duration
+    def _encode(self, items: list[tuple[Tag, Pixels | None]], size: int) -> list[tuple[Tag, np.ndarray | None]]:
+        """A short batch is padded. With one shape, a frame's row does not depend on how a run was cut into batches."""
+        frames = [pixels for _, pixels in items if pixels is not None]
+        rows = iter(self._tower.encode(np.stack(frames + frames[:1] * (size - len(frames)))) if frames else ())
+        return [(tag, None if pixels is None else next(rows)) for tag, pixels in items]
 
-    def _encode(self, frames: list[np.ndarray]) -> list[np.ndarray]:
-        """A short batch goes frame by frame: nothing is spent on padding, and only two shapes are compiled."""
-        parts = [np.stack(frames)] if len(frames) == self._batch_size else [frame[None] for frame in frames]
-        return [self._tower.encode(part) for part in parts]
+
+def _merged(
+    sources: Iterable[Generator[Item, None, None]], threads: int, ahead: int
+) -> Generator[Item | None, None, None]:
+    """The items of all sources, which run on that many threads. A second without an item gives None."""
+    waiting = collections.deque(sources)
+    results: queue.Queue[Any] = queue.Queue(ahead)
+    closed = threading.Event()
+    over = object()
+
+    def hand_over(result: object) -> bool:
+        while not closed.is_set():
+            with contextlib.suppress(queue.Full):
+                results.put(result, timeout=0.1)
+                return True
+        return False
+
+    def work() -> None:
+        try:
+            while not closed.is_set():
+                try:
+                    source = waiting.popleft()
+                except IndexError:
+                    break
+                with contextlib.closing(source):
+                    all(map(hand_over, source))
+            hand_over(over)
+        except BaseException as error:
+            hand_over(error)
+
+    # Not an executor: Ctrl-C must not wait for the checksum of a large file.
+    workers = [threading.Thread(target=work, name="decoder", daemon=True) for _ in range(threads)]
+    try:
+        for worker in workers:
+            worker.start()
+        while threads:
+            try:
+                result = results.get(timeout=1)
+            except queue.Empty:
+                result = None
+            if isinstance(result, BaseException):
+                raise result
+            threads -= result is over
+            yield None if result is over else result
+    finally:
+        closed.set()
+        for worker in filter(threading.Thread.is_alive, workers):
+            worker.join(2)
 
 
 def same_rows(a: dict[str, Any] | None, b: dict[str, Any] | None) -> bool:

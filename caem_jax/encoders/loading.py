@@ -1,6 +1,6 @@
 """Chooses the tower that reads a checkpoint."""
 
-from caem_jax.encoders import DEFAULT_MODEL
+from caem_jax.encoders import DEFAULT_ENCODER
 from caem_jax.encoders.bert import BertText
 from caem_jax.encoders.clip import ClipText, ClipVision
 from caem_jax.encoders.pretrained import Pretrained
@@ -40,6 +40,6 @@ def vision_tower(pretrained: Pretrained, dtype: str | None = None) -> VisionTowe
     if kind not in ("clip", "siglip"):
         raise CaemError(
             f"{pretrained.description['model']} ({kind}) can encode text here, but not frames. "
-            f"Give a CLIP, SigLIP or SigLIP 2 model of a fixed resolution, such as {DEFAULT_MODEL}."
+            f"Give a CLIP, SigLIP or SigLIP 2 model of a fixed resolution, such as {DEFAULT_ENCODER}."
         )
     return ClipVision(pretrained, dtype) if kind == "clip" else SiglipVision(pretrained, dtype)

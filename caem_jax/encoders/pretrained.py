@@ -17,7 +17,7 @@ import safetensors
 from jaxtyping import Float, Int
 
 from caem_jax import files
-from caem_jax.encoders import DEFAULT_MODEL
+from caem_jax.encoders import DEFAULT_ENCODER
 from caem_jax.errors import CaemError, import_extra
 
 logger = logging.getLogger(__name__)
@@ -125,7 +125,7 @@ class Pretrained:
         else:
             raise CaemError(
                 f"There is no encoder at {model}. Give its folder, wherever that is now, "
-                f"or a name such as {DEFAULT_MODEL}."
+                f"or a name such as {DEFAULT_ENCODER}."
             )
         if revision not in (None, found):
             raise CaemError(
@@ -138,7 +138,7 @@ class Pretrained:
         if kind not in FAMILIES:
             raise CaemError(
                 f"{model} is a model of the type {kind}. Give one of the types {', '.join(FAMILIES)}, "
-                f"such as {DEFAULT_MODEL}."
+                f"such as {DEFAULT_ENCODER}."
             )
         self.family = FAMILIES[kind]
         if on_hub:

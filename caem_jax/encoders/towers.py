@@ -2,6 +2,8 @@
 
 import abc
 import functools
+import math
+import pathlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +17,7 @@ from tqdm import tqdm
 from caem_jax.devices import products_at
 from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.encoders.protocols import EncodedSentences, FrameEncoder, SentenceEncoder
-from caem_jax.encoders.transformer import Weights
+from caem_jax.encoders.transformer import Weights, as_rounded_kernels
 from caem_jax.errors import CaemError
 
 BATCH = 8
@@ -126,6 +128,8 @@ def as_utf8(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
+_FRAMES_ON_A_CPU = 4
+_FRAMES_ON_AN_ACCELERATOR = 32
 _BICUBIC = 3  # Pillow's number for it, which preprocessor_config.json uses too.
 
 
@@ -134,7 +138,7 @@ class VisionTower(FrameEncoder):
 
     Args:
         pretrained: The checkpoint.
-        dtype: The type of the matrix products. The default is float32 on a CPU, and bfloat16 on an accelerator.
+        dtype: The type of the matrix products. The default is bfloat16 where the hardware has it, and else float32.
     """
 
     def __init__(self, pretrained: Pretrained, dtype: str | None = None) -> None:
@@ -146,11 +150,18 @@ class VisionTower(FrameEncoder):
     def encode(self, frames: UInt8[np.ndarray, "batch size size 3"]) -> Float[np.ndarray, "batch width"]:
         # An accelerator would otherwise round the operands of float32 products.
         with products_at("highest" if self._product_type == jnp.float32 else "default"):
-            rows = np.array(self._apply(jax.device_put(frames)))
+            is_even = len(frames) % jax.local_device_count() == 0
+            rows = np.array(self._apply(jax.device_put(frames, _over_local_devices(split=is_even))))
         if not np.isfinite(rows).all():
             model = self._pretrained.description["model"]
             raise CaemError(f"{model} gives rows that are not finite, so its weights are damaged. Download it again.")
         return rows
+
+    def batch_size(self, wanted: int | None) -> int:
+        """At least as many frames, so that each local device gets an equal part."""
+        devices = jax.local_device_count()
+        usual = _FRAMES_ON_A_CPU if jax.default_backend() == "cpu" else _FRAMES_ON_AN_ACCELERATOR * devices
+        return math.ceil((wanted or usual) / devices) * devices
 
     @abc.abstractmethod
     def _apply(self, frames: UInt8[Array, "batch size size 3"]) -> Float[Array, "batch width"]: ...
@@ -160,12 +171,26 @@ class VisionTower(FrameEncoder):
 
     @property
     def _product_type(self) -> np.dtype:
-        return jnp.dtype(self._dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16"))
+        return jnp.dtype(self._dtype or ("bfloat16" if _has_bfloat16() else "float32"))
 
     @functools.cached_property
     def _weights(self) -> Weights:
         dtype = self._product_type
         weights = self._read_weights()
         # Only the layers' kernels are rounded. They hold nearly all of the work.
-        layers = {name: x.astype(dtype, copy=False) if x.ndim == 3 else x for name, x in weights["layers"].items()}
-        return jax.device_put(weights | {"layers": layers})
+        layers = weights["layers"]
+        for name in (name for name in layers if layers[name].ndim == 3 and dtype != jnp.float32):
+            layers[name] = as_rounded_kernels(layers[name])
+        return jax.device_put(weights, _over_local_devices(split=False))
+
+
+def _over_local_devices(split: bool) -> jax.sharding.Sharding:
+    mesh = jax.sharding.Mesh(np.array(jax.local_devices()), "frames")
+    return jax.sharding.NamedSharding(mesh, jax.P("frames") if split else jax.P())
+
+
+@functools.cache
+def _has_bfloat16() -> bool:
+    """A processor without these instructions would only emulate them, which is slower than float32."""
+    processor = pathlib.Path("/proc/cpuinfo")
+    return jax.default_backend() != "cpu" or (processor.exists() and "avx512_bf16" in processor.read_text())

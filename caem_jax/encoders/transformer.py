@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
@@ -45,7 +46,17 @@ def dense(weights: Weights, name: str, x: Float[Array, "batch tokens inputs"]) -
 
 def project(x: Float[Array, "batch tokens inputs"], kernel: Any) -> Float[Array, "batch tokens outputs"]:
     """The product runs in the kernel's type. Its sum, like everything between products, stays float32."""
-    return jnp.einsum("bni,oi->bno", x.astype(kernel.dtype), kernel, preferred_element_type=jnp.float32)
+    if kernel.dtype != jnp.bfloat16:
+        return jnp.einsum("bni,oi->bno", x, kernel)
+    flat = x.reshape(-1, x.shape[-1]).astype(kernel.dtype)
+    return jnp.matmul(flat, kernel, preferred_element_type=jnp.float32).reshape(*x.shape[:2], -1)
+
+
+def as_rounded_kernels(
+    kernels: Float[np.ndarray, "layers outputs inputs"],
+) -> Float[np.ndarray, "layers inputs outputs"]:
+    """In bfloat16, and turned: on a CPU, XLA has a fast product only for two plain matrices."""
+    return np.ascontiguousarray(kernels.astype(jnp.bfloat16).swapaxes(1, 2))
 
 
 def norm(

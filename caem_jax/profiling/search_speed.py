@@ -18,7 +18,7 @@ from collections.abc import Callable
 import numpy as np
 
 from caem_jax import files
-from caem_jax.search import DEFAULT_ENCODER
+from caem_jax.encoders import DEFAULT_ENCODER
 from caem_jax.search.library import VideoLibrary
 from caem_jax.search.location import open_index
 from caem_jax.search.store import Entry, stamp_of

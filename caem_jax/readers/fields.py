@@ -54,18 +54,10 @@ _PLAIN = re.compile(r"[0-9]{1,9}(\.[0-9]{1,2})?")  # most times, and quick to re
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _MAX_SECONDS = 1e9
 VIDEO_SUFFIXES = (
-    ".mp4",
-    ".avi",
-    ".mkv",
-    ".mov",
-    ".webm",
-    ".m4v",
-    ".mpg",
-    ".mpeg",
-    ".wmv",
-    ".flv",
-    ".ts",
-    ".ogv",
+    *(".mp4", ".avi", ".mkv", ".mov", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv", ".flv", ".ts", ".ogv"),
+    *(".mts", ".m2ts", ".m2t", ".mod", ".tod", ".mxf", ".dv", ".3gp", ".3g2", ".insv"),  # cameras and phones
+    *(".h264", ".264", ".h265", ".265", ".hevc", ".dav", ".mjpeg"),  # security recorders
+    *(".vob", ".m2v", ".mpe", ".asf", ".wtv", ".f4v", ".divx", ".rm", ".rmvb", ".ogm", ".qt"),
 )
 
 

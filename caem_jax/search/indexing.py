@@ -1,19 +1,29 @@
-"""Brings an index up to date with a folder."""
+"""Brings an index up to date with a folder. `extract`, `index`, `search` and `serve` all encode through this."""
 
+import contextlib
 import dataclasses
 import errno
+import json
+import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
+import jax
 
+from caem_jax import files
 from caem_jax.encoders.extractor import Extractor
 from caem_jax.errors import CaemError
-from caem_jax.search.store import Entry, Store, stamp_of
-from caem_jax.search.video_files import checksum, videos_under
-from caem_jax.video.source import BrokenVideo, stated_duration
+from caem_jax.search.encoding import Encoder, Job
+from caem_jax.search.store import DamagedIndex, Entry, Store
+from caem_jax.search.video_files import is_video_name, may_be_video, names_under, stamp_of, why_left_out
+from caem_jax.storage.checkpoints import wait_for_all
+from caem_jax.video.source import BrokenVideo, UnreadableFile, stated_duration, was_misread
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_STEP = 600  # seconds of video. A job whose first step goes further was resumed.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +56,7 @@ class Update:
     Attributes:
         encoded: The files that were encoded.
         kept: The files whose rows the index had, under this name or another.
-        broken: The files that cannot be read, now or when last tried, each with the reason.
+        broken: The files that cannot be read, and others that may be videos, each with the reason.
         busy: Whether nothing was done, because another process or thread is indexing this folder.
     """
 
@@ -56,122 +66,226 @@ class Update:
     busy: bool = False
 
 
-class _Stopped(Exception):
-    pass
-
-
+@dataclasses.dataclass
 class Indexer:
-    """One update. The caller holds the folder's lock."""
+    """One update of one folder.
 
-    def __init__(
-        self,
-        folder: str,
-        store: Store,
-        extractor: Extractor,
-        on_progress: Callable[[Progress], object],
-        stop: threading.Event,
-    ) -> None:
-        self._folder = folder
-        self._store = store
-        self._extractor = extractor
-        self._on_progress = on_progress
-        self._stop = stop
-        self._result = Update()
-        self._progress = Progress()
-        self._encoding_time = self._encoded_seconds = 0.0
+    Attributes:
+        quick: Whether to end after the sparse first pass.
+        only: The videos to index, where the rest of the folder is to be left as it is.
+        shared: Whether every process of the cluster makes this call, and encodes a share. The first alone returns the
+            `Update` and writes the catalogue.
+    """
 
-    def run(self) -> Update:
-        pending = self._pending()
-        lengths = {path: stated_duration(self._full(path)) for path in pending if not self._stop.is_set()}
-        self._report(files_total=len(pending), seconds_total=sum(lengths.values()), broken=self._broken())
+    folder: str
+    store: Store
+    extractor: Extractor
+    on_progress: Callable[[Progress], object] = lambda _: None
+    stop: threading.Event = dataclasses.field(default_factory=threading.Event)
+    quick: bool = False
+    only: Sequence[str] | None = None
+    shared: bool = False
+
+    def run(self, wait: bool = False) -> Update:
+        """If another process is indexing the folder, it returns `busy`, or else it can `wait`."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._full_disk_explained())
+            if self.shared and jax.process_index():
+                self._encode_a_share()
+                return Update()
+            lock = self.store.place / f".{files.digest(self.folder)}.lock"
+            try:
+                stack.enter_context(files.locked(lock, "busy"))
+            except CaemError:
+                if not wait:
+                    return Update(busy=True)
+                logger.info("Waiting for another process, which is indexing %s.", self.folder)
+                stack.enter_context(files.locked(lock))
+            try:
+                return self._update()
+            except DamagedIndex as damage:
+                logger.warning("%s", damage)
+                return self._update()
+
+    @contextlib.contextmanager
+    def _full_disk_explained(self) -> Iterator[None]:
         try:
-            for number, (path, length) in enumerate(lengths.items()):
-                until = self._progress.seconds_done + length
-                self._report(current=path)
-                self._index(path, pending[path], until)
-                self._report(files_done=number + 1, seconds_done=until, current=None, broken=self._broken())
-        except _Stopped:
-            self._report(current=None)
+            yield
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             raise CaemError(
-                f"The disk that holds the index {self._store.place} is full. Free some space, or give another "
+                f"The disk that holds the index {self.store.place} is full. Free some space, or give another "
                 "--index. The videos indexed so far are kept."
             ) from error
-        self._store.prune()
+
+    def _update(self) -> Update:
+        self._result = Update()
+        jobs = self._pending()
+        if self.shared:
+            self.shared = False  # The others have left by the time of any second try.
+            jobs = self._share_out(jobs)
+        self._work(jobs, self._settle)
+        self.store.prune()
         return self._result
 
-    def _broken(self) -> tuple[str, ...]:
-        return tuple(self._result.broken.values())
+    def _pending(self) -> list[Job]:
+        """The files to read. What has gone or changed leaves the index at once."""
+        names = names_under(self.folder, skip=self.store.place) if self.only is None else self.only
+        stamps = {path: self._stamp(path) for path in names if is_video_name(path) or may_be_video(path)}
+        entries = self.store.entries(self.folder)
+        sizes = self.store.known_sizes()
+        same = {path: entry for path, entry in entries.items() if entry.stamp == stamps.get(path)}
+        self.store.forget(self.folder, (entries if self.only is None else stamps).keys() - same.keys())
+        self._check_old_rows(same)
+        same |= self._other_files({path: stamps[path] for path in stamps.keys() - same if not is_video_name(path)})
+        held = self.store.contents((entry.checksum for entry in same.values() if entry.checksum), check_again=True)
+        done = {checksum for checksum, content in held.items() if self.quick or content.draft is None}
+        self._result.kept += [path for path, entry in same.items() if entry.checksum in done]
+        self._result.broken |= {path: entry.problem for path, entry in same.items() if entry.problem}
+        waiting = filter(is_video_name, stamps.keys() - {*self._result.kept, *self._result.broken})
+        # A file of a known size has probably only moved, and can be searched again before the long work starts.
+        order = sorted(waiting, key=lambda path: (path in same or stamps[path].split()[0] not in sizes, path))
+        checksums = {path: entry.checksum or "" for path, entry in same.items()}
+        return [Job(path, self._full(path), stamps[path], checksums.get(path, "")) for path in order]
+
+    def _check_old_rows(self, entries: dict[str, Entry]) -> None:
+        """Format 1 misread some kinds of video. Their rows go, and the others' stay."""
+        durations = self.store.unchecked()
+        misread = {}
+        for path, (_, checksum, _) in entries.items():
+            if checksum in durations and not self.stop.is_set():
+                with contextlib.suppress(BrokenVideo):
+                    crops = self.extractor.description["kind"] == "clip"
+                    misread[checksum] = was_misread(self._full(path), durations[checksum], crops)
+        self.store.checked(misread)
+
+    def _other_files(self, stamps: dict[str, str]) -> dict[str, Entry]:
+        """FFmpeg is asked once about each file that may be a video by another name."""
+        entries = {}
+        for path, stamp in sorted(stamps.items()):
+            try:
+                entries[path] = Entry(stamp, None, _printable(why_left_out(self._full(path))))
+            except UnreadableFile as error:
+                self._result.broken[path] = _printable(error)
+        self.store.record(self.folder, entries)
+        return entries
+
+    def _share_out(self, jobs: list[Job]) -> list[Job]:
+        """Encodes the first process's share. It returns the others' jobs, whose drafts only need to be entered."""
+        count = jax.process_count()
+        jobs.sort(key=lambda job: -int(job.stamp.split()[0]))  # Dealt out by size, the shares are about equal.
+        for process in range(1, count):
+            share = [[job.path, job.stamp, job.checksum] for job in jobs[process::count]]
+            files.write_bytes(self._share_file(process), json.dumps(share).encode(), private=True)
+        wait_for_all("shares dealt")
+        self._work(jobs[::count], self._settle)
+        wait_for_all("shares encoded")
+        others = [job for process in range(1, count) for job in self._read_share(process)]
+        for process in range(1, count):
+            self._share_file(process).unlink()
+        return others
+
+    def _encode_a_share(self) -> None:
+        wait_for_all("shares dealt")
+        file = self._share_file(jax.process_index())
+        if not file.exists():
+            raise CaemError(f"The processes do not all see {self.store.place}. Give an --index on a shared disk.")
+        jobs = self._read_share(jax.process_index())
+        self._result = Update()
+        self._work(jobs, lambda _: None)
+        share = [[job.path, job.stamp, job.checksum] for job in jobs]
+        files.write_bytes(file, json.dumps(share).encode(), private=True)
+        wait_for_all("shares encoded")
+
+    def _share_file(self, process: int) -> files.Path:
+        return self.store.place / f".{files.digest(self.folder)}.share_{process}.json"
+
+    def _read_share(self, process: int) -> list[Job]:
+        share = json.loads(self._share_file(process).read_bytes())
+        return [Job(path, self._full(path), stamp, checksum) for path, stamp, checksum in share]
+
+    def _work(self, jobs: list[Job], settle: Callable[[Job], object]) -> None:
+        for job in jobs:
+            job.seconds = 0 if self.stop.is_set() else stated_duration(job.file)
+        meter = _Meter(jobs, self.on_progress, self._result.broken)
+        copies = []
+        with contextlib.closing(Encoder(self.store, self.extractor).run(jobs, self.quick)) as steps:
+            while not self.stop.is_set() and (step := next(steps, None)):
+                job = step.job
+                if step.is_over and job.original and not meter.has_finished(job.original):
+                    copies.append(job)
+                elif step.is_over:
+                    settle(job)
+                meter.advance(job, step.seconds, step.is_over)
+        for job in () if self.stop.is_set() else copies:
+            settle(job)
+        meter.report(current=None)
+
+    def _settle(self, job: Job) -> None:
+        """Enters a job that is over into the catalogue."""
+        error = job.error or (job.original and job.original.error)
+        if error:
+            self._result.broken[job.path] = _printable(error)
+            if not isinstance(error, UnreadableFile):  # A drive may come back, and its rows so far are good.
+                self.store.record(self.folder, {job.path: Entry(job.stamp, None, _printable(error))})
+                self.store.drop_draft(job.checksum)
+            return
+        is_new = not job.original and not self.store.contents([job.checksum], drafts=False)
+        if is_new:
+            self.store.adopt_draft(job.checksum)
+        self.store.record(self.folder, {job.path: Entry(job.stamp, job.checksum, None)})
+        (self._result.encoded if is_new else self._result.kept).append(job.path)
 
     def _full(self, path: str) -> str:
-        return os.path.join(self._folder, path)
+        return os.path.join(self.folder, path)
 
     def _stamp(self, path: str) -> str:
         try:
             return stamp_of(self._full(path))
         except OSError:
-            return "gone"
+            return "0 gone"
 
-    def _pending(self) -> dict[str, str]:
-        """The stamps of the files to read. What has gone or changed leaves the index at once."""
-        stamps = {path: self._stamp(path) for path in videos_under(self._folder, skip=self._store.place)}
-        entries = self._store.entries(self._folder)
-        sizes = self._store.known_sizes()
-        same = {path: entry for path, entry in entries.items() if entry.stamp == stamps.get(path)}
-        whole = self._store.contents((entry.checksum for entry in same.values() if entry.checksum), check_again=True)
-        self._result.kept += [path for path, entry in same.items() if entry.checksum in whole]
-        self._result.broken |= {path: entry.problem for path, entry in same.items() if entry.problem}
-        settled = {*self._result.kept, *self._result.broken}
-        self._store.forget(self._folder, entries.keys() - settled)
-        # A file of a known size has probably only moved, and can be searched again before the long work starts.
-        order = sorted(stamps.keys() - settled, key=lambda path: (stamps[path].split()[0] not in sizes, path))
-        return {path: stamps[path] for path in order}
 
-    def _index(self, path: str, stamp: str, until: float) -> None:
-        if self._stop.is_set():
-            raise _Stopped
-        try:
-            mark = checksum(self._full(path))
-        except OSError as error:  # Not recorded: the drive may come back, and trying again costs nothing.
-            self._result.broken[path] = f"{self._full(path)} cannot be read ({error.strerror})."
-            return
-        try:
-            is_new = not self._store.contents([mark])
-            if is_new:
-                self._store.add(mark, lambda write: self._encode(path, stamp, until, write))
-        except BrokenVideo as error:
-            self._result.broken[path] = problem = str(error).encode(errors="backslashreplace").decode()
-            self._store.record(self._folder, path, Entry(stamp, None, problem))
-        else:
-            self._store.record(self._folder, path, Entry(stamp, mark, None))
-            (self._result.encoded if is_new else self._result.kept).append(path)
+def _printable(problem: object) -> str:
+    return str(problem).encode(errors="backslashreplace").decode()
 
-    def _encode(self, path: str, stamp: str, until: float, write: Callable[[np.ndarray], object]) -> float:
-        last = time.monotonic()
 
-        def on_batch(rows: np.ndarray) -> None:
-            nonlocal last
-            if self._stop.is_set():
-                raise _Stopped
-            write(rows)
-            seconds = len(rows) / self._extractor.description["rows_per_second"]
-            now = time.monotonic()
-            self._encoding_time += now - last
-            last = now
-            self._encoded_seconds += seconds
-            self._report(seconds_done=min(self._progress.seconds_done + seconds, until))
+class _Meter:
+    """Turns the steps of jobs into `Progress`."""
 
-        duration = self._extractor.stream(self._full(path), on_batch)
-        if self._stamp(path) != stamp:
-            raise BrokenVideo(f"{self._full(path)} changed while it was read. Search again once it is complete.")
-        return duration
+    def __init__(self, jobs: Sequence[Job], on_progress: Callable[[Progress], object], broken: dict[str, str]) -> None:
+        self._on_progress = on_progress
+        self._broken = broken
+        self._reached: dict[Job, float] = {}
+        self._finished: set[Job] = set()
+        self._paced_seconds = 0.0
+        self._began: float | None = None
+        self._progress = Progress(files_total=len(jobs), seconds_total=sum(job.seconds for job in jobs))
+        self.report()
 
-    def _report(self, **changes: object) -> None:
-        progress = dataclasses.replace(self._progress, **changes)  # type: ignore[arg-type]
-        if self._encoded_seconds:
-            left = max(progress.seconds_total - progress.seconds_done, 0) * self._encoding_time / self._encoded_seconds
-            progress = dataclasses.replace(progress, seconds_left=left)
-        self._progress = progress
-        self._on_progress(progress)
+    def has_finished(self, job: Job) -> bool:
+        return job in self._finished
+
+    def advance(self, job: Job, seconds: float, is_over: bool) -> None:
+        before = self._reached.get(job, 0.0)
+        self._reached[job] = job.seconds if is_over else min(max(seconds, before), job.seconds)
+        gained = self._reached[job] - before
+        if is_over:
+            self._finished.add(job)
+        # The pace leaves out loading, compiling, and all that was done before this update.
+        is_resumed = not before and seconds > _LONGEST_STEP
+        if seconds and self._began is not None and not is_resumed:
+            self._paced_seconds += gained
+        elif seconds and self._began is None:
+            self._began = time.monotonic()
+        done = self._progress.seconds_done + gained
+        left = None
+        if self._began is not None and self._paced_seconds:
+            left = max(self._progress.seconds_total - done, 0) * (time.monotonic() - self._began) / self._paced_seconds
+        self.report(files_done=len(self._finished), seconds_done=done, current=job.path, seconds_left=left)
+
+    def report(self, **changes: object) -> None:
+        broken = tuple(self._broken.values())
+        self._progress = dataclasses.replace(self._progress, broken=broken, **changes)  # type: ignore[arg-type]
+        self._on_progress(self._progress)

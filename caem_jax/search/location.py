@@ -4,20 +4,17 @@ import json
 import logging
 import math
 import os
-from collections.abc import Callable
 from typing import Any
 
 from caem_jax import files
-from caem_jax.encoders import pretrained
+from caem_jax.encoders import DEFAULT_ENCODER, pretrained
 from caem_jax.encoders.extractor import Extractor, same_rows
 from caem_jax.errors import CaemError
-from caem_jax.search import DEFAULT_ENCODER, DEFAULT_RATE, MAX_RATE
-from caem_jax.search.extraction import RowsAndDuration
-from caem_jax.search.store import CATALOGUE, DamagedIndex, Store
+from caem_jax.search import DEFAULT_RATE, MAX_RATE
+from caem_jax.search.store import CATALOGUE, FORMAT_VERSION, Store
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 DESCRIPTION = "caem-index.json"
 
 
@@ -40,10 +37,11 @@ def open_index(
     *,
     needed: dict[str, Any] | None = None,
     dtype: str | None = None,
+    batch_size: int | None = None,
 ) -> tuple[Store, Extractor]:
     """Opens or starts an index. What is not given comes from `needed`, else from the index, else from the defaults.
 
-    `needed` is the extractor on whose rows a model was trained.
+    `needed` is the extractor on whose rows a model was trained, or with which a feature file was begun.
     """
     if rate is not None and not (math.isfinite(rate) and 0 < rate <= MAX_RATE):
         raise CaemError(f"The rate must be above 0 and at most {MAX_RATE:g} rows a second, not {rate:g}.")
@@ -58,6 +56,7 @@ def open_index(
         encoder,
         float(rate or usual["rows_per_second"]),
         revision=_pinned_revision(encoder, [needed, recorded]),
+        batch_size=batch_size,
         dtype=dtype,
         skip_still=usual.get("skip_still", False) if skip_still is None else skip_still,
     )
@@ -71,27 +70,10 @@ def open_index(
         if recorded is None and (place / CATALOGUE).exists():
             logger.warning("The index in %s has lost its description, so it is built again.", place)
             store.empty()
-        if recorded != extractor.description:
-            files.write_json(
-                place / DESCRIPTION, {"format_version": FORMAT_VERSION, "extractor": extractor.description}
-            )
+        description = {"format_version": FORMAT_VERSION, "extractor": extractor.description}
+        if recorded is None or json.loads((place / DESCRIPTION).read_bytes()) != description:
+            files.write_json(place / DESCRIPTION, description)
     return store, extractor
-
-
-def indexed_rows(extractor: Extractor, place: files.Path | None = None) -> Callable[[str], RowsAndDuration | None]:
-    """Looks a video up by its checksum, in an index that this extractor could have made."""
-    place = place or default_place(extractor.description)
-    if not same_rows(_recorded(place), extractor.description):
-        return lambda _: None
-
-    def look_up(checksum: str) -> RowsAndDuration | None:
-        try:
-            content = Store(place, extractor.width, extractor.description["rows_per_second"]).contents([checksum])
-        except DamagedIndex:
-            return None
-        return (content[checksum].rows, content[checksum].duration) if content else None
-
-    return look_up
 
 
 def describe(extractor: dict[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """An index on disk: one file of rows for each video, and an SQLite catalogue of them.
 
 Rows are kept by the checksum of the video's content, so a file that is moved, renamed or copied finds them again.
-A rows file is whole before the catalogue names it, so a kill loses only the video in flight.
+A rows file is whole before the catalogue names it. Until then the video has a draft.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import sqlite3
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,12 +21,18 @@ from jaxtyping import Float
 
 from caem_jax import files
 from caem_jax.errors import CaemError, quoted
+from caem_jax.search.drafts import Draft
 from caem_jax.search.ranking import summarise
+from caem_jax.search.video_files import stamp_of
 
 logger = logging.getLogger(__name__)
 
 CATALOGUE = "caem-index.sqlite"
 KEEP_DAYS = 30  # for the rows of a video that has gone, since it may turn up in another folder
+PREVIEW_DAYS = 7  # since it was last played
+PREVIEW_BYTES = 5 * 10**9
+FORMAT_VERSION = 2
+_ROWS_AT_ONCE = 4096
 _ALL = "SELECT checksum FROM contents"
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS contents (
@@ -36,6 +42,14 @@ CREATE TABLE IF NOT EXISTS files (
     folder BLOB, path BLOB, stamp TEXT, checksum TEXT, problem TEXT, PRIMARY KEY (folder, path));
 CREATE TABLE IF NOT EXISTS unused (checksum TEXT PRIMARY KEY, since REAL);
 CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value);
+CREATE TABLE IF NOT EXISTS unchecked (checksum TEXT PRIMARY KEY);
+"""
+# Format 1 misread some videos and refused others, and its stamps went on after the size and the date.
+_FROM_FORMAT_1 = """
+INSERT OR IGNORE INTO unchecked SELECT checksum FROM contents;
+DELETE FROM files WHERE problem IS NOT NULL;
+UPDATE files SET stamp = size_and_date(stamp);
+UPDATE verified SET stamp = size_and_date(stamp);
 """
 
 
@@ -44,7 +58,7 @@ class DamagedIndex(CaemError):
 
 
 class Entry(NamedTuple):
-    """What is known of a file: the checksum of its indexed content, or else why it could not be read."""
+    """What is known of a file: the checksum of its content, or else why it is left out, which is "" for no video."""
 
     stamp: str
     checksum: str | None
@@ -56,17 +70,18 @@ class Content:
     duration: float
     summary: Float[np.ndarray, "chunks width"]
     file: str
+    draft: Draft | None = None  # while the rows are provisional
 
     @property
     def rows(self) -> Float[np.ndarray, "rows width"]:
-        """Memory-mapped, so only what is used is read."""
+        """Final rows are memory-mapped, so only what is used is read."""
+        if self.draft:
+            with contextlib.suppress(FileNotFoundError):  # It has just been finished.
+                return self.draft.rows()
         return np.asarray(np.memmap(self.file, "<f4", "r")).reshape(-1, self.summary.shape[1])
 
-
-def stamp_of(path: files.PathLike) -> str:
-    """Changes whenever the file does."""
-    status = os.stat(path)
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+    def exists(self) -> bool:
+        return bool(self.draft and os.path.exists(self.draft.file)) or os.path.exists(self.file)
 
 
 def _crc(path: str) -> int:
@@ -86,6 +101,7 @@ class Store:
         self._rate = rate
         self._rows_folder = os.fspath(place / "rows")
         self._loaded: dict[str, Content] = {}
+        self._sketches: dict[str, tuple[int, Content]] = {}  # with the size of the draft's file
 
     def entries(self, folder: str) -> dict[str, Entry]:
         """By their paths, in order."""
@@ -93,9 +109,10 @@ class Store:
             query = "SELECT path, stamp, checksum, problem FROM files WHERE folder = ? ORDER BY path"
             return {os.fsdecode(path): Entry(*rest) for path, *rest in db.execute(query, [os.fsencode(folder)])}
 
-    def record(self, folder: str, path: str, entry: Entry) -> None:
-        with self._catalogue(write=True) as db:
-            db.execute("REPLACE INTO files VALUES (?, ?, ?, ?, ?)", [os.fsencode(folder), os.fsencode(path), *entry])
+    def record(self, folder: str, entries: Mapping[str, Entry]) -> None:
+        if rows := [(os.fsencode(folder), os.fsencode(path), *entry) for path, entry in entries.items()]:
+            with self._catalogue(write=True) as db:
+                db.executemany("REPLACE INTO files VALUES (?, ?, ?, ?, ?)", rows)
 
     def forget(self, folder: str, paths: Iterable[str]) -> None:
         if keys := [(os.fsencode(folder), os.fsencode(path)) for path in paths]:
@@ -106,8 +123,8 @@ class Store:
         with self._catalogue() as db:
             return {stamp.split()[0] for (stamp,) in db.execute("SELECT stamp FROM files WHERE checksum IS NOT NULL")}
 
-    def contents(self, checksums: Iterable[str], check_again: bool = False) -> dict[str, Content]:
-        """Those that are held and whole. A summary is read once, and a damaged video is dropped with a note."""
+    def contents(self, checksums: Iterable[str], check_again: bool = False, drafts: bool = True) -> dict[str, Content]:
+        """Those that can be searched. A summary is read once, and a damaged video is dropped with a note."""
         checksums = list(checksums)
         damaged = []
         checked = []
@@ -120,7 +137,7 @@ class Store:
                 if not found:
                     self._loaded.pop(checksum, None)
                     continue
-                (duration, crc, stamp) = found
+                duration, crc, stamp = found
                 file = self._rows_file(checksum)
                 now = stamp_of(file) if os.path.exists(file) else None
                 content = self._loaded.get(checksum) or self._read(db, checksum, duration)
@@ -136,12 +153,56 @@ class Store:
         if damaged:
             logger.warning("The rows of %d videos in %s are damaged, and will be made again.", len(damaged), self.place)
             self._remove(damaged)
-        return {checksum: content for checksum in checksums if (content := self._loaded.get(checksum))}
+        found = {each: self._loaded.get(each) or (self._sketch(each) if drafts else None) for each in checksums}
+        return {checksum: content for checksum, content in found.items() if content}
+
+    def has_rows(self, checksum: str) -> bool:
+        """Without a look at the catalogue."""
+        return os.path.exists(self._rows_file(checksum))
+
+    def draft_file(self, checksum: str) -> str:
+        return os.path.join(self.place, "drafts", f"{checksum}.draft")
+
+    def draft(self, checksum: str) -> Draft | None:
+        try:
+            return Draft(self.draft_file(checksum), self._width, self._rate)
+        except FileNotFoundError:
+            return None
+
+    def adopt_draft(self, checksum: str) -> None:
+        """Turns a draft that is finished into final rows."""
+        draft = self.draft(checksum)
+        if draft is None or not draft.is_finished:
+            return
+
+        def produce(write: Callable[[np.ndarray], object]) -> float:
+            for first in range(0, draft.count, _ROWS_AT_ONCE):
+                write(draft.rows(first, first + _ROWS_AT_ONCE))
+            return draft.duration
+
+        self.add(checksum, produce)
+        self.drop_draft(checksum)
+
+    def drop_draft(self, checksum: str) -> None:
+        self._sketches.pop(checksum, None)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.draft_file(checksum))
+
+    def unchecked(self) -> dict[str, float]:
+        """The duration of each video whose rows date from format 1, and may be wrong."""
+        with self._catalogue() as db:
+            return dict(db.execute("SELECT checksum, duration FROM unchecked JOIN contents USING (checksum)"))
+
+    def checked(self, is_wrong: Mapping[str, bool]) -> None:
+        if is_wrong:
+            self._remove([checksum for checksum in is_wrong if is_wrong[checksum]])
+            with self._catalogue(write=True) as db:
+                db.executemany("DELETE FROM unchecked WHERE checksum = ?", zip(is_wrong))
 
     def add(self, checksum: str, produce: Callable[[Callable[[np.ndarray], object]], float]) -> None:
         """`produce` hands batches of rows to its argument, and returns the duration. They go straight to disk."""
         file = self._rows_file(checksum)
-        with files.atomic_file(file, private=True) as partial, open(partial, "wb") as output:
+        with files.atomic_file(file, private=True, tidy=False) as partial, open(partial, "wb") as output:
             duration = produce(lambda rows: output.write(rows.astype("<f4").tobytes()))
         summary = summarise(np.asarray(np.memmap(file, "<f4", "r")).reshape(-1, self._width), self._rate).tobytes()
         values = [checksum, duration, _crc(file), zlib.crc32(summary), summary]
@@ -163,6 +224,25 @@ class Store:
             with contextlib.suppress(FileNotFoundError):
                 if os.path.getmtime(partial) < now - 3_600:  # A younger one may belong to a living process.
                     partial.unlink()
+        with self._catalogue() as db:
+            wanted = {checksum for (checksum,) in db.execute(f"{in_use} EXCEPT {_ALL}")}
+        for draft in self.place.glob("drafts/*.draft"):
+            with contextlib.suppress(FileNotFoundError):
+                if draft.stem not in wanted and os.path.getmtime(draft) < now - KEEP_DAYS * 86_400:
+                    draft.unlink()
+        self.prune_previews()
+
+    def prune_previews(self) -> None:
+        """Keeps those played last, within `PREVIEW_DAYS` and `PREVIEW_BYTES`. The very last may be of any size."""
+        with contextlib.suppress(FileNotFoundError):  # Another process is pruning too.
+            previews = {path: os.stat(path) for path in self.place.glob("previews/[!.]*.mp4")}
+            kept = 0
+            for path, status in sorted(previews.items(), key=lambda item: -item[1].st_atime):
+                is_too_much = kept and kept + status.st_size > PREVIEW_BYTES
+                if is_too_much or status.st_atime < time.time() - PREVIEW_DAYS * 86_400:
+                    path.unlink()
+                else:
+                    kept += status.st_size
 
     def preview_file(self, checksum: str) -> files.Path:
         return self.place / "previews" / f"{checksum}.mp4"
@@ -182,7 +262,7 @@ class Store:
     def empty(self) -> None:
         for name in (CATALOGUE, f"{CATALOGUE}-journal"):
             (self.place / name).unlink(missing_ok=True)
-        for name in ("rows", "previews"):
+        for name in ("rows", "drafts", "previews"):
             shutil.rmtree(self.place / name, ignore_errors=True)
         self._loaded.clear()
 
@@ -196,9 +276,23 @@ class Store:
             return None
         return Content(duration, np.frombuffer(summary, "<f4").reshape(-1, self._width), self._rows_file(checksum))
 
+    def _sketch(self, checksum: str) -> Content | None:
+        """A draft can be searched once a pass over it has ended. It is read again when it has grown."""
+        try:
+            size = os.path.getsize(self.draft_file(checksum))
+            if self._sketches.get(checksum, [None])[0] != size:
+                draft = Draft(self.draft_file(checksum), self._width, self._rate)
+                if not draft.duration:
+                    return None
+                content = Content(draft.duration, summarise(draft.rows(), self._rate), self._rows_file(checksum), draft)
+                self._sketches[checksum] = (size, content)
+            return self._sketches[checksum][1]
+        except (FileNotFoundError, KeyError):  # Another thread has just finished it.
+            return None
+
     def _remove(self, checksums: list[str]) -> None:
         with self._catalogue(write=True) as db:
-            for table in ("contents", "verified", "unused"):
+            for table in ("contents", "verified", "unused", "unchecked"):
                 db.executemany(f"DELETE FROM {table} WHERE checksum = ?", zip(checksums))
         for checksum in checksums:
             self._loaded.pop(checksum, None)
@@ -210,7 +304,11 @@ class Store:
         """A connection of its own for each use, so that threads share none. A write is one transaction."""
         try:
             with contextlib.closing(sqlite3.connect(self.place / CATALOGUE, timeout=60)) as db, db:
-                db.executescript(_SCHEMA)
+                if db.execute("PRAGMA user_version").fetchone()[0] < FORMAT_VERSION:
+                    db.create_function("size_and_date", 1, lambda stamp: " ".join(stamp.split()[:2]))
+                    db.executescript(
+                        f"BEGIN IMMEDIATE; {_SCHEMA} {_FROM_FORMAT_1} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
+                    )
                 if write:
                     db.execute("REPLACE INTO notes VALUES ('version', random())")
                 yield db
@@ -254,8 +352,7 @@ class ReadyVideo(NamedTuple):
             now = stamp_of(self.file)
         except OSError:
             return False
-        # Size and date only: a new owner or a remounted drive changes the rest, and no content.
-        return now.split()[:2] == self.stamp.split()[:2] and os.path.exists(self.content.file)
+        return now == self.stamp and self.content.exists()
 
 
 class ReadyVideos:

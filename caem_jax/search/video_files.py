@@ -3,20 +3,39 @@
 import collections
 import hashlib
 import logging
+import mimetypes
 import os
 
 from caem_jax import files
 from caem_jax.errors import CaemError, some_of
 from caem_jax.readers.fields import VIDEO_SUFFIXES
+from caem_jax.video.source import BrokenVideo, UnreadableFile, has_moving_picture
 
 logger = logging.getLogger(__name__)
 
+# Where network drives and other systems keep previews, snapshots and deleted files.
+_SYSTEM_FOLDERS = {"@eadir", "@recycle", "@recently-snapshot", "@__thumb", "#recycle", "#snapshot", "$recycle.bin"}
+_SYSTEM_FOLDERS |= {"recycler", "system volume information", "network trash folder", "lost+found", "__macosx"}
+_NO_VIDEO = ("image/", "audio/", "text/", "font/")
+_MAY_MOVE = (".gif", ".ogg")
+_LARGE_FILE = 10**7  # bytes
 
-def videos_under(folder: files.PathLike, skip: files.PathLike | None = None) -> list[str]:
-    """Paths relative to the folder, in order. Hidden entries and the folder `skip` are left out.
+
+def is_video_name(name: str) -> bool:
+    return name.lower().endswith(VIDEO_SUFFIXES)
+
+
+def videos_under(folder: files.PathLike) -> list[str]:
+    return [name for name in names_under(folder) if is_video_name(name)]
+
+
+def names_under(folder: files.PathLike, skip: files.PathLike | None = None) -> list[str]:
+    """The paths of all files, relative to the folder and in order, but for hidden ones, a system's and those in `skip`.
 
     Links are followed, but no folder is read twice, so a loop ends.
     """
+    if files.is_remote(folder):
+        return _in_bucket(files.absolute(folder))
     found = []
     seen = {os.path.realpath(skip)} if skip else set()
     waiting = collections.deque([("", os.fspath(folder))])
@@ -33,14 +52,53 @@ def videos_under(folder: files.PathLike, skip: files.PathLike | None = None) -> 
                 raise
             logger.warning("%s is skipped: %s.", path, error.strerror)
             continue
-        for entry in (entry for entry in entries if not entry.name.startswith((".", "~$"))):
+        for entry in (entry for entry in entries if _is_the_users(entry.name)):
             if os.path.isdir(entry):
                 # Links wait, so that a folder is known by its own name where it has one.
                 add = waiting.append if entry.is_symlink() else waiting.appendleft
                 add((f"{prefix}{entry.name}/", entry.path))
-            elif entry.name.lower().endswith(VIDEO_SUFFIXES) and os.path.isfile(entry):
+            elif os.path.isfile(entry):
                 found.append(prefix + entry.name)
     return sorted(found)
+
+
+def _is_the_users(name: str) -> bool:
+    return not name.startswith((".", "~$")) and name.lower() not in _SYSTEM_FOLDERS
+
+
+def _in_bucket(folder: files.Path) -> list[str]:
+    names = []
+    for entry in (entry for entry in files.visible_files(folder) if _is_the_users(entry.name)):
+        is_folder = not is_video_name(entry.name) and entry.is_dir()
+        names += [f"{entry.name}/{name}" for name in _in_bucket(entry)] if is_folder else [entry.name]
+    return names
+
+
+def may_be_video(name: str) -> bool:
+    """Whether its ending leaves that open."""
+    return name.lower().endswith(_MAY_MOVE) or not (mimetypes.guess_type(name)[0] or "").startswith(_NO_VIDEO)
+
+
+def why_left_out(path: str) -> str:
+    """What to tell of a file without a video's ending, or "" if it is no video."""
+    try:
+        if not has_moving_picture(path):
+            return ""
+    except UnreadableFile:
+        raise
+    except BrokenVideo:
+        kind = mimetypes.guess_type(path)[0] or ""
+        is_suspect = kind.startswith("video/") or (not kind and files.size(files.absolute(path)) > _LARGE_FILE)
+        return f"{path} is of a kind that cannot be decoded. If it is a video, convert it to MP4." if is_suspect else ""
+    return f"{path} seems to be a video, but has no video's ending. To have it indexed, add .mp4 to its name."
+
+
+def stamp_of(path: files.PathLike) -> str:
+    """The size and the date. A new mode, a new owner or a remounted drive changes neither, and no content."""
+    if files.is_remote(path):
+        return "{} {}".format(*files.signature(files.absolute(path))[1:3])
+    status = os.stat(path)
+    return f"{status.st_size} {status.st_mtime_ns}"
 
 
 def no_videos(path: files.PathLike) -> CaemError:

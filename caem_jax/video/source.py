@@ -171,6 +171,7 @@ class Source:
                 if decoded:
                     due = (max(time, 0) // spacing + 1) * spacing
                     yield max(time, 0), decoded[0]
+            self._refuse_if_cut_short(self.end(0) or math.inf)
 
     def end(self, last_frame_end: float) -> float:
         """When the video ends, once it has been read through. Its last frame is held while the sound goes on."""

@@ -1,0 +1,105 @@
+"""The rows that a video has so far. They are only ever appended to a file, so a kill loses none that were written."""
+
+import enum
+import fcntl
+import math
+import os
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+
+class Kind(enum.IntEnum):
+    """What a record holds. Of two rows with one number, the later kind counts."""
+
+    SPARSE = 1  # a provisional row, of a frame near its time
+    AHEAD = 2  # a provisional row of the very frame, made out of turn
+    REPEAT = 3  # a final row that equals the one before
+    FINAL = 4
+    SKETCHED = 5  # the end of the first pass, with a duration that is close
+    FINISHED = 6  # the end of the full pass, with the duration
+
+
+class Mark(NamedTuple):
+    kind: Kind
+    number: int  # of the row, or at FINISHED how many rows there are
+    seconds: float = 0.0
+
+
+class Draft:
+    """A file of records as it was when this object was made. One that is damaged or half written is left out."""
+
+    def __init__(self, file: str, width: int, rate: float) -> None:
+        self.file = file
+        self._width = width
+        records = self._records()
+        whole = np.flatnonzero([zlib.crc32(record.tobytes()[4:]) == record["crc"] for record in records])
+        whole = whole[np.argsort(records["kind"][whole], kind="stable")]
+        kinds = records["kind"][whole]
+        rows = whole[kinds < Kind.SKETCHED]
+        numbers = records["number"][rows]
+        ends = records[whole[kinds >= Kind.SKETCHED]]
+        # Until a pass has ended, there is no duration, and the video cannot be searched.
+        self.duration = float(ends[-1]["seconds"]) if len(ends) and len(rows) else 0.0
+        has_finished = Kind.FINISHED in kinds
+        count = int(ends[-1]["number"]) if has_finished else max(math.ceil(self.duration * rate - 0.5), 1)
+        self.count = count
+        self._places = np.full(max(count, numbers.max(initial=0) + 1), -1)
+        self._kinds = np.zeros(len(self._places), int)
+        self._places[numbers] = rows
+        self._kinds[numbers] = records["kind"][rows]
+        self.final_rows = int(np.append(self._kinds >= Kind.REPEAT, False).argmin())
+        self.is_finished = has_finished and self.final_rows >= count
+
+    @property
+    def last_new_row(self) -> int:
+        """Among the final rows, the last that is no repeat."""
+        return int(np.flatnonzero(self._kinds[: self.final_rows] == Kind.FINAL).max(initial=0))
+
+    @property
+    def is_exact(self) -> Bool[np.ndarray, " rows"]:
+        """Which rows are of their own frame."""
+        return self._kinds[: self.count] >= Kind.AHEAD
+
+    @property
+    def encoded_share(self) -> float:
+        return float((self._kinds[: self.count] > 0).mean())
+
+    def known_rows(self) -> set[int]:
+        """The numbers of the rows that it holds, final or not."""
+        return set(np.flatnonzero(self._kinds).tolist())
+
+    def rows(self, first: int = 0, last: int | None = None) -> Float[np.ndarray, "rows width"]:
+        """The nearest row stands in for one that is missing."""
+        return np.asarray(self._records()["row"][self._nearest()[first:last]])
+
+    def _nearest(self) -> Int[np.ndarray, " rows"]:
+        known = np.flatnonzero(self._kinds)
+        halfway = (known[1:] + known[:-1]) / 2
+        return self._places[known[np.searchsorted(halfway, np.arange(self.count))]]
+
+    def _records(self) -> np.ndarray:
+        layout = _layout(self._width)
+        count = os.path.getsize(self.file) // layout.itemsize
+        return np.asarray(np.memmap(self.file, layout, "r", shape=count)) if count else np.zeros(0, layout)
+
+
+def _layout(width: int) -> np.dtype:
+    return np.dtype([("crc", "<u4"), ("kind", "<u4"), ("number", "<i8"), ("seconds", "<f8"), ("row", "<f4", width)])
+
+
+def append(file: str, marks: Sequence[Mark], rows: Float[np.ndarray, "marks width"]) -> None:
+    """Any number of threads and processes may append to one file."""
+    records = np.zeros(len(marks), _layout(rows.shape[1]))
+    records["kind"], records["number"], records["seconds"] = zip(*marks, strict=True)
+    records["row"] = rows
+    records["crc"] = [zlib.crc32(record.tobytes()[4:]) for record in records]
+    os.makedirs(os.path.dirname(file), exist_ok=True)
+    with open(file, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as output:
+        fcntl.flock(output, fcntl.LOCK_EX)
+        size = os.fstat(output.fileno()).st_size
+        output.truncate(size - size % records.itemsize)  # A kill may have left half a record.
+        output.write(records.tobytes())
