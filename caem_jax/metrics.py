@@ -12,6 +12,7 @@ from caem_jax.spans import span_iou
 RANKS = (1, 5)
 THRESHOLDS = (0.3, 0.5, 0.7)
 HEADLINE = "R@1,IoU=0.5"
+PRESENCE = "presence AUROC"
 TIE = 1e-9
 RESAMPLES = 1000
 AP_THRESHOLDS = tuple(round(0.5 + 0.05 * step, 2) for step in range(10))
@@ -103,6 +104,13 @@ def average_precision(
         monotone = np.maximum.accumulate(precision[..., ::-1], axis=-1)[..., ::-1]
         result[rows] = 100 * (monotone * hit).sum(axis=-1) / count
     return result
+
+
+def auroc(present: Float[np.ndarray, " queries"], absent: Float[np.ndarray, " others"]) -> float:
+    """In percent: how often a score of `present` lies above one of `absent`. A tie counts half."""
+    ordered = np.sort(absent)
+    below = np.searchsorted(ordered, present, "left") + np.searchsorted(ordered, present, "right")
+    return float(50 * below.mean() / len(absent))
 
 
 def summarise(scores: PerQuery) -> dict[str, float]:

@@ -17,6 +17,7 @@ from caem_jax.errors import CaemError
 from caem_jax.evaluation.examples import export_analysis
 from caem_jax.evaluation.reevaluation import Reevaluation
 from caem_jax.evaluation.results import chosen_splits, evaluate_zero_shot
+from caem_jax.evaluation.shifts import Shift
 from caem_jax.evaluation.summary import run_summary
 from caem_jax.inference.grounder import EncodedVideo, Grounder, Moment
 from caem_jax.inference.zero_shot import ZeroShot
@@ -77,6 +78,7 @@ def evaluate(
     *,
     overrides: Mapping[str, Any] | None = None,
     shift: float = 0.0,
+    among: int = 1,
     zero_shot: bool = False,
     config: ConfigDict | str | None = None,
     output: files.PathLike | None = None,
@@ -89,6 +91,7 @@ def evaluate(
         splits: The splits to score. The default is every test split.
         overrides: Config keys that need no retraining, such as `data.annotations`, and any class of your own.
         shift: For DCM's test, the seconds of noise to put in front of each video.
+        among: Hides each video among others of its split, so that there are this many in a row.
         zero_shot: Scores the rule that needs no labels, on the data of `config`, in place of a model.
         config: With `zero_shot`: what `load_config` returns, or a name that it takes.
         output: A folder for metrics.json and predictions/. By default nothing is written.
@@ -106,12 +109,13 @@ def evaluate(
     inputs = [model, *settings.input_paths()]
     if output:
         claim(output, outputs.evaluation([]), inputs, overwrite)  # The splits are not yet known.
-    job = Reevaluation.open(saved, overrides, shift) if saved else None
+    test = Shift(shift, among)
+    job = Reevaluation.open(saved, overrides, test) if saved else None
     corpus = job.corpus if job else load_corpus(settings.data, whole_file=True)
     with corpus.features:
-        chosen = chosen_splits(corpus, [splits] if isinstance(splits, str) else splits, shift)
+        chosen = chosen_splits(corpus, [splits] if isinstance(splits, str) else splits, test)
         target = claim(output, outputs.evaluation(chosen), inputs, overwrite) if output else None
-        results = job.evaluate(chosen) if job else evaluate_zero_shot(settings, corpus, chosen, shift)
+        results = job.evaluate(chosen) if job else evaluate_zero_shot(settings, corpus, chosen, test)
     if target and devices.is_first_process():
         results.write(target)
     predictions = {

@@ -29,6 +29,7 @@ from caem_jax.storage.outputs import EXPORTS
     text("split", "Splits joined by commas. The default is every test split.", ""),
     text("output", "A folder for metrics.json and predictions/. By default nothing is written."),
     positive("shift", "DCM's test: put this many seconds of noise in front of each test video."),
+    integer("among", "Hide each test video among others of its split, so that there are this many in a row.", 1),
     OVERWRITE,
     JSON,
     *CLUSTER,

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -23,6 +23,11 @@ from caem_jax.spans import in_seconds
 
 Ranked = Float[np.ndarray, "queries ranks 3"]
 Inputs = tuple[Int[np.ndarray, " batch"], tuple[AnyVideo, Text]]
+
+
+class Answers(NamedTuple):
+    ranked: Ranked
+    presence: Float[np.ndarray, " queries"] | None = None  # None from a method that cannot tell
 
 
 class Evaluator:
@@ -83,9 +88,9 @@ class Evaluator:
         """Each batch's query indices, and the results of a function that `compiled` gave."""
         return _results(functools.partial(function, {"params": params}), self.inputs(queries))
 
-    def rank(
+    def answer(
         self, params: Params, queries: Sequence[Query], weights: Sequence[float], inputs: Iterable[Inputs] | None = None
-    ) -> list[Ranked]:
+    ) -> list[Answers]:
         """The top moments in seconds, for each λ in `weights`, from one pass of the model.
 
         Only they leave the devices. `inputs` are those of `queries`, if the caller keeps them there.
@@ -101,7 +106,7 @@ class Evaluator:
         for rows, tops in _results(of_batch, self.inputs(queries) if inputs is None else inputs):
             for result, top in zip(ranked, tops, strict=True):
                 result[rows, : top.shape[1]] = in_seconds(top[: len(rows)], durations[rows])
-        return ranked
+        return [Answers(top) for top in ranked]
 
 
 def _results(function: Callable[..., Any], inputs: Iterable[Inputs]) -> Iterator[tuple[Int[np.ndarray, " batch"], Any]]:
@@ -114,9 +119,11 @@ def _results(function: Callable[..., Any], inputs: Iterable[Inputs]) -> Iterator
     yield from jax.device_get(queued)
 
 
-def score_ranked(ranked: Float[np.ndarray, "queries ranks _"], queries: Sequence[Query]) -> metrics.PerQuery:
+def score_ranked(ranked: Float[np.ndarray, "queries ranks 3"], queries: Sequence[Query]) -> metrics.PerQuery:
     durations = np.array([query.duration for query in queries])
-    return metrics.score_queries(ranked[..., :2], [query.windows for query in queries], durations)
+    truths = [query.windows for query in queries]
+    scores = metrics.score_queries(ranked[..., :2], truths, durations)
+    return scores | {"mAP": metrics.average_precision(ranked, truths).mean(axis=1)}
 
 
 def validation_scores(

@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 from jaxtyping import Float
 
-from caem_jax import files
+from caem_jax import files, metrics
 from caem_jax.data import positions
 from caem_jax.data.batches import TrainBatches
 from caem_jax.data.tca import LONG_EVENT
@@ -89,7 +89,7 @@ def export_analysis(job: Reevaluation, split: str, path: files.PathLike) -> None
     queries = job.corpus.splits[split]
     evaluator = job.evaluator
     caf = job.saved.settings.ranking
-    ranked = evaluator.rank(job.params, queries, [caf.weight])[0]
+    ranked = evaluator.answer(job.params, queries, [caf.weight])[0].ranked
     labelled = bool(queries[0].windows)
     analyse = evaluator.compiled(functools.partial(analyse_batch, evaluator.model, caf.weight, caf.offsets))
     with files.atomic_local_file(path) as partial, h5py.File(partial, "w") as file:
@@ -98,7 +98,7 @@ def export_analysis(job: Reevaluation, split: str, path: files.PathLike) -> None
             file.create_dataset(name, data=[str(getattr(query, field)) for query in queries], dtype=h5py.string_dtype())
         file["duration"] = [query.duration for query in queries]
         file["truth"] = [query.windows[0] if labelled else (np.nan, np.nan) for query in queries]
-        file["moments"] = ranked
+        file["moments"] = ranked[:, : max(metrics.RANKS)]
         file["iou"] = score_ranked(ranked, queries)["mIoU"] / 100 if labelled else np.full(len(queries), np.nan)
         for rows, arrays in evaluator.batches(analyse, job.params, queries):
             order = np.argsort(rows)  # h5py takes rising indices only.

@@ -18,8 +18,8 @@ from caem_jax.data.text import load_text, words_of
 from caem_jax.data.vocabulary import QueryVectors
 from caem_jax.errors import CaemError, some_of
 from caem_jax.evaluation.evaluator import Evaluator, score_ranked
-from caem_jax.evaluation.results import Results, chosen_splits, evaluate_splits, shift_notes
-from caem_jax.evaluation.shifts import shifted
+from caem_jax.evaluation.results import Results, chosen_splits, evaluate_splits
+from caem_jax.evaluation.shifts import NO_SHIFT, Shift
 from caem_jax.models.build import Params
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.fields import VideoIds
@@ -35,11 +35,10 @@ class Reevaluation:
     evaluator: Evaluator
     params: Params
     notes: Sequence[str] = ()
-    shift: float = 0.0
+    shift: Shift = NO_SHIFT
 
     @classmethod
-    def open(cls, saved: SavedModel, overrides: Mapping[str, Any], shift: float = 0.0) -> "Reevaluation":
-        """`shift` is the seconds of noise that go in front of each video."""
+    def open(cls, saved: SavedModel, overrides: Mapping[str, Any], shift: Shift = NO_SHIFT) -> "Reevaluation":
         trained_on = saved.settings.data
         saved = saved.changed(overrides)
         if saved.settings.data.annotations != trained_on.annotations:
@@ -47,9 +46,8 @@ class Reevaluation:
             saved = saved.changed({"data.split_names": "open", "data.text_features": ""} | dict(overrides))
         settings = saved.settings
         corpus = corpus_for(saved, trained_on)
-        notes = notes_on_data(saved, corpus) + shift_notes(shift)
-        if shift:
-            corpus = shifted(corpus, shift)
+        notes = notes_on_data(saved, corpus)
+        corpus = shift.applied(corpus)
         saved.require_width(corpus.scan.width, corpus.features.location)
         text = _query_vectors(saved, corpus, reread="data.word_vectors" in overrides)
         model, params = restore_model(saved)
@@ -70,9 +68,9 @@ class Reevaluation:
         return chosen_splits(self.corpus, asked, self.shift)
 
     def evaluate(self, asked: Sequence[str] = ()) -> Results:
-        results = evaluate_splits(self.evaluator, self.params, self.corpus, self.splits(asked))
+        results = evaluate_splits(self.evaluator, self.params, self.corpus, self.splits(asked), shift=self.shift)
         results.metrics["notes"] += self.notes
-        results.metrics.update(seen_in_training(self.saved, self.corpus, results), shift=self.shift)
+        results.metrics.update(seen_in_training(self.saved, self.corpus, results), **self.shift.record())
         if selection := self.saved.origin.get("selection"):
             results.metrics["selection"] = selection
         return results

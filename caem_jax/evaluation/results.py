@@ -1,7 +1,8 @@
 """Scores the chosen weights on every split, and writes what a finished run holds."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from caem_jax import files, metrics
@@ -12,8 +13,8 @@ from caem_jax.devices import describe_precision
 from caem_jax.errors import CaemError
 from caem_jax.evaluation import zero_shot
 from caem_jax.evaluation.audit import blind_windows, score_window
-from caem_jax.evaluation.evaluator import Evaluator, Ranked, score_ranked
-from caem_jax.evaluation.shifts import shifted
+from caem_jax.evaluation.evaluator import Answers, Evaluator, Ranked, score_ranked
+from caem_jax.evaluation.shifts import NO_SHIFT, Shift, elsewhere
 from caem_jax.models.build import Params
 from caem_jax.readers import predictions
 from caem_jax.readers.annotations import Query
@@ -25,12 +26,16 @@ LAMBDA_GRID = tuple(round(0.2 * step, 1) for step in range(11))
 @dataclasses.dataclass(frozen=True)
 class Results:
     metrics: dict[str, Any]
-    ranked: dict[str, Ranked]
+    answers: dict[str, Answers]
     corpus: Corpus
+
+    @property
+    def ranked(self) -> dict[str, Ranked]:
+        return {split: answers.ranked for split, answers in self.answers.items()}
 
     def prediction_lines(self) -> dict[str, list[dict[str, Any]]]:
         return {
-            split: predictions.prediction_lines(self.corpus.splits[split], top) for split, top in self.ranked.items()
+            split: predictions.prediction_lines(self.corpus.splits[split], *own) for split, own in self.answers.items()
         }
 
     def write_predictions(self, folder: run_folder.RunFolder) -> None:
@@ -49,52 +54,47 @@ class Results:
 
 
 def evaluate_splits(
-    evaluator: Evaluator, params: Params, corpus: Corpus, splits: list[str], lambdas: bool = False
+    evaluator: Evaluator,
+    params: Params,
+    corpus: Corpus,
+    splits: list[str],
+    lambdas: bool = False,
+    shift: Shift = NO_SHIFT,
 ) -> Results:
     """Scores for labelled splits and moments for all. With `lambdas`, scores over the grid of λ too."""
     settings = evaluator.settings
     weight = settings.ranking.weight
     has_two_branches = settings.model.has_two_branches
     grid = LAMBDA_GRID if lambdas and has_two_branches else ()
-    ranked = {}
+    answers = {}
     curves = {}
     for split in splits:
         queries = corpus.splits[split]
-        ranked[split], *others = evaluator.rank(params, queries, [weight, *grid])
+        answers[split], *others = evaluator.answer(params, queries, [weight, *grid])
         if queries[0].windows:
-            curve = (metrics.summarise(score_ranked(top, queries)) for top in others)
+            curve = (metrics.summarise(score_ranked(other.ranked, queries)) for other in others)
             curves[split] = dict(zip(map(str, grid), curve, strict=True))
-    summary = _summary(settings, corpus, ranked)
+    summary = _summary(settings, corpus, answers, lambda queries: evaluator.answer(params, queries, [weight])[0], shift)
     summary |= {
         "lambda": weight if has_two_branches else None,
         "precision": describe_precision(evaluator.model.dtype, evaluator.model.backbone.precision),
     }
     if baseline := zero_shot.zero_shot_baseline(settings, corpus, evaluator.text, list(summary["splits"])):
         summary["zero_shot"] = baseline
-    return Results(summary | ({"by_lambda": curves} if grid else {}), ranked, corpus)
+    return Results(summary | ({"by_lambda": curves} if grid else {}), answers, corpus)
 
 
-def evaluate_zero_shot(settings: Settings, corpus: Corpus, splits: list[str], shift: float = 0.0) -> Results:
-    """With `shift` seconds of noise in front of each video."""
+def evaluate_zero_shot(settings: Settings, corpus: Corpus, splits: list[str], shift: Shift = NO_SHIFT) -> Results:
     directions = zero_shot.directions_of(settings, corpus)
     zero_shot.warn_of_different_spaces(settings, corpus, directions)
-    corpus = shifted(corpus, shift) if shift else corpus
-    ranked = {split: zero_shot.rank_zero_shot(settings, corpus, directions, corpus.splits[split]) for split in splits}
-    summary = _summary(settings, corpus, ranked)
-    summary |= {"name": "zero-shot", "lambda": None, "shift": shift}
-    seconds = settings.length_prior.moment_seconds
-    summary["notes"] += [
-        f"Zero-shot assumes moments of about {seconds:g} s (model.moment_seconds).",
-        *shift_notes(shift),
-    ]
-    return Results(summary, ranked, corpus)
+    corpus = shift.applied(corpus)
+    answer = functools.partial(zero_shot.answer_zero_shot, settings, corpus, directions)
+    answers = {split: answer(corpus.splits[split]) for split in splits}
+    summary = _summary(settings, corpus, answers, answer, shift)
+    return Results(summary | {"name": "zero-shot", "lambda": None} | shift.record(), answers, corpus)
 
 
-def shift_notes(shift: float) -> list[str]:
-    return [f"Each video has {shift:g} s of noise in front, as in DCM's test."] if shift else []
-
-
-def chosen_splits(corpus: Corpus, asked: Sequence[str], shift: float = 0.0) -> list[str]:
+def chosen_splits(corpus: Corpus, asked: Sequence[str], shift: Shift = NO_SHIFT) -> list[str]:
     """The asked splits, or else every test split."""
     known = corpus.splits
     tests = corpus.tests
@@ -103,18 +103,34 @@ def chosen_splits(corpus: Corpus, asked: Sequence[str], shift: float = 0.0) -> l
     for split in asked:
         if split not in known:
             raise CaemError(f"This data has no split {split!r}. Choose among {', '.join(known)}.")
-        if shift and split == "train":
-            raise CaemError("--shift leaves train as it is, for the blind baselines. Choose another split.")
+        if shift.changes_videos and split == "train":
+            raise CaemError("--shift and --among leave train as it is, for the blind baselines. Choose another split.")
     return list(asked) or tests or [list(known)[-1]]
 
 
-def _summary(settings: Settings, corpus: Corpus, ranked: dict[str, Ranked]) -> dict[str, Any]:
+Answer = Callable[[Sequence[Query]], Answers]
+
+
+def _presence_score(own: Answers, queries: Sequence[Query], answer: Answer) -> dict[str, float]:
+    """How well `presence` tells a query's own video from another of the split."""
+    if own.presence is None or not (moved := elsewhere(queries)) or (absent := answer(moved).presence) is None:
+        return {}
+    return {metrics.PRESENCE: metrics.auroc(own.presence, absent)}
+
+
+def _summary(
+    settings: Settings, corpus: Corpus, answers: dict[str, Answers], answer: Answer, shift: Shift
+) -> dict[str, Any]:
+    ranked = {split: own.ranked for split, own in answers.items()}
     benchmark = settings.data.benchmark
     train = corpus.splits.get("train")
     labelled = {split: corpus.splits[split] for split in ranked if corpus.splits[split][0].windows}
+    shown = max(metrics.RANKS)
     scores = {
         split: metrics.summarise(score_ranked(ranked[split], queries))
-        | {name: float(value) for name, value in benchmark.metrics(ranked[split], queries).items()}
+        | {name: float(value) for name, value in benchmark.metrics(ranked[split][:, :shown], queries).items()}
+        # Another video's reel may hold the query's own video.
+        | (_presence_score(answers[split], queries, answer) if shift.among == 1 else {})
         for split, queries in labelled.items()
     }
     return {
@@ -128,6 +144,7 @@ def _summary(settings: Settings, corpus: Corpus, ranked: dict[str, Ranked]) -> d
         "features": corpus.describe_features(),
         "conventions": metrics.conventions(),
         "notes": corpus.caveats()
+        + shift.notes()
         + [f"{split} has no labels, so it has no scores." for split in ranked if split not in scores],
     }
 

@@ -1,9 +1,10 @@
-"""DCM's out-of-distribution test (Yang et al., SIGIR 2021): noise goes in front of each video, and the labels move."""
+"""Tests with other footage: DCM's noise in front (Yang et al., SIGIR 2021), other videos around, or another video."""
 
 import copy
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -13,6 +14,40 @@ from caem_jax.errors import CaemError
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.features import unit_rows
 from caem_jax.readers.stores import MAX_VALUES
+
+Rows = Float[np.ndarray, "rows width"]
+
+
+class Shift(NamedTuple):
+    """What is done to each test video. Train stays as it is, for the blind baselines."""
+
+    seconds: float = 0.0  # of noise in front
+    among: int = 1  # videos, of which it is one
+
+    @property
+    def changes_videos(self) -> bool:
+        return bool(self.seconds) or self.among > 1
+
+    def applied(self, corpus: Corpus) -> Corpus:
+        if self.among < 1:
+            raise CaemError(f"--among counts the test video too, so give 1 or more, not {self.among}.")
+        corpus = shifted(corpus, self.seconds) if self.seconds else corpus
+        return hidden(corpus, self.among) if self.among > 1 else corpus
+
+    def notes(self) -> list[str]:
+        noise = f"Each video has {self.seconds:g} s of noise in front, as in DCM's test."
+        others = f"Each video is hidden among {self.among - 1} others of its split, as far as the split has them."
+        return [noise] * bool(self.seconds) + [others] * (self.among > 1)
+
+    def record(self) -> dict[str, float]:
+        return {"shift": self.seconds, "among": self.among}
+
+
+NO_SHIFT = Shift()
+
+
+def _random(name: str) -> np.random.Generator:
+    return np.random.default_rng(list(hashlib.sha256(name.encode(errors="replace")).digest()))
 
 
 def shift_rows(
@@ -28,7 +63,7 @@ def shift_rows(
     width = rows.shape[1]
     if seconds < 0 or (count + len(rows)) * width > MAX_VALUES:
         raise CaemError(f"{video} cannot be shifted by {seconds:g} s. Give a shift from 0 to about a video's length.")
-    random = np.random.default_rng(list(hashlib.sha256(video.encode()).digest()))
+    random = _random(video)
     noise = unit_rows(random.standard_normal((count, width), np.float32)) * np.linalg.norm(rows, axis=1).mean()
     return np.concatenate([noise.astype(rows.dtype), rows])
 
@@ -54,9 +89,68 @@ def shifted(corpus: Corpus, seconds: float) -> Corpus:
     }
     durations = {query.video: query.duration for query in corpus.queries()}
 
-    def read(video: str) -> Float[np.ndarray, "rows width"]:
+    def read(video: str) -> Rows:
         return shift_rows(corpus.features.read(video), video, durations[video], seconds=seconds)
 
+    rows = {
+        video: count + round(seconds * count / durations.get(video, np.inf))
+        for video, count in corpus.scan.rows.items()
+    }
+    return _with_videos(corpus, {split: own for split, own in moved.items() if own}, read, rows)
+
+
+def hidden(corpus: Corpus, among: int) -> Corpus:
+    """Each video becomes a reel of `among` videos of its split, which follow from its id, as their order does.
+
+    The reel plays at the video's own rate of rows, so a label moves by exactly what its rows moved.
+    """
+    rows = corpus.scan.rows
+    reels: dict[str, list[str]] = {}
+
+    def moved(query: Query) -> Query:
+        reel = reels[query.video]
+        row_seconds = query.duration / rows[query.video]
+        offset = row_seconds * sum(rows[video] for video in reel[: reel.index(query.video)])
+        windows = tuple((start + offset, end + offset) for start, end in query.windows)
+        return query._replace(duration=row_seconds * sum(rows[video] for video in reel), windows=windows)
+
+    splits = dict(corpus.splits)
+    for split in (split for split in splits if split != "train"):
+        videos = sorted({query.video for query in splits[split]})
+        for number, video in enumerate(videos):
+            random = _random(video)
+            others = random.choice(len(videos) - 1, min(among, len(videos)) - 1, replace=False)
+            order = random.permutation([number, *(others + (others >= number))])
+            reels.setdefault(video, [videos[place] for place in order])
+        splits[split] = [moved(query) for query in splits[split]]
+
+    def read(video: str) -> Rows:
+        return np.concatenate([corpus.features.read(part) for part in reels[video]])
+
+    joined = {video: sum(rows[part] for part in reel) for video, reel in reels.items()}
+    return _with_videos(corpus, splits, read, rows | joined)
+
+
+def _with_videos(
+    corpus: Corpus, splits: dict[str, list[Query]], read: Callable[[str], Rows], rows: dict[str, int]
+) -> Corpus:
     features = copy.copy(corpus.features)
-    features.read = read  # type: ignore[method-assign]
-    return dataclasses.replace(corpus, splits={split: own for split, own in moved.items() if own}, features=features)
+    features.read = read  # type: ignore[method-assign,assignment]
+    return dataclasses.replace(
+        corpus, splits=splits, features=features, scan=dataclasses.replace(corpus.scan, rows=rows)
+    )
+
+
+def elsewhere(queries: Sequence[Query]) -> list[Query]:
+    """Each query, put to another of these videos, which follows from its own video and its sentence."""
+    durations = {query.video: query.duration for query in queries}
+    videos = sorted(durations)
+    if len(videos) < 2:
+        return []
+    numbers = {video: number for number, video in enumerate(videos)}
+    moved = []
+    for query in queries:
+        step = _random(query.video + query.sentence).integers(1, len(videos))
+        other = videos[(numbers[query.video] + step) % len(videos)]
+        moved.append(query._replace(video=other, duration=durations[other], windows=()))
+    return moved

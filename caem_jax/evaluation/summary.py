@@ -15,6 +15,7 @@ _COLUMNS = (
     "dR@1,IoU=0.7",
     "R@5,IoU=0.5",
     "mIoU",
+    "mAP",
 )
 _HEADER = ["split", "method", "n", *(name.replace(",IoU=", " ") for name in _COLUMNS)]
 
@@ -26,7 +27,18 @@ def _shown_splits(summary: dict[str, Any]) -> list[str]:
 
 
 def _row(split: str, method: str, scores: dict[str, float]) -> list[str]:
-    return [split, method, f"{scores['n']:,}", *(f"{scores[column]:.2f}" for column in _COLUMNS)]
+    """Blind baselines and runs of earlier releases have no mAP."""
+    return [split, method, f"{scores['n']:,}", *(f"{scores[name]:.2f}" if name in scores else "" for name in _COLUMNS)]
+
+
+def _presence_lines(summaries: Sequence[dict[str, Any]]) -> list[str]:
+    lines = []
+    for split in _shown_splits(summaries[0]):
+        scores = [summary["splits"][split].get(metrics.PRESENCE) for summary in summaries]
+        if None not in scores:
+            mean = statistics.fmean(scores)
+            lines.append(f"Presence AUROC on {split}, for a query's own video against another: {mean:.1f}")
+    return lines
 
 
 def _baseline_rows(summary: dict[str, Any], split: str) -> list[list[str]]:
@@ -47,7 +59,7 @@ def run_summary(summary: dict[str, Any]) -> str:
     rows = [_HEADER]
     for split in _shown_splits(summary):
         rows += [_row(split, summary["name"], summary["splits"][split]), *_baseline_rows(summary, split)]
-    lines = [aligned(rows, left=2), ""]
+    lines = [aligned(rows, left=2), "", *_presence_lines([summary])]
     for split, ratios in summary["discount_ratio"].items():
         if ratios[metrics.HEADLINE] is not None:
             lines.append(f"Discount ratio of {metrics.HEADLINE} on {split}: {ratios[metrics.HEADLINE]:.3f}")
@@ -69,12 +81,16 @@ def seeds_summary(summaries: Sequence[dict[str, Any]]) -> str:
                 (f"mean of {len(scores)} seeds", statistics.fmean),
                 ("standard deviation", statistics.stdev),
             ):
-                rows.append(_row(split, name, scores[0] | {key: of([s[key] for s in scores]) for key in _COLUMNS}))
+                shared = (key for key in _COLUMNS if all(key in own for own in scores))
+                rows.append(
+                    _row(split, name, {"n": scores[0]["n"]} | {key: of([s[key] for s in scores]) for key in shared})
+                )
         rows += _baseline_rows(first, split)
     epochs = ", ".join(f"epoch {summary['selection']['epoch']} for seed {summary['seed']}" for summary in summaries)
     lines = [
         aligned(rows, left=2),
         "",
+        *_presence_lines(summaries),
         "Features: {name}, {width} wide.".format(**first["features"]),
         f"Chosen on val by {first['selection']['metric']}: {epochs}.",
     ]

@@ -16,7 +16,7 @@ from caem_jax.data.vocabulary import QueryVectors, WholeSentences
 from caem_jax.encoders.loading import text_tower
 from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.errors import CaemError
-from caem_jax.evaluation.evaluator import Ranked, score_ranked
+from caem_jax.evaluation.evaluator import Answers, score_ranked
 from caem_jax.inference.ranking import TOP_K
 from caem_jax.inference.zero_shot import pooled_steps, ranked_spans
 from caem_jax.models import evidence
@@ -34,7 +34,9 @@ def directions_of(settings: Settings, corpus: Corpus) -> WholeSentences:
     return load_sentences(text, corpus.usable_queries(), (corpus.features, corpus.scan.width))[0]
 
 
-def rank_zero_shot(settings: Settings, corpus: Corpus, directions: WholeSentences, queries: Sequence[Query]) -> Ranked:
+def answer_zero_shot(
+    settings: Settings, corpus: Corpus, directions: WholeSentences, queries: Sequence[Query]
+) -> Answers:
     prior = settings.length_prior
     vectors = directions.sentence_vectors([query.sentence for query in queries])
     ranked = np.empty((len(queries), TOP_K, 3))
@@ -45,7 +47,7 @@ def rank_zero_shot(settings: Settings, corpus: Corpus, directions: WholeSentence
         tokens = pooled_steps(corpus.features.read(video), duration, prior)
         for row in rows:
             ranked[row] = ranked_spans(tokens, vectors[row], duration, prior, TOP_K, settings.ranking.nms)
-    return ranked
+    return Answers(ranked)
 
 
 def zero_shot_baseline(settings: Settings, corpus: Corpus, text: QueryVectors, splits: Sequence[str]) -> dict[str, Any]:
@@ -58,7 +60,7 @@ def zero_shot_baseline(settings: Settings, corpus: Corpus, text: QueryVectors, s
         return {}
     chosen = {split: corpus.splits[split] for split in splits}
     return {
-        split: metrics.summarise(score_ranked(rank_zero_shot(settings, corpus, directions, queries), queries))
+        split: metrics.summarise(score_ranked(answer_zero_shot(settings, corpus, directions, queries).ranked, queries))
         for split, queries in chosen.items()
     }
 

@@ -10,12 +10,12 @@ from jaxtyping import Float, Real
 
 from caem_jax.config.settings import RankingSettings
 from caem_jax.errors import CaemError, quoted
-from caem_jax.metrics import RANKS
+from caem_jax.metrics import AP_DEPTH
 from caem_jax.models.backbone import Proposals
 from caem_jax.models.counterfactual import fuse
 from caem_jax.spans import rank_moments, suppress
 
-TOP_K = max(RANKS)
+TOP_K = AP_DEPTH
 
 
 def top_moments(settings: RankingSettings, branches: Any, weight: Any) -> Float[jax.Array, "batch ranks 3"]:

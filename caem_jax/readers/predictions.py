@@ -40,7 +40,11 @@ class Prediction(NamedTuple):
     spans: list[tuple[float, float, float]]  # start, end and score (NaN if none), in the file's order
 
 
-def prediction_lines(queries: Sequence[Query], ranked: Float[np.ndarray, "queries ranks 3"]) -> list[dict[str, Any]]:
+def prediction_lines(
+    queries: Sequence[Query],
+    ranked: Float[np.ndarray, "queries ranks 3"],
+    presence: Float[np.ndarray, " queries"] | None = None,
+) -> list[dict[str, Any]]:
     return [
         {
             "qid": q.qid,
@@ -48,7 +52,8 @@ def prediction_lines(queries: Sequence[Query], ranked: Float[np.ndarray, "querie
             "query": q.sentence,
             "pred_relevant_windows": top[~np.isnan(top[:, 0])].tolist(),
         }
-        for q, top in zip(queries, ranked, strict=True)
+        | ({} if presence is None else {"presence": float(presence[row])})
+        for row, (q, top) in enumerate(zip(queries, ranked, strict=True))
     ]
 
 

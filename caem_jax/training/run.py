@@ -108,8 +108,8 @@ def _train(
     val_inputs = list(evaluator.inputs(val)) if feed.name == "device" else None
 
     def validate(weights: Params) -> dict[str, float]:
-        (ranked,) = evaluator.rank(trainer.gather(weights), val, [settings.ranking.weight], val_inputs)
-        return validation_scores(ranked, val, density)
+        (answers,) = evaluator.answer(trainer.gather(weights), val, [settings.ranking.weight], val_inputs)
+        return validation_scores(answers.ranked, val, density)
 
     seeds = []
     for run in runs:

@@ -49,7 +49,8 @@ def test_a_format_1_run_exports_reports_and_resumes(caem, run, tmp_path):
     train(ConfigDict(moved.to_json()), run)
     assert read_lines(run / "log.jsonl")[:3] == read_lines(FORMAT_1 / "run" / "log.jsonl")[:3]
     assert logged_losses(run) == pytest.approx(logged_losses(FORMAT_1 / "run"), abs=1e-4)
-    assert read_json(run / "metrics.json")["splits"]["test"] == pytest.approx(stored["splits"]["test"], abs=0.01)
+    scores, before = read_json(run / "metrics.json")["splits"]["test"], stored["splits"]["test"]
+    assert {name: scores[name] for name in before} == pytest.approx(before, abs=0.01)
 
 
 def test_an_export_brings_format_1_to_format_2(caem, run, tmp_path):
