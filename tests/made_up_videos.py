@@ -8,8 +8,9 @@ from safetensors.numpy import load_file, save_file
 from tiny_encoders import write_encoder
 
 from caem_jax.encoders.loading import load_frame_encoder, load_text_encoder
+from caem_jax.encoders.protocols import Directions
+from caem_jax.encoders.towers import MATCH_LEVELS
 from caem_jax.profiling.recorded import WIDTH
-from caem_jax.search.ranking import directions, generic_vector
 from caem_jax.video.decode import FrameReader
 
 RATE, SAMPLE_RATE = 10, 48_000
@@ -55,14 +56,18 @@ def colour_of(pixels):
     return min(COLOURS | {"black": (0, 0, 0)}, key=lambda name: np.abs(found - COLOURS.get(name, 0)).sum())
 
 
-def write_colour_encoder(folder):
+def write_colour_encoder(folder, has_level=True):
     """A tiny CLIP folder for which the queries "red", "green" and "blue" match those scenes of `write_scenes`.
 
-    Its weights are random, but for the last projection of frames, which is solved for that.
+    Its weights are random, but for the last projection of frames, which is solved for that. With `has_level`, it bears
+    the marks by which the default encoder is known.
     """
     weights = load_file(write_encoder(folder, "clip") / "model.safetensors")
+    if has_level:
+        scale, bias = np.array(next(iter(MATCH_LEVELS)), np.float32)[:, None]
+        weights |= {"logit_scale": scale, "logit_bias": bias}
     text, names = load_text_encoder(str(folder)), ["red", "green", "blue", "grey"]
-    queries = directions(text, names[:3], generic_vector(text))
+    queries = Directions(text).encode(names[:3]).sentence
     answers = np.linalg.pinv(queries).T * 0.1  # Each has a product with its own query only.
     rows = np.vstack([answers, 0 * answers[0]]) + np.linalg.svd(queries)[2][-1]
     save_file(weights | {"visual_projection.weight": np.eye(WIDTH, dtype=np.float32)}, folder / "model.safetensors")

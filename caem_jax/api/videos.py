@@ -11,12 +11,12 @@ from caem_jax.encoders import DEFAULT_MODEL
 from caem_jax.encoders.extractor import Extractor
 from caem_jax.encoders.pretrained import WEIGHT_FILES
 from caem_jax.errors import CaemError
-from caem_jax.search import ranking, results
+from caem_jax.inference.ranking import require_sentences
+from caem_jax.search import results
 from caem_jax.search.extraction import Extraction, extract_videos, find_videos
 from caem_jax.search.indexing import Progress
 from caem_jax.search.library import Match, VideoLibrary
 from caem_jax.search.location import indexed_rows
-from caem_jax.search.ranking import check_queries
 from caem_jax.search.video_files import no_videos, refuse_inside, videos_folder, videos_under
 from caem_jax.storage.outputs import FEATURES, claim
 
@@ -29,7 +29,8 @@ def search_videos(
     *,
     top_k: int = 10,
     per_video: int | None = None,
-    length: float = ranking.TYPICAL_SECONDS,
+    length: float | None = None,
+    all: bool = False,
     clips: files.PathLike | None = None,
     output: files.PathLike | None = None,
     overwrite: bool = False,
@@ -43,6 +44,7 @@ def search_videos(
         top_k: As for `VideoLibrary.search`.
         per_video: Likewise.
         length: Likewise.
+        all: Likewise.
         clips: A folder in which each moment becomes an MP4 file.
         output: A CSV or WebVTT (.vtt) file for the moments.
         overwrite: Whether outputs that caem-jax did not write may be replaced.
@@ -53,11 +55,14 @@ def search_videos(
         print(found["a car turns left"][0])
     """
     queries = [queries] if isinstance(queries, str) else queries
-    check_queries(queries)  # Mistakes are refused before the encoder is downloaded.
+    require_sentences(queries)  # Mistakes are refused before the encoder is downloaded.
     _claim_outputs(queries, videos_folder(videos), output, clips, overwrite)
     opened = VideoLibrary(videos, **library)
+    if all:
+        opened.require_level()  # before hours of indexing
     _update(opened)
-    answers = dict(zip(queries, opened.search_many(queries, top_k, per_video=per_video, length=length), strict=True))
+    found = opened.search_many(queries, top_k, per_video=per_video, length=length, all=all)
+    answers = dict(zip(queries, found, strict=True))
     if output:
         results.write_results(output, answers)
     if clips:

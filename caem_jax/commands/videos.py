@@ -20,7 +20,7 @@ from caem_jax.commands.process import start_jax
 from caem_jax.encoders import DEFAULT_MODEL
 from caem_jax.errors import CaemError, Terminated, aligned, some_of
 from caem_jax.readers.annotations import read_queries
-from caem_jax.search import CAUTION, DEFAULT_ENCODER
+from caem_jax.search import CAUTION, DEFAULT_ENCODER, NO_LEVEL
 from caem_jax.storage.outputs import refuse_inputs
 from caem_jax.web import DEFAULT_LABELS, TOKEN_VARIABLE
 
@@ -48,8 +48,9 @@ def _with_library(args: Arguments, *but: str) -> dict[str, Any]:
     *_LIBRARY,
     text("queries", "A file of sentences, in place of the one."),
     integer("top_k", "How many moments to give.", 10),
-    integer("per_video", "How many of them one video may have. By default up to 3, or more among few videos."),
-    positive("length", "The seconds that a moment typically lasts.", 8.0),
+    integer("per_video", "How many of them one video may have. By default up to 3, unless others have no match."),
+    switch("all", "Give every confident moment and no other, with no cap for the list or for a video."),
+    positive("length", "A hint: the seconds that such a moment typically lasts."),
     text("clips", "Write each moment as an MP4 file into this folder."),
     text("output", "Write the moments into this CSV or WebVTT (.vtt) file."),
     ENCODING,
@@ -72,20 +73,30 @@ def search(args: Arguments) -> None:
 
 
 def _as_json(match: Any) -> dict[str, Any]:
-    return {"video": match.video, "start": match.start, "end": match.end, "score": match.score}
+    return {name: getattr(match, name) for name in ("video", "start", "end", "score", "confident")}
 
 
 def _describe(answers: dict[str, list[Any]]) -> str:
-    from caem_jax.search.results import clock
-
     blocks = []
     for query, matches in answers.items():
-        rows = [["video", "start", "end", "score"]]
-        for match in matches:
-            name = match.video if match.video.isprintable() else ascii(match.video)  # It must not steer the terminal.
-            rows.append([name, clock(match.start), clock(match.end), f"{match.score:.3f}"])
-        blocks.append(f"{query}\n{aligned(rows)}")
-    return "\n\n".join([*blocks, CAUTION])
+        leading = [match for match in matches if match.confident is not False]
+        closest = [match for match in matches if match.confident is False]
+        lines = [query, _table(leading) if leading else "Nothing matches well."]
+        if closest:
+            lines += ["", "These are only the closest:", _table(closest)]
+        blocks.append("\n".join(lines))
+    cannot_tell = any(match.confident is None for matches in answers.values() for match in matches)
+    return "\n\n".join([*blocks, f"{NO_LEVEL}\n{CAUTION}" if cannot_tell else CAUTION])
+
+
+def _table(matches: list[Any]) -> str:
+    from caem_jax.search.results import clock
+
+    rows = [["video", "start", "end", "score"]]
+    for match in matches:
+        name = match.video if match.video.isprintable() else ascii(match.video)  # It must not steer the terminal.
+        rows.append([name, clock(match.start), clock(match.end), f"{match.score:.3f}"])
+    return aligned(rows)
 
 
 @command(

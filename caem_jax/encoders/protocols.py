@@ -37,6 +37,15 @@ class SentenceEncoder(abc.ABC):
         """Those of the `sentences` that `encode` cuts, of which the user is then warned. By default there are none."""
         return []
 
+    @property
+    def match_level(self) -> float | None:
+        """The similarity from which a short clip shows a sentence, if that was measured. By default it was not."""
+        return None
+
+    def knows_words(self, sentence: str) -> bool:
+        """Whether most of the `sentence` is words that the encoder has met. By default it is."""
+        return True
+
 
 class FrameEncoder(abc.ABC):
     """A frozen image encoder, which turns each frame into one feature row.
@@ -79,20 +88,27 @@ class Directions(SentenceEncoder):
         return _unit(np.asarray(self.encoder.encode(sentences).sentence, np.float32))
 
     @functools.cached_property
-    def _generic(self) -> Float[np.ndarray, " width"]:
+    def generic_vector(self) -> Float[np.ndarray, " width"]:
         return self._unit_vectors(GENERIC_SENTENCES).mean(axis=0)
 
     @property
     def width(self) -> int:
-        return getattr(self.encoder, "width", None) or len(self._generic)
+        return getattr(self.encoder, "width", None) or len(self.generic_vector)
 
     def too_long(self, sentences: Sequence[str]) -> list[str]:
         return self.encoder.too_long(sentences)
 
+    @property
+    def match_level(self) -> float | None:
+        return self.encoder.match_level
+
+    def knows_words(self, sentence: str) -> bool:
+        return self.encoder.knows_words(sentence)
+
     def encode(self, sentences: Sequence[str]) -> EncodedSentences:
         vectors = self._unit_vectors(sentences)
         if self._centred:
-            vectors = _unit(vectors - self._generic)
+            vectors = _unit(vectors - self.generic_vector)
         return EncodedSentences(vectors[:, None][:, :0], np.zeros((len(vectors), 0), bool), vectors)
 
 

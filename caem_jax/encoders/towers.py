@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,9 @@ from caem_jax.errors import CaemError
 
 BATCH = 8
 _SHORTEST_PADDING = 16
+# A checkpoint is known by its logit_scale and logit_bias, so that a copy in a folder counts and a retrained one does not.
+MATCH_LEVELS = {(4.7245, -16.7717): 0.01}  # google/siglip2-base-patch16-224
+_SPELT_OUT = 3  # A word in tokens of so few letters, on average, is in no language that the tokenizer has met.
 
 
 class TextTower(SentenceEncoder):
@@ -52,6 +56,24 @@ class TextTower(SentenceEncoder):
     def too_long(self, sentences: Sequence[str]) -> list[str]:
         """The sentences that `encode` cuts."""
         return [sentence for sentence in sentences if len(self._token_ids(sentence)) > self.length]
+
+    @functools.cached_property
+    def match_level(self) -> float | None:
+        names = ("logit_scale", "logit_bias")
+        if not set(names) <= set(self._pretrained.names()):
+            return None
+        scale, bias = (round(self._pretrained.tensor(name).item(), 4) for name in names)
+        return MATCH_LEVELS.get((scale, bias))
+
+    def knows_words(self, sentence: str) -> bool:
+        """Only words of plain Latin letters are judged, since other scripts take more tokens."""
+        words = re.findall(r"\w+", sentence)
+        unknown = [word for word in words if word.isascii() and word.isalpha() and self._is_spelt_out(word)]
+        return 2 * sum(map(len, unknown)) <= sum(map(len, words))
+
+    def _is_spelt_out(self, word: str) -> bool:
+        tokens = len(self._token_ids(f"a {word}")) - len(self._token_ids("a"))
+        return tokens > 1 and len(word) <= _SPELT_OUT * tokens
 
     def _encode(self, sentences: Sequence[str], keep_tokens: bool) -> EncodedSentences:
         # A sentence that is cut keeps the token that ends it.

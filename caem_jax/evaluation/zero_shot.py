@@ -17,8 +17,10 @@ from caem_jax.encoders.loading import text_tower
 from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.errors import CaemError
 from caem_jax.evaluation.evaluator import Answers, score_ranked
+from caem_jax.inference.moments import Curve, Hint
+from caem_jax.inference.presence import Scale
 from caem_jax.inference.ranking import TOP_K
-from caem_jax.inference.zero_shot import pooled_steps, ranked_spans
+from caem_jax.inference.zero_shot import best_moments
 from caem_jax.models import evidence
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.features import unit_rows
@@ -37,17 +39,21 @@ def directions_of(settings: Settings, corpus: Corpus) -> WholeSentences:
 def answer_zero_shot(
     settings: Settings, corpus: Corpus, directions: WholeSentences, queries: Sequence[Query]
 ) -> Answers:
-    prior = settings.length_prior
+    hint = Hint(settings.length_prior.moment_seconds or None, settings.length_prior.moment_spread or None)
     vectors = directions.sentence_vectors([query.sentence for query in queries])
-    ranked = np.empty((len(queries), TOP_K, 3))
+    encoder = None if settings.text.features else directions.make_encoder()
+    ranked = np.full((len(queries), TOP_K, 3), np.nan)
     by_video = collections.defaultdict(list)
-    for row, query in enumerate(queries):
-        by_video[query.video, query.duration].append(row)
-    for (video, duration), rows in by_video.items():
-        tokens = pooled_steps(corpus.features.read(video), duration, prior)
-        for row in rows:
-            ranked[row] = ranked_spans(tokens, vectors[row], duration, prior, TOP_K, settings.ranking.nms)
-    return Answers(ranked)
+    for number, query in enumerate(queries):
+        by_video[query.video, query.duration].append(number)
+    for (video, duration), numbers in by_video.items():
+        rows = corpus.features.read(video)
+        for number in numbers:
+            curve = Curve.of(rows, vectors[number], duration / len(rows), hint)
+            scale = Scale.of(encoder, queries[number].sentence, duration) if encoder else Scale()
+            moments = best_moments(curve, duration, scale, TOP_K, settings.ranking.nms)
+            ranked[number, : len(moments)] = moments
+    return Answers(ranked, presence=ranked[:, 0, 2])
 
 
 def zero_shot_baseline(settings: Settings, corpus: Corpus, text: QueryVectors, splits: Sequence[str]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from caem_jax.models.backbone import Proposals
 from caem_jax.models.counterfactual import fuse
 from caem_jax.spans import rank_moments, suppress
 
+MAX_CHARACTERS = 10_000
 TOP_K = AP_DEPTH
 
 
@@ -41,3 +42,13 @@ def require_seconds(value: Any, name: str) -> float:
 def require_queries(queries: Sequence[Any], top_k: int) -> None:
     if top_k < 1 or isinstance(queries, str):
         raise CaemError("Give a list of queries, and a top_k of 1 or more.")
+
+
+def require_sentences(queries: Sequence[str]) -> None:
+    if isinstance(queries, str):
+        raise CaemError("Give a list of queries, not one string.")
+    for query in queries:
+        if not isinstance(query, str) or not any(character.isalnum() for character in query):
+            raise CaemError(f"The query {quoted(query)} has no words. Describe the moment in a sentence.")
+        if len(query) > MAX_CHARACTERS:
+            raise CaemError(f"The query {quoted(query)} has over {MAX_CHARACTERS:,} characters. Give one sentence.")

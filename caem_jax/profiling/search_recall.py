@@ -12,24 +12,25 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from caem_jax.encoders.loading import load_text_encoder
+from caem_jax.encoders.protocols import Directions
 from caem_jax.errors import aligned
 from caem_jax.readers.annotations import Query, read_annotations
-from caem_jax.readers.features import Features
-from caem_jax.search import ranking
+from caem_jax.readers.features import Features, unit_rows
 from caem_jax.search.extraction import video_ids
 from caem_jax.search.library import VideoLibrary
-from caem_jax.search.ranking import HeldVideo, centred, generic_vector
+from caem_jax.search.ranking import HeldVideo, Scan, usual_scale
 from caem_jax.spans import span_iou
 
 RANKS = (1, 10, 100)
+WINDOW_SECONDS = 8.0
 Found = list[tuple[int, float, float]]
 
 
 def best_frames(videos: Sequence[HeldVideo], sentences: np.ndarray, rate: float) -> Iterable[Found]:
-    """The plain search: videos in the order of their best frames, each with a window of the typical length there."""
+    """The plain search: videos in the order of their best frames, each with a fixed window there."""
     firsts = np.cumsum([0, *(len(video.rows) for video in videos)])
-    rows = ranking.unit(np.concatenate([video.rows for video in videos]))
-    length = ranking.TYPICAL_SECONDS
+    rows = unit_rows(np.concatenate([video.rows for video in videos]))
+    length = WINDOW_SECONDS
     for sentence in sentences:
         curve = rows @ sentence
         found = []
@@ -41,9 +42,9 @@ def best_frames(videos: Sequence[HeldVideo], sentences: np.ndarray, rate: float)
 
 
 def searched(videos: Sequence[HeldVideo], directions: np.ndarray, rate: float) -> Iterable[Found]:
-    share = ranking.fair_share(RANKS[-1], len(videos))
+    means = [video.summary.mean(axis=0) for video in videos]
     for direction in directions:
-        yield [span[:3] for span in ranking.rank(videos, direction, rate, RANKS[-1], per_video=share)]
+        yield [span[:3] for span in Scan(videos, direction, rate, usual_scale(means, direction)).best(RANKS[-1])]
 
 
 def recalls(answers: Iterable[Found], queries: Sequence[Query], names: Sequence[str]) -> list[float]:
@@ -79,16 +80,17 @@ def main() -> None:
         encoder = load_text_encoder(args.encoder)
     videos = [HeldVideo.of(own, len(own) / args.fps, args.fps) for own in rows.values()]
     table = [["queries", "search", "n", *(f"{kind}@{rank}" for kind in ("video", "moment") for rank in RANKS)]]
-    generic = generic_vector(encoder)
+    centring = Directions(encoder)
     for path in args.annotations:
         queries = [query for query in read_annotations(path).queries if query.video in rows]
         if not queries:
             parser.error(f"No query of {path} is on these videos. Leave that file out.")
         sentences = encoder.sentence_vectors([query.sentence for query in queries])
+        centred = centring.encode([query.sentence for query in queries]).sentence
         methods = {
             "best frame": best_frames(videos, sentences, args.fps),
-            "best frame, centred": best_frames(videos, centred(sentences, generic), args.fps),
-            "caem search": searched(videos, centred(sentences, generic), args.fps),
+            "best frame, centred": best_frames(videos, centred, args.fps),
+            "caem search": searched(videos, centred, args.fps),
         }
         for method, answers in methods.items():
             scores = recalls(answers, queries, list(rows))

@@ -3,4 +3,6 @@
 DEFAULT_ENCODER = "google/siglip2-base-patch16-224"
 DEFAULT_RATE = 1.0
 MAX_RATE = 60.0
-CAUTION = "The score only ranks moments. It is not a probability, and does not prove that the event is there."
+CAUTION = "The score ranks moments. It is not a probability, and does not prove that the event is there."
+NO_LEVEL = "No level for a match is known for this encoder, so it cannot tell whether a moment is there at all."
+UNKNOWN_WORDS = "The encoder knows few of these words, so only a very close picture counts as a match. Try other words."

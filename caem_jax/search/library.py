@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -16,12 +17,16 @@ from jaxtyping import Float
 from caem_jax import files
 from caem_jax.encoders.extractor import same_rows
 from caem_jax.encoders.loading import text_tower
-from caem_jax.errors import CaemError
-from caem_jax.search import location, ranking
+from caem_jax.encoders.protocols import GENERIC_SENTENCES, Directions, warn_of_cut
+from caem_jax.errors import CaemError, quoted
+from caem_jax.inference.moments import Curve, Hint
+from caem_jax.inference.presence import Scale
+from caem_jax.inference.ranking import require_sentences
+from caem_jax.readers.features import unit_rows
+from caem_jax.search import NO_LEVEL, UNKNOWN_WORDS, location, ranking, with_model
 from caem_jax.search.extraction import add_video, new_feature_file, video_ids
 from caem_jax.search.indexing import Indexer, Progress, Update
-from caem_jax.search.ranking import GENERIC_SENTENCES, check_queries, directions, generic_vector
-from caem_jax.search.store import DamagedIndex, IndexedVideo, ReadyVideos
+from caem_jax.search.store import DamagedIndex, IndexedVideo, ReadyVideo, ReadyVideos
 from caem_jax.search.video_files import refuse_inside, videos_folder
 from caem_jax.video import cut, decode
 
@@ -41,8 +46,10 @@ class Match:
         video: The video's path, relative to the folder.
         start: When it starts, in seconds as a player shows them.
         end: When it ends.
-        score: From 0 to 1, and comparable between videos. It only ranks moments; it is not a probability.
+        score: From 0 to 1, and comparable between videos. It is not a probability.
         video_id: As `IndexedVideo.id`.
+        confident: True for a match, which scores 0.5 or more, and False for a moment that is only the closest.
+            It is None with an encoder whose level for a match is not known.
     """
 
     video: str
@@ -50,6 +57,7 @@ class Match:
     end: float
     score: float
     video_id: str
+    confident: bool | None = None
 
 
 class VideoLibrary:
@@ -108,7 +116,7 @@ class VideoLibrary:
         self.index, self.extractor, self.progress = self._store.place, self._extractor.description, Progress()
         self._root, self._rate = os.fspath(self.folder), self.extractor["rows_per_second"]
         self._text = text_tower(self._extractor.pretrained)
-        self._direction = functools.lru_cache(maxsize=256)(lambda query: self._directions([query])[0])
+        self._direction = functools.lru_cache(maxsize=256)(lambda query: self._vectors([query])[0])
         self._ready = ReadyVideos(self.folder, self._store)
         self.model: Grounder | None = None
         self.use_model(grounder)
@@ -173,17 +181,25 @@ class VideoLibrary:
         return self.folder / ready.video.path
 
     def search(
-        self, query: str, top_k: int = 10, *, per_video: int | None = None, length: float = ranking.TYPICAL_SECONDS
+        self,
+        query: str,
+        top_k: int = 10,
+        *,
+        per_video: int | None = None,
+        length: float | None = None,
+        all: bool = False,
     ) -> list[Match]:
         """The best moments in the videos that are ready, best first. No two overlap.
 
         Args:
             query: A sentence that describes the moment.
             top_k: How many moments to give at most.
-            per_video: How many of them one video may have. The default is up to 3, or more if there are few videos.
-            length: The seconds that a moment typically lasts. It decides where the picture gives no clear ends.
+            per_video: How many of them one video may have. The default is up to 3, or more if the other videos
+                have no match to offer.
+            length: A hint: the seconds that such a moment typically lasts.
+            all: Gives every confident moment and no other, whatever `top_k` and `per_video` are.
         """
-        return self.search_many([query], top_k, per_video=per_video, length=length)[0]
+        return self.search_many([query], top_k, per_video=per_video, length=length, all=all)[0]
 
     def search_many(
         self,
@@ -191,51 +207,68 @@ class VideoLibrary:
         top_k: int = 10,
         *,
         per_video: int | None = None,
-        length: float = ranking.TYPICAL_SECONDS,
+        length: float | None = None,
+        all: bool = False,
     ) -> list[list[Match]]:
         """As `search`, for each of several queries."""
-        check_queries(queries)
-        if top_k < 1 or (per_video is not None and per_video < 1) or not 0 < length < math.inf:
+        require_sentences(queries)
+        if top_k < 1 or (per_video is not None and per_video < 1) or not (length is None or 0 < length < math.inf):
             raise CaemError("Give a top_k and a per_video of 1 or more, and a length above 0 seconds.")
+        if all:
+            self.require_level()
         ready = self._ready.all()
         contents = [video.content for video in ready]
         model = self.model
         answers = []
-        share = per_video or ranking.fair_share(top_k, len(ready))
-        wanted = max(2 * top_k, ranking.FEWEST_CANDIDATES) if model else top_k
-        vectors = [self._direction(queries[0])] if len(queries) == 1 else list(self._directions(queries))
+        vectors = [self._direction(queries[0])] if len(queries) == 1 else list(self._vectors(queries))
         for query, direction in zip(queries, vectors, strict=True):
-            spans = ranking.rank(
-                contents,
-                direction,
-                self._rate,
-                wanted,
-                per_video=share,
-                length=length,
-                is_there=lambda n: ready[n].is_there(),
-            )
+            scale = self._scale(query, direction, ready)
+            scan = ranking.Scan(contents, direction, self._rate, scale, Hint(length), lambda n: ready[n].is_there())
+            wanted = max(2 * top_k, with_model.FEWEST_CANDIDATES) if model else top_k
+            spans = scan.matches() if all else scan.best(wanted, per_video)
             if model:
-                spans = ranking.rerank(model, query, direction, contents, spans, self._rate, share)[:top_k]
+                trained = with_model.ask_model(model, query, contents, spans, self._rate)
+                spans = with_model.combined(trained, spans, scale)
+                if all:
+                    spans = [span for span in spans if scale.is_confident(span.score)]
+                else:
+                    spans = ranking.shortlist(spans, top_k, per_video, len(ready), scale)
             answers.append(
-                [Match(ready[n].video.path, start, end, score, ready[n].video.id) for n, start, end, score in spans]
+                [
+                    Match(ready[n].video.path, start, end, score, ready[n].video.id, scale.is_confident(score))
+                    for n, start, end, score in spans
+                ]
             )
         return answers
 
-    def is_cut(self, query: str) -> bool:
-        """Whether the query is longer than the encoder reads, so that its end is ignored."""
-        return bool(self._text.too_long([query]))
+    def require_level(self) -> None:
+        """Raises a `CaemError` if this encoder cannot tell a match from what is only the closest."""
+        if self._text.match_level is None:
+            raise CaemError(f"{NO_LEVEL} Leave out --all, or use the default encoder.")
+
+    def remarks(self, query: str) -> list[str]:
+        """What the user should know about how the encoder reads the query."""
+        remarks = []
+        if self._text.too_long([query]):
+            remarks.append("The sentence is longer than the encoder reads, so its end was ignored. Shorten it.")
+        if self._has_unknown_words(query):
+            remarks.append(UNKNOWN_WORDS)
+        return remarks
 
     def curve(self, query: str, video: str) -> tuple[Float[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
-        """The time of each row, and its zero-shot score for the query, from 0 to 1 in every video alike."""
-        check_queries([query])
-        scores = ranking.as_score(ranking.unit(self.rows(video)) @ self._direction(query))
+        """The time of each row, and its zero-shot score for the query, on the scale of `Match.score`."""
+        require_sentences([query])
+        direction = self._direction(query)
+        similarity = Curve.of(self.rows(video), direction, 1 / self._rate).by_row()
+        scores = self._scale(query, direction, self._ready.all()).score(similarity)
         return np.minimum((np.arange(len(scores)) + 0.5) / self._rate, self.video(video).duration), scores
 
     def peak(self, query: str, match: Match) -> float:
         """The time in a match whose frame fits the query best, as for a thumbnail."""
-        first = min(int(match.start * self._rate), len(rows := self.rows(match.video)) - 1)
+        rows = self.rows(match.video)
+        first = min(int(match.start * self._rate), len(rows) - 1)
         inside = rows[first : max(math.ceil(match.end * self._rate), first + 1)]
-        time = (first + int((ranking.unit(inside) @ self._direction(query)).argmax()) + 0.5) / self._rate
+        time = (first + int((unit_rows(inside) @ self._direction(query)).argmax()) + 0.5) / self._rate
         return min(max(time, match.start), match.end)
 
     def rows(self, video: str) -> Float[np.ndarray, "rows width"]:
@@ -279,18 +312,29 @@ class VideoLibrary:
                 ready = self._ready.find(path)
                 add_video(file, name, (ready.content.rows, ready.video.duration), ready.file, ready.checksum)
 
-    def _directions(self, queries: Sequence[str]) -> Float[np.ndarray, "queries width"]:
-        return directions(self._text, queries, self._generic)
+    def _scale(self, query: str, direction: Float[np.ndarray, " width"], ready: Sequence[ReadyVideo]) -> Scale:
+        scale = Scale.of(self._text, query, sum(video.content.duration for video in ready))
+        return scale if scale.is_measured else ranking.usual_scale([video.content.mean for video in ready], direction)
+
+    def _has_unknown_words(self, query: str) -> bool:
+        return self._text.match_level is not None and not self._text.knows_words(query)
+
+    def _vectors(self, queries: Sequence[str]) -> Float[np.ndarray, "queries width"]:
+        warn_of_cut(self._text.too_long, queries)
+        for query in filter(self._has_unknown_words, queries):
+            warnings.warn(f"{quoted(query)}: {UNKNOWN_WORDS}", stacklevel=3)
+        return self._directions.encode(queries).sentence
 
     @functools.cached_property
-    def _generic(self) -> Float[np.ndarray, " width"]:
-        """Kept in the index, since it takes longer to compute than a whole search."""
+    def _directions(self) -> Directions:
+        """Its generic vector is kept in the index, since that takes longer to compute than a whole search."""
+        directions = Directions(self._text)
         name = f"generic {files.digest(GENERIC_SENTENCES)}"
-        kept = self._store.note(name)
-        if kept is None:
-            kept = generic_vector(self._text).astype("<f4").tobytes()
-            self._store.keep_note(name, kept)
-        return np.frombuffer(kept, "<f4")
+        if kept := self._store.note(name):
+            directions.generic_vector = np.frombuffer(kept, "<f4")
+        else:
+            self._store.keep_note(name, directions.generic_vector.astype("<f4").tobytes())
+        return directions
 
 
 def _as_grounder(model: "files.PathLike | Grounder | None") -> "Grounder | None":

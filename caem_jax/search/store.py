@@ -6,6 +6,7 @@ A rows file is whole before the catalogue names it, so a kill loses only the vid
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 import shutil
@@ -61,6 +62,10 @@ class Content:
     def rows(self) -> Float[np.ndarray, "rows width"]:
         """Memory-mapped, so only what is used is read."""
         return np.asarray(np.memmap(self.file, "<f4", "r")).reshape(-1, self.summary.shape[1])
+
+    @functools.cached_property
+    def mean(self) -> Float[np.ndarray, " width"]:
+        return self.summary.mean(axis=0)
 
 
 def stamp_of(path: files.PathLike) -> str:

@@ -67,7 +67,8 @@ class Result(BaseModel):
     video_id: str
     start: float
     end: float
-    score: float = Field(description="It only ranks moments; it is not a probability.")
+    score: float = Field(description="From 0 to 1. It ranks moments, and is not a probability.")
+    confident: bool | None = Field(description="False if it is only the closest. Null if the encoder cannot tell.")
     peak: float = Field(description="The time of the span's best frame, for a thumbnail.")
 
 

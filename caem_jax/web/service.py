@@ -9,6 +9,7 @@ import numpy as np
 
 from caem_jax import files
 from caem_jax.errors import CaemError
+from caem_jax.search import NO_LEVEL
 from caem_jax.search.library import Match, VideoLibrary
 from caem_jax.search.results import clip_name
 from caem_jax.search.store import IndexedVideo
@@ -122,7 +123,7 @@ class Service:
         library = self.library
         videos = self._indexed()
         matches = library.search(query, top_k)
-        cut = "The sentence is longer than the encoder reads, so its end was ignored. Shorten it."
+        cannot_tell = any(match.confident is None for match in matches)
         return schemas.Answer(
             results=[
                 schemas.Result(
@@ -132,7 +133,7 @@ class Service:
             ],
             videos=len({video.path for video in videos.all} | {match.video for match in matches}),
             index_version=videos.version,
-            notes=[cut] if library.is_cut(query) else [],
+            notes=library.remarks(query) + [NO_LEVEL] * cannot_tell,
         )
 
     def _peak(self, query: str, match: Match) -> float:

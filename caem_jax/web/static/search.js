@@ -5,7 +5,7 @@ import { opened } from "./form.js";
 import { allLabels, allVideos, amend, fetched, fetchedVideos, go, link, set, setTyped, state } from "./state.js";
 
 const PAGE = 12;
-const MOST_RESULTS = 100;
+const MOST_RESULTS = 100000;
 
 const shown = () => Math.max(Math.trunc(state.address.n) || 0, PAGE);
 const listAddress = ({ q, n, filter } = state.address) => ({ q, n, filter });
@@ -38,12 +38,14 @@ export function pathOf({ video_id, video }) {
   return paths.includes(video) ? video : paths[0] ?? video;
 }
 
+const isOnlyClose = (result) => result.confident === false;
+
 function card(item, at, details, isLabelled) {
   const src = withParameters(`/api/videos/${item.video_id}/thumbnail`, { at: hundredths(at) });
   const lost = `${src} ${state.status.indexing.version}`;
   return html`
     <li key=${`${item.video} ${item.start}`}>
-      <a class="card" href=${resultLink(item)} aria-current=${isOpen(item) ? "true" : null}>
+      <a class="card ${isOnlyClose(item) ? "closest" : ""}" href=${resultLink(item)} aria-current=${isOpen(item) ? "true" : null}>
         ${state.lostPictures.has(lost)
           ? html`<div class="no-picture muted">No picture</div>`
           : html`<img loading="lazy" src=${src} alt="" onError=${() => set({ lostPictures: state.lostPictures.add(lost) })}/>`}
@@ -58,8 +60,9 @@ function card(item, at, details, isLabelled) {
 
 const skeletons = () => Array.from({ length: 4 }, () => html`<li class="skeleton"/>`);
 
-function list({ summary, notes, cards, hasMore, loading }) {
+function list({ verdict, summary, notes, cards, hasMore, loading }) {
   return html`
+    ${verdict}
     <div id="summary" class="muted" role="status">${summary}</div>
     ${notes}
     <div class="scroller">
@@ -94,16 +97,27 @@ function resultList() {
   const isLabelled = (result) => labels.some((label) => label.video_id === result.video_id && overlap(label, result));
   // Results must not move under the user's hand, so a newer search is only offered.
   const isOld = !loading && answer.index_version !== state.status.indexing.version;
+  const closest = answer.results.filter(isOnlyClose);
+  const leading = answer.results.filter((result) => !isOnlyClose(result));
+  const cards = (some) => some.map((r) => card({ ...r, video: pathOf(r) }, r.peak, [spanText(r), r.score.toFixed(2)], isLabelled(r)));
+  const found = answer.results[0]?.confident == null
+    ? count(leading.length, "moment")
+    : count(leading.length, "matching moment") + (answer.hasMore && !closest.length ? " so far," : "");
   return list({
+    verdict: !leading.length && closest.length > 0 && html`<h2 id="verdict" role="status">Nothing matches well</h2>`,
     summary: html`
-      ${count(answer.results.length, "moment")} from ${count(answer.videos, "video")} · ${answer.model.name}.
-      ${" "}Scores only rank moments; they are not probabilities.
+      ${found} from ${count(answer.videos, "video")} · ${answer.model.name}.
+      ${" "}Scores rank moments; they are not probabilities.
       ${isOld && html`<button class="quiet" onClick=${searchAgain}>The index has changed. Search again</button>`}`,
     notes: [
       answer.notes.map((text) => notice(text)),
       !answer.results.length && empty("No moments were found", "The indexed videos may have been moved. Press Rescan."),
     ],
-    cards: answer.results.map((r) => card({ ...r, video: pathOf(r) }, r.peak, [spanText(r), r.score.toFixed(2)], isLabelled(r))),
+    cards: [
+      ...cards(leading),
+      closest.length > 0 && html`<li key="apart" class="apart muted">These are only the closest</li>`,
+      ...cards(closest),
+    ],
     hasMore: answer.hasMore,
     loading,
   });

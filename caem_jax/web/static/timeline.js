@@ -19,9 +19,7 @@ function curvePath(video, q, { from, to }, share) {
   const path = withParameters(`videos/${video.id}/curve`, { q, start: from, end: to });
   const { times = [], scores } = fetched("curve", path, "", () => api("GET", path)).value ?? {}; // The results show an error.
   if (!times.length) return null;
-  const low = Math.min(...scores);
-  const range = Math.max(Math.max(...scores) - low, 0.02);
-  const heights = scores.map((score) => 92 - (80 * (score - low)) / range);
+  const heights = scores.map((score) => 100 * (1 - score)); // One scale for every video and sentence.
   const points = times.map((time, n) => `${1000 * share(time)},${heights[n]}`);
   return `M-9,110 V${heights[0]} L${points.join(" ")} H1009 V110 Z`;
 }
@@ -29,19 +27,19 @@ function curvePath(video, q, { from, to }, share) {
 // Marks that overlap go on lines of their own.
 function lane(id, marks, share) {
   const lineEnds = [];
-  const links = marks.toSorted((a, b) => a.start - b.start).map(({ start, end, href, title, current }) => {
+  const links = marks.toSorted((a, b) => a.start - b.start).map(({ start, end, href, title, current, confident }) => {
     let line = lineEnds.findIndex((taken) => taken <= share(start));
     if (line < 0) line = lineEnds.length;
     lineEnds[line] = Math.max(share(end), share(start) + NARROWEST_MARK);
     const style = { ...placed({ start, end }, share), top: `${line * LANE_HEIGHT}px` };
-    return html`<a href=${href} title=${title} aria-label=${title} aria-current=${current ? "true" : null} style=${style}/>`;
+    return html`<a href=${href} class=${confident === false ? "closest" : null} title=${title} aria-label=${title} aria-current=${current ? "true" : null} style=${style}/>`;
   });
   return html`<div id=${id} class="lane" style=${{ height: `${Math.max(lineEnds.length, 1) * LANE_HEIGHT}px` }}>${links}</div>`;
 }
 
 const placed = ({ start, end }, share) => ({ left: `${100 * share(start)}%`, width: `${100 * (share(end) - share(start))}%` });
 
-export function Timeline({ video, q, span, results, labels, seek, moveEnd, onMoved }) {
+export function Timeline({ video, q, hasLevel, span, results, labels, seek, moveEnd, onMoved }) {
   const frame = state.frame ?? { from: 0, to: video.duration };
   const share = (seconds) => clamp((seconds - frame.from) / (frame.to - frame.from), 0, 1);
   const isInFrame = ({ start, end }) => end > frame.from && start < frame.to;
@@ -86,6 +84,7 @@ export function Timeline({ video, q, span, results, labels, seek, moveEnd, onMov
       <div id="track" onPointerDown=${drag}>
         <svg viewBox="0 0 1000 100" preserveAspectRatio="none" role="img" aria-label="Score over time">
           <path id="curve" d=${curvePath(video, q, frame, share)}/>
+          ${hasLevel && html`<path id="level" d="M0,50 H1000"/>`}
         </svg>
         ${span && isInFrame(span) && html`<div id="span" style=${placed(span, share)}>${handle("start", "Start")}${handle("end", "End")}</div>`}
         <div id="playhead" style=${{ left: `${100 * share(state.playhead)}%` }}/>
@@ -95,7 +94,7 @@ export function Timeline({ video, q, span, results, labels, seek, moveEnd, onMov
       <div class="row axis">
         <span>${clock(frame.from)}</span>
         <span class="legend">
-          <i class="of-score"/>Score <i class="of-result"/>Results <i class="of-label"/>Labels
+          <i class="of-score"/>Score ${hasLevel && html`<i class="of-level"/>Match level `}<i class="of-result"/>Results <i class="of-label"/>Labels
           ${(state.frame || closer) && html`
             <button class="quiet" onClick=${() => set({ frame: state.frame ? null : closer })}>${state.frame ? "Whole video" : "Zoom in"}</button>`}
         </span>

@@ -160,15 +160,18 @@ export function afterDrawing() {
 function tools(form) {
   const { video, label, shown, changed } = form;
   const here = (item) => item.video_id === video.id;
-  const resultMarks = results().filter(here).map((result) => (
-    { ...result, href: resultLink(result), title: `Result ${spanText(result)}, score ${result.score.toFixed(2)}` }));
+  const resultMarks = results().filter(here).map((result) => ({
+    ...result, href: resultLink(result),
+    title: `${result.confident === false ? "Only close:" : "Result"} ${spanText(result)}, score ${result.score.toFixed(2)}`,
+  }));
   const labelMarks = allLabels().filter(here).map(({ id, start, end, query }) => ({
     start, end, current: id === label?.id, title: `Label ${spanText({ start, end })}: ${query}`,
     href: playerLink({ video: video.id, start, end, label: id }),
   }));
   const asNew = isAnotherMoment(form);
   return html`
-    <${Timeline} video=${video} q=${label?.query ?? state.address.q} span=${shown} results=${resultMarks} labels=${labelMarks}
+    <${Timeline} video=${video} q=${label?.query ?? state.address.q} hasLevel=${results()[0]?.confident != null}
+      span=${shown} results=${resultMarks} labels=${labelMarks}
       seek=${seek} moveEnd=${moveEnd} onMoved=${keepSpanInAddress}/>
     <${Form} form=${form} onSubmit=${() => saveCurrent()} onTyped=${keepSpanInAddress}>
       <button class="primary">${asNew ? "Save label" : "Update label"}</button>
