@@ -20,7 +20,8 @@ with epy.lazy_api_imports(globals()):
     from caem_jax.errors import CaemError
     from caem_jax.evaluation.report.page import write_report
     from caem_jax.evaluation.scoring import score_report as score
-    from caem_jax.inference.grounder import EncodedVideo, Grounder, Moment
+    from caem_jax.inference.grounder import Grounder, Moment
+    from caem_jax.inference.windows import EncodedVideo
     from caem_jax.inference.zero_shot import ZeroShot
     from caem_jax.keys import option, same_as
     from caem_jax.models.backbone import Backbone, Proposals

@@ -6,10 +6,20 @@ The axis `views` has one view of a video for each branch, and `masked` counts a 
 import dataclasses
 from typing import Any, Literal, NamedTuple
 
-from jaxtyping import Float, Int, Integer
+from jaxtyping import Bool, Float, Int, Integer
 
 CHARACTERS_PER_WORD = 16
 ALPHABET_SIZE = 256
+
+
+class Footage(NamedTuple):
+    """What the training labels tell about moments and the footage around them. Times are seconds."""
+
+    moment_seconds: float = 8.0  # the median
+    moment_spread: float = 0.4  # the standard deviation of the logarithm of their lengths
+    longest_moment: float = 0.0
+    window: float = 0.0  # the least that is seen at once, or 0 where videos are seen whole
+    cut: float = 0.0  # A larger jump between rows is a cut.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +29,7 @@ class Sizes:
     feature_width: int
     word_width: int
     word_classes: int
+    footage: Footage = Footage()  # noqa: RUF009
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +102,8 @@ class Labels(NamedTuple):
     """The truth about a batch. Where it covers all branches, `moment` and `weight` have an axis of views.
 
     Attributes:
-        moment: [batch, 2], start and end as fractions of the video that the branch saw.
+        moment: [batch, 2], start and end as fractions of the video that the branch saw. Both are 0 where
+            `tca.absent` has removed the moment, and such an example has no weight.
         weight: [batch], each example's weight, which the trainer applies.
         video_id: [batch], equal for examples of one video.
         event_id: [batch], equal for examples of one moment in one video.
@@ -103,6 +115,11 @@ class Labels(NamedTuple):
     video_id: Int[Any, " batch"]
     event_id: Int[Any, " batch"]
     word_class: Int[Any, "batch masked"]
+
+    @property
+    def present(self) -> Bool[Any, "*views batch"]:
+        """Whether the video that the branch saw holds the moment."""
+        return self.moment[..., 1] > 0
 
 
 class Batch(NamedTuple):

@@ -56,7 +56,7 @@ def evaluate(args: Arguments) -> None:
     positive("duration", "The video's length in seconds, unless --features stores it."),
     text("video", "A video file, for zero-shot or for a model trained on the output of `extract`."),
     integer("top_k", "How many moments to give.", 5),
-    positive("window", "Search a long video in overlapping windows of this many seconds."),
+    positive("window", "Search in overlapping windows of this many seconds. By default the model chooses them."),
     text("plot", "Draw the timeline into this PNG, PDF or SVG file."),
     ENCODING,
     OVERWRITE,

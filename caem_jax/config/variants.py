@@ -59,8 +59,12 @@ _BACKBONES: dict[str, dict[str, Any]] = {
         "loss.score": 1.0,
         "loss.word": 0.0,
         "loss.consistency": 0.0,
+        "loss.presence": 1.0,
+        "data.excerpts": True,
         "tca.probability": 0.5,
         "tca.rule": "anywhere",
+        "tca.surround": 0.15,
+        "tca.absent": 0.15,
         "caf.weight": 1.0,
         "train.epochs": 8,
         "train.learning_rate": 4e-3,
@@ -70,7 +74,7 @@ _BACKBONES: dict[str, dict[str, Any]] = {
         "train.keep_initial": True,
     },
 }
-_ALIGNED = {"model.aligned": True, "data.text_unit": "direction"}
+_ALIGNED = {"model.aligned": True, "model.plateaus": True, "data.text_unit": "direction"}
 # X-CLIP's text tower is CLIP ViT-B/32's, in a format that needs no PyTorch.
 _CLIP = {"data.clip_subset": True, "data.skip_missing": True, "data.text_encoder": "microsoft/xclip-base-patch32"}
 

@@ -9,8 +9,10 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int, Integer
 
-from caem_jax.batch import Batch, Labels, Video
-from caem_jax.data import positions, tca
+from caem_jax.batch import Batch, Labels, Sizes, Video
+from caem_jax.data import excerpts, positions, tca
+from caem_jax.data.excerpts import Excerpts
+from caem_jax.data.footage import window_sizes
 from caem_jax.data.pooling import VideoStore
 from caem_jax.data.tca import RULES, Augmentation, Edits, counterfactuals
 from caem_jax.data.vocabulary import Sentences, length_buckets, padded_length
@@ -60,9 +62,10 @@ class Examples(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """The last view of a video is its edit. With two branches, the first is the video as it is."""
+    """The last view of a video is its edit. With two branches, the first is the video as it is, or its excerpt."""
 
     examples: Examples
+    factual: Edits
     edits: Edits
     is_edited: Bool[np.ndarray, " batch"]
     videos: Int[
@@ -74,6 +77,7 @@ BATCHES_PER_GROUP = 32
 _FREE: dict[str, Any] = {"on_resume": "any", "at_inference": True}
 STEPS_PER_PLAN = 32  # NumPy's cost for each call would outweigh the work of planning one step.
 _DRAWS_BEFORE_WORDS = 4  # whether to edit, by how much, which other video, and which window
+_DRAWS_OF_EXCERPTS = 8  # its size, its place, the other excerpt's place, the kind of edit, and four for that edit
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -105,6 +109,28 @@ class BatchSettings:
     tca_rule: Part[Augmentation] = key(
         "tca.rule", "paper", "How a counterfactual video is made.", base=Augmentation, built_in=RULES
     )
+    tca_surround: float = key(
+        "tca.surround",
+        0.0,
+        "The chance that an example gets another video's footage around its moment, in place of the rule's edit.",
+        least=0,
+        most=0.5,
+        formerly=0.0,
+    )
+    tca_absent: float = key(
+        "tca.absent",
+        0.0,
+        "The chance that an example gets footage without its moment, from which loss.presence learns.",
+        least=0,
+        most=0.5,
+        formerly=0.0,
+    )
+    excerpts: bool = key(
+        "data.excerpts",
+        False,
+        "Whether the model parts videos at cuts and sees windows that suit the labels, or sees videos whole.",
+        formerly=False,
+    )
 
     @property
     def branches(self) -> int:
@@ -128,14 +154,16 @@ class TrainBatches:
         sentences: Sentences,
         store: VideoStore,
         settings: BatchSettings,
-        word_classes: int,
+        sizes: Sizes,
     ) -> None:
         self.queries = queries
         self.sentences = sentences
         self.store = store
         self.settings = settings
         self._rule = settings.tca_rule.make()
-        self._word_classes = word_classes
+        self._sizes = sizes
+        self._window_sizes = window_sizes(sizes.footage) if sizes.footage.window else [np.inf]
+        self._labelled = excerpts.Labelled(queries)
         # A vector in context gives away its neighbours, so whole sentences, which have no words, mask none.
         self._mask_probability = settings.mask_probability if settings.word_weight and sentences.words[1:] else 0.0
         self.steps_per_epoch = max(len(queries) // settings.batch_size, 1)
@@ -172,7 +200,7 @@ class TrainBatches:
         if seed == self.settings.seed:
             return self
         settings = dataclasses.replace(self.settings, seed=seed)
-        return TrainBatches(self.queries, self.sentences, self.store, settings, self._word_classes)
+        return TrainBatches(self.queries, self.sentences, self.store, settings, self._sizes)
 
     def _epoch_order(self, epoch: int) -> Int[np.ndarray, "steps batch"]:
         """Shuffled batches of queries of like length, so that few are padded far."""
@@ -190,6 +218,13 @@ class TrainBatches:
         """The places for words that each step's global batch needs."""
         return self._padded[self._rows(steps)].max(axis=1)
 
+    def _other_query(
+        self, own: Int[np.ndarray, " batch"], draw: Float[np.ndarray, " batch"]
+    ) -> Int[np.ndarray, " batch"]:
+        """A training query drawn evenly from those of the videos other than `own`, if there are any."""
+        place = (draw * (len(self.queries) - self._per_video[own])).astype(int)
+        return self._by_video.take(place + self._per_video[own] * (place >= self._video_start[own]), mode="clip")
+
     def _edit(
         self,
         rows: Int[np.ndarray, " batch"],
@@ -200,15 +235,56 @@ class TrainBatches:
     ) -> tuple[tca.Edits, Bool[np.ndarray, " batch"], Int[np.ndarray, "batch 2"]]:
         """A plan's edits, which are real ones, and their videos."""
         own = self._video_id[rows]
-        # A training query drawn evenly from those of the other videos.
-        others = len(self.queries) - self._per_video[own]
-        place = (other_draw * others).astype(int)
-        other = self._by_video.take(place + self._per_video[own] * (place >= self._video_start[own]), mode="clip")
-        event = np.where(others[:, None] > 0, self._moments[self._first_window[other]], np.nan)
+        other = self._other_query(own, other_draw)
+        event = np.where(len(self.videos) > 1, self._moments[self._first_window[other]], np.nan)
         edits, applies = counterfactuals(self._rule, moment, draws, event)
         edits = tca.where(wanted & applies, edits, tca.unedited(moment))
         borrowed = np.where(edits.borrowed.any(axis=1), self._video_id[other], own)
         return edits, wanted & applies, np.stack([own, borrowed], axis=1)
+
+    def _edit_excerpts(
+        self,
+        rows: Int[np.ndarray, " batch"],
+        moment: tca.Moments,
+        wanted: Bool[np.ndarray, " batch"],
+        draws: Float[np.ndarray, "batch draws"],
+        other_draw: Float[np.ndarray, " batch"],
+        more: Float[np.ndarray, "batch more"],
+    ) -> tuple[Edits, Edits, Bool[np.ndarray, " batch"], Int[np.ndarray, "batch 2"]]:
+        """Each example's excerpt, and then as `_edit`, with the counterfactuals of other footage too."""
+        settings = self.settings
+        size_draw, place, other_place, kind = more[:, :4].T
+        duration = self._seconds[rows]
+        seconds = moment * duration[:, None]
+        own = Excerpts.around(seconds, duration, excerpts.sizes_for(seconds, self._window_sizes, size_draw), place)
+        edits, is_edited, videos = self._edit(rows, own.label, wanted, draws, other_draw)
+        edits = own.of_video(edits)
+
+        other_rows = self._other_query(videos[:, 0], other_draw)
+        other_duration = self._seconds[other_rows]
+        other_moment = self._moments[self._first_window[other_rows]] * other_duration[:, None]
+        other = Excerpts.around(other_moment, other_duration, own.size, other_place)
+        first = more[:, 4] * (duration - own.seconds)
+        elsewhere = own._replace(first=first, last=first + own.seconds)
+
+        def lacks(shown: Excerpts, of_rows: Int[np.ndarray, " batch"]) -> Bool[np.ndarray, " batch"]:
+            names = [self.queries[row].video for row in of_rows]
+            return self._labelled.lacks(names, [self.queries[row].sentence for row in rows], shown)
+
+        # Where two apply, the later one wins.
+        is_other_free = lacks(other, other_rows)
+        for applies, edit in (
+            ((kind > 1 - settings.tca_surround) & is_other_free, excerpts.surrounded(own, other, more[:, 4:])),
+            ((kind < settings.tca_absent) & is_other_free, excerpts.without_moment(other, duration, True)),
+            (
+                (kind < settings.tca_absent / 2) & lacks(elsewhere, rows),
+                excerpts.without_moment(elsewhere, duration, False),
+            ),
+        ):
+            edits = tca.where(applies, edit, edits)
+            is_edited = is_edited | applies
+        videos[:, 1] = np.where(edits.borrowed.any(axis=1), self._video_id[other_rows], videos[:, 0])
+        return own.of_video(tca.unedited(own.label)), edits, is_edited, videos
 
     def _draw(self, steps: Sequence[int], share: slice, count: int, use: int) -> Float[np.ndarray, "rows count"]:
         on_cpu = jax.device_put(np.array(steps, np.uint32), self._cpu)
@@ -226,21 +302,28 @@ class TrainBatches:
 
         window = self._first_window[rows] + (which_window * self._window_count[rows]).astype(int)
         moment = self._moments[window]
-        edits, is_edited, videos = self._edit(rows, moment, chance < settings.tca_probability, amount, other)
+        wanted = chance < settings.tca_probability
+        if settings.excerpts or settings.tca_surround or settings.tca_absent:
+            more = self._draw(steps, share, _DRAWS_OF_EXCERPTS, use=4)
+            factual, edits, is_edited, videos = self._edit_excerpts(rows, moment, wanted, amount, other, more)
+        else:
+            factual = tca.unedited(moment)
+            edits, is_edited, videos = self._edit(rows, moment, wanted, amount, other)
         # A single branch trains on TCA's output.
-        moments = np.stack([moment, edits.moment][-settings.branches :], axis=1).astype(np.float32)
+        moments = np.stack([factual.moment, edits.moment][-settings.branches :], axis=1).astype(np.float32)
         weight = (positions.rarity(moments, self._density) ** settings.rarity / self._mean_weight).astype(np.float32)
+        weight *= moments[..., 1] > 0
 
         words = self.sentences.word_ids(rows, size)
         count = self.sentences.lengths[rows]
         masked = masked_places(drawn[:, _DRAWS_BEFORE_WORDS:], count, self._mask_probability)
         classes = np.take_along_axis(words, masked, axis=1)
-        classes = np.where(masked < 0, -1, np.where(classes < self._word_classes, classes, 0)).astype(np.int32)
+        classes = np.where(masked < 0, -1, np.where(classes < self._sizes.word_classes, classes, 0)).astype(np.int32)
         video_id = videos[:, 0].astype(np.int32)
-        stretch = np.stack([np.ones(len(rows)), edits.stretch][-settings.branches :], axis=1)
+        stretch = np.stack([factual.stretch, edits.stretch][-settings.branches :], axis=1)
         seconds = (self._seconds[rows, None] * stretch).astype(np.float32)
         examples = Examples(words, count, masked, classes, moments, weight, video_id, self._event_id[window], seconds)
-        return Plan(examples, edits, is_edited, videos)
+        return Plan(examples, factual, edits, is_edited, videos)
 
     def build(self, plan: Plan) -> Batch:
         """Reads and pools what a plan names, on the host."""
@@ -248,14 +331,15 @@ class TrainBatches:
         store = self.store
         views = (self.settings.branches, len(plan.videos))
         video = Video(np.empty((*views, store.sampling.tokens, store.width), np.float32), np.empty(views, np.int32))
-        for slot, (own, is_edited) in enumerate(zip(plan.videos[:, 0], plan.is_edited, strict=True)):
-            if as_it_is := views[0] - int(is_edited):
-                video.tokens[:as_it_is, slot], video.length[:as_it_is, slot] = store.tokens(self.videos[own])
-        slots = np.flatnonzero(plan.is_edited)
-        if len(slots):
-            edits = tca.Edits(*(field[slots] for field in plan.edits))
-            names = [[self.videos[number] for number in pair] for pair in plan.videos[slots]]
-            video.length[-1, slots] = store.pool_edits(edits, names, [video.tokens[-1, slot] for slot in slots])
+        is_excerpt = plan.factual.stretch < 1
+        shown = [(plan.factual, is_excerpt), (plan.edits, is_excerpt | plan.is_edited)][-views[0] :]
+        for view, (edits, is_changed) in enumerate(shown):
+            for slot in np.flatnonzero(~is_changed):
+                video.tokens[view, slot], video.length[view, slot] = store.tokens(self.videos[plan.videos[slot, 0]])
+            if len(slots := np.flatnonzero(is_changed)):
+                names = [[self.videos[number] for number in pair] for pair in plan.videos[slots]]
+                targets = [video.tokens[view, slot] for slot in slots]
+                video.length[view, slots] = store.pool_edits(Edits(*(field[slots] for field in edits)), names, targets)
         text = self.sentences.table.text(examples.words, examples.word_count, examples.masked)
         return Batch(store.sampling.video(*video, examples.seconds.T), text, examples.labels())
 

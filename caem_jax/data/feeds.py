@@ -17,7 +17,6 @@ from tqdm import tqdm
 
 from caem_jax import devices
 from caem_jax.batch import Batch, Sampling
-from caem_jax.data import tca
 from caem_jax.data.batches import STEPS_PER_PLAN, Examples, TrainBatches
 from caem_jax.data.pooling import Cuts, Sums, cut, segments_of
 from caem_jax.data.vocabulary import TextTable
@@ -236,8 +235,6 @@ class DeviceFeed(Feed):
         super().__init__(seeds, placement, threads=1)
         self._rows = rows
         batches = seeds[0]
-        twice = np.arange(len(rows))[:, None].repeat(2, axis=1)
-        self._whole = cut(tca.unedited(np.zeros((len(rows), 2))), batches.store.sampling, twice, rows[twice])
         first_row = (np.cumsum(rows + 1) - (rows + 1)).astype(np.int32)
         sums = jax.ShapeDtypeStruct((int(np.sum(rows + 1)), batches.store.width), np.float32)
         self._unloaded = DeviceStore(sums, first_row, batches.sentences.table, batches.store.sampling)
@@ -260,11 +257,9 @@ class DeviceFeed(Feed):
 
     def _of_seed(self, batches: TrainBatches, steps: range, sizes: list[int], share: slice) -> list[Packed]:
         plan = batches.plan(steps, share, max(sizes))
-        views = [
-            Cuts(*(field[plan.videos[:, 0]] for field in self._whole)),
-            cut(plan.edits, batches.store.sampling, plan.videos, self._rows[plan.videos]),
-        ]
-        cuts = Cuts(*(np.stack(field, axis=1) for field in zip(*views[-batches.settings.branches :], strict=True)))
+        shown = (plan.factual, plan.edits)[-batches.settings.branches :]
+        views = [cut(edits, batches.store.sampling, plan.videos, self._rows[plan.videos]) for edits in shown]
+        cuts = Cuts(*(np.stack(field, axis=1) for field in zip(*views, strict=True)))
         packed = {size: Packed.of(Order(plan.examples.shortened(size), cuts)) for size in set(sizes)}
         return [
             Packed(packed[size].words.reshape(len(steps), -1, packed[size].words.shape[1])[number], packed[size].layout)

@@ -14,7 +14,7 @@ import cachetools
 import numpy as np
 from jaxtyping import Float, Int
 
-from caem_jax.batch import Sampling, Video
+from caem_jax.batch import Sampling
 from caem_jax.data import tca
 from caem_jax.data.tca import NEGLIGIBLE, WHOLE_VIDEO, Edits, Piece
 from caem_jax.readers.features import unit_rows
@@ -252,10 +252,6 @@ class VideoStore:
 
     def _pool(self, video: str) -> tuple[Float[np.ndarray, "tokens width"], int]:
         return pool(self.sums(video), self.sampling)
-
-    def batch(self, videos: Sequence[str]) -> Video:
-        tokens, lengths = zip(*map(self.tokens, videos), strict=True)
-        return Video(np.stack(tokens), np.array(lengths, np.int32))
 
     def pool_edits(
         self, edits: tca.Edits, videos: Sequence[Sequence[str]], tokens: Sequence[Float[np.ndarray, "tokens width"]]

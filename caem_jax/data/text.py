@@ -15,7 +15,14 @@ from caem_jax.data.benchmarks import Benchmark
 from caem_jax.data.sources import DATA_FILE, downloads_folder
 from caem_jax.data.vocabulary import QueryVectors, Tokeniser, Vocabulary, WholeSentences
 from caem_jax.encoders.loading import load_text_encoder
-from caem_jax.encoders.protocols import Directions, EncodedSentences, SentenceEncoder, require_same_width, warn_of_cut
+from caem_jax.encoders.protocols import (
+    GENERIC_SENTENCES,
+    Directions,
+    EncodedSentences,
+    SentenceEncoder,
+    require_same_width,
+    warn_of_cut,
+)
 from caem_jax.errors import CaemError, quoted, some_of
 from caem_jax.keys import Part, class_name, key, same_as
 from caem_jax.readers import stores
@@ -110,6 +117,11 @@ class TextSettings:
         "word",
         "What a pretrained encoder gives: each word alone, tokens in their sentence, or only the sentence's direction.",
         choices=("word", "sentence", "direction"),
+    )
+    generic_sentences: str = key(
+        "data.generic_sentences",
+        "; ".join(GENERIC_SENTENCES),
+        "Sentences that say nothing, joined by semicolons. A direction is a sentence's vector less their mean.",
     )
     tokeniser: str = key(
         "data.tokeniser",
@@ -226,9 +238,11 @@ def _whole_sentences(
 ) -> WholeSentences:
     """It already holds the `queries`, and has the encoder for others."""
 
+    # Stored features alone cannot say what the generic sentences' vectors are.
+    generic = [each.strip() for each in settings.generic_sentences.split(";") if each.strip() and description["model"]]
+
     def in_unit(encoder: SentenceEncoder) -> SentenceEncoder:
-        # Stored features alone cannot say what the generic sentences' vectors are.
-        return Directions(encoder, centred=bool(description["model"])) if settings.unit == "direction" else encoder
+        return Directions(encoder, generic) if settings.unit == "direction" else encoder
 
     text = WholeSentences(lambda: in_unit(make_encoder()), settings.max_words, width)
     sentences = [query.sentence for query in queries]
@@ -237,6 +251,6 @@ def _whole_sentences(
             text.keep(sentences, encoder=in_unit(stored))
     elif sentences:
         # Nothing tells when a user's encoder has changed, so its vectors are not kept on disk.
-        text.keep(sentences, None if settings.encoder.is_own else [description["revision"], settings.unit])
+        text.keep(sentences, None if settings.encoder.is_own else [description["revision"], settings.unit, generic])
         warn_of_cut(text.too_long, sentences)
     return text

@@ -71,16 +71,16 @@ GENERIC_SENTENCES = tuple(
 class Directions(SentenceEncoder):
     """Gives another encoder's sentence vectors, less their generic part and at unit length, and no tokens."""
 
-    def __init__(self, encoder: SentenceEncoder, *, centred: bool = True) -> None:
+    def __init__(self, encoder: SentenceEncoder, generic: Sequence[str] = GENERIC_SENTENCES) -> None:
         self.encoder = encoder
-        self._centred = centred
+        self._generic_sentences = generic
 
     def _unit_vectors(self, sentences: Sequence[str]) -> Float[np.ndarray, "batch width"]:
         return _unit(np.asarray(self.encoder.encode(sentences).sentence, np.float32))
 
     @functools.cached_property
     def _generic(self) -> Float[np.ndarray, " width"]:
-        return self._unit_vectors(GENERIC_SENTENCES).mean(axis=0)
+        return self._unit_vectors(self._generic_sentences).mean(axis=0)
 
     @property
     def width(self) -> int:
@@ -91,7 +91,7 @@ class Directions(SentenceEncoder):
 
     def encode(self, sentences: Sequence[str]) -> EncodedSentences:
         vectors = self._unit_vectors(sentences)
-        if self._centred:
+        if self._generic_sentences:
             vectors = _unit(vectors - self._generic)
         return EncodedSentences(vectors[:, None][:, :0], np.zeros((len(vectors), 0), bool), vectors)
 

@@ -1,9 +1,11 @@
 """Runs a model over a split, sharded like training, and scores the ranked moments."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import cachetools
 import jax
 import numpy as np
 from jaxtyping import Float, Int
@@ -12,17 +14,20 @@ from caem_jax import devices, metrics
 from caem_jax.batch import AnyVideo, Text
 from caem_jax.config.settings import Settings
 from caem_jax.data import positions
+from caem_jax.data.corpus import Corpus
 from caem_jax.data.feeds import prefetch
-from caem_jax.data.pooling import VideoStore
 from caem_jax.data.vocabulary import QueryVectors, Sentences, padded_length
-from caem_jax.inference.ranking import TOP_K, top_moments
+from caem_jax.inference.ranking import TOP_K, merged, top_moments, window_weights
+from caem_jax.inference.windows import EncodedVideo, Layout, Windowing, batch_of
+from caem_jax.models.backbone import Proposals
 from caem_jax.models.build import Params
 from caem_jax.models.counterfactual import Counterfactual
 from caem_jax.readers.annotations import Query
-from caem_jax.spans import in_seconds
 
 Ranked = Float[np.ndarray, "queries ranks 3"]
-Inputs = tuple[Int[np.ndarray, " batch"], tuple[AnyVideo, Text]]
+Inputs = tuple[Int[np.ndarray, " batch"], tuple[AnyVideo, Text, jax.Array]]
+
+CACHE_SHARE = 0.25  # of data.cache_gb, for pooled windows
 
 
 class Answers(NamedTuple):
@@ -30,83 +35,127 @@ class Answers(NamedTuple):
     presence: Float[np.ndarray, " queries"] | None = None  # None from a method that cannot tell
 
 
+class Work(NamedTuple):
+    """Every window of every query's video, in batches of queries of like length."""
+
+    sentences: Sentences
+    query: Int[np.ndarray, " windows"]
+    window: Int[np.ndarray, " windows"]  # its number in its video
+    groups: list[Int[np.ndarray, " batch"]]
+    sizes: list[int]  # each batch's places for words
+
+
 class Evaluator:
+    """It answers as `Grounder` does, from the same windows. With `whole`, a method takes each video as one window."""
+
     def __init__(
         self,
         settings: Settings,
         model: Counterfactual,
-        store: VideoStore,
+        windowing: Windowing,
+        corpus: Corpus,
         text: QueryVectors,
         placement: devices.Placement,
     ) -> None:
         self.settings = settings
         self.model = model
-        self.store = store
         self.text = text
+        self._windowing = windowing
+        self._corpus = corpus
         self._placement = placement
-        self.propose = self.compiled(
-            lambda variables, video, text: model.apply(variables, video, text, method="propose")
-        )
+        self._answer = self.compiled(functools.partial(model.apply, method="answer"))
         self._top = self.compiled(functools.partial(top_moments, settings.ranking))
+        self._layout = functools.cache(self._lay_out)
+        room = int(CACHE_SHARE * settings.batches.cache_gb * 1e9)
+        cache: cachetools.LRUCache = cachetools.LRUCache(room, lambda video: video.inputs.tokens.nbytes)
+        self._encoded = cachetools.cached(cache, lock=threading.Lock())(self._encode)
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Jits a function so that every process gets its whole result."""
         return jax.jit(function, out_shardings=self._placement.replicated)
 
-    def _groups(self, queries: Sequence[Query]) -> tuple[Sentences, list[Int[np.ndarray, " batch"]], list[int]]:
-        """Batches of queries of like length: their indices, and their places for words."""
+    def _lay_out(self, video: str, duration: float, whole: bool) -> Layout:
+        return self._windowing.layout(self._corpus.features.read(video), duration, duration if whole else None)
+
+    def _encode(self, video: str, duration: float, whole: bool) -> EncodedVideo:
+        return self._windowing.encode(self._corpus.features.read(video), duration, self._layout(video, duration, whole))
+
+    def _work(self, queries: Sequence[Query], whole: bool) -> Work:
         size = self._placement.batch_size
         sentences = self.text.sentences(query.sentence for query in queries)
-        buckets = padded_length(sentences.lengths, self.text.max_words)
-        groups = np.split(np.argsort(buckets, kind="stable"), range(size, len(queries), size))
-        return sentences, groups, [int(buckets[rows].max()) for rows in groups]
+        counts = [len(self._layout(query.video, query.duration, whole).rows) for query in queries]
+        owner = np.repeat(np.arange(len(queries)), counts)
+        buckets = padded_length(sentences.lengths, self.text.max_words)[owner]
+        groups = np.split(np.argsort(buckets, kind="stable"), range(size, len(owner), size))
+        window = np.concatenate([np.arange(count) for count in counts])
+        return Work(sentences, owner, window, groups, [int(buckets[rows].max()) for rows in groups])
 
     def input_bytes(self, queries: Sequence[Query]) -> int:
         """What all of `inputs(queries)` take on each device."""
-        sentences, _, sizes = self._groups(queries)
-        video = 4 * self.store.sampling.tokens * self.store.width
-        word = sum(part[0].nbytes for part in sentences.table)
-        return sum(video + size * word for size in sizes) * self._placement.batch_size // self._placement.mesh.size
+        work = self._work(queries, whole=False)
+        video = 4 * self._windowing.sampling.tokens * self._corpus.scan.width
+        word = sum(part[0].nbytes for part in work.sentences.table)
+        return sum(video + size * word for size in work.sizes) * self._placement.batch_size // self._placement.mesh.size
 
-    def inputs(self, queries: Sequence[Query]) -> Iterator[Inputs]:
-        """Each batch's query indices and inputs. The last batch is padded, so it can have fewer indices."""
-        (sentences, groups, sizes) = self._groups(queries)
+    def inputs(self, queries: Sequence[Query], whole: bool = False) -> Iterator[Inputs]:
+        """Each batch's indices among all windows, and inputs. The last is padded, so it can have fewer indices."""
+        work = self._work(queries, whole)
         placement = self._placement
 
         def of_batch(index: int) -> Inputs:
-            own = np.resize(groups[index], placement.batch_size)[placement.share]
-            seconds = np.array([queries[row].duration for row in own], np.float32)
-            video = self.store.sampling.video(*self.store.batch([queries[row].video for row in own]), seconds)
-            local = (video, sentences.text(own, sizes[index]))
-            return groups[index], devices.put(local, placement.along(0))
+            own = np.resize(work.groups[index], placement.batch_size)[placement.share]
+            videos = (self._encoded(queries[row].video, queries[row].duration, whole) for row in work.query[own])
+            video, limits = batch_of(
+                self._windowing.sampling, list(zip(videos, work.window[own].tolist(), strict=True))
+            )
+            local = (video, work.sentences.text(work.query[own], work.sizes[index]), limits)
+            return work.groups[index], devices.put(local, placement.along(0))
 
-        return prefetch(of_batch, 0, len(groups), self.settings.batches.threads)
+        return prefetch(of_batch, 0, len(work.groups), self.settings.batches.threads)
 
     def batches(
         self, function: Callable[..., Any], params: Params, queries: Sequence[Query]
     ) -> Iterator[tuple[Int[np.ndarray, " batch"], Any]]:
-        """Each batch's query indices, and the results of a function that `compiled` gave."""
-        return _results(functools.partial(function, {"params": params}), self.inputs(queries))
+        """Each batch's query indices, and what a function that `compiled` gave makes of their whole videos."""
+        return _results(
+            lambda video, text, _: function({"params": params}, video, text), self.inputs(queries, whole=True)
+        )
+
+    def proposals(
+        self, params: Params, queries: Sequence[Query]
+    ) -> Iterator[tuple[Int[np.ndarray, " batch"], Proposals]]:
+        """As `batches`, with each branch's proposals."""
+        return self.batches(lambda *given: self._answer(*given)[0], params, queries)
 
     def answer(
         self, params: Params, queries: Sequence[Query], weights: Sequence[float], inputs: Iterable[Inputs] | None = None
     ) -> list[Answers]:
-        """The top moments in seconds, for each λ in `weights`, from one pass of the model.
+        """The top moments in seconds and the presence, for each λ in `weights`, from one pass of the model.
 
-        Only they leave the devices. `inputs` are those of `queries`, if the caller keeps them there.
+        Only each window's best spans leave the devices. `inputs` are those of `queries`, if they are kept there.
         """
-        ranked = [np.full((len(queries), TOP_K, 3), np.nan) for _ in weights]
-        durations = np.array([query.duration for query in queries])
+        windows = [self._layout(query.video, query.duration, False).seconds for query in queries]
+        ends = np.cumsum([len(own) for own in windows])
+        tops = np.full((len(weights), ends[-1], TOP_K, 3), np.nan)
+        presence = np.empty(ends[-1])
         lambdas = [devices.put(np.float32(weight), self._placement.replicated) for weight in weights]
 
-        def of_batch(video: AnyVideo, text: Text) -> list[jax.Array]:
-            branches = self.propose({"params": params}, video, text)
-            return [self._top(branches, weight) for weight in lambdas]
+        def of_batch(video: AnyVideo, text: Text, limits: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+            branches, chances = self._answer({"params": params}, video, text)
+            return [self._top(branches, weight, limits) for weight in lambdas], chances
 
-        for rows, tops in _results(of_batch, self.inputs(queries) if inputs is None else inputs):
-            for result, top in zip(ranked, tops, strict=True):
-                result[rows, : top.shape[1]] = in_seconds(top[: len(rows)], durations[rows])
-        return [Answers(top) for top in ranked]
+        for rows, (found, chances) in _results(of_batch, self.inputs(queries) if inputs is None else inputs):
+            tops[:, rows, : found[0].shape[1]] = np.array(found)[:, : len(rows)]
+            presence[rows] = chances[: len(rows)]
+
+        ranked = np.full((len(weights), len(queries), TOP_K, 3), np.nan)
+        presences = np.split(presence, ends[:-1])
+        for row, by_weight in enumerate(np.split(tops, ends[:-1], axis=1)):
+            shares = window_weights(presences[row])
+            for result, own in zip(ranked, by_weight, strict=True):
+                top = merged(own, shares, windows[row], self.settings.ranking.nms, TOP_K)
+                result[row, : len(top)] = top
+        return [Answers(result, np.array([own.max() for own in presences])) for result in ranked]
 
 
 def _results(function: Callable[..., Any], inputs: Iterable[Inputs]) -> Iterator[tuple[Int[np.ndarray, " batch"], Any]]:

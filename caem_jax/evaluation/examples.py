@@ -32,7 +32,7 @@ def extreme_queries(
     kinds = dict.fromkeys(order[-OF_EACH_KIND:], "worst") | dict.fromkeys(order[:OF_EACH_KIND], "best")
     chosen = sorted(kinds, key=lambda row: -iou[row])
     examples = {}
-    for indices, branches in evaluator.batches(evaluator.propose, params, [queries[row] for row in chosen]):
+    for indices, branches in evaluator.proposals(params, [queries[row] for row in chosen]):
         for slot, row in enumerate(chosen[index] for index in indices):
             examples[row] = {
                 "kind": kinds[row],

@@ -11,7 +11,6 @@ import numpy as np
 
 from caem_jax import devices, metrics
 from caem_jax.data.corpus import Corpus, load_corpus, scan_features
-from caem_jax.data.pooling import Sums, VideoStore, running_sums
 from caem_jax.data.sources import DataSettings
 from caem_jax.data.splits import in_order
 from caem_jax.data.text import load_text, words_of
@@ -20,6 +19,7 @@ from caem_jax.errors import CaemError, some_of
 from caem_jax.evaluation.evaluator import Evaluator, score_ranked
 from caem_jax.evaluation.results import Results, chosen_splits, evaluate_splits
 from caem_jax.evaluation.shifts import NO_SHIFT, Shift
+from caem_jax.inference.windows import Windowing
 from caem_jax.models.build import Params
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.fields import VideoIds
@@ -51,16 +51,10 @@ class Reevaluation:
         saved.require_width(corpus.scan.width, corpus.features.location)
         text = _query_vectors(saved, corpus, reread="data.word_vectors" in overrides)
         model, params = restore_model(saved)
-
-        def read(video: str) -> Sums:
-            return running_sums(corpus.features.read(video), settings.data.center)
-
-        store = VideoStore(
-            read, model.backbone.sampling, corpus.scan.width, len(corpus.scan.rows), settings.batches.cache_gb
-        )
+        windowing = Windowing.of(saved, model.backbone.sampling)
         each_device = math.ceil(settings.batches.batch_size / jax.device_count())
         placement = devices.Placement(each_device * jax.device_count())
-        evaluator = Evaluator(settings, model, store, text, placement)
+        evaluator = Evaluator(settings, model, windowing, corpus, text, placement)
         return cls(saved, corpus, evaluator, jax.device_put(params, placement.replicated), notes, shift)
 
     def splits(self, asked: Sequence[str]) -> list[str]:

@@ -1,31 +1,26 @@
 """Grounder: answers queries about videos from a model folder."""
 
-import dataclasses
 import functools
-import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from caem_jax import files
-from caem_jax.batch import AnyVideo, Text, Video
-from caem_jax.data import pooling
-from caem_jax.data.pooling import running_sums
+from caem_jax.batch import Text
 from caem_jax.data.vocabulary import Sentences, padded_length
 from caem_jax.encoders.protocols import warn_of_cut
 from caem_jax.errors import CaemError, quoted, some_of
-from caem_jax.inference.ranking import require_queries, require_seconds, top_seconds
+from caem_jax.inference.ranking import merged, require_queries, require_seconds, top_moments, window_weights
+from caem_jax.inference.windows import EncodedVideo, Windowing, batch_of
 from caem_jax.models.counterfactual import analyse_batch, attention_weights
 from caem_jax.readers.stores import as_rows
-from caem_jax.spans import suppress
 from caem_jax.storage.model_folder import SavedModel, load_model, restore_model
 
 BATCH = 16
-LONG_VIDEO = 3
 
 
 class Moment(NamedTuple):
@@ -40,21 +35,6 @@ class Moment(NamedTuple):
     start: float
     end: float
     score: float
-
-
-@dataclasses.dataclass(frozen=True)
-class EncodedVideo:
-    """A video pooled for one model by `Grounder.encode`: whole, or in w overlapping windows of equal length.
-
-    Attributes:
-        duration: The video's length in seconds.
-        windows: [w, 2], each window's start and end in seconds.
-        inputs: The windows' tokens, as a `Video` of batch w.
-    """
-
-    duration: float
-    windows: Float[np.ndarray, "windows 2"]
-    inputs: Video
 
 
 class Grounder:
@@ -74,7 +54,8 @@ class Grounder:
         self._model, params = restore_model(saved)
         self._variables = {"params": jax.device_put(params)}
         self._text = saved.text()
-        self._propose = jax.jit(functools.partial(self._model.apply, method="propose"))
+        self._windowing = Windowing.of(saved, self._model.backbone.sampling)
+        self._run = jax.jit(functools.partial(self._model.apply, method="answer"))
 
     @classmethod
     def load(
@@ -99,41 +80,19 @@ class Grounder:
         window: float | None = None,
         source: str = "The features",
     ) -> EncodedVideo:
-        """Pools a video once, for any number of queries.
+        """Pools a video of any length once, for any number of queries.
 
         Args:
             features: [rows, width], of the kind that the model was trained on. The rows span the video evenly.
             duration: The video's length in seconds.
-            window: If given, the video is searched in parts of this many seconds, which overlap by half.
+            window: Searches in parts of this many seconds, which overlap by half. By default the model chooses them.
             source: What to call the features in a message.
         """
         rows = as_rows(features, source)
         self.saved.require_width(rows.shape[1], source)
         duration = require_seconds(duration, "duration")
-        if window is not None and require_seconds(window, "window") < duration:
-            if window < 2 * duration / len(rows):
-                raise CaemError(
-                    f"A window of {window:g} s holds under two feature rows. "
-                    f"Give {2 * duration / len(rows):.3g} s or more."
-                )
-            size = round(len(rows) * window / duration)
-            firsts = (
-                np.linspace(0, len(rows) - size, math.ceil((len(rows) - size) / (size / 2)) + 1).round().astype(int)
-            )
-        else:
-            size = len(rows)
-            firsts = np.zeros(1, int)
-            longest = self.saved.features.get("longest_video")
-            if window is None and longest and duration > LONG_VIDEO * longest:
-                warnings.warn(
-                    f"This video lasts {duration:.0f} s, and the longest in training {longest:.0f} s. "
-                    f"Short events may be missed; search it in parts with --window={longest:.0f} (window= in Python).",
-                    stacklevel=2,
-                )
-        sums = (running_sums(rows[first : first + size], self.saved.settings.data.center) for first in firsts)
-        tokens, lengths = zip(*(pooling.pool(part, self._model.backbone.sampling) for part in sums), strict=True)
-        windows = np.column_stack([firsts, firsts + size]) / len(rows) * duration
-        return EncodedVideo(duration, windows, Video(np.stack(tokens), np.array(lengths, np.int32)))
+        window = None if window is None else require_seconds(window, "window")
+        return self._windowing.encode(rows, duration, self._windowing.layout(rows, duration, window))
 
     def encode_file(self, video: files.PathLike, *, window: float | None = None) -> EncodedVideo:
         """Decodes and encodes a video file with the extractor that made this model's training features.
@@ -190,34 +149,71 @@ class Grounder:
         video = self._encoded(features, duration, window)
         if not len(queries):
             return []
+        found = self._answer([video], queries, top_k)
+        return [self._moments(video, tops, window_weights(presence), top_k) for tops, presence in found]
+
+    def ground_across(self, videos: Sequence[EncodedVideo], query: str, top_k: int = 5) -> list[list[Moment]]:
+        """As `ground`, for several `videos` that `encode` gave. The scores of all their moments can be compared."""
+        require_queries([query], top_k)
+        if not videos:
+            return []
+        ((tops, presence),) = self._answer(videos, [query], top_k)
+        ends = np.cumsum([len(video.windows) for video in videos])[:-1]
+        parts = zip(videos, np.split(tops, ends), np.split(window_weights(presence), ends), strict=True)
+        return [self._moments(*part, top_k) for part in parts]
+
+    def presence(
+        self, features: Float[np.ndarray, "rows width"] | EncodedVideo, query: str, duration: float | None = None
+    ) -> float:
+        """From 0 to 1, how likely the video holds the moment at all. The arguments are those of `ground`.
+
+        `:aligned` and `:curves` learn it. A model that has not gives a number that only ranks videos.
+        """
+        ((_, presence),) = self._answer([self._encoded(features, duration, None)], [query], 1)
+        return float(presence.max())
+
+    @property
+    def reach_seconds(self) -> float:
+        """The most footage that the model sees at once."""
+        return self._windowing.seconds
+
+    def _answer(
+        self, videos: Sequence[EncodedVideo], queries: Sequence[str], top_k: int
+    ) -> list[tuple[Float[np.ndarray, "windows ranks 3"], Float[np.ndarray, " windows"]]]:
+        """For each query, the best spans and the presence of every window of the videos."""
         sentences = self._sentences(queries)
-        count = len(video.windows)
+        places = [(video, part) for video in videos for part in range(len(video.windows))]
         # Only two batch sizes and a few query lengths are ever compiled.
-        total = len(queries) * count
-        found = []
+        total = len(queries) * len(places)
         size = 1 if total == 1 else BATCH
+        found = []
         for first in range(0, total, size):
-            query, part = np.divmod(np.minimum(np.arange(first, first + size), total - 1), count)
-            branches = jax.device_get(self._propose(self._variables, *self._inputs(video, part, sentences, query)))
-            start, end = video.windows[part].T
-            top = top_seconds(self._ranking, branches, end - start, top_k)
-            top[..., :2] = np.minimum(top[..., :2] + start[:, None, None], video.duration)
-            found.append(top)
-        merged = np.concatenate(found)[:total].reshape(len(queries), -1, 3)
-        if count > 1:
-            merged = suppress(merged[..., :2], merged[..., 2], self._ranking.nms, top_k)
-        return [[Moment(*moment) for moment in top[~np.isnan(top[:, 0])].tolist()] for top in merged]
+            query, place = np.divmod(np.minimum(np.arange(first, first + size), total - 1), len(places))
+            inputs, limits = batch_of(self._windowing.sampling, [places[number] for number in place])
+            branches, presence = jax.device_get(self._run(self._variables, inputs, self._words(sentences, query)))
+            found.append((top_moments(self._ranking, branches, self._ranking.weight, limits, top_k), presence))
+        tops, presence = (np.split(np.concatenate(part)[:total], len(queries)) for part in zip(*found, strict=True))
+        return list(zip(tops, presence, strict=True))
+
+    def _moments(
+        self,
+        video: EncodedVideo,
+        tops: Float[np.ndarray, "windows ranks 3"],
+        weights: Float[np.ndarray, " windows"],
+        top_k: int,
+    ) -> list[Moment]:
+        return [Moment(*moment) for moment in merged(tops, weights, video.windows, self._ranking.nms, top_k).tolist()]
 
     def analyse(
         self, features: Float[np.ndarray, "rows width"] | EncodedVideo, query: str, duration: float | None = None
     ) -> dict[str, Any]:
         """Score maps, offsets, embeddings and attention weights for one query; see docs/files.md."""
-        video = self._encoded(features, duration, None)
+        video = self._encoded(features, duration, None if isinstance(features, EncodedVideo) else duration)
         if len(video.windows) > 1:
-            raise CaemError("Analysis is of one whole video. Encode it without a window.")
-        only = np.zeros(1, int)
-        inputs = self._inputs(video, only, self._sentences([query]), only)
-        arrays, attention = jax.device_get(self._analyse(self._variables, *inputs))
+            raise CaemError("Analysis is of one whole video. Give its rows and its duration.")
+        inputs, _ = batch_of(self._windowing.sampling, [(video, 0)])
+        words = self._words(self._sentences([query]), np.zeros(1, int))
+        arrays, attention = jax.device_get(self._analyse(self._variables, inputs, words))
         return {name: array[0] for name, array in arrays.items()} | {"attention": attention}
 
     @functools.cached_property
@@ -238,13 +234,8 @@ class Grounder:
             raise CaemError("This video is already encoded. Give the window to encode() instead.")
         return features
 
-    def _inputs(
-        self, video: EncodedVideo, part: np.ndarray, sentences: Sentences, query: np.ndarray
-    ) -> tuple[AnyVideo, Text]:
-        size = int(padded_length(sentences.lengths[query].max(), self._text.max_words))
-        seconds = np.diff(video.windows[part])[:, 0].astype(np.float32)
-        chosen = self._model.backbone.sampling.video(video.inputs.tokens[part], video.inputs.length[part], seconds)
-        return chosen, sentences.text(query, size)
+    def _words(self, sentences: Sentences, query: Int[np.ndarray, " batch"]) -> Text:
+        return sentences.text(query, int(padded_length(sentences.lengths[query].max(), self._text.max_words)))
 
     def _sentences(self, queries: Sequence[str]) -> Sentences:
         limit = self._text.max_words

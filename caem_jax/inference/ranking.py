@@ -4,32 +4,56 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
-from jaxtyping import Float, Real
+from jaxtyping import Float
 
 from caem_jax.config.settings import RankingSettings
 from caem_jax.errors import CaemError, quoted
 from caem_jax.metrics import AP_DEPTH
 from caem_jax.models.backbone import Proposals
 from caem_jax.models.counterfactual import fuse
-from caem_jax.spans import rank_moments, suppress
+from caem_jax.spans import suppress
 
 TOP_K = AP_DEPTH
+# Of many windows, few hold the moment. Weights then follow the odds where presence is doubtful, and level off where it
+# is sure, so that repeats count alike.
+PRIOR_ODDS = 0.1
 
 
-def top_moments(settings: RankingSettings, branches: Any, weight: Any) -> Float[jax.Array, "batch ranks 3"]:
-    """Fuses the branches' proposals with λ = `weight` and applies NMS, on the device. Times are fractions."""
+def top_moments(
+    settings: RankingSettings, branches: Proposals, weight: Any, limits: Float[Any, "batch 3"], top_k: int = TOP_K
+) -> Float[Any, "batch ranks 3"]:
+    """Each window's best spans within its `limits`, as fractions of it, with λ = `weight`. On NumPy or JAX arrays."""
     spans, scores = fuse(branches, weight, settings.offsets)
-    return suppress(spans.clip(0, 1), scores, settings.nms, TOP_K)
+    spans = spans.clip(0, 1)
+    start = spans[..., 0]
+    end = spans[..., 1]
+    is_allowed = (start >= limits[:, :1]) & (end <= limits[:, 1:2]) & (end - start >= limits[:, 2:])
+    return suppress(spans, scores.__array_namespace__().where(is_allowed, scores, -np.inf), settings.nms, top_k)
 
 
-def top_seconds(
-    settings: RankingSettings, branches: Proposals, durations: Real[np.ndarray, " batch"], top_k: int
-) -> Float[np.ndarray, "batch ranks 3"]:
-    """As `top_moments`, for proposals on the host, and in seconds."""
-    spans, scores = map(np.asarray, fuse(branches, settings.weight, settings.offsets))
-    return rank_moments(spans, scores, durations, settings.nms, top_k)
+def window_weights(presence: Float[np.ndarray, " windows"]) -> Float[np.ndarray, " windows"]:
+    """What each window's scores count beside the others'. The likeliest one's count in full."""
+    chance = presence.astype(np.float64).clip(1e-12, 1)
+    weights = chance / (chance + (1 - chance) / PRIOR_ODDS)
+    return weights / weights.max()
+
+
+def merged(
+    tops: Float[np.ndarray, "windows ranks 3"],
+    weights: Float[np.ndarray, " windows"],
+    windows: Float[np.ndarray, "windows 2"],
+    nms: float,
+    top_k: int,
+) -> Float[np.ndarray, "kept 3"]:
+    """A video's best moments in seconds, from those of its windows."""
+    start, end = windows.T[..., None, None]
+    spans = np.minimum(start + tops[..., :2] * (end - start), end).reshape(1, -1, 2)
+    scores = (tops[..., 2] * weights[:, None]).reshape(1, -1)
+    top = (suppress(spans, scores, nms, top_k) if len(windows) > 1 else np.dstack([spans, scores]))[0]
+    top = top[~np.isnan(top[:, 0])]
+    # An untrained model can reverse every span. The whole video is then the honest answer.
+    return top if len(top) else np.array([[windows.min(), windows.max(), 0]])
 
 
 def require_seconds(value: Any, name: str) -> float:

@@ -30,7 +30,7 @@ def pooled_steps(
     rows: Float[np.ndarray, "rows width"], duration: float, prior: LengthPrior
 ) -> Float[np.ndarray, "tokens width"]:
     """Equal parts of the video, less their mean. A long video has more, so that a typical moment covers several."""
-    steps = max(USUAL_STEPS, min(math.ceil(STEPS_PER_MOMENT * duration / prior.moment_seconds), len(rows)))
+    steps = max(USUAL_STEPS, min(math.ceil(STEPS_PER_MOMENT * duration / (prior.moment_seconds or 8)), len(rows)))
     if steps > MOST_STEPS:
         raise CaemError(f"A video of {duration:,.0f} s has over {MOST_STEPS:,} steps. Search it in parts.")
     tokens, _ = pooling.pool(running_sums(rows, False), Sampling("clips", steps))
@@ -89,8 +89,8 @@ class ZeroShot:
         self,
         encoder: str | SentenceEncoder,
         *,
-        moment_seconds: float = LengthPrior.moment_seconds,
-        moment_spread: float = LengthPrior.moment_spread,
+        moment_seconds: float = 8.0,
+        moment_spread: float = 0.4,
         revision: str | None = None,
     ) -> None:
         self._prior = LengthPrior(

@@ -85,6 +85,10 @@ class Backbone(abc.ABC):
     def propose(self, outputs: Any) -> Proposals:
         """Decodes outputs into a fixed number of proposals."""
 
+    def presence(self, outputs: Any) -> Float[Array, " batch"]:
+        """From 0 to 1, how likely each video holds its moment at all. By default it is the best proposal's score."""
+        return self.propose(outputs).scores.max(axis=-1)
+
     def check(self) -> None:  # noqa: B027
         """Raises a `CaemError` if the fields' values do not go together."""
 

@@ -99,6 +99,11 @@ class Counterfactual(nn.Module):
         """Each branch's proposals for the real video."""
         return jax.vmap(self.backbone.propose)(self(video, text))
 
+    def answer(self, video: AnyVideo, text: Text) -> tuple[Proposals, Float[Array, " batch"]]:
+        """As `propose`, and the branches' mean presence."""
+        outputs = self(video, text)
+        return jax.vmap(self.backbone.propose)(outputs), jax.vmap(self.backbone.presence)(outputs).mean(axis=0)
+
 
 def fuse(branches: Proposals, weight: float | Float[Array, ""], offsets: str = "average") -> Proposals:
     """(s + λ·s*) / (1 + λ), on NumPy or JAX arrays. Spans are averaged likewise, or stay the factual ones."""

@@ -1,6 +1,6 @@
 """Our backbone for few labels: the query picks directions in the features' space, and spans are read off their curves.
 
-Every learned term starts at zero, so the untrained network gives the zero-shot answer.
+Every learned term starts at zero, so the untrained network follows the similarity and the change between steps.
 """
 
 import dataclasses
@@ -12,14 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from caem_jax.batch import Labels, Sampling, Text, TimedVideo
+from caem_jax.batch import Footage, Labels, Sampling, Text, TimedVideo
 from caem_jax.keys import key, same_as
 from caem_jax.models import event_map, evidence
 from caem_jax.models.backbone import Backbone, Proposals, require_odd_kernel
 from caem_jax.models.layers import Dense, Dropout, length_mask
 from caem_jax.models.losses import unit_length
+from caem_jax.models.presence import Evidence, Presence, presence_loss
 from caem_jax.spans import span_iou
 
 CURVES = 3  # inside, start and end
@@ -31,6 +32,9 @@ DIRECTION_PACE = 15
 GAIN_PACE = 5
 HABIT_PACE = 20
 HABIT_KNOTS = 9
+PLATEAU_LEVEL = 0.6  # of the way from the least similarity to the greatest
+REPEAT_SHARE = 0.3
+SIMILARITY_SLOPE = 40  # of presence, for a model that has not learnt it
 _zeros = nn.initializers.zeros
 
 
@@ -38,12 +42,15 @@ class Outputs(NamedTuple):
     logits: Float[Array, "batch cells"]
     event: Float[Array, "batch embedding"]
     query: Float[Array, "batch hidden"]
+    evidence: Evidence | None
 
 
 class Encoding(NamedTuple):
     logits: Float[Array, "batch cells"]
     states: Float[Array, "batch tokens embedding"]
     query: Float[Array, "batch hidden"]
+    tokens: Float[Array, "batch tokens width"]
+    sentence: Float[Array, "batch words_width"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,6 +62,16 @@ class Curves(Backbone):
         "model.directions", True, "Whether the curves backbone learns directions in the features' space."
     )
     uses_change: bool = key("model.change", True, "Whether the curves backbone sees how fast the features change.")
+    change_share: float = key(
+        "model.change_share", 0.5, "What that change counts before training, where the similarity counts 1.", least=0
+    )
+    temperature: float = key("model.temperature", 0.78, "What both are divided by before training.", above=0)
+    finds_plateaus: bool = key(
+        "model.plateaus",
+        False,
+        "Whether a span also scores the plain sum of its similarity above a level, which favours long matches.",
+        formerly=False,
+    )
     learns_habit: bool = key(
         "model.habit", True, "Whether the curves backbone learns, in a term of its own, where moments usually lie."
     )
@@ -70,6 +87,14 @@ class Curves(Backbone):
     moment_spread: float = same_as("model.moment_spread")
     kernel: int = same_as("model.kernel")
     score_weight: float = same_as("loss.score")
+    presence_weight: float = key(
+        "loss.presence",
+        0.0,
+        "The weight of the curves backbone's term for whether the moment is there. With 0 it has no such part.",
+        least=0,
+        formerly=0.0,
+    )
+    footage: Footage = Footage()  # noqa: RUF009
 
     def check(self) -> None:
         require_odd_kernel(self.kernel)
@@ -90,23 +115,51 @@ class Curves(Backbone):
         return Encoder(self, name=name)
 
     def head(self, name: str) -> nn.Module:
-        return Head(name=name)
+        return Head(self, name=name)
 
     def losses(self, outputs: Outputs, labels: Labels) -> dict[str, Float[Array, "*batch"]]:
         iou = span_iou(jnp.asarray(self.spans)[None], labels.moment[:, None])
-        return {"score": optax.softmax_cross_entropy(outputs.logits, jax.nn.softmax(SHARPNESS * jnp.log(iou + 1e-3)))}
+        terms = {"score": optax.softmax_cross_entropy(outputs.logits, jax.nn.softmax(SHARPNESS * jnp.log(iou + 1e-3)))}
+        if outputs.evidence and self.presence_weight:
+            terms["presence"] = presence_loss(outputs.evidence.whole, labels.present)
+        return terms
 
     def propose(self, outputs: Outputs) -> Proposals:
         """Every span votes, with its probability, for the spans that would count as a hit if it were the truth."""
-        agree = evidence.agreement(span_iou(self.spans[:, None], self.spans[None]))
-        scores = jnp.matmul(jax.nn.softmax(outputs.logits), agree, precision="highest")
+        iou = span_iou(self.spans[:, None], self.spans[None])
+        chances = jax.nn.softmax(outputs.logits)
+        scores = jnp.matmul(chances, evidence.agreement(iou), precision="highest")
+        if outputs.evidence and self.presence_weight:
+            # The softmax expects one moment. A repeat keeps a share if it leads in its own place and matches as well.
+            lead = scores / (jnp.matmul(chances, (iou > 0).astype(np.float32), precision="highest") + 1e-30)
+            steps, whole = outputs.evidence
+            own = jnp.where(self.inside.T[None], steps[:, None], -jnp.inf).max(axis=2)
+            likeness = jnp.exp(nn.log_sigmoid(own) - nn.log_sigmoid(whole)[:, None])
+            scores = jnp.maximum(scores, REPEAT_SHARE * lead * likeness * scores.max(axis=1, keepdims=True))
         return Proposals(jnp.broadcast_to(self.spans, (*scores.shape, 2)), scores)
+
+    def presence(self, outputs: Outputs) -> Float[Array, " batch"]:
+        return nn.sigmoid(outputs.evidence.whole) if outputs.evidence else super().presence(outputs)
+
+    @property
+    def inside(self) -> Bool[np.ndarray, "tokens cells"]:
+        step = np.arange(self.clips)[:, None]
+        return (self.cells[:, 0] <= step) & (step <= self.cells[:, 1])
+
+    def sentence(self, text: Text) -> Float[Array, "batch embedding"]:
+        """The sentence's own vector, or the mean of its words, at unit length."""
+        vectors = jnp.asarray(text.vectors, jnp.float32)
+        if self.aligned:
+            return unit_length(vectors[:, 0])
+        return unit_length(
+            jnp.where(length_mask(jnp.asarray(text.length), vectors.shape[1])[..., None], vectors, 0).sum(axis=1)
+        )
 
     def span_shares(self) -> Float[np.ndarray, "tokens 3 cells"]:
         """What each step of each curve adds to each span's logit."""
         step = np.arange(self.clips)[:, None]
         (first, last) = self.cells.T
-        inside = ((first <= step) & (step <= last)) / np.sqrt((last - first + 1) * self.clips / evidence.USUAL_STEPS)
+        inside = self.inside / np.sqrt((last - first + 1) * self.clips / evidence.USUAL_STEPS)
         return np.stack([inside, step == first, step == last], axis=1).astype(np.float32)
 
 
@@ -117,9 +170,9 @@ class Encoder(nn.Module):
     def __call__(self, video: TimedVideo, text: Text) -> Encoding:
         size = self.size
         dtype = video.tokens.dtype
-        sentence = self._sentence(text)
-        tokens = video.tokens.astype(jnp.float32)
-        tokens -= tokens.mean(axis=1, keepdims=True)
+        sentence = size.sentence(text)
+        raw = video.tokens.astype(jnp.float32)
+        tokens = raw - raw.mean(axis=1, keepdims=True)
         blank = jnp.zeros(tokens.shape[:2])
         similarity = evidence.standardised(jnp.sum(tokens * sentence[:, None], axis=2)) if size.aligned else blank
         change = evidence.change_curve(tokens) if size.uses_change else blank
@@ -138,22 +191,31 @@ class Encoder(nn.Module):
 
         shared = GAIN_PACE * self.param("gains", _zeros, (1, 4))
         of_similarity, of_change, longer, surer = (shared + 0.3 * Dense(4, _zeros, name="gain")(query)).T[..., None]
-        known = (1 + of_similarity) * similarity + (evidence.CHANGE_SHARE + of_change) * change
-        curves += (known / evidence.TEMPERATURE)[..., None] * jnp.eye(CURVES)[None, :1]
+        known = (1 + of_similarity) * similarity + (size.change_share + of_change) * change
+        curves += (known / size.temperature)[..., None] * jnp.eye(CURVES)[None, :1]
         if size.learns_habit:
             curves += self._habit(query) * (1 if self.has_rng("dropout") else size.habit_share)
-        prior = evidence.LengthPrior(moment_seconds=size.moment_seconds, moment_spread=size.moment_spread)
-        deviations = prior.deviations(video.seconds[:, None].astype(jnp.float32) * np.diff(size.spans).T)
+        usual = size.moment_seconds or size.footage.moment_seconds
+        spread = size.moment_spread or size.footage.moment_spread
+        deviations = jnp.log(video.seconds[:, None].astype(jnp.float32) * np.diff(size.spans).T / usual) / spread
         logits = jnp.tensordot(curves, size.span_shares(), axes=2, precision="highest")
-        return Encoding(logits - 0.5 * (deviations - longer / size.moment_spread) ** 2 * jnp.exp(surer), states, query)
+        logits -= 0.5 * (deviations - longer / spread) ** 2 * jnp.exp(surer)
+        if size.finds_plateaus:
+            logits += jnp.matmul(
+                self._plateaus(similarity, states), size.inside.astype(np.float32), precision="highest"
+            )
+        return Encoding(logits, states, query, raw, sentence)
 
     @nn.nowrap
-    def _sentence(self, text: Text) -> Float[Array, "batch embedding"]:
-        """The sentence's own vector, or the mean of its words, at unit length."""
-        vectors = text.vectors.astype(jnp.float32)
-        if self.size.aligned:
-            return unit_length(vectors[:, 0])
-        return unit_length(jnp.where(length_mask(text.length, vectors.shape[1])[..., None], vectors, 0).sum(axis=1))
+    def _plateaus(
+        self, similarity: Float[Array, "batch tokens"], states: Float[Array, "batch tokens embedding"]
+    ) -> Float[Array, "batch tokens"]:
+        """What each step adds to any span around it, however long."""
+        gain, higher = GAIN_PACE * self.param("plateau_gains", _zeros, (2,))
+        low = similarity.min(axis=1, keepdims=True)
+        level = low + (PLATEAU_LEVEL + 0.2 * higher) * (similarity.max(axis=1, keepdims=True) - low)
+        curve = gain * (similarity - level) + Dense(1, _zeros, name="plateaus")(states)[..., 0]
+        return curve * evidence.USUAL_STEPS / self.size.clips
 
     @nn.nowrap
     def _directions(self, query: Float[Array, "batch hidden"], width: int) -> Float[Array, "batch 3 width"]:
@@ -193,9 +255,17 @@ _uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
 
 class Head(nn.Module):
-    """It has no weights: the branches share only the rule that they start from."""
+    """The branches share only what tells whether the moment is there."""
 
+    size: Curves
+
+    @nn.compact
     def __call__(self, encoding: Encoding, moment: Float[Array, "batch 2"]) -> Outputs:
         edges = jnp.linspace(0, 1, encoding.states.shape[1] + 1)[None]
         inside = jnp.diff(jnp.clip(edges, moment[:, :1], moment[:, 1:]), axis=1)
-        return Outputs(encoding.logits, jnp.sum(inside[..., None] * encoding.states, axis=1), encoding.query)
+        found = None
+        if self.size.presence_weight:
+            found = Presence(name="presence")(encoding.tokens, encoding.sentence)
+        elif self.size.aligned:
+            found = Evidence.of(SIMILARITY_SLOPE * jnp.sum(encoding.tokens * encoding.sentence[:, None], axis=2))
+        return Outputs(encoding.logits, jnp.sum(inside[..., None] * encoding.states, axis=1), encoding.query, found)

@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from caem_jax.keys import key
 
-CHANGE_SHARE = 0.5  # of the change between steps, where the similarity has 1
+CHANGE_SHARE = 0.5
 TEMPERATURE = 0.78
 USUAL_STEPS = 32
 
@@ -19,17 +19,22 @@ class LengthPrior:
 
     moment_seconds: float = key(
         "model.moment_seconds",
-        8.0,
-        "How long a typical moment lasts. Zero-shot assumes it, and the curves backbone starts from it.",
-        above=0,
+        0.0,
+        "How long a typical moment lasts, as a hint. With 0, the curves backbone starts from the labels' median.",
+        least=0,
+        formerly=8.0,
     )
     moment_spread: float = key(
-        "model.moment_spread", 0.4, "The standard deviation of the logarithm of a moment's length.", above=0
+        "model.moment_spread",
+        0.0,
+        "The standard deviation of the logarithm of a moment's length, as a hint. With 0, it is that of the labels.",
+        least=0,
+        formerly=0.4,
     )
 
     def deviations(self, seconds: Float[Any, "*shape"]) -> Float[Any, "*shape"]:
         """How many standard deviations each length lies above the typical one."""
-        return seconds.__array_namespace__().log(seconds / self.moment_seconds) / self.moment_spread
+        return seconds.__array_namespace__().log(seconds / (self.moment_seconds or 8)) / (self.moment_spread or 0.4)
 
 
 def standardised(curve: Float[Any, "*batch tokens"]) -> Float[Any, "*batch tokens"]:

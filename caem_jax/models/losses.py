@@ -213,4 +213,5 @@ class Consistency(Loss):
 
     def __call__(self, forward: Forward) -> Float[Array, ""]:
         events = forward.outputs.event
-        return consistency_loss(events[0], events[1], forward.labels.event_id, self.temperature).mean()
+        terms = consistency_loss(events[0], events[1], forward.labels.event_id, self.temperature)
+        return masked_mean(terms, forward.labels.present[1])

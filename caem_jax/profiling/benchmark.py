@@ -21,6 +21,7 @@ from caem_jax.data.batches import STEPS_PER_PLAN, TrainBatches
 from caem_jax.data.feeds import Feed
 from caem_jax.devices import products_at
 from caem_jax.inference.ranking import top_moments
+from caem_jax.inference.windows import ANY_SPAN
 from caem_jax.profiling.workload import compile_for_tpu, made_up_group, product_flops, usual_sizes
 from caem_jax.storage.run_folder import RunFolder, seed_folder
 from caem_jax.training.data import choose_feed
@@ -109,7 +110,10 @@ def _time_inference(settings: Settings, group: SeedGroup, batches: TrainBatches,
 
     @functools.partial(jax.jit, out_shardings=placement.replicated)
     def rank(*arguments: Any) -> Any:
-        return top_moments(settings.ranking, trainer.model.apply(*arguments, method="propose"), settings.ranking.weight)
+        branches: Any = trainer.model.apply(*arguments, method="propose")
+        return top_moments(
+            settings.ranking, branches, settings.ranking.weight, np.array([ANY_SPAN] * branches.scores.shape[1])
+        )
 
     seconds = median_seconds(lambda: jax.device_get(rank(variables, *inputs)), repeats)
     return seconds, product_flops(rank.trace(variables, *inputs))

@@ -14,7 +14,7 @@ from flax import traverse_util
 from jaxtyping import Float
 
 from caem_jax import files, tensors
-from caem_jax.batch import Sizes
+from caem_jax.batch import Footage, Sizes
 from caem_jax.config.settings import Settings
 from caem_jax.data.text import restore_text
 from caem_jax.data.vocabulary import QueryVectors
@@ -111,7 +111,7 @@ def describe(model: SavedModel) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "config": model.settings.to_json(),
-        "sizes": dataclasses.asdict(model.sizes),
+        "sizes": dataclasses.asdict(model.sizes) | {"footage": model.sizes.footage._asdict()},
         "features": model.features,
         "text_encoder": model.text_encoder,
         "scores": model.scores,
@@ -131,7 +131,7 @@ def load_model(folder: files.PathLike) -> SavedModel:
                 raise CaemError(f"{path / name} is damaged: its checksum is not the recorded one. {_REMEDY}")
         model = SavedModel(
             settings=Settings.from_stored(stored["config"]),
-            sizes=Sizes(**{name: int(size) for name, size in stored["sizes"].items()}),
+            sizes=_sizes(**stored["sizes"]),
             weights=tensors.load(path / "weights.safetensors"),
             words=json.loads((path / "words.json").read_bytes()),
             word_vectors=tensors.load(path / "words.safetensors")["vectors"],
@@ -147,6 +147,11 @@ def load_model(folder: files.PathLike) -> SavedModel:
         return model if stored["format_version"] > 1 else _from_format_1(model, path)
     except (KeyError, TypeError, ValueError, AttributeError, FileNotFoundError) as error:
         raise CaemError(f"The model in {path} is damaged or incomplete ({error}). {_REMEDY}") from error
+
+
+def _sizes(footage: Mapping[str, Any] | None = None, **counts: Any) -> Sizes:
+    measured = Footage(**{name: float(value) for name, value in (footage or {}).items()})
+    return Sizes(**{name: int(count) for name, count in counts.items()}, footage=measured)
 
 
 def _require_sound_weights(model: SavedModel, path: files.Path, has_checksums: bool) -> None:

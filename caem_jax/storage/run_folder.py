@@ -9,6 +9,7 @@ from typing import Any
 
 from caem_jax import files
 from caem_jax.config.settings import Settings
+from caem_jax.config.variants import is_preset
 from caem_jax.errors import CaemError
 from caem_jax.storage.model_folder import load_model
 from caem_jax.storage.outputs import MODEL, RUN, Kind, has_keys
@@ -103,7 +104,7 @@ class RunFolder:
         return False
 
     def with_its_former_values(self, settings: Settings) -> Settings:
-        """A run keeps the behaviour that it began with, where a key's default has changed since."""
+        """A run keeps the behaviour that it began with, where a key's or a variant's default has changed since."""
         stored = self._begun_with()
         if stored is None:
             return settings
@@ -112,7 +113,7 @@ class RunFolder:
             {
                 key.name: old
                 for key, old, new in differences
-                if old is not None and (old, new) == (key.formerly, key.default)
+                if old is not None and old == key.formerly and is_preset(key.name, new)
             }
         )
 

@@ -1,5 +1,6 @@
 """Assembles what a run reads, and decides whether that lies on the host or on the devices."""
 
+import dataclasses
 import functools
 import logging
 import math
@@ -14,6 +15,7 @@ from caem_jax import devices, files
 from caem_jax.batch import Sizes
 from caem_jax.config import parts
 from caem_jax.config.settings import Settings
+from caem_jax.data import footage
 from caem_jax.data.batches import TrainBatches
 from caem_jax.data.corpus import load_corpus, require_trainable
 from caem_jax.data.feeds import DeviceFeed, Feed, HostFeed
@@ -22,9 +24,13 @@ from caem_jax.data.text import load_sentences, load_text
 from caem_jax.data.vocabulary import QueryVectors, Sentences
 from caem_jax.errors import DoesNotFit
 from caem_jax.evaluation.zero_shot import warn_of_different_spaces
+from caem_jax.models import presence
 from caem_jax.models.build import build_model
+from caem_jax.models.curves import Curves
 from caem_jax.readers.annotations import Query
 from caem_jax.training.step import SeedGroup
+
+ROWS_PER_LABEL = 4  # drawn from anywhere in its video, as a sample of all footage
 
 
 def make_batches(
@@ -38,7 +44,7 @@ def make_batches(
     """`read` gives the running sums of each of so many `videos`."""
     sampling = build_model(settings.model, sizes).backbone.sampling
     store = VideoStore(read, sampling, sizes.feature_width, videos, settings.batches.cache_gb)
-    return TrainBatches(queries, sentences, store, settings.batches, sizes.word_classes)
+    return TrainBatches(queries, sentences, store, settings.batches, sizes)
 
 
 class TrainingData:
@@ -74,10 +80,39 @@ class TrainingData:
     def _sentences(self) -> Sentences:
         return self.text.sentences(query.sentence for query in self.corpus.splits["train"])
 
-    @property
+    @functools.cached_property
     def sizes(self) -> Sizes:
-        classes = self._settings.model.word_classes or len(self._sentences.words)
-        return Sizes(self.corpus.scan.width, self.text.width, classes)
+        settings = self._settings
+        train = self.corpus.splits["train"]
+        classes = settings.model.word_classes or len(self._sentences.words)
+        sizes = Sizes(self.corpus.scan.width, self.text.width, classes, footage.moment_lengths(train))
+        if not settings.batches.excerpts:
+            return sizes
+        tokens = build_model(settings.model, sizes).backbone.sampling.tokens
+        return dataclasses.replace(sizes, footage=footage.measure(train, self.corpus.features.read, tokens))
+
+    def fitted_weights(self) -> dict[str, np.ndarray]:
+        """Those that follow from the labels before the first step, by name."""
+        backbone = build_model(self._settings.model, self.sizes).backbone
+        if not (isinstance(backbone, Curves) and backbone.presence_weight):
+            return {}
+        random = np.random.default_rng(0)
+        said = []
+        moments = []
+        others = []
+        for query, rows, moment in footage.labelled_rows(self.corpus.splits["train"], self._rows):
+            said.append(query.sentence)
+            moments.append(rows[moment].mean(axis=0))
+            others.append(rows[random.integers(len(rows), size=ROWS_PER_LABEL)])
+        sentences = self.text.sentences(said)
+        text = sentences.text(np.arange(len(said)), int(sentences.lengths.max()))
+        vectors = np.asarray(backbone.sentence(text))
+        fitted = presence.fit(vectors, np.stack(moments), np.concatenate(others), backbone.aligned)
+        return {f"head/presence/{name}": array for name, array in fitted.items()}
+
+    def _rows(self, video: str) -> footage.Rows:
+        rows = self.corpus.features.read(video)
+        return rows - rows.mean(axis=0) if self._settings.data.center else rows
 
     def batches(self) -> TrainBatches:
         """Prepares the TFDS data set if that is still to do."""

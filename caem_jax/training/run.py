@@ -14,6 +14,7 @@ from caem_jax.data import check, positions
 from caem_jax.data.batches import TrainBatches
 from caem_jax.errors import Diverged
 from caem_jax.evaluation.evaluator import Evaluator, validation_scores
+from caem_jax.inference.windows import Windowing
 from caem_jax.models.build import Params
 from caem_jax.storage.checkpoints import wait_for_all_processes
 from caem_jax.storage.run_folder import SeedsFolder
@@ -91,7 +92,9 @@ def _train(
     trainer = Trainer(settings, data.sizes, batches.steps_per_epoch, placement)
     precision = "Precision: {dtype} values, with products in {products} (model.precision={setting})."
     logger.info(precision.format(**trainer.precision))
-    evaluator = Evaluator(settings, trainer.model, batches.store, data.text, placement)
+    longest = data.corpus.describe_features()["longest_video"]
+    windowing = Windowing(batches.store.sampling, settings.data.center, data.sizes.footage, longest)
+    evaluator = Evaluator(settings, trainer.model, windowing, data.corpus, data.text, placement)
     val = data.corpus.splits["val"]
     batches_by_seed = [batches.with_seed(run.settings.seed) for run in runs]
     group = SeedGroup(trainer, batches_by_seed, settings.train.log_every)
@@ -111,10 +114,10 @@ def _train(
         (answers,) = evaluator.answer(trainer.gather(weights), val, [settings.ranking.weight], val_inputs)
         return validation_scores(answers.ranked, val, density)
 
+    taken = data.fitted_weights() | (initial.taken if initial else {})
     seeds = []
     for run in runs:
         label = f"Seed {run.settings.seed}: " if len(runs) > 1 else ""
-        taken = initial.taken if initial else None
         seeds.append(SeedRun(*run, trainer, batches.steps_per_epoch, validate, label, hooks.callbacks, taken))
     fit(group, feed, seeds, with_signals=hooks.save_on_signal)
     return {

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from caem_jax.batch import Sampling
+from caem_jax.batch import Sampling, Sizes
 from caem_jax.config.loading import read_settings
 from caem_jax.data.batches import TrainBatches, masked_places
 from caem_jax.data.feeds import prefetch
@@ -24,7 +24,7 @@ def make_batches(queries, read=own_channel, **settings):
     if "branches" in settings:
         settings["has_two_branches"] = settings.pop("branches") == 2
     usual = read_settings("custom", {"train.batch_size": 8, "tca.rule": settings.pop("tca_rule", "paper")}).batches
-    return TrainBatches(queries, sentences, store, dataclasses.replace(usual, **settings), word_classes=5)
+    return TrainBatches(queries, sentences, store, dataclasses.replace(usual, **settings), Sizes(4, 4, 5))
 
 
 def queries_at(window, count=64, words=lambda n: 3):
