@@ -36,7 +36,7 @@ class Shift(NamedTuple):
 
     def notes(self) -> list[str]:
         noise = f"Each video has {self.seconds:g} s of noise in front, as in DCM's test."
-        others = f"Each video is hidden among {self.among - 1} others of its split, as far as the split has them."
+        others = f"Each video is hidden among others of its split, {self.among} in a row as far as the split has them."
         return [noise] * bool(self.seconds) + [others] * (self.among > 1)
 
     def record(self) -> dict[str, float]:

@@ -112,7 +112,7 @@ def _time_inference(settings: Settings, group: SeedGroup, batches: TrainBatches,
     def rank(*arguments: Any) -> Any:
         branches: Any = trainer.model.apply(*arguments, method="propose")
         return top_moments(
-            settings.ranking, branches, settings.ranking.weight, np.array([ANY_SPAN] * branches.scores.shape[1])
+            settings.ranking, branches, settings.ranking.weight, jnp.array([ANY_SPAN] * branches.scores.shape[1])
         )
 
     seconds = median_seconds(lambda: jax.device_get(rank(variables, *inputs)), repeats)

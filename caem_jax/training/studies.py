@@ -7,7 +7,7 @@ NO_CL = {"loss.contrast": 0.0}
 NO_MLM = {"loss.word": 0.0}
 NO_SCL = NO_CL | NO_MLM
 NO_RLM = {"model.offsets": False}
-NO_CAF = {"caf.enabled": False}
+NO_CAF: dict[str, Any] = {"caf.enabled": False}
 NO_TCA: dict[str, Any] = {"tca.probability": 0.0}
 ALONE = NO_CAF | NO_TCA
 NO_GATE = {"model.query_gate": False}
@@ -24,6 +24,7 @@ class Arm(NamedTuple):
 
 
 _PHIS = [{"tca.probability": step / 10} for step in range(1, 10)]
+_NO_EDITS: dict[str, Any] = NO_TCA | {"tca.surround": 0.0}
 _ALIGNED_PARTS: list[dict[str, Any]] = [
     {f"model.{part}": False} for part in ("aligned", "directions", "change", "habit")
 ]
@@ -40,5 +41,5 @@ STUDIES: dict[str, list[Arm]] = {
         Arm(),
         *(Arm(changes, "robust") for changes in (PAPERS_METHOD, NO_GATE, ABSOLUTE, NO_POOLING, NO_CONSENSUS, {})),
     ],
-    "aligned": [Arm(changes, "aligned") for changes in (ALONE, NO_CAF, NO_TCA, *_ALIGNED_PARTS, {})],
+    "aligned": [Arm(changes, "aligned") for changes in (NO_CAF | _NO_EDITS, NO_CAF, _NO_EDITS, *_ALIGNED_PARTS, {})],
 }

@@ -5,15 +5,15 @@ Each line that it prints is a `schemas.Training`.
 """
 
 import collections
+import itertools
 import json
-import math
 import os
 import posixpath
 import shutil
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import h5py
 import numpy as np
@@ -22,53 +22,17 @@ from caem_jax import devices, files, metrics
 from caem_jax.api.training import train as train_model
 from caem_jax.config.loading import load_config
 from caem_jax.data.splits import carve
-from caem_jax.encoders.loading import load_text_encoder
 from caem_jax.errors import CaemError
 from caem_jax.inference.grounder import Grounder
+from caem_jax.inference.zero_shot import ZeroShot
 from caem_jax.readers.annotations import Query
-from caem_jax.search import ranking
-from caem_jax.search.extraction import new_feature_file
-from caem_jax.search.ranking import directions, generic_vector
+from caem_jax.readers.predictions import truth_lines
 from caem_jax.training.logs import LogRow
 from caem_jax.web.models import COMPARISON, FORMAT_VERSION, RUN, TEST_SHARE, compare
 from caem_jax.web.schemas import Training, message_of
 from caem_jax.web.training_job import FEATURES, LABELS
 
-_TYPICAL_MOMENTS, _FEWEST_ROWS = 6, 32  # in an excerpt
-
-
-def typical_seconds(queries: Sequence[Query]) -> float:
-    return float(np.median([end - start for query in queries for start, end in query.windows]))
-
-
-def write_excerpts(
-    splits: Mapping[str, Sequence[Query]], whole: h5py.File, annotations: files.Path, features: files.Path
-) -> None:
-    """Writes the data of a run. Each label lies at a random place in its excerpt, and a short video stays whole."""
-    extractor = json.loads(whole.attrs["caem_extractor"])
-    rate = extractor["rows_per_second"]
-    random = np.random.default_rng(0)
-    table = []
-    size = max(math.ceil(_TYPICAL_MOMENTS * typical_seconds(splits["train"]) * rate), _FEWEST_ROWS)
-    with new_feature_file(features, extractor) as file:
-        for split, queries in splits.items():
-            for query in queries:
-                rows = whole[query.video]
-                (start, end) = query.windows[0]
-                spare = max(size - (end - start) * rate - 1, 0)
-                first = max(min(math.ceil(start * rate - 1 - random.uniform(0, spare)), len(rows) - size), 0)
-                offset = first / rate
-                duration = query.duration - offset if first + size >= len(rows) else size / rate
-                name = f"{files.digest(query.video)}_{first}"
-                if name not in file:
-                    file[name] = rows[first : first + size]
-                moment = {"start": start - offset, "end": min(end - offset, duration)}
-                table.append({"video": name, "query": query.sentence, "duration": duration, "split": split} | moment)
-    files.write_json(annotations, table)
-
-
 VAL_SHARE = 0.2  # of the videos that are not held out
-_CANDIDATES = 3  # as many as one video has in a search
 
 
 def improve(folder: files.Path, encoder: str, report: Callable[[Training], object]) -> None:
@@ -76,11 +40,12 @@ def improve(folder: files.Path, encoder: str, report: Callable[[Training], objec
         every = _queries(folder / LABELS, whole)
         rest, test = carve(every, TEST_SHARE, "test")
         train, val = carve(rest, VAL_SHARE, "val")
-        annotations = folder / "excerpts.json"
-        features = folder / "excerpts.hdf5"
-        write_excerpts({"train": train, "val": val, "test": test}, whole, annotations, features)
-        data = {"data.annotations": str(annotations), "data.features": str(features), "data.text_encoder": encoder}
-        config = load_config("custom:small,aligned", data | {"model.moment_seconds": typical_seconds(train)})
+        annotations = folder / "splits.jsonl"
+        splits = {"train": train, "val": val, "test": test}
+        lines = [line | {"split": split} for split, queries in splits.items() for line in truth_lines(queries)]
+        files.write_json_lines(annotations, lines)
+        data = {"data.annotations": annotations, "data.features": folder / FEATURES, "data.text_encoder": encoder}
+        config = load_config("custom:small,aligned", {name: str(value) for name, value in data.items()})
         epochs = config["train.epochs"]
 
         def on_row(row: LogRow) -> None:
@@ -91,7 +56,6 @@ def improve(folder: files.Path, encoder: str, report: Callable[[Training], objec
         train_model(config, folder / RUN, callbacks=[on_row])
         report(Training(state="running", message="Comparing with zero-shot on the held-out videos", fraction=1))
         comparison = compare(*_scores(Grounder.load(folder / RUN), whole, test), test, every)
-    (folder / FEATURES).unlink()
     shutil.rmtree(folder / "prepared", ignore_errors=True)
     files.write_json(folder / COMPARISON, {"format_version": FORMAT_VERSION, **comparison.model_dump()})
 
@@ -107,21 +71,19 @@ def _queries(labels: files.Path, whole: h5py.File) -> list[Query]:
 
 
 def _scores(model: Grounder, whole: h5py.File, test: Sequence[Query]) -> tuple[metrics.PerQuery, metrics.PerQuery]:
-    """Of the model and of zero-shot, each as a search of the label's whole video answers."""
+    """Of the model and of zero-shot, each on the label's whole video."""
     extractor = json.loads(whole.attrs["caem_extractor"])
-    rate = extractor["rows_per_second"]
-    text = load_text_encoder(extractor["model"], extractor["revision"])
-    vectors = directions(text, [query.sentence for query in test], generic_vector(text))
+    systems: list[Grounder | ZeroShot] = [model, ZeroShot(extractor["model"], revision=extractor["revision"])]
     # Where a sentence is labelled twice in a video, either moment is a right answer.
     windows: dict[tuple[str, str], list[tuple[float, float]]] = collections.defaultdict(list)
     for query in test:
         windows[query.video, query.sentence] += query.windows
     best = np.empty((2, len(test), 1, 2))
-    for number, (query, direction) in enumerate(zip(test, vectors, strict=True)):
-        video = [ranking.HeldVideo.of(whole[query.video][()], query.duration, rate)]
-        plain = ranking.rank(video, direction, rate, _CANDIDATES, per_video=_CANDIDATES)
-        trained = ranking.rerank(model, query.sentence, direction, video, plain, rate, _CANDIDATES)
-        best[:, number, 0] = [(spans[0].start, spans[0].end) for spans in (trained, plain)]
+    for (video, duration), own in itertools.groupby(enumerate(test), lambda pair: (pair[1].video, pair[1].duration)):
+        numbers = [number for number, _ in own]
+        for system, grounder in zip(best, systems, strict=True):
+            found = grounder.ground_many(whole[video][()], [test[number].sentence for number in numbers], duration, 1)
+            system[numbers, 0] = [moments[0][:2] for moments in found]
     truths = [windows[q.video, q.sentence] for q in test]
     durations = np.array([q.duration for q in test])
     return metrics.score_queries(best[0], truths, durations), metrics.score_queries(best[1], truths, durations)

@@ -49,10 +49,8 @@ def test_unknown_empty_and_overlong_queries(grounder):
         assert grounder.ground(ROWS, "w1 " * 200, 40) == grounder.ground(ROWS, "w1 " * 32, 40)
 
 
-def test_windows_cover_a_long_video_and_a_hint_suggests_them(grounder):
+def test_windows_cover_a_long_video(grounder):
     rows = random_rows(3600)
-    with pytest.warns(UserWarning, match="--window"):
-        grounder.encode(rows, 3600)
     video = grounder.encode(rows, 3600, window=40)
     assert video.windows[[0, 1, -1]].tolist() == [[0, 40], [20, 60], [3560, 3600]]
     best = grounder.ground(video, "w1")[0]

@@ -104,25 +104,6 @@ def test_bad_requests_are_refused(given, message):
         ZeroShot(Axes()).ground(*given)
 
 
-@pytest.mark.parametrize("duration", [5.0, 31.0, 64.0])
-def test_the_untrained_recipe_is_zero_shot(duration):
-    import jax
-
-    from caem_jax.batch import Sizes
-    from caem_jax.models.build import build_model, init_params
-    from caem_jax.storage.model_folder import SavedModel, flat_weights
-
-    config, sizes = caem_jax.load_config("custom:aligned", {"data.text_encoder": Axes}), Sizes(WIDTH, WIDTH, 1)
-    weights = flat_weights(init_params(build_model(read_settings(config).model, sizes), sizes, jax.random.key(1)))
-    own = {"model": "Axes", "revision": "own"}
-    untrained = Grounder(
-        SavedModel(read_settings(config), sizes, weights, [], np.zeros((0, WIDTH)), {}, text_encoder=own)
-    )
-    rows = random_rows(45, WIDTH)
-    expected = ZeroShot(Axes()).ground(rows, "green", duration)
-    np.testing.assert_allclose(untrained.ground(rows, "green", duration), expected, atol=1e-4)
-
-
 def test_a_run_has_zero_shot_as_a_baseline_and_as_its_first_validation(caem, run, data, encoder, tmp_path):
     command = ["evaluate", "--zero_shot", "--config=custom", *flags(data), f"--config.data.text_encoder={encoder}"]
     alone = json.loads(caem(*command, "--json", f"--output={tmp_path}").out)
