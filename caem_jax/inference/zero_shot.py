@@ -24,10 +24,8 @@ def best_moments(
 ) -> list[Moment]:
     """In seconds. Other readings of a moment's ends follow it, as long as they overlap it by no more than `nms`."""
     return [
-        Moment(
-            start * duration / curve.rows, min(end * duration / curve.rows, duration), float(scale.score(similarity))
-        )
-        for start, end, similarity in itertools.islice(curve.moments(nms), top_k)
+        Moment(start * duration / curve.rows, min(end * duration / curve.rows, duration), float(scale.score(height)))
+        for start, end, height in itertools.islice(curve.moments(nms), top_k)
     ]
 
 
