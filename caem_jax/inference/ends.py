@@ -81,8 +81,7 @@ class Evidence:
         self._typical_steps = typical_steps
         self._step_weight = STEPS_PER_MOMENT / typical_steps
         mean = similarity[shows].mean()
-        variance = similarity[shows].var()
-        spread = math.sqrt(variance + _LEAST_SPREAD**2)
+        spread = math.sqrt(similarity[shows].var() + _LEAST_SPREAD**2)
         self.lead = max(height - mean, _LEAST_SPREAD)
         # A curve that swings widely has long plateaus, unless all its swing is this one peak's.
         breadth = max(spread / _FAINT_SPREAD, 1) ** 2.6 / max(self.lead / _FAINT_LEAD, 1) ** 1.2
@@ -92,7 +91,8 @@ class Evidence:
         likeness = likeness - likeness[shows].mean()
         gains = _HEIGHT * (similarity - level) / spread + _LIKENESS * (likeness - _LIKENESS_LEVEL * likeness[peak])
         activity = (change - change[shows].mean()) / math.sqrt(change[shows].var() + 1e-3)
-        deviations = (similarity - mean) / math.sqrt(variance + 1e-5)
+        alone = _without_repeats(similarity, shows, peak, mean + self.lead / 2)
+        deviations = (alone - alone[shows].mean()) / math.sqrt(alone[shows].var() + 1e-5)
         terms = [
             np.where(shows, gains * self._step_weight, -_IN_STATIC),
             activity.clip(-3, 3) * shows,
@@ -102,7 +102,9 @@ class Evidence:
         self._sums = np.zeros((len(terms), len(shows) + 1))
         np.cumsum(terms, axis=1, out=self._sums[:, 1:])
 
-    def logits(self, starts: Edges, ends: Edges) -> Float[np.ndarray, "starts ends"]:
+    def logits(
+        self, starts: Int[np.ndarray, " starts"], ends: Int[np.ndarray, " ends"]
+    ) -> Float[np.ndarray, "starts ends"]:
         gains, activity, deviations, inside = self._sums[:, None, ends] - self._sums[:, starts, None]
         steps = ends[None] - starts[:, None]
         # How well a step of this shape correlates with the curve. A clear event thereby keeps its own length.
@@ -130,8 +132,15 @@ class Evidence:
         if overlap is None:
             return [(int(start), int(end), 1.0)]
         spans[votes.argmax()] = start, end
-        kept = suppress(spans[None], votes[None] / votes.max(), overlap, 1 + _OTHER_READINGS)[0]
+        kept = suppress(spans[None].astype(float), votes[None] / votes.max(), overlap, 1 + _OTHER_READINGS)[0]
         return [(int(start), int(end), share) for start, end, share in kept[~np.isnan(kept[:, 0])].tolist()]
+
+
+def _without_repeats(similarity: Steps, shows: Bool[np.ndarray, " steps"], peak: int, level: float) -> Steps:
+    """Flattens what else rises above the level, so that an event is no less clear for happening again."""
+    is_high = similarity > level
+    dips = np.cumsum(~is_high)
+    return np.where(is_high & (np.abs(dips - dips[peak]) > 1), similarity[shows & ~is_high].mean(), similarity)
 
 
 def _widths(edges: Edges) -> Float[np.ndarray, " edges"]:
@@ -139,6 +148,6 @@ def _widths(edges: Edges) -> Float[np.ndarray, " edges"]:
     return np.gradient(edges) if len(edges) > 1 else np.ones(1)
 
 
-def _between(edges: Edges, edge: int) -> Edges:
+def _between(edges: Edges, edge: int | np.integer) -> Int[np.ndarray, " between"]:
     """Every step that lies between the edge's neighbours."""
     return np.arange(edges[edges < edge].max(initial=edges[0] - 1) + 1, edges[edges > edge].min(initial=edges[-1] + 1))

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from caem_jax.inference.ends import REACH, STEPS_PER_MOMENT, Evidence, Steps
+from caem_jax.spans import span_iou
 
 USUAL_SECONDS = 9.0
 _SHORTEST_REST = 3  # Fewer steps than this beside a moment are only its fringe.
@@ -110,6 +111,16 @@ class Curve:
 
     def moments(self, overlap: float | None = None) -> Iterator[Found]:
         """Best first, and apart. With `overlap`, other readings of their ends join them, up to that IoU."""
+        if overlap is None:
+            yield from self._in_order(None)
+            return
+        given = np.zeros((0, 2))
+        for found in self._in_order(overlap):
+            if span_iou(given, np.array([found[:2]], float)).max(initial=0) <= overlap:
+                given = np.vstack([given, found[:2]])
+                yield found
+
+    def _in_order(self, overlap: float | None) -> Iterator[Found]:
         free = np.ones(len(self._lasting), bool)
         waiting: list[tuple[float, int, int]] = []
         for peak in self._peaks():
@@ -130,7 +141,7 @@ class Curve:
         yield from (self._found(*reading) for reading in sorted(waiting))
 
     def _found(self, negated: float, start: int, end: int) -> Found:
-        return Found(start * self._size, min(end * self._size, self.rows), -negated)
+        return Found(start * self._size, min(end * self._size, self.rows), -float(negated))
 
     def _steps(self, first: int, last: int) -> tuple[Float[np.ndarray, "steps width"], Steps]:
         """Vectors, and the factors that make each the mean of its unit rows. Scaling them here would copy them."""
@@ -141,7 +152,7 @@ class Curve:
         firsts = np.arange(0, len(rows), self._size)
         return np.add.reduceat(rows * scales[:, None], firsts), 1 / np.diff(firsts, append=len(rows))
 
-    def _bell(self, distances: Float[np.ndarray, " steps"], width: float) -> Steps:
+    def _bell(self, distances: Int[np.ndarray, " steps"], width: float) -> Steps:
         return np.exp(-0.5 * (distances / (width * max(self._typical_steps / STEPS_PER_MOMENT, 1))) ** 2)
 
     def _smoothed(self, width: int) -> Steps:

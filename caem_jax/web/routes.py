@@ -46,15 +46,15 @@ def look_for_videos(service: Service) -> None:
 
 
 @router.get("/search")
-def search(service: Service, q: Sentence, top_k: TopK = 10) -> list[schemas.Result]:
-    """The best moments in the videos that are indexed so far, best first."""
-    return service.search(q, top_k).results
+def search(service: Service, q: Sentence, top_k: TopK = 10, all: bool = False) -> list[schemas.Result]:
+    """The best moments in the videos that are indexed so far, best first. With `all`, every confident one."""
+    return service.search(q, top_k, all).results
 
 
 @router.get("/answer")
-def answer(service: Service, q: Sentence, top_k: TopK = 10) -> schemas.Answer:
+def answer(service: Service, q: Sentence, top_k: TopK = 10, all: bool = False) -> schemas.Answer:
     """As /api/search, with how many videos were searched and any remarks."""
-    return service.search(q, top_k)
+    return service.search(q, top_k, all)
 
 
 @router.get("/videos")

@@ -119,10 +119,10 @@ class Service:
         if self._opened:
             self._opened[1].look_again()
 
-    def search(self, query: str, top_k: int) -> schemas.Answer:
+    def search(self, query: str, top_k: int, all: bool = False) -> schemas.Answer:
         library = self.library
         videos = self._indexed()
-        matches = library.search(query, top_k)
+        matches = library.search(query, top_k, all=all)
         cannot_tell = any(match.confident is None for match in matches)
         return schemas.Answer(
             results=[

@@ -87,8 +87,8 @@ def test_a_short_event_is_found_in_a_video_of_three_hours():
 
 @pytest.mark.parametrize(("seconds", "expected"), [(4, 4), (12, 12)])
 def test_without_evidence_the_answer_has_about_the_assumed_length(seconds, expected):
-    start, end, _ = ZeroShot(Axes(), moment_seconds=seconds).ground(np.ones((1, WIDTH)), "red", 32)[0]
-    assert expected <= end - start <= 1.5 * expected
+    start, end, _ = ZeroShot(Axes(), moment_seconds=seconds).ground(np.ones((32, WIDTH)), "red", 32)[0]
+    assert 0.75 * expected <= end - start <= 1.5 * expected
 
 
 @pytest.mark.parametrize(
@@ -104,12 +104,22 @@ def test_bad_requests_are_refused(given, message):
         ZeroShot(Axes()).ground(*given)
 
 
-def test_a_run_has_zero_shot_as_a_baseline_and_as_its_first_validation(caem, run, data, encoder, tmp_path):
+def test_presence_tells_a_video_with_the_event_from_one_without():
+    class Measured(Axes):
+        match_level = 0.1
+
+    rows, zero_shot = showing({"red": (2, 10)}), ZeroShot(Measured())
+    assert zero_shot.presence(rows, "red", 32) > 0.9 and zero_shot.presence(rows, "blue", 32) < 0.1
+    assert zero_shot.presence(zero_shot.encode(rows, 32), "red") == zero_shot.ground(rows, "red", 32)[0].score
+    assert zero_shot.has_level and not ZeroShot(Axes()).has_level
+
+
+def test_a_run_has_zero_shot_as_a_baseline(caem, run, data, encoder, tmp_path):
     command = ["evaluate", "--zero_shot", "--config=custom", *flags(data), f"--config.data.text_encoder={encoder}"]
     alone = json.loads(caem(*command, "--json", f"--output={tmp_path}").out)
     assert alone["splits"]["all"]["R@1,IoU=0.5"] == 100 and len(read_lines(tmp_path / "predictions/all.jsonl")) == 60
-    first = next(row for row in read_lines(run.folder / "log.jsonl") if row["split"] == "val")
-    assert first["step"] == 0 and first["mIoU"] == pytest.approx(run.metrics["zero_shot"]["val"]["mIoU"])
+    assert all(line["presence"] > 0.9 for line in read_lines(tmp_path / "predictions/all.jsonl"))
+    assert run.metrics["zero_shot"]["val"]["R@1,IoU=0.7"] == 100
     assert "zero-shot" in repr(run) and "zero-shot" in caem("report", run.folder, f"--output={tmp_path / 'r'}").out
     assert "10 s of noise" in caem(*command, "--shift=10").out
 

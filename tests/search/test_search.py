@@ -16,6 +16,7 @@ from helpers import TINY, flags
 
 from caem_jax import CaemError
 from caem_jax.encoders.extractor import Extractor
+from caem_jax.encoders.loading import load_text_encoder
 from caem_jax.search.library import Match, VideoLibrary
 from caem_jax.video.cut import plays_in_browsers
 from caem_jax.video.decode import FrameReader
@@ -67,7 +68,7 @@ def best(library, query):
 def test_one_command_goes_from_a_folder_to_clips(search, videos, tmp_path):
     before = {path: path.stat().st_mtime_ns for path in (videos, *videos.rglob("*"))}
     found = json.loads(search("red", "--json", "--top_k=2", f"--clips={tmp_path / 'clips'}").out)
-    assert found[0] == {"video": "day1/cam.mp4", "start": 11, "end": 14, "score": ANY}
+    assert found[0] == {"video": "day1/cam.mp4", "start": 11, "end": 14, "score": ANY, "confident": True}
     assert found[0]["score"] > 0.6 > found[1]["score"], "a video without the event must not look as if it had one"
     clip, _ = sorted((tmp_path / "clips").iterdir())
     assert clip.name == "red_01_cam_11.0-14.0s.mp4"
@@ -76,6 +77,35 @@ def test_one_command_goes_from_a_folder_to_clips(search, videos, tmp_path):
     assert "other.mkv     0:00:04.0  0:00:10.0" in output.out and "not a probability" in output.out
     assert "Indexing" not in output.err
     assert before == {path: path.stat().st_mtime_ns for path in (videos, *videos.rglob("*"))}
+
+
+def test_a_search_says_when_nothing_matches_and_can_give_all_that_does(search, videos):
+    (videos / "other.mkv").unlink()
+    lines = search("blue").out.splitlines()
+    assert lines[:4] == ["blue", "Nothing matches well.", "", "These are only the closest:"]
+    assert {moment["confident"] for moment in json.loads(search("blue", "--json").out)} == {False}
+    assert json.loads(search("blue", "--all", "--json").out) == []
+    write_scenes(videos / "six.mp4", [("grey", 6), ("red", 3)] * 6)
+    found = json.loads(search("red", "--all", "--top_k=2", "--json").out)
+    expected = [("day1/cam.mp4", 11, 14)] + [("six.mp4", start, start + 3) for start in range(6, 54, 9)]
+    assert sorted((moment["video"], moment["start"], round(moment["end"])) for moment in found) == expected
+    leading, _ = search("red").out.split("These are only the closest:")
+    assert leading.count(".mp4") == 7 and "Nothing" not in leading
+
+
+def test_an_encoder_without_a_level_says_so(search, tmp_path):
+    unknown = f"--encoder={write_colour_encoder(tmp_path / 'unknown', has_level=False)}"
+    assert "Leave out --all" in search("red", unknown, "--all", status=2).err
+    assert not list((tmp_path / "cache").rglob("*.f32"))
+    output = search("red", unknown).out
+    assert "cannot tell whether" in output and "closest" not in output
+    assert {moment["confident"] for moment in json.loads(search("red", unknown, "--json").out)} == {None}
+
+
+def test_words_that_are_spelt_out_letter_by_letter_are_unknown(tmp_path):
+    letters, words = (load_text_encoder(str(write_encoder(tmp_path / kind, kind))) for kind in ("siglip", "clip"))
+    assert not letters.knows_words("asdfgh qwerty") and letters.knows_words("白い車")
+    assert words.knows_words("the quick brown fox") and words.match_level is None
 
 
 def test_a_file_of_queries_gives_json_csv_and_webvtt(search, write, tmp_path):
@@ -306,9 +336,11 @@ def test_a_model_ranks_and_trims(caem, encoder, write, tiny_run, tmp_path):
     data = {"data.annotations": table, "data.features": tmp_path / "f.h5", "data.text_encoder": encoder}
     caem("--config=custom:small", *flags(TINY | data | {"train.epochs": 1}), f"--workdir={tmp_path / 'run'}")
     command = ["search", "red", f"--videos={folder}", f"--model={tmp_path / 'run'}"]
-    first = next(found for found in json.loads(caem(*command, "--json").out) if found["video"] == "red.mp4")
+    first, *others = json.loads(caem(*command, "--json").out)
+    assert first["video"] == "red.mp4" and first["confident"] and not any(found["confident"] for found in others)
+    assert [found["video"] for found in json.loads(caem(*command, "--json", "--all").out)] == ["red.mp4"]
     library.use_model(tmp_path / "run")
-    own = library.model.ground(np.array(library.rows("red.mp4")), "red", library.video("red.mp4").duration)[0]
-    assert (first["start"], first["end"]) == pytest.approx(own[:2])
+    own = library.model.ground(np.array(library.rows("red.mp4")), "red", library.video("red.mp4").duration)
+    assert (first["start"], first["end"]) in [pytest.approx(moment[:2]) for moment in own]
     assert "was trained on rows of" in caem(*command, "--fps=2", status=2).err
     assert "did not make" in caem(*command, f"--model={tiny_run}", status=2).err

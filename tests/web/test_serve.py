@@ -208,7 +208,7 @@ def test_large_requests_are_refused(client):
     assert client.post("/api/labels", content=b" " * 65_537).status_code == 413
     assert client.post("/api/labels", content=iter([b" " * 40_000] * 2)).status_code == 413
     assert client.get("/api/search", params={"q": "a" * 17_000}).status_code == 414
-    assert client.get("/api/search?q=red&top_k=101").status_code == 422
+    assert client.get("/api/search?q=red&top_k=100001").status_code == 422
 
 
 def test_every_route_is_described(client):

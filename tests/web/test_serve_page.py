@@ -222,6 +222,28 @@ def test_a_result_plays_just_its_span_seeks_and_downloads(page, site):
     expect(page.get_by_text("The link may be damaged")).to_be_visible()
 
 
+def test_every_match_can_be_reached_and_the_closest_stand_apart(page, tmp_path, encoder):
+    write_scenes(tmp_path / "videos" / "many.mp4", [("grey", 6), ("red", 3)] * 14)
+    for seconds in (20, 21):
+        write_scenes(tmp_path / "videos" / f"{seconds}.mp4", [("grey", seconds)])
+    matches, closest = page.locator(".card:not(.closest)"), page.locator(".apart ~ li .closest")
+    with serving(tmp_path, encoder) as client:
+        assert [result["confident"] for result in client.get("/api/search?q=red&all=true").json()] == [True] * 14
+        page.goto(f"{client.base_url}/?q=red")
+        expect(matches).to_have_count(12)
+        button(page, "Show more").click()
+        expect(page.get_by_text("14 matching moments from 3 videos")).to_be_visible()
+        expect(matches).to_have_text([re.compile("many.mp4")] * 14)
+        expect(page.get_by_text("Nothing matches well")).to_be_hidden()
+        search(page, "blue")
+        expect(page.get_by_role("heading", name="Nothing matches well")).to_be_visible()
+        expect(matches).to_have_count(0)
+        closest.first.click()
+        expect(page.locator("#curve")).to_have_attribute("d", re.compile(r"\d"))
+        top, level = (page.locator(name).bounding_box()["y"] for name in ("#curve", "#level"))
+        assert top > level, "a curve without a match must not be stretched"
+
+
 def test_the_count_is_that_of_the_search_and_not_of_an_earlier_status(page, site, server):
     status = server[1].get("/api/status").json()
     status["indexing"]["videos"] = 1

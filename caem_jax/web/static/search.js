@@ -104,7 +104,7 @@ function resultList() {
     ? count(leading.length, "moment")
     : count(leading.length, "matching moment") + (answer.hasMore && !closest.length ? " so far," : "");
   return list({
-    verdict: !leading.length && closest.length > 0 && html`<h2 id="verdict" role="status">Nothing matches well</h2>`,
+    verdict: !leading.length && closest.length > 0 && html`<h2 id="verdict">Nothing matches well</h2>`,
     summary: html`
       ${found} from ${count(answer.videos, "video")} · ${answer.model.name}.
       ${" "}Scores rank moments; they are not probabilities.

@@ -1,0 +1,99 @@
+"""The zero-shot rule and the scale of presence, on made-up rows."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from caem_jax import SentenceEncoder, span_iou
+from caem_jax.inference.moments import Curve, Hint
+from caem_jax.inference.presence import Scale
+
+WIDTH = 512
+QUERY = np.eye(WIDTH, dtype=np.float32)[0]
+
+
+def footage(seconds, events=(), scene=1, seed=0, lift=0.1):
+    """One still scene, in which the events raise the similarity."""
+    rows = np.random.default_rng(seed).normal(0, 0.003, (seconds, WIDTH)).astype(np.float32)
+    rows[:, scene] += 1
+    for start, end in events:
+        rows[start:end, 0] += lift
+    return rows
+
+
+def spans(rows, count=1, row_seconds=1.0, **hint):
+    found = Curve.of(rows, QUERY, row_seconds, Hint(**hint)).moments()
+    return [moment[:2] for moment in itertools.islice(found, count)]
+
+
+@pytest.mark.parametrize("event", [(0, 2), (200, 208), (400, 425), (100, 190), (300, 433), (595, 600)])
+def test_a_clear_event_keeps_its_own_ends(event):
+    assert spans(footage(600, [event])) == [event]
+
+
+def test_a_short_faint_event_is_found_to_within_a_step():
+    assert spans(footage(600, [(300, 304)]))[0] == pytest.approx((300, 304), abs=1)
+
+
+def test_rows_at_a_higher_rate_give_the_same_seconds():
+    assert spans(footage(600, [(200, 330)]), row_seconds=0.2) == [(200, 330)]
+
+
+def test_a_hint_reaches_moments_of_a_quarter_hour():
+    (found,) = spans(footage(4000, [(1000, 1900)]), seconds=600)
+    assert span_iou(np.array(found), np.array([1000, 1900])) > 0.85
+
+
+def test_each_repeat_is_a_moment_of_its_own():
+    events = [(5, 8), (16, 20), (26, 29)]
+    assert sorted(spans(footage(32, events), 3)) == events
+
+
+def test_a_short_video_of_one_scene_is_one_moment():
+    rows = footage(3, [(0, 3)])
+    rows[0, 0] += 0.003
+    assert spans(rows, 5) == [(0, 3)]
+
+
+def test_distant_footage_changes_neither_span_nor_similarity():
+    own = footage(400, [(200, 212)], lift=0.02)
+    reel = np.concatenate([footage(1000, scene=2, seed=1), own, footage(50, scene=3, seed=2)])
+    alone, among = (next(Curve.of(rows, QUERY, 1.0).moments()) for rows in (own, reel))
+    assert among == (alone.start + 1000, alone.end + 1000, pytest.approx(alone.similarity))
+
+
+def test_neither_static_nor_a_cut_is_an_event():
+    static = np.random.default_rng(0).normal(size=(10, WIDTH)).astype(np.float32)
+    static[4:7, 0] = 4  # By chance, it is closer to the sentence than the event is.
+    assert spans(np.concatenate([static, footage(12, scene=2), footage(30, [(10, 19)])])) == [(32, 41)]
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 60), st.sampled_from([0.1, 1.0, 7.5]), st.sampled_from([None, 0.5, 300.0]), st.integers(0, 9))
+def test_readings_are_in_order_and_overlap_no_more_than_asked(rows, row_seconds, seconds, seed):
+    vectors = np.random.default_rng(seed).normal(seed % 3, seed % 4, (rows, 4)).astype(np.float32)
+    curve = Curve.of(vectors, QUERY[:4], row_seconds, Hint(seconds))
+    found = list(curve.moments(0.5))
+    assert found[0].similarity == pytest.approx(curve.best) and all(0 <= a < b <= rows for a, b, _ in found)
+    for a, b in itertools.combinations(found, 2):
+        assert a.similarity >= b.similarity and span_iou(np.array(a[:2]), np.array(b[:2])) <= 0.5
+
+
+class Measured(SentenceEncoder):
+    match_level = 0.01
+    encode = None
+
+    def knows_words(self, sentence):
+        return sentence != "asdfgh"
+
+
+def test_the_level_rises_with_the_footage_up_to_a_limit_and_for_nonsense():
+    levels = [Scale.of(Measured(), "a car", seconds).level for seconds in (3, 150, 4_500, 1e7)]
+    assert levels == pytest.approx([0.01, 0.0284, 0.0556, 0.0556], abs=1e-4)
+    assert Scale.of(Measured(), "asdfgh", 3).level == pytest.approx(0.21)
+    scale = Scale.of(Measured(), "a car", 3)
+    assert scale.score(np.array([-0.04, 0.01, 0.06])) == pytest.approx([0.1464, 0.5, 0.8536], abs=1e-4)
+    assert (scale.is_confident(0.49), scale.is_confident(0.5), Scale().is_confident(0.9)) == (False, True, None)
