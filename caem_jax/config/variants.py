@@ -74,7 +74,7 @@ _BACKBONES: dict[str, dict[str, Any]] = {
         "train.keep_initial": True,
     },
 }
-_ALIGNED = {"model.aligned": True, "model.plateaus": True, "data.text_unit": "direction"}
+_ALIGNED = {"model.aligned": True, "data.text_unit": "direction"}
 # X-CLIP's text tower is CLIP ViT-B/32's, in a format that needs no PyTorch.
 _CLIP = {"data.clip_subset": True, "data.skip_missing": True, "data.text_encoder": "microsoft/xclip-base-patch32"}
 

@@ -180,7 +180,7 @@ class TrainBatches:
             [events.setdefault((q.video, window), len(events)) for q, window in windows], np.int32
         )
         self._moments = np.array([w for _, w in windows]) / np.array([[query.duration] for query, _ in windows])
-        self._seconds = np.array([query.duration for query in queries])
+        self._seconds = np.array([query.duration for query in queries], float)
         self._window_count = np.array([len(query.windows) for query in queries])
         self._first_window = np.cumsum(self._window_count) - self._window_count
 

@@ -59,7 +59,7 @@ class Excerpts(NamedTuple):
 def sizes_for(moment: Moments, sizes: Sequence[float], draw: Values) -> Values:
     """Half the time the smallest window that suits the moment, and else any, since an answer consults them all."""
     suited = np.minimum(np.searchsorted(sizes, 2 * (moment[:, 1] - moment[:, 0])), len(sizes) - 1)
-    return np.array(sizes)[np.where(draw < 0.5, (2 * draw * len(sizes)).astype(int), suited)]
+    return np.array(sizes, float)[np.where(draw < 0.5, (2 * draw * len(sizes)).astype(int), suited)]
 
 
 def surrounded(own: Excerpts, other: Excerpts, draws: Float[np.ndarray, "batch 4"]) -> Edits:

@@ -134,8 +134,8 @@ class Evaluator:
 
         Only each window's best spans leave the devices. `inputs` are those of `queries`, if they are kept there.
         """
-        windows = [self._layout(query.video, query.duration, False).seconds for query in queries]
-        ends = np.cumsum([len(own) for own in windows])
+        layouts = [self._layout(query.video, query.duration, False) for query in queries]
+        ends = np.cumsum([len(layout.rows) for layout in layouts])
         tops = np.full((len(weights), ends[-1], TOP_K, 3), np.nan)
         presence = np.empty(ends[-1])
         lambdas = [devices.put(np.float32(weight), self._placement.replicated) for weight in weights]
@@ -153,7 +153,7 @@ class Evaluator:
         for row, by_weight in enumerate(np.split(tops, ends[:-1], axis=1)):
             shares = window_weights(presences[row])
             for result, own in zip(ranked, by_weight, strict=True):
-                top = merged(own, shares, windows[row], self.settings.ranking.nms, TOP_K)
+                top = merged(own, shares, layouts[row], self.settings.ranking.nms, TOP_K)
                 result[row, : len(top)] = top
         return [Answers(result, np.array([own.max() for own in presences])) for result in ranked]
 

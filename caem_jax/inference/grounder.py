@@ -14,7 +14,7 @@ from caem_jax.batch import Text
 from caem_jax.data.vocabulary import Sentences, padded_length
 from caem_jax.encoders.protocols import warn_of_cut
 from caem_jax.errors import CaemError, quoted, some_of
-from caem_jax.inference.ranking import merged, require_queries, require_seconds, top_moments, window_weights
+from caem_jax.inference.ranking import TOP_K, merged, require_queries, require_seconds, top_moments, window_weights
 from caem_jax.inference.windows import EncodedVideo, Windowing, batch_of
 from caem_jax.models.counterfactual import analyse_batch, attention_weights
 from caem_jax.readers.stores import as_rows
@@ -191,7 +191,8 @@ class Grounder:
             query, place = np.divmod(np.minimum(np.arange(first, first + size), total - 1), len(places))
             inputs, limits = batch_of(self._windowing.sampling, [places[number] for number in place])
             branches, presence = jax.device_get(self._run(self._variables, inputs, self._words(sentences, query)))
-            found.append((top_moments(self._ranking, branches, self._ranking.weight, limits, top_k), presence))
+            best = top_moments(self._ranking, branches, self._ranking.weight, limits, max(top_k, TOP_K))
+            found.append((best, presence))
         tops, presence = (np.split(np.concatenate(part)[:total], len(queries)) for part in zip(*found, strict=True))
         return list(zip(tops, presence, strict=True))
 
@@ -202,7 +203,7 @@ class Grounder:
         weights: Float[np.ndarray, " windows"],
         top_k: int,
     ) -> list[Moment]:
-        return [Moment(*moment) for moment in merged(tops, weights, video.windows, self._ranking.nms, top_k).tolist()]
+        return [Moment(*moment) for moment in merged(tops, weights, video, self._ranking.nms, top_k).tolist()]
 
     def analyse(
         self, features: Float[np.ndarray, "rows width"] | EncodedVideo, query: str, duration: float | None = None

@@ -5,19 +5,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from caem_jax.config.settings import RankingSettings
 from caem_jax.errors import CaemError, quoted
+from caem_jax.inference.windows import EncodedVideo, Layout
 from caem_jax.metrics import AP_DEPTH
 from caem_jax.models.backbone import Proposals
 from caem_jax.models.counterfactual import fuse
-from caem_jax.spans import suppress
+from caem_jax.spans import span_iou, suppress
 
 TOP_K = AP_DEPTH
 # Of many windows, few hold the moment. Weights then follow the odds where presence is doubtful, and level off where it
 # is sure, so that repeats count alike.
 PRIOR_ODDS = 0.1
+CANDIDATES_PER_RANK = 20
+OWN_SHARE = 0.2  # of a span's score is its own window's, which decides among spans that agree
+_SLACK = np.array([[-1e-6, 1e-6, -1e-6]])
 
 
 def top_moments(
@@ -25,11 +29,15 @@ def top_moments(
 ) -> Float[Any, "batch ranks 3"]:
     """Each window's best spans within its `limits`, as fractions of it, with λ = `weight`. On NumPy or JAX arrays."""
     spans, scores = fuse(branches, weight, settings.offsets)
-    spans = spans.clip(0, 1)
+    # Limits come after NMS, so that a moment that the window cuts off takes its near copies with it.
+    top = suppress(spans.clip(0, 1), scores, settings.nms, top_k)
+    return top.__array_namespace__().where(_allowed(top[..., :2], limits)[..., None], top, np.nan)
+
+
+def _allowed(spans: Float[Any, "windows spans 2"], limits: Float[Any, "windows 3"]) -> Bool[Any, "windows spans"]:
     start = spans[..., 0]
     end = spans[..., 1]
-    is_allowed = (start >= limits[:, :1]) & (end <= limits[:, 1:2]) & (end - start >= limits[:, 2:])
-    return suppress(spans, scores.__array_namespace__().where(is_allowed, scores, -np.inf), settings.nms, top_k)
+    return (start >= limits[:, :1]) & (end <= limits[:, 1:2]) & (end - start >= limits[:, 2:])
 
 
 def window_weights(presence: Float[np.ndarray, " windows"]) -> Float[np.ndarray, " windows"]:
@@ -42,18 +50,27 @@ def window_weights(presence: Float[np.ndarray, " windows"]) -> Float[np.ndarray,
 def merged(
     tops: Float[np.ndarray, "windows ranks 3"],
     weights: Float[np.ndarray, " windows"],
-    windows: Float[np.ndarray, "windows 2"],
+    layout: Layout | EncodedVideo,
     nms: float,
     top_k: int,
 ) -> Float[np.ndarray, "kept 3"]:
     """A video's best moments in seconds, from those of its windows."""
-    start, end = windows.T[..., None, None]
-    spans = np.minimum(start + tops[..., :2] * (end - start), end).reshape(1, -1, 2)
-    scores = (tops[..., 2] * weights[:, None]).reshape(1, -1)
-    top = (suppress(spans, scores, nms, top_k) if len(windows) > 1 else np.dstack([spans, scores]))[0]
-    top = top[~np.isnan(top[:, 0])]
-    # An untrained model can reverse every span. The whole video is then the honest answer.
-    return top if len(top) else np.array([[windows.min(), windows.max(), 0]])
+    start, end = layout.windows.T[..., None, None]
+    spans = np.minimum(start + tops[..., :2] * (end - start), end)
+    scores = np.nan_to_num(tops[..., 2]) * weights[:, None]
+    top = np.dstack([spans, scores])[~np.isnan(spans[..., 0])]
+    if not len(top):  # An untrained model can reverse every span. The whole video is then the honest answer.
+        return np.array([[start.min(), end.max(), 0]])
+    if len(tops) == 1:
+        return top[:top_k]
+    top = top[np.argsort(-top[:, 2], kind="stable")[: CANDIDATES_PER_RANK * max(top_k, TOP_K)]]
+    # Every window that could have given a span has a say, so what only one edge or one size suggests falls back.
+    could = _allowed((top[None, :, :2] - start) / (end - start), layout.limits + _SLACK)
+    window, candidate = np.nonzero(could)
+    agrees = span_iou(spans[window], top[candidate, None, :2]) > 0.5
+    says = np.bincount(candidate, (agrees * scores[window]).max(axis=1), len(top)) / could.sum(axis=0).clip(1)
+    top = suppress(top[None, :, :2], (says + OWN_SHARE * (top[:, 2] - says))[None], nms, top_k)[0]
+    return top[~np.isnan(top[:, 0])]
 
 
 def require_seconds(value: Any, name: str) -> float:

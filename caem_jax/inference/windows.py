@@ -16,6 +16,7 @@ from caem_jax.errors import CaemError
 from caem_jax.storage.model_folder import SavedModel
 
 FEWEST_ROWS = 4  # between two cuts. Less is a flicker or noise, and is passed over.
+EDGE_TOKENS = 1.5  # A span that ends so near a window's edge may go on beyond it.
 ANY_SPAN = (0.0, 1.0, 0.0)
 
 
@@ -39,7 +40,7 @@ class EncodedVideo:
 
 class Layout(NamedTuple):
     rows: Int[np.ndarray, "windows 2"]
-    seconds: Float[np.ndarray, "windows 2"]
+    windows: Float[np.ndarray, "windows 2"]  # in seconds
     limits: Float[np.ndarray, "windows 3"]
 
 
@@ -81,7 +82,7 @@ class Windowing:
 
     def _of_shot(self, first: int, last: int, rate: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The rows and the limits of the windows of each size."""
-        margin = 0.5 / self.sampling.tokens
+        margin = EDGE_TOKENS / self.sampling.tokens
         least_rows = 0.0
         for seconds in window_sizes(self.footage):
             spans = _overlapping(first, last, seconds * rate)
@@ -100,7 +101,7 @@ class Windowing:
         sums = (pooling.running_sums(rows[first:last], center) for first, last in layout.rows)
         tokens, lengths = zip(*(pooling.pool(part, self.sampling) for part in sums), strict=True)
         inputs = Video(np.stack(tokens), np.array(lengths, np.int32))
-        return EncodedVideo(duration, layout.seconds, inputs, layout.limits)
+        return EncodedVideo(duration, layout.windows, inputs, layout.limits)
 
 
 def batch_of(

@@ -4,6 +4,7 @@ Every learned term starts at zero, so the untrained network follows the similari
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -32,8 +33,9 @@ DIRECTION_PACE = 15
 GAIN_PACE = 5
 HABIT_PACE = 20
 HABIT_KNOTS = 9
-PLATEAU_LEVEL = 0.6  # of the way from the least similarity to the greatest
-REPEAT_SHARE = 0.3
+REPEAT_SHARE = 0.7
+RIVAL_IOU = 0.2
+GAP_POWER = 16  # A span that joins two repeats over a gap is no rival of theirs.
 SIMILARITY_SLOPE = 40  # of presence, for a model that has not learnt it
 _zeros = nn.initializers.zeros
 
@@ -66,12 +68,6 @@ class Curves(Backbone):
         "model.change_share", 0.5, "What that change counts before training, where the similarity counts 1.", least=0
     )
     temperature: float = key("model.temperature", 0.78, "What both are divided by before training.", above=0)
-    finds_plateaus: bool = key(
-        "model.plateaus",
-        False,
-        "Whether a span also scores the plain sum of its similarity above a level, which favours long matches.",
-        formerly=False,
-    )
     learns_habit: bool = key(
         "model.habit", True, "Whether the curves backbone learns, in a term of its own, where moments usually lie."
     )
@@ -130,13 +126,20 @@ class Curves(Backbone):
         chances = jax.nn.softmax(outputs.logits)
         scores = jnp.matmul(chances, evidence.agreement(iou), precision="highest")
         if outputs.evidence and self.presence_weight:
-            # The softmax expects one moment. A repeat keeps a share if it leads in its own place and matches as well.
-            lead = scores / (jnp.matmul(chances, (iou > 0).astype(np.float32), precision="highest") + 1e-30)
-            steps, whole = outputs.evidence
-            own = jnp.where(self.inside.T[None], steps[:, None], -jnp.inf).max(axis=2)
-            likeness = jnp.exp(nn.log_sigmoid(own) - nn.log_sigmoid(whole)[:, None])
-            scores = jnp.maximum(scores, REPEAT_SHARE * lead * likeness * scores.max(axis=1, keepdims=True))
+            repeats = self._repeats(chances, iou, outputs.evidence)
+            scores = jnp.maximum(scores, REPEAT_SHARE * repeats * scores.max(axis=1, keepdims=True))
         return Proposals(jnp.broadcast_to(self.spans, (*scores.shape, 2)), scores)
+
+    def _repeats(
+        self, chances: Float[Array, "batch cells"], iou: Float[np.ndarray, "cells cells"], found: Evidence
+    ) -> Float[Array, "batch cells"]:
+        """The softmax expects one moment. This is near 1 for a span that leads in its own place and matches as well."""
+        product = functools.partial(jnp.matmul, precision="highest")
+        steps = jnp.exp(jnp.minimum(nn.log_sigmoid(found.steps) - nn.log_sigmoid(found.whole)[:, None], 0))
+        likeness = product(steps, (self.inside / self.inside.sum(axis=0, keepdims=True)).astype(np.float32))
+        chances *= likeness**GAP_POWER
+        rivals = (iou > RIVAL_IOU).astype(np.float32)
+        return likeness * product(chances, rivals * evidence.agreement(iou)) / (product(chances, rivals) + 1e-30)
 
     def presence(self, outputs: Outputs) -> Float[Array, " batch"]:
         return nn.sigmoid(outputs.evidence.whole) if outputs.evidence else super().presence(outputs)
@@ -200,22 +203,7 @@ class Encoder(nn.Module):
         deviations = jnp.log(video.seconds[:, None].astype(jnp.float32) * np.diff(size.spans).T / usual) / spread
         logits = jnp.tensordot(curves, size.span_shares(), axes=2, precision="highest")
         logits -= 0.5 * (deviations - longer / spread) ** 2 * jnp.exp(surer)
-        if size.finds_plateaus:
-            logits += jnp.matmul(
-                self._plateaus(similarity, states), size.inside.astype(np.float32), precision="highest"
-            )
         return Encoding(logits, states, query, raw, sentence)
-
-    @nn.nowrap
-    def _plateaus(
-        self, similarity: Float[Array, "batch tokens"], states: Float[Array, "batch tokens embedding"]
-    ) -> Float[Array, "batch tokens"]:
-        """What each step adds to any span around it, however long."""
-        gain, higher = GAIN_PACE * self.param("plateau_gains", _zeros, (2,))
-        low = similarity.min(axis=1, keepdims=True)
-        level = low + (PLATEAU_LEVEL + 0.2 * higher) * (similarity.max(axis=1, keepdims=True) - low)
-        curve = gain * (similarity - level) + Dense(1, _zeros, name="plateaus")(states)[..., 0]
-        return curve * evidence.USUAL_STEPS / self.size.clips
 
     @nn.nowrap
     def _directions(self, query: Float[Array, "batch hidden"], width: int) -> Float[Array, "batch 3 width"]:

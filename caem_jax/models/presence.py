@@ -27,8 +27,8 @@ class Evidence(NamedTuple):
     @classmethod
     def of(cls, curve: Float[Array, "batch tokens"]) -> "Evidence":
         padded = jnp.pad(curve, ((0, 0), (1, 1)), "edge")
-        steps = (padded[:, :-2] + 2 * curve + padded[:, 2:]) / 4
-        return cls(steps, steps.max(axis=1))
+        smoothed = (padded[:, :-2] + 2 * curve + padded[:, 2:]) / 4
+        return cls(curve, smoothed.max(axis=1))
 
 
 class Presence(nn.Module):

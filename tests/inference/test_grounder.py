@@ -7,6 +7,8 @@ import pytest
 from helpers import random_rows, read_json, untrained_model, write_hdf5
 
 from caem_jax import CaemError, Grounder
+from caem_jax.inference.ranking import merged
+from caem_jax.inference.windows import ANY_SPAN, Layout
 from caem_jax.storage.model_folder import load_model, save_model
 
 ROWS = random_rows(40)
@@ -54,9 +56,17 @@ def test_windows_cover_a_long_video(grounder):
     video = grounder.encode(rows, 3600, window=40)
     assert video.windows[[0, 1, -1]].tolist() == [[0, 40], [20, 60], [3560, 3600]]
     best = grounder.ground(video, "w1")[0]
-    alone = [(grounder.ground(rows[int(start) : int(end)], "w1", 40)[0], start) for start, end in video.windows.round()]
-    moment, start = max(alone, key=lambda pair: pair[0].score)
-    assert best == pytest.approx((moment.start + start, moment.end + start, moment.score), abs=1e-3)
+    around = (window for window in video.windows.round().astype(int) if window[0] < best.end and best.start < window[1])
+    alone = [(a + m.start, a + m.end) for a, b in around for m in grounder.ground(rows[a:b], "w1", 40, top_k=10)]
+    assert best[:2] in [pytest.approx(span, abs=1e-3) for span in alone]
+
+
+def test_windows_that_could_see_a_span_share_in_its_score():
+    """Both windows find 12 to 16 s. Only the first finds 17 to 20 s, and 0 to 5 s, which the second cannot see."""
+    tops = np.array([[[0.85, 1, 0.9], [0.6, 0.8, 0.8], [0, 0.25, 0.3]], [[0.1, 0.3, 0.8], *[[np.nan] * 3] * 2]])
+    layout = Layout(np.array([[0, 20], [10, 30]]), np.array([[0.0, 20], [10, 30]]), np.array([ANY_SPAN] * 2))
+    found = merged(tops, np.array([1, 0.5]), layout, nms=0.5, top_k=5)
+    np.testing.assert_allclose(found, [[12, 16, 0.6 + 0.2 * 0.2], [17, 20, 0.45 + 0.2 * 0.45], [0, 5, 0.3]])
 
 
 def test_predict_takes_one_query_or_a_file_and_plots(caem, grounder, folder, write, tmp_path):

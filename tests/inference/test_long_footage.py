@@ -107,9 +107,9 @@ def test_evaluation_answers_as_the_grounder_does(run, grounder):
 
 def test_windows_part_at_cuts_and_leave_long_spans_to_larger_ones():
     rows = np.concatenate([showing([], 80), random_rows(2, WIDTH), showing([], 20, place=5)])
-    windowing = Windowing(Sampling("clips", 10), False, Footage(longest_moment=30, window=40, cut=0.2), None)
+    windowing = Windowing(Sampling("clips", 30), False, Footage(longest_moment=30, window=40, cut=0.2), None)
     layout = windowing.layout(rows, 102)
-    np.testing.assert_allclose(layout.seconds, [[0, 40], [20, 60], [40, 80], [0, 80], [82, 102]])
+    np.testing.assert_allclose(layout.windows, [[0, 40], [20, 60], [40, 80], [0, 80], [82, 102]])
     np.testing.assert_allclose(layout.limits, [[0, 0.95, 0], [0.05, 0.95, 0], [0.05, 1, 0], [0, 1, 1 / 6], [0, 1, 0]])
 
 
