@@ -5,6 +5,7 @@ Every learned term starts at zero, so the untrained network follows the similari
 
 import dataclasses
 import functools
+import math
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -35,7 +36,7 @@ HABIT_PACE = 20
 HABIT_KNOTS = 9
 REPEAT_SHARE = 0.7
 RIVAL_IOU = 0.2
-GAP_POWER = 16  # A span that joins two repeats over a gap is no rival of theirs.
+GAP_COST = 6
 SIMILARITY_SLOPE = 40  # of presence, for a model that has not learnt it
 _zeros = nn.initializers.zeros
 
@@ -135,9 +136,11 @@ class Curves(Backbone):
     ) -> Float[Array, "batch cells"]:
         """The softmax expects one moment. This is near 1 for a span that leads in its own place and matches as well."""
         product = functools.partial(jnp.matmul, precision="highest")
-        steps = jnp.exp(jnp.minimum(nn.log_sigmoid(found.steps) - nn.log_sigmoid(found.whole)[:, None], 0))
-        likeness = product(steps, (self.inside / self.inside.sum(axis=0, keepdims=True)).astype(np.float32))
-        chances *= likeness**GAP_POWER
+        inside = self.inside.astype(np.float32)
+        steps = jnp.minimum(nn.log_sigmoid(found.steps) - nn.log_sigmoid(found.whole)[:, None], 0)
+        likeness = product(jnp.exp(steps), inside / inside.sum(axis=0, keepdims=True))
+        # A step that is under half as likely is a gap, and a span that joins two repeats over one is no rival.
+        chances *= jnp.exp(GAP_COST * product(jnp.minimum(steps + math.log(2), 0), inside))
         rivals = (iou > RIVAL_IOU).astype(np.float32)
         return likeness * product(chances, rivals * evidence.agreement(iou)) / (product(chances, rivals) + 1e-30)
 
