@@ -1,0 +1,215 @@
+"""The zero-shot rule: from rows and a sentence's direction to a curve, and from the curve to moments. NumPy alone.
+
+The curve's peaks say where moments are, and rank them by a similarity that nothing rescales. Each moment's ends then
+come from the footage near its peak alone. docs/method.md explains the terms, and how their weights were chosen.
+"""
+
+import heapq
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from caem_jax.inference.ends import REACH, STEPS_PER_MOMENT, Evidence, Steps
+
+USUAL_SECONDS = 9.0
+_SHORTEST_REST = 3  # Fewer steps than this beside a moment are only its fringe.
+
+_STATIC = 1.32  # Unit rows so far apart have next to nothing in common.
+_CUT_RATIO = 1.4  # of a change to the changes around it
+_CUT_NEIGHBOURS = 5
+_FLICKER_STEPS = 21
+_STEADY = 0.1  # the mean squared change within one shot
+
+
+class Hint(NamedTuple):
+    """What the user knows of a moment's length: its typical seconds, and the standard deviation of their logarithm."""
+
+    seconds: float | None = None
+    spread: float | None = None
+
+    def rows_per_step(self, row_seconds: float) -> int:
+        return max(round((self.seconds or USUAL_SECONDS) / STEPS_PER_MOMENT / row_seconds), 1)
+
+    def reach_rows(self, row_seconds: float) -> int:
+        return REACH * self.rows_per_step(row_seconds)
+
+
+NO_HINT = Hint()
+
+
+class Found(NamedTuple):
+    """The rows from `start` to before `end`."""
+
+    start: int
+    end: int
+    similarity: float
+
+
+class Curve:
+    """How well each step of some footage fits a sentence. Its cost is linear in the number of rows.
+
+    Args:
+        read: Gives the rows from one number to before another. It is asked again for those around each moment, so
+            that a search need not hold the rows of all its videos.
+        rows: How many there are.
+        direction: The sentence, at unit length.
+        row_seconds: How long a row lasts.
+        hint: What the user knows of a moment's length.
+
+    Attributes:
+        rows: As given.
+        best: The similarity of the best moment.
+    """
+
+    def __init__(
+        self,
+        read: Callable[[int, int], Float[np.ndarray, "rows width"]],
+        rows: int,
+        direction: Float[np.ndarray, " width"],
+        row_seconds: float,
+        hint: Hint = NO_HINT,
+    ) -> None:
+        self.rows = rows
+        self._read = read
+        self._hint = hint
+        self._size = hint.rows_per_step(row_seconds)
+        self._typical_steps = (hint.seconds or USUAL_SECONDS) / (row_seconds * self._size)
+        vectors, scales = self._steps(0, math.ceil(rows / self._size))
+        self._similarity = (vectors @ direction * scales).astype(np.float64)
+        squares = np.einsum("nd,nd->n", vectors, vectors) * scales**2 if self._size > 1 else np.ones(rows)
+        products = np.einsum("nd,nd->n", vectors[1:], vectors[:-1]) * scales[1:] * scales[:-1]
+        gaps = np.sqrt(np.maximum(squares[1:] + squares[:-1] - 2 * products, 0))
+        # A cut parts a step from one neighbour, and an event from both.
+        around = np.concatenate([gaps[:1], gaps, gaps[-1:]]) if len(gaps) else np.zeros(2)
+        self._change = np.minimum(around[1:], around[:-1])
+        self._shows = _shows_something(self._change)
+        self._cuts = _cuts(gaps, self._shows)
+        # Where the rows flicker, as captions do, a single one is worth less, so a peak must last longer.
+        flicker = _mean_around(around[1:] ** 2, self._shows, np.ones(_FLICKER_STEPS))
+        share = np.clip(flicker - _STEADY, 0, 0.5)
+        lasting = (1 - share) * self._smoothed(1) + share * self._smoothed(3)
+        self._lasting = np.where(self._shows, lasting, lasting[self._shows].min())
+        self.best = float(self._lasting.max())
+
+    @classmethod
+    def of(
+        cls,
+        rows: Float[np.ndarray, "rows width"],
+        direction: Float[np.ndarray, " width"],
+        row_seconds: float,
+        hint: Hint = NO_HINT,
+    ) -> "Curve":
+        return cls(lambda first, last: rows[first:last], len(rows), direction, row_seconds, hint)
+
+    def by_row(self) -> Float[np.ndarray, " rows"]:
+        """The similarity that a moment would have if its peak lay at each row."""
+        return np.repeat(self._lasting, self._size)[: self.rows]
+
+    def moments(self, overlap: float | None = None) -> Iterator[Found]:
+        """Best first, and apart. With `overlap`, other readings of their ends join them, up to that IoU."""
+        free = np.ones(len(self._lasting), bool)
+        waiting: list[tuple[float, int, int]] = []
+        for peak in self._peaks():
+            if not free[peak]:
+                continue
+            while waiting and -waiting[0][0] > self._lasting[peak]:
+                yield self._found(*heapq.heappop(waiting))
+            near = slice(max(peak - REACH, 0), min(peak + REACH + 1, len(free)))
+            room = _room(free[near], peak - near.start)
+            if room[1] - room[0] < _SHORTEST_REST and not free[near].all():
+                continue
+            readings = self._readings(near, peak - near.start, room, overlap)
+            _, start, end = readings[0]
+            free[start:end] = False
+            yield self._found(*readings[0])
+            for reading in readings[1:]:
+                heapq.heappush(waiting, reading)
+        yield from (self._found(*reading) for reading in sorted(waiting))
+
+    def _found(self, negated: float, start: int, end: int) -> Found:
+        return Found(start * self._size, min(end * self._size, self.rows), -negated)
+
+    def _steps(self, first: int, last: int) -> tuple[Float[np.ndarray, "steps width"], Steps]:
+        """Vectors, and the factors that make each the mean of its unit rows. Scaling them here would copy them."""
+        rows = self._read(first * self._size, min(last * self._size, self.rows))
+        scales = 1 / np.maximum(np.sqrt(np.einsum("nd,nd->n", rows, rows)), 1e-12)
+        if self._size == 1:
+            return rows, scales
+        firsts = np.arange(0, len(rows), self._size)
+        return np.add.reduceat(rows * scales[:, None], firsts), 1 / np.diff(firsts, append=len(rows))
+
+    def _bell(self, distances: Float[np.ndarray, " steps"], width: float) -> Steps:
+        return np.exp(-0.5 * (distances / (width * max(self._typical_steps / STEPS_PER_MOMENT, 1))) ** 2)
+
+    def _smoothed(self, width: int) -> Steps:
+        bell = self._bell(np.arange(-4 * width, 4 * width + 1), width)
+        return _mean_around(self._similarity, self._shows, bell)
+
+    def _peaks(self) -> list[int]:
+        padded = np.concatenate([[-np.inf], self._lasting, [-np.inf]])
+        peaks = np.flatnonzero((self._lasting >= np.maximum(padded[2:], padded[:-2]) - 1e-9) & self._shows)
+        return peaks[np.argsort(-self._lasting[peaks], kind="stable")].tolist()
+
+    def _readings(
+        self, near: slice, peak: int, room: tuple[int, int], overlap: float | None
+    ) -> list[tuple[float, int, int]]:
+        """Spans over the peak, best first, each after its negated similarity. `peak` and `room` count within `near`."""
+        height = float(self._lasting[near][peak])
+        evidence = Evidence(
+            self._similarity[near],
+            self._change[near],
+            self._likeness(near, peak),
+            self._shows[near],
+            self._cuts[near.start : near.stop + 1],
+            peak,
+            height,
+            self._typical_steps,
+            self._hint.spread,
+        )
+        spans = evidence.voted(room, overlap)
+        return [
+            (-(height - (1 - share) * evidence.lead), near.start + start, near.start + end)
+            for start, end, share in spans
+        ]
+
+    def _likeness(self, near: slice, peak: int) -> Steps:
+        """How much each step looks like those at the peak."""
+        vectors, scales = self._steps(near.start, near.stop)
+        weights = self._bell(np.arange(len(vectors)) - peak, 2.5) * self._shows[near] * scales
+        look = np.where(weights > 1e-6 * weights.max(), weights, 0).astype(vectors.dtype) @ vectors
+        return vectors @ look * scales / max(np.linalg.norm(look), 1e-12)
+
+
+def _filtered(values: np.ndarray, weights: Float[np.ndarray, " odd"]) -> Steps:
+    """As long as `values`, even where the `weights` are longer."""
+    return np.convolve(values, weights)[len(weights) // 2 :][: len(values)]
+
+
+def _mean_around(values: Steps, counts: Bool[np.ndarray, " steps"], weights: Float[np.ndarray, " odd"]) -> Steps:
+    return _filtered(values * counts, weights) / np.maximum(_filtered(counts, weights), 1e-12)
+
+
+def _shows_something(change: Steps) -> Bool[np.ndarray, " steps"]:
+    """False in static, where step after step resembles neither neighbour. Its similarity is mere chance."""
+    alone = change > _STATIC
+    is_static = alone & (_filtered(alone, np.ones(3)) > 1)
+    return ~is_static if not is_static.all() else is_static
+
+
+def _cuts(gaps: Float[np.ndarray, " gaps"], shows: Bool[np.ndarray, " steps"]) -> Float[np.ndarray, " edges"]:
+    """From 0 to 1 for each edge of a step: whether the picture jumps there. The footage's own ends count as cuts."""
+    if not len(gaps):
+        return np.ones(2)
+    others = np.ones(2 * _CUT_NEIGHBOURS + 1)
+    others[_CUT_NEIGHBOURS] = 0
+    usual = np.sqrt(_mean_around(gaps**2, shows[1:] & shows[:-1], others))
+    return np.concatenate([[1], 1 / (1 + np.exp(5 * (_CUT_RATIO - gaps / (usual + 0.02)))), [1]])
+
+
+def _room(free: Bool[np.ndarray, " steps"], peak: int) -> tuple[int, int]:
+    """The free steps around the peak."""
+    taken = np.flatnonzero(~free)
+    return int(taken[taken < peak].max(initial=-1)) + 1, int(taken[taken > peak].min(initial=len(free)))
