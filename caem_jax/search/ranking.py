@@ -1,6 +1,7 @@
 """Ranks moments across videos. A scan of their summaries decides which rows the zero-shot rule gets to read."""
 
 import collections
+import functools
 import heapq
 import itertools
 import math
@@ -19,6 +20,7 @@ SUMMARY_SECONDS = 4.0
 _CHUNKS_PER_BLOCK = 15
 _FEWEST_BLOCKS = 50
 _MOST_PER_VIDEO = 3
+_REPEAT = 0.9  # Each further moment of one video competes for a place in the list with a tenth less of its score.
 _FEW_VIDEOS = 5  # The mean of so few videos says half as much about a sentence as that of many.
 _DILUTION = 0.05  # how far a short event's similarity may lie above that of its chunk
 
@@ -86,11 +88,17 @@ def shortlist(spans: Iterable[Span], top_k: int, per_video: int | None, videos: 
     counts: collections.Counter[int] = collections.Counter()
     claims = {}
     for span in best_first(spans):
+        is_extra = counts[span.video] >= share
+        is_only_close, claim = _claim(counts[span.video], span, scale)
         counts[span.video] += 1
-        is_extra = counts[span.video] > share
         if not (is_extra and per_video):
-            claims[span] = (not scale.is_confident(span.score), is_extra)
+            claims[span] = (is_only_close, is_extra, claim)
     return best_first(sorted(claims, key=claims.__getitem__)[:top_k])
+
+
+def _claim(place: int, span: Span, scale: Scale) -> tuple[bool, float]:
+    """Sorts the strongest claim to be listed first. `place` counts the better moments of the same video."""
+    return scale.is_confident(span.score) is False, -span.score * _REPEAT**place
 
 
 class Scan:
@@ -129,18 +137,20 @@ class Scan:
         blocks = {number: self._blocks(number) for number in itertools.islice(self._promising(), wanted)}
         leading = sorted(value for own in blocks.values() for value in np.sort(own)[-share:])
         floor = leading[-wanted] if len(leading) >= wanted else -np.inf
-        streams = []
+        curves = {}
         for number, own in blocks.items():
             # The scan is coarse, so a video's best moment may lie in its second or third block.
             most = max(per_video or top_k, _MOST_PER_VIDEO)
             chosen = own >= floor
             chosen[np.argsort(-own, kind="stable")[most:]] = False
             if chosen.any():
-                streams.append(self._spans(number, chosen))
-        found = _merged([itertools.islice(stream, share) for stream in streams], top_k)
+                curves[number] = self._curves(number, chosen)
+        leaders = heapq.nlargest(top_k, curves, lambda number: max(curve.best for curve in curves[number].values()))
+        streams = [enumerate(self._spans(number, curves[number])) for number in leaders]
+        found = self._strongest([itertools.islice(stream, share) for stream in streams], top_k)
         settled = sum(self._scale.is_confident(span.score) is not False for span in found)
         if not per_video:
-            found += _merged(streams, top_k - settled)
+            found += self._strongest(streams, top_k - settled)
         return shortlist(found, top_k, per_video, len(self._videos), self._scale)
 
     def matches(self) -> list[Span]:
@@ -148,7 +158,7 @@ class Scan:
         found: list[Span] = []
         floor = self._scale.level - _DILUTION
         for number in self._promising(floor):
-            spans = self._spans(number, self._blocks(number) >= floor)
+            spans = self._spans(number, self._curves(number, self._blocks(number) >= floor))
             found += itertools.takewhile(lambda span: span.score >= CONFIDENT, spans)
         return best_first(found)
 
@@ -166,25 +176,38 @@ class Scan:
         coarse = self._coarse[number]
         return np.maximum.reduceat(coarse, np.arange(0, len(coarse), _CHUNKS_PER_BLOCK))
 
-    def _spans(self, number: int, blocks: Bool[np.ndarray, " blocks"]) -> Iterator[Span]:
-        """A video's moments around those blocks, best first."""
+    def _curves(self, number: int, blocks: Bool[np.ndarray, " blocks"]) -> dict[int, moments.Curve]:
+        """Of the stretches around those blocks, by their first rows."""
+        video = self._videos[number]
         size = _CHUNKS_PER_BLOCK * rows_per_chunk(self._rate)
         reach = self._hint.reach_rows(1 / self._rate)
         places = [(block * size - reach, (block + 1) * size + reach) for block in np.flatnonzero(blocks).tolist()]
-        parts = (self._spans_in(number, *stretch) for stretch in stretches(places, len(self._videos[number].rows)))
-        return heapq.merge(*parts, key=lambda span: -span.score)
 
-    def _spans_in(self, number: int, first: int, last: int) -> Iterator[Span]:
-        video = self._videos[number]
-
-        def read(start: int, end: int) -> Float[np.ndarray, "rows width"]:
+        def read(first: int, start: int, end: int) -> Float[np.ndarray, "rows width"]:
             return video.rows[first + start : first + end]  # Rows that were kept would each keep a file open.
 
-        curve = moments.Curve(read, last - first, self._direction, 1 / self._rate, self._hint)
+        return {
+            first: moments.Curve(
+                functools.partial(read, first), last - first, self._direction, 1 / self._rate, self._hint
+            )
+            for first, last in stretches(places, len(video.rows))
+        }
+
+    def _spans(self, number: int, curves: dict[int, moments.Curve]) -> Iterator[Span]:
+        """A video's moments, best first."""
+        video = self._videos[number]
         rows = len(video.rows)
-        for start, end, similarity in curve.moments():
-            until = video.duration if first + end == rows else (first + end) / self._rate
-            yield Span(number, (first + start) / self._rate, until, float(self._scale.score(similarity)))
+
+        def in_seconds(first: int, curve: moments.Curve) -> Iterator[Span]:
+            for start, end, similarity in curve.moments():
+                until = video.duration if first + end == rows else (first + end) / self._rate
+                yield Span(number, (first + start) / self._rate, until, float(self._scale.score(similarity)))
+
+        return heapq.merge(*itertools.starmap(in_seconds, curves.items()), key=lambda span: -span.score)
+
+    def _strongest(self, streams: Sequence[Iterable[tuple[int, Span]]], count: int) -> list[Span]:
+        merged = heapq.merge(*streams, key=lambda placed: _claim(*placed, self._scale))
+        return [span for _, span in itertools.islice(merged, count)]
 
 
 def stretches(places: Iterable[tuple[int, int]], rows: int) -> list[tuple[int, int]]:
@@ -196,7 +219,3 @@ def stretches(places: Iterable[tuple[int, int]], rows: int) -> list[tuple[int, i
         else:
             joined.append((max(first, 0), min(last, rows)))
     return joined
-
-
-def _merged(streams: Sequence[Iterable[Span]], count: int) -> list[Span]:
-    return list(itertools.islice(heapq.merge(*streams, key=lambda span: -span.score), count))
