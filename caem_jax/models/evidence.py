@@ -1,4 +1,4 @@
-"""The zero-shot rule, on NumPy or JAX arrays. The curves backbone starts from it, and learns what to add."""
+"""The curves that the curves backbone starts from, and how spans vote. Stored models depend on them as they are."""
 
 import dataclasses
 from typing import Any
@@ -8,8 +8,6 @@ from jaxtyping import Float
 
 from caem_jax.keys import key
 
-CHANGE_SHARE = 0.5
-TEMPERATURE = 0.78
 USUAL_STEPS = 32
 
 
@@ -31,10 +29,6 @@ class LengthPrior:
         least=0,
         formerly=0.4,
     )
-
-    def deviations(self, seconds: Float[Any, "*shape"]) -> Float[Any, "*shape"]:
-        """How many standard deviations each length lies above the typical one."""
-        return seconds.__array_namespace__().log(seconds / (self.moment_seconds or 8)) / (self.moment_spread or 0.4)
 
 
 def standardised(curve: Float[Any, "*batch tokens"]) -> Float[Any, "*batch tokens"]:
