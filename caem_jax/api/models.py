@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,13 +14,14 @@ from ml_collections import ConfigDict
 from caem_jax import devices, files
 from caem_jax.config.loading import read_settings
 from caem_jax.data.corpus import load_corpus, read_files
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, quoted
 from caem_jax.evaluation.examples import export_analysis
 from caem_jax.evaluation.reevaluation import Reevaluation
 from caem_jax.evaluation.results import chosen_splits, evaluate_zero_shot
 from caem_jax.evaluation.shifts import Shift
 from caem_jax.evaluation.summary import run_summary
 from caem_jax.inference.grounder import EncodedVideo, Grounder, Moment
+from caem_jax.inference.presence import CONFIDENT
 from caem_jax.inference.zero_shot import ZeroShot
 from caem_jax.readers.annotations import read_queries
 from caem_jax.readers.features import Features
@@ -29,6 +31,8 @@ from caem_jax.storage import exports, outputs
 from caem_jax.storage.model_folder import load_model, save_model
 from caem_jax.storage.outputs import claim
 from caem_jax.storage.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 Predictions = dict[str, dict[Any, list[Moment]]]
 
@@ -169,7 +173,7 @@ def predict(
         window: As for `Grounder.encode`.
         overrides: As for `Grounder.load`.
         encoder: For zero-shot: a CLIP or SigLIP model. The default is the features' own, or that of search.
-        moment_seconds: For zero-shot: how long a typical moment lasts.
+        moment_seconds: For zero-shot, a hint: how long a typical moment lasts.
         encoding: The encoding of `queries`, where it is not UTF and the guess is wrong.
         plot: A PNG, PDF or SVG file for the timeline.
         overwrite: Whether a `plot` that caem-jax did not draw may be replaced.
@@ -197,6 +201,10 @@ def predict(
     else:
         grounder, encoded = source.for_zero_shot(encoder, moment_seconds)
     found = grounder.ground_many(encoded, sentences, top_k=top_k)
+    if isinstance(grounder, ZeroShot) and grounder.has_level:
+        for sentence, moments in zip(sentences, found, strict=True):
+            if moments[0].score < CONFIDENT:
+                logger.warning("Nothing matches %s well. Its moments are only the closest.", quoted(sentence))
     if plot:
         from caem_jax.evaluation.report.canvas import plot_answers
 

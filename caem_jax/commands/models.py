@@ -48,7 +48,7 @@ def evaluate(args: Arguments) -> None:
 @command(
     text("model", "A run folder or a model folder. Without one, the answer is zero-shot."),
     text("encoder", "Without --model: a CLIP or SigLIP model. The default is the features' own, or that of `search`."),
-    positive("moment_seconds", "Without --model: how long a typical moment lasts. The default is 8."),
+    positive("moment_seconds", "Without --model, a hint: how long a typical moment lasts."),
     text("query", "The sentence to find."),
     text("queries", "A file of sentences, in place of --query."),
     text("features", "The video's features: a file, or several streams joined by commas."),

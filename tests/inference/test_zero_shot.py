@@ -160,6 +160,9 @@ def test_predict_needs_no_model(caem, data, encoder, tmp_path):
     video = write_scenes(tmp_path / "a.mp4", [("grey", 9), ("red", 7), ("green", 8), ("blue", 8)])
     command = ["predict", f"--video={video}", f"--encoder={write_colour_encoder(tmp_path / 'colours')}", "--query=red"]
     assert hits([*json.loads(caem(*command, "--json").out)[0].values()], 9, 16)
+    assert "Nothing matches" not in caem(*command).err
+    write_scenes(video, [("grey", 9), ("green", 8)])
+    assert "Nothing matches 'red' well" in caem(*command).err
 
 
 def test_features_of_another_space_are_refused_or_named(caem, encoder, data, tmp_path):
