@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,12 +15,14 @@ from caem_jax import devices, files
 from caem_jax.config.loading import read_settings
 from caem_jax.data.corpus import load_corpus, read_files
 from caem_jax.encoders import DEFAULT_ENCODER
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, quoted
 from caem_jax.evaluation.examples import export_analysis
 from caem_jax.evaluation.reevaluation import Reevaluation
 from caem_jax.evaluation.results import chosen_splits, evaluate_zero_shot
+from caem_jax.evaluation.shifts import Shift
 from caem_jax.evaluation.summary import run_summary
 from caem_jax.inference.grounder import EncodedVideo, Grounder, Moment
+from caem_jax.inference.presence import CONFIDENT
 from caem_jax.inference.zero_shot import ZeroShot
 from caem_jax.readers.annotations import read_queries
 from caem_jax.readers.features import Features
@@ -28,6 +31,8 @@ from caem_jax.storage import exports, outputs
 from caem_jax.storage.model_folder import load_model, save_model
 from caem_jax.storage.outputs import claim
 from caem_jax.storage.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 Predictions = dict[str, dict[Any, list[Moment]]]
 
@@ -77,6 +82,7 @@ def evaluate(
     *,
     overrides: Mapping[str, Any] | None = None,
     shift: float = 0.0,
+    among: int = 1,
     zero_shot: bool = False,
     config: ConfigDict | str | None = None,
     output: files.PathLike | None = None,
@@ -89,6 +95,7 @@ def evaluate(
         splits: The splits to score. The default is every test split.
         overrides: Config keys that need no retraining, such as `data.annotations`, and any class of your own.
         shift: For DCM's test, the seconds of noise to put in front of each video.
+        among: Hides each video among others of its split, so that there are this many in a row.
         zero_shot: Scores the rule that needs no labels, on the data of `config`, in place of a model.
         config: With `zero_shot`: what `load_config` returns, or a name that it takes.
         output: A folder for metrics.json and predictions/. By default nothing is written.
@@ -106,12 +113,13 @@ def evaluate(
     inputs = [model, *settings.input_paths()]
     if output:
         claim(output, outputs.evaluation([]), inputs, overwrite)  # The splits are not yet known.
-    job = Reevaluation.open(saved, overrides, shift) if saved else None
+    test = Shift(shift, among)
+    job = Reevaluation.open(saved, overrides, test) if saved else None
     corpus = job.corpus if job else load_corpus(settings.data, whole_file=True)
     with corpus.features:
-        chosen = chosen_splits(corpus, [splits] if isinstance(splits, str) else splits, shift)
+        chosen = chosen_splits(corpus, [splits] if isinstance(splits, str) else splits, test)
         target = claim(output, outputs.evaluation(chosen), inputs, overwrite) if output else None
-        results = job.evaluate(chosen) if job else evaluate_zero_shot(settings, corpus, chosen, shift)
+        results = job.evaluate(chosen) if job else evaluate_zero_shot(settings, corpus, chosen, test)
     if target and devices.is_first_process():
         results.write(target)
     predictions = {
@@ -165,7 +173,7 @@ def predict(
         window: As for `Grounder.encode`.
         overrides: As for `Grounder.load`.
         encoder: For zero-shot: a CLIP or SigLIP model. The default is the features' own, or that of search.
-        moment_seconds: For zero-shot: how long a typical moment lasts.
+        moment_seconds: For zero-shot, a hint: how long a typical moment lasts.
         encoding: The encoding of `queries`, where it is not UTF and the guess is wrong.
         plot: A PNG, PDF or SVG file for the timeline.
         overwrite: Whether a `plot` that caem-jax did not draw may be replaced.
@@ -193,6 +201,10 @@ def predict(
     else:
         grounder, encoded = source.for_zero_shot(encoder, moment_seconds)
     found = grounder.ground_many(encoded, sentences, top_k=top_k)
+    if isinstance(grounder, ZeroShot) and grounder.has_level:
+        for sentence, moments in zip(sentences, found, strict=True):
+            if moments[0].score < CONFIDENT:
+                logger.warning("Nothing matches %s well. Its moments are only the closest.", quoted(sentence))
     if plot:
         from caem_jax.evaluation.report.canvas import plot_answers
 

@@ -16,9 +16,11 @@ from caem_jax.data.vocabulary import QueryVectors, WholeSentences
 from caem_jax.encoders.loading import text_tower
 from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.errors import CaemError
-from caem_jax.evaluation.evaluator import Ranked, score_ranked
+from caem_jax.evaluation.evaluator import Answers, score_ranked
+from caem_jax.inference.moments import Curve, Hint
+from caem_jax.inference.presence import Scale
 from caem_jax.inference.ranking import TOP_K
-from caem_jax.inference.zero_shot import pooled_steps, ranked_spans
+from caem_jax.inference.zero_shot import best_moments
 from caem_jax.models import evidence
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.features import unit_rows
@@ -34,18 +36,24 @@ def directions_of(settings: Settings, corpus: Corpus) -> WholeSentences:
     return load_sentences(text, corpus.usable_queries(), (corpus.features, corpus.scan.width))[0]
 
 
-def rank_zero_shot(settings: Settings, corpus: Corpus, directions: WholeSentences, queries: Sequence[Query]) -> Ranked:
-    prior = settings.length_prior
+def answer_zero_shot(
+    settings: Settings, corpus: Corpus, directions: WholeSentences, queries: Sequence[Query]
+) -> Answers:
+    hint = Hint(settings.length_prior.moment_seconds or None, settings.length_prior.moment_spread or None)
     vectors = directions.sentence_vectors([query.sentence for query in queries])
-    ranked = np.empty((len(queries), TOP_K, 3))
+    encoder = None if settings.text.features else directions.make_encoder()
+    ranked = np.full((len(queries), TOP_K, 3), np.nan)
     by_video = collections.defaultdict(list)
-    for row, query in enumerate(queries):
-        by_video[query.video, query.duration].append(row)
-    for (video, duration), rows in by_video.items():
-        tokens = pooled_steps(corpus.features.read(video), duration, prior)
-        for row in rows:
-            ranked[row] = ranked_spans(tokens, vectors[row], duration, prior, TOP_K, settings.ranking.nms)
-    return ranked
+    for number, query in enumerate(queries):
+        by_video[query.video, query.duration].append(number)
+    for (video, duration), numbers in by_video.items():
+        rows = corpus.features.read(video)
+        for number in numbers:
+            curve = Curve.of(rows, vectors[number], duration / len(rows), hint)
+            scale = Scale.of(encoder, queries[number].sentence, duration) if encoder else Scale()
+            moments = best_moments(curve, duration, scale, TOP_K, settings.ranking.nms)
+            ranked[number, : len(moments)] = moments
+    return Answers(ranked, presence=ranked[:, 0, 2])
 
 
 def zero_shot_baseline(settings: Settings, corpus: Corpus, text: QueryVectors, splits: Sequence[str]) -> dict[str, Any]:
@@ -58,7 +66,7 @@ def zero_shot_baseline(settings: Settings, corpus: Corpus, text: QueryVectors, s
         return {}
     chosen = {split: corpus.splits[split] for split in splits}
     return {
-        split: metrics.summarise(score_ranked(rank_zero_shot(settings, corpus, directions, queries), queries))
+        split: metrics.summarise(score_ranked(answer_zero_shot(settings, corpus, directions, queries).ranked, queries))
         for split, queries in chosen.items()
     }
 

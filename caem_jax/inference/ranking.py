@@ -4,32 +4,74 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
-from jaxtyping import Float, Real
+from jaxtyping import Bool, Float
 
 from caem_jax.config.settings import RankingSettings
 from caem_jax.errors import CaemError, quoted
-from caem_jax.metrics import RANKS
+from caem_jax.inference.windows import EncodedVideo, Layout
+from caem_jax.metrics import AP_DEPTH
 from caem_jax.models.backbone import Proposals
 from caem_jax.models.counterfactual import fuse
-from caem_jax.spans import rank_moments, suppress
+from caem_jax.spans import span_iou, suppress
 
-TOP_K = max(RANKS)
+MAX_CHARACTERS = 10_000
+TOP_K = AP_DEPTH
+# Of many windows, few hold the moment. Weights then follow the odds where presence is doubtful, and level off where it
+# is sure, so that repeats count alike.
+PRIOR_ODDS = 0.1
+CANDIDATES_PER_RANK = 20
+OWN_SHARE = 0.2  # of a span's score is its own window's, which decides among spans that agree
+_SLACK = np.array([[-1e-6, 1e-6, -1e-6]])
 
 
-def top_moments(settings: RankingSettings, branches: Any, weight: Any) -> Float[jax.Array, "batch ranks 3"]:
-    """Fuses the branches' proposals with λ = `weight` and applies NMS, on the device. Times are fractions."""
+def top_moments(
+    settings: RankingSettings, branches: Proposals, weight: Any, limits: Float[Any, "batch 3"], top_k: int = TOP_K
+) -> Float[Any, "batch ranks 3"]:
+    """Each window's best spans within its `limits`, as fractions of it, with λ = `weight`. On NumPy or JAX arrays."""
     spans, scores = fuse(branches, weight, settings.offsets)
-    return suppress(spans.clip(0, 1), scores, settings.nms, TOP_K)
+    # Limits come after NMS, so that a moment that the window cuts off takes its near copies with it.
+    top = suppress(spans.clip(0, 1), scores, settings.nms, top_k)
+    return top.__array_namespace__().where(_allowed(top[..., :2], limits)[..., None], top, np.nan)
 
 
-def top_seconds(
-    settings: RankingSettings, branches: Proposals, durations: Real[np.ndarray, " batch"], top_k: int
-) -> Float[np.ndarray, "batch ranks 3"]:
-    """As `top_moments`, for proposals on the host, and in seconds."""
-    spans, scores = map(np.asarray, fuse(branches, settings.weight, settings.offsets))
-    return rank_moments(spans, scores, durations, settings.nms, top_k)
+def _allowed(spans: Float[Any, "windows spans 2"], limits: Float[Any, "windows 3"]) -> Bool[Any, "windows spans"]:
+    start = spans[..., 0]
+    end = spans[..., 1]
+    return (start >= limits[:, :1]) & (end <= limits[:, 1:2]) & (end - start >= limits[:, 2:])
+
+
+def window_weights(presence: Float[np.ndarray, " windows"]) -> Float[np.ndarray, " windows"]:
+    """What each window's scores count beside the others'. The likeliest one's count in full."""
+    chance = presence.astype(np.float64).clip(1e-12, 1)
+    weights = chance / (chance + (1 - chance) / PRIOR_ODDS)
+    return weights / weights.max()
+
+
+def merged(
+    tops: Float[np.ndarray, "windows ranks 3"],
+    weights: Float[np.ndarray, " windows"],
+    layout: Layout | EncodedVideo,
+    nms: float,
+    top_k: int,
+) -> Float[np.ndarray, "kept 3"]:
+    """A video's best moments in seconds, from those of its windows."""
+    start, end = layout.windows.T[..., None, None]
+    spans = np.minimum(start + tops[..., :2] * (end - start), end)
+    scores = np.nan_to_num(tops[..., 2]) * weights[:, None]
+    top = np.dstack([spans, scores])[~np.isnan(spans[..., 0])]
+    if not len(top):  # An untrained model can reverse every span. The whole video is then the honest answer.
+        return np.array([[start.min(), end.max(), 0]])
+    if len(tops) == 1:
+        return top[:top_k]
+    top = top[np.argsort(-top[:, 2], kind="stable")[: CANDIDATES_PER_RANK * max(top_k, TOP_K)]]
+    # Every window that could have given a span has a say, so what only one edge or one size suggests falls back.
+    could = _allowed((top[None, :, :2] - start) / (end - start), layout.limits + _SLACK)
+    window, candidate = np.nonzero(could)
+    agrees = span_iou(spans[window], top[candidate, None, :2]) > 0.5
+    says = np.bincount(candidate, (agrees * scores[window]).max(axis=1), len(top)) / could.sum(axis=0).clip(1)
+    top = suppress(top[None, :, :2], (says + OWN_SHARE * (top[:, 2] - says))[None], nms, top_k)[0]
+    return top[~np.isnan(top[:, 0])]
 
 
 def require_seconds(value: Any, name: str) -> float:
@@ -41,3 +83,13 @@ def require_seconds(value: Any, name: str) -> float:
 def require_queries(queries: Sequence[Any], top_k: int) -> None:
     if top_k < 1 or isinstance(queries, str):
         raise CaemError("Give a list of queries, and a top_k of 1 or more.")
+
+
+def require_sentences(queries: Sequence[str]) -> None:
+    if isinstance(queries, str):
+        raise CaemError("Give a list of queries, not one string.")
+    for query in queries:
+        if not isinstance(query, str) or not any(character.isalnum() for character in query):
+            raise CaemError(f"The query {quoted(query)} has no words. Describe the moment in a sentence.")
+        if len(query) > MAX_CHARACTERS:
+            raise CaemError(f"The query {quoted(query)} has over {MAX_CHARACTERS:,} characters. Give one sentence.")

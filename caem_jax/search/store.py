@@ -6,6 +6,7 @@ A rows file is whole before the catalogue names it. Until then the video has a d
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 import shutil
@@ -79,6 +80,10 @@ class Content:
             with contextlib.suppress(FileNotFoundError):  # It has just been finished.
                 return self.draft.rows()
         return np.asarray(np.memmap(self.file, "<f4", "r")).reshape(-1, self.summary.shape[1])
+
+    @functools.cached_property
+    def mean(self) -> Float[np.ndarray, " width"]:
+        return self.summary.mean(axis=0)
 
     def exists(self) -> bool:
         return bool(self.draft and os.path.exists(self.draft.file)) or os.path.exists(self.file)
