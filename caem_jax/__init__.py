@@ -8,7 +8,7 @@ __version__ = "0.3.0"
 with epy.lazy_api_imports(globals()):
     from caem_jax.api.models import Answer, Result, evaluate, export, import_checkpoint, predict
     from caem_jax.api.training import Sweep, check, prepare, sweep, train, train_seeds
-    from caem_jax.api.videos import extract, search_videos
+    from caem_jax.api.videos import extract, index_videos, search_videos
     from caem_jax.batch import Labels, Sampling, Text, TimedVideo, Video
     from caem_jax.config import variants
     from caem_jax.config.loading import load_config
@@ -49,6 +49,7 @@ __all__ = [  # noqa: RUF022
     # Your own videos
     "VideoLibrary",
     "Match",
+    "index_videos",
     "search_videos",
     "serve",
     "extract",

@@ -22,9 +22,9 @@ INTERRUPTED = 130
 def commands() -> dict[str, "Command"]:
     from caem_jax.commands import machine, models, scoring, training, videos
 
-    listed = [videos.search, videos.serve, training.train, training.check, training.prepare, models.evaluate]
-    listed += [models.predict, scoring.score, models.export, models.import_, videos.extract, training.sweep]
-    listed += [scoring.report, machine.benchmark, machine.verify]
+    listed = [videos.search, videos.serve, videos.index, training.train, training.check, training.prepare]
+    listed += [models.evaluate, models.predict, scoring.score, models.export, models.import_, videos.extract]
+    listed += [training.sweep, scoring.report, machine.benchmark, machine.verify]
     return {command.name: command for command in listed}
 
 

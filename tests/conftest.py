@@ -49,6 +49,10 @@ def private_folders(tmp_path_factory):
     os.environ.update(
         TFDS_DATA_DIR=str(base / "tfds"), JAX_COMPILATION_CACHE_DIR=cache, XDG_STATE_HOME=str(base / "state")
     )
+    # The index moves too, but downloaded encoders stay where they are.
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    os.environ.setdefault("HF_HOME", os.path.join(user_cache, "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(base / "cache")
     jax.config.update("jax_compilation_cache_dir", cache)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 

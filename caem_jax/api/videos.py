@@ -1,26 +1,30 @@
-"""Searching a folder of videos once, and extracting its features."""
+"""Indexing a folder of videos, searching it once, and extracting its features."""
 
+import contextlib
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 from tqdm import tqdm
 
 from caem_jax import files
-from caem_jax.encoders import DEFAULT_ENCODER
-from caem_jax.encoders.extractor import Extractor
 from caem_jax.encoders.pretrained import WEIGHT_FILES
 from caem_jax.errors import CaemError
 from caem_jax.inference.ranking import require_sentences
-from caem_jax.search import results
-from caem_jax.search.extraction import Extraction, extract_videos, find_videos
-from caem_jax.search.indexing import Progress
+from caem_jax.search import SPARSE_SECONDS, results
+from caem_jax.search.extraction import Extraction, begun_with, extract_videos, find_videos, video_ids
+from caem_jax.search.indexing import Indexer, Progress, Update, wait_for_all
 from caem_jax.search.library import Match, VideoLibrary
-from caem_jax.search.location import indexed_rows
-from caem_jax.search.video_files import no_videos, refuse_inside, videos_folder, videos_under
+from caem_jax.search.location import open_index
+from caem_jax.search.video_files import is_video_name, no_videos, refuse_inside, videos_folder, videos_under
 from caem_jax.storage.outputs import FEATURES, claim
 
 logger = logging.getLogger(__name__)
+
+_ROUNDS = 3  # of filling in and searching again, since new rows can move a moment or bring another to the top
+_WORTH_TELLING = 60  # seconds of waiting
 
 
 def search_videos(
@@ -31,6 +35,7 @@ def search_videos(
     per_video: int | None = None,
     length: float | None = None,
     all: bool = False,
+    quick: bool = False,
     clips: files.PathLike | None = None,
     output: files.PathLike | None = None,
     overwrite: bool = False,
@@ -45,6 +50,7 @@ def search_videos(
         per_video: Likewise.
         length: Likewise.
         all: Likewise.
+        quick: Answers after the sparse first pass, with only the frames around the best moments filled in.
         clips: A folder in which each moment becomes an MP4 file.
         output: A CSV or WebVTT (.vtt) file for the moments.
         overwrite: Whether outputs that caem-jax did not write may be replaced.
@@ -60,8 +66,14 @@ def search_videos(
     opened = VideoLibrary(videos, **library)
     if all:
         opened.require_level()  # before hours of indexing
-    _update(opened)
+    update = _update(opened, quick, offer_quick=not quick)
     found = opened.search_many(queries, top_k, per_video=per_video, length=length, all=all)
+    for _ in range(_ROUNDS):
+        if not sum(map(opened.fill_in, found)):
+            break
+        found = opened.search_many(queries, top_k, per_video=per_video, length=length, all=all)
+    if (quick or update.busy) and (remark := opened.coverage().remark()):
+        logger.warning("%s", remark)
     answers = dict(zip(queries, found, strict=True))
     if output:
         results.write_results(output, answers)
@@ -96,48 +108,95 @@ def _claim_outputs(
             claim(path, kind, linked, overwrite)
 
 
-def _update(library: VideoLibrary) -> None:
-    layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
-    with tqdm(total=1, bar_format=layout, delay=1, disable=None, leave=False, miniters=0) as bar:
+def index_videos(videos: files.PathLike, *, quick: bool = False, **library: Any) -> Update:
+    """Brings a folder's index up to date, as `caem index` does. In a JAX cluster, every process must call it.
 
-        def show(progress: Progress) -> None:
-            if progress.files_total and not (progress.files_done or progress.current):
-                length = tqdm.format_interval(progress.seconds_total)
-                logger.info("Indexing %d new or changed videos, which last %s.", progress.files_total, length)
-            bar.set_description_str(f"Indexing {progress.files_done}/{progress.files_total}", refresh=False)
-            if progress.seconds_left is not None:
-                bar.set_postfix_str(f"{tqdm.format_interval(progress.seconds_left)} left", refresh=False)
-            bar.update(min(progress.seconds_done / (progress.seconds_total or 1), 1) - bar.n)
+    The sparse first pass comes first, so that other processes can soon search the whole folder.
 
-        update = library.update(show)
+    Args:
+        videos: The folder.
+        quick: Ends after the first pass.
+        **library: Any other argument of `VideoLibrary`.
+
+    Returns:
+        The paths of the files that were `encoded` and `kept`, and the reason for each that is `broken`.
+
+    Example:
+        print(caem_jax.index_videos("videos").broken)
+    """
+    if not videos_under(videos_folder(videos)):
+        raise no_videos(videos)
+    opened = VideoLibrary(videos, **library)
+    is_shared = jax.process_count() > 1
+    if not quick and not is_shared:
+        with _progress_bar("First pass over") as show:
+            opened.update(show, quick=True)
+    update = _update(opened, quick, is_shared=is_shared)
+    wait_for_all("index written")
+    return update
+
+
+def _update(library: VideoLibrary, quick: bool, offer_quick: bool = False, is_shared: bool = False) -> Update:
+    with _progress_bar("First pass over" if quick else "Indexing", offer_quick) as show:
+        update = library.update(show, quick=quick, shared=is_shared)
     for problem in update.broken.values():
         logger.warning("Skipped: %s", problem)
     if update.busy:
-        ready = len(library.videos())
-        logger.warning("Another process is indexing this folder, so only its %d finished videos are searched.", ready)
-    elif not library.videos():
+        logger.warning("Another process is indexing this folder.")
+    elif not (is_shared and jax.process_index()) and not library.videos():
         raise CaemError(f"None of the {len(update.broken)} videos in {library.folder} can be read. Check the files.")
+    return update
+
+
+@contextlib.contextmanager
+def _progress_bar(work: str, offer_quick: bool = False) -> Iterator[Callable[[Progress], None]]:
+    """It also says what there is to do, and as soon as there is a pace, how long that takes."""
+    layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
+    has_told = False
+
+    def show(progress: Progress) -> None:
+        nonlocal has_told
+        if progress.files_total and not (progress.files_done or progress.current):
+            length = tqdm.format_interval(progress.seconds_total)
+            logger.info("%s %d videos, which last %s.", work, progress.files_total, length)
+        bar.set_description_str(f"{progress.files_done}/{progress.files_total} videos", refresh=False)
+        if progress.seconds_left is not None:
+            left = tqdm.format_interval(progress.seconds_left)
+            bar.set_postfix_str(f"{left} left", refresh=False)
+            if not has_told and progress.seconds_left > _WORTH_TELLING:
+                sooner = tqdm.format_interval(progress.seconds_left / SPARSE_SECONDS)
+                offer = f" With --quick, a first answer takes about {sooner}, and nothing is lost if you stop now."
+                logger.info("That takes about %s.%s", left, offer * offer_quick)
+                has_told = True
+        bar.update(min(progress.seconds_done / (progress.seconds_total or 1), 1) - bar.n)
+
+    with tqdm(total=1, bar_format=layout, delay=1, disable=None, leave=False, miniters=0) as bar:
+        yield show
 
 
 def extract(
     videos: files.PathLike,
     output: files.PathLike,
     *,
-    encoder: str = DEFAULT_ENCODER,
-    fps: float = 1.0,
-    batch_size: int = 8,
+    encoder: str | None = None,
+    fps: float | None = None,
+    batch_size: int | None = None,
+    dtype: str | None = None,
     index: files.PathLike | None = None,
     overwrite: bool = False,
 ) -> Extraction:
     """Encodes a folder of videos into one HDF5 file of features. Videos that the file already holds are kept.
 
+    The rows are made in the index, so a stopped run goes on where it was. In a JAX cluster, every process must call it.
+
     Args:
         videos: The folder, with its subfolders.
         output: The file to write.
-        encoder: A CLIP, SigLIP or SigLIP 2 model, by hub name or folder.
-        fps: Feature rows a second.
-        batch_size: Frames encoded at once.
-        index: The index to copy rows from, if it is not the one in your cache folder.
+        encoder: As for `VideoLibrary`. The default is the one that `output` records, else that of `VideoLibrary`.
+        fps: Likewise.
+        batch_size: As for `Extractor`.
+        dtype: Likewise.
+        index: The index's folder. The default lies in your cache folder.
         overwrite: Whether an `output` that holds no extracted features may be replaced.
 
     Returns:
@@ -146,9 +205,24 @@ def extract(
     Example:
         print(caem_jax.extract("videos", "features.hdf5").broken)
     """
-    found = find_videos(files.absolute(videos))
-    encoder_files = [files.absolute(encoder) / name for name in (*WEIGHT_FILES, "config.json")]
-    target = claim(output, FEATURES, [*found.values(), *encoder_files], overwrite)
-    extractor = Extractor(encoder, fps, batch_size=batch_size)
-    known_rows = indexed_rows(extractor, files.absolute(index) if index else None)
-    return extract_videos(found, target, extractor, known_rows, overwrite)
+    folder, names = find_videos(files.absolute(videos))
+    paths = video_ids(filter(is_video_name, names))
+    encoder_files = [files.absolute(encoder) / name for name in (*WEIGHT_FILES, "config.json")] if encoder else []
+    target = claim(output, FEATURES, [*(folder / path for path in paths.values()), *encoder_files], overwrite)
+    if files.is_remote(target):
+        raise CaemError(f"{target} is in a bucket. Extract to a local file, and copy that.")
+    root = os.fspath(files.resolved(folder))
+    place = files.absolute(index) if index else None
+    if place and not files.is_remote(folder):
+        refuse_inside(files.Path(root), place, "--index")
+    begun = begun_with(target, paths)
+    store, extractor = open_index(place, encoder, fps, needed=begun, dtype=dtype, batch_size=batch_size)
+    result = Extraction([], [], [])
+    with _progress_bar("Extracting") as show:
+        indexer = Indexer(root, store, extractor, show, shared=jax.process_count() > 1)
+        if jax.process_index():
+            indexer.run()
+        else:
+            result = extract_videos(indexer, folder, names, target, overwrite)
+    wait_for_all("features written")
+    return result

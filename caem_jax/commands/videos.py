@@ -1,10 +1,11 @@
-"""The commands `search`, `serve` and `extract`."""
+"""The commands `index`, `search`, `serve` and `extract`."""
 
 import contextlib
 from typing import Any
 
 import caem_jax
 from caem_jax.commands.arguments import (
+    CLUSTER,
     ENCODING,
     JSON,
     OVERWRITE,
@@ -24,6 +25,12 @@ from caem_jax.search import CAUTION, NO_LEVEL
 from caem_jax.storage.outputs import refuse_inputs
 from caem_jax.web import DEFAULT_LABELS, TOKEN_VARIABLE
 
+_DTYPE = choice(
+    "dtype",
+    "The frames' arithmetic. auto is bfloat16 where the hardware has it.",
+    ("auto", "float32", "bfloat16"),
+    "auto",
+)
 _LIBRARY = (
     text("videos", "The folder of videos, with its subfolders. It is never written to.", required=True),
     text("model", "A run folder or a model folder that ranks and trims the moments. Without one: zero-shot."),
@@ -31,17 +38,22 @@ _LIBRARY = (
     positive("fps", "Frames encoded for each second of video. By default 1."),
     text("index", "The index's folder. By default it lies in your cache folder."),
     switch("skip_still", "Do not encode a frame again while the picture is still, as on a fixed camera.", None),
-    choice(
-        "dtype",
-        "The arithmetic for frames. auto is bfloat16 on an accelerator.",
-        ("auto", "float32", "bfloat16"),
-        "auto",
-    ),
+    _DTYPE,
 )
 
 
 def _with_library(args: Arguments, *but: str) -> dict[str, Any]:
     return args.values(*but, dtype=None if args.flags.dtype == "auto" else args.flags.dtype)
+
+
+@command(*_LIBRARY, switch("quick", "End after the sparse first pass."), JSON, *CLUSTER)
+def index(args: Arguments) -> None:
+    """Brings the index of a folder of videos up to date, with no query."""
+    prints = start_jax(args)
+    update = caem_jax.index_videos(**_with_library(args))
+    counts = f"{len(update.encoded)} encoded, {len(update.kept)} already there, {len(update.broken)} skipped"
+    if prints:
+        args.show(vars(update), lambda _: f"{args.flags.videos}: {counts}")
 
 
 @command(
@@ -50,6 +62,7 @@ def _with_library(args: Arguments, *but: str) -> dict[str, Any]:
     integer("top_k", "How many moments to give.", 10),
     integer("per_video", "How many of them one video may have. By default up to 3, unless others have no match."),
     switch("all", "Give every confident moment and no other, with no cap for the list or for a video."),
+    switch("quick", "Answer after a first pass of one frame in 8 seconds, without waiting for the whole index."),
     positive("length", "A hint: the seconds that such a moment typically lasts."),
     text("clips", "Write each moment as an MP4 file into this folder."),
     text("output", "Write the moments into this CSV or WebVTT (.vtt) file."),
@@ -73,7 +86,7 @@ def search(args: Arguments) -> None:
 
 
 def _as_json(match: Any) -> dict[str, Any]:
-    return {name: getattr(match, name) for name in ("video", "start", "end", "score", "confident")}
+    return {name: getattr(match, name) for name in ("video", "start", "end", "score", "confident", "copies")}
 
 
 def _describe(answers: dict[str, list[Any]]) -> str:
@@ -94,9 +107,15 @@ def _table(matches: list[Any]) -> str:
 
     rows = [["video", "start", "end", "score"]]
     for match in matches:
-        name = match.video if match.video.isprintable() else ascii(match.video)  # It must not steer the terminal.
-        rows.append([name, clock(match.start), clock(match.end), f"{match.score:.3f}"])
-    return aligned(rows)
+        rows.append([_printable(match.video), clock(match.start), clock(match.end), f"{match.score:.3f}"])
+    copies = {match.video: some_of(map(_printable, match.copies)) for match in matches if match.copies}
+    return "\n".join(
+        [aligned(rows), *(f"{_printable(video)} is also at {places}." for video, places in copies.items())]
+    )
+
+
+def _printable(name: str) -> str:
+    return name if name.isprintable() else ascii(name)  # It must not steer the terminal.
 
 
 @command(
@@ -118,16 +137,20 @@ def serve(args: Arguments) -> None:
 @command(
     text("videos", "A folder of video files, with its subfolders.", required=True),
     text("output", "The HDF5 file to write. Videos that it already holds are kept.", required=True),
-    text("encoder", "A CLIP, SigLIP or SigLIP 2 model, by hub name or folder.", DEFAULT_ENCODER),
-    positive("fps", "Feature rows a second.", 1.0),
-    integer("batch_size", "Frames encoded at once.", 8),
-    text("index", "The index of `caem search` to copy rows from, if it is not the one in your cache folder."),
+    text("encoder", f"A CLIP, SigLIP or SigLIP 2 model. By default the one that the output has, or {DEFAULT_ENCODER}."),
+    positive("fps", "Feature rows a second. By default as many as the output has, or 1."),
+    integer("batch_size", "Frames encoded at once. By default 8 on a CPU, and 32 for each accelerator."),
+    _DTYPE,
+    text("index", "The folder of the index in which the rows are made. By default it lies in your cache folder."),
     OVERWRITE,
+    *CLUSTER,
 )
 def extract(args: Arguments) -> None:
     """Encodes a folder of videos into one HDF5 file of features."""
-    start_jax()
-    extracted, kept, broken = caem_jax.extract(**args.values())
+    prints = start_jax(args)
+    extracted, kept, broken = caem_jax.extract(**_with_library(args))
+    if not prints:
+        return
     print(f"{args.flags.output}: {len(extracted)} extracted, {len(kept)} already there, {len(broken)} broken")
     if broken:
         print("Broken: " + some_of((path.name for path in broken), 20))

@@ -35,7 +35,7 @@ class Extractor:
         model: A CLIP, SigLIP or SigLIP 2 model: its name on the Hugging Face hub, or a folder.
         rate: Rows a second.
         revision: The hub commit or the folder's checksum that the model must have.
-        batch_size: Frames encoded at once. The default is 4 on a CPU, and 32 for each accelerator.
+        batch_size: Frames encoded at once. The default is 8 on a CPU, and 32 for each accelerator.
         dtype: The type of the matrix products. The default is bfloat16 where the hardware has it, and else float32.
         skip_still: Whether a frame that looks like the last encoded one takes that one's row.
 

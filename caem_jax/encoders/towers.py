@@ -150,7 +150,7 @@ def as_utf8(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-_FRAMES_ON_A_CPU = 4
+_FRAMES_ON_A_CPU = 8
 _FRAMES_ON_AN_ACCELERATOR = 32
 _BICUBIC = 3  # Pillow's number for it, which preprocessor_config.json uses too.
 

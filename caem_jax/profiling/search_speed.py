@@ -21,7 +21,8 @@ from caem_jax import files
 from caem_jax.encoders import DEFAULT_ENCODER
 from caem_jax.search.library import VideoLibrary
 from caem_jax.search.location import open_index
-from caem_jax.search.store import Entry, stamp_of
+from caem_jax.search.store import Entry
+from caem_jax.search.video_files import stamp_of
 
 QUERIES = 7
 
@@ -41,7 +42,7 @@ def make_up_index(folder: files.Path, index: files.Path, encoder: str, videos: i
         file.touch()
         checksum = files.digest(number) * 4
         store.add(checksum, produce)
-        store.record(os.path.realpath(folder), file.name, Entry(stamp_of(file), checksum, None))
+        store.record(os.path.realpath(folder), {file.name: Entry(stamp_of(file), checksum, None)})
 
 
 def _timed(work: Callable[..., object], *arguments: object) -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 import enum
 import fcntl
+import functools
 import math
 import os
 import zlib
@@ -64,7 +65,7 @@ class Draft:
         """Which rows are of their own frame."""
         return self._kinds[: self.count] >= Kind.AHEAD
 
-    @property
+    @functools.cached_property
     def encoded_share(self) -> float:
         return float((self._kinds[: self.count] > 0).mean())
 

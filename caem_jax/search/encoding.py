@@ -42,7 +42,9 @@ class Step(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, store: Store, extractor: Extractor) -> None:
+    def __init__(self, store: Store, extractor: Extractor, is_final: Callable[[str], bool]) -> None:
+        """`is_final` tells by a checksum whether the index has that content's final rows."""
+        self._is_final = is_final
         self._store = store
         self._extractor = extractor
         self._rate = extractor.description["rows_per_second"]
@@ -56,10 +58,10 @@ class Encoder:
         """Encodes these rows out of turn."""
 
         def frames(job: Job, numbers: range) -> Generator[Any, None, None]:
-            with contextlib.closing(FrameReader(job.file, self._rate).pictures(numbers.start)) as pictures:
-                with contextlib.suppress(BrokenVideo):  # The full pass will name it.
-                    for number, picture in zip(numbers, pictures, strict=False):
-                        yield (job, Mark(Kind.AHEAD, number)), self._extractor.prepare(picture)
+            pictures = FrameReader(job.file, self._rate).pictures(numbers.start)
+            with contextlib.closing(pictures), contextlib.suppress(BrokenVideo):  # The full pass will name it.
+                for number, picture in zip(numbers, pictures, strict=False):
+                    yield (job, Mark(Kind.AHEAD, number)), self._extractor.prepare(picture)
 
         list(self._written(itertools.starmap(frames, stretches)))
 
@@ -87,7 +89,7 @@ class Encoder:
             first = self._first_with.setdefault(job.checksum, job)
             if first is not job:
                 job.original = first
-            elif not self._store.has_rows(job.checksum):
+            elif not self._is_final(job.checksum):
                 for mark, pixels in frames(job, self._store.draft(job.checksum)):
                     if mark.kind >= Kind.SKETCHED and stamp_of(job.file) != job.stamp:
                         raise BrokenVideo(f"{job.file} changed while it was read. Search again once it is complete.")

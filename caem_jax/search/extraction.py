@@ -1,29 +1,25 @@
-"""Extracts a folder of videos into one HDF5 file, and resumes where it stopped."""
+"""Writes the rows of an index into one HDF5 file of features, beside those that the file already holds."""
 
 import contextlib
-import functools
 import json
 import logging
 import os
 import posixpath
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from tqdm import tqdm
 
 from caem_jax import files
+from caem_jax.encoders.extractor import same_rows
 from caem_jax.errors import CaemError
-from caem_jax.readers.fields import VIDEO_SUFFIXES
-from caem_jax.search.video_files import checksum, no_videos, videos_under
+from caem_jax.search.indexing import Indexer
+from caem_jax.search.store import ReadyVideos
+from caem_jax.search.video_files import checksum, is_video_name, names_under, no_videos, stamp_of
 from caem_jax.storage.outputs import FEATURES
-from caem_jax.video.source import BrokenVideo
 
 logger = logging.getLogger(__name__)
-
-if TYPE_CHECKING:
-    from caem_jax.encoders.extractor import Extractor
 
 
 FORMAT_VERSION = 1
@@ -41,30 +37,14 @@ class _Origin(NamedTuple):
     path: str  # empty in files of the first release
 
 
-def find_videos(path: files.Path) -> dict[str, files.Path]:
-    """One file, or the videos under a folder, by their ids."""
+def find_videos(path: files.Path) -> tuple[files.Path, list[str]]:
+    """A folder and all the files under it, or the folder of one file and its name."""
     if not path.exists():
         raise CaemError(f"There is no folder {path}. Give a folder of video files.")
-    if not path.is_dir():
-        folder = path.parent
-        names = [path.name] if path.suffix.lower() in VIDEO_SUFFIXES else []
-    else:
-        in_bucket = files.is_remote(path)
-        folder = path
-        names = _in_bucket(path) if in_bucket else videos_under(path)
-    if not names:
+    folder, names = (path, names_under(path)) if path.is_dir() else (path.parent, [path.name])
+    if not any(map(is_video_name, names)):
         raise no_videos(path)
-    return {video: folder / name for video, name in video_ids(names).items()}
-
-
-def _in_bucket(folder: files.Path) -> list[str]:
-    names = []
-    for entry in files.visible_files(folder):
-        if entry.suffix.lower() in VIDEO_SUFFIXES:
-            names.append(entry.name)
-        elif entry.is_dir():
-            names += [f"{entry.name}/{name}" for name in _in_bucket(entry)]
-    return names
+    return folder, names
 
 
 def video_ids(relative_paths: Iterable[str]) -> dict[str, str]:
@@ -99,10 +79,22 @@ def add_video(file: h5py.File, video: str, features: RowsAndDuration, source: fi
     file.create_dataset(video, data=features[0]).attrs.update(attributes)
 
 
-def _origins(path: files.Path, extractor: "Extractor") -> dict[str, _Origin]:
-    """The videos that an earlier output holds."""
-    from caem_jax.encoders.extractor import same_rows
+def _parts(output: files.Path, videos: Iterable[str]) -> dict[str, files.Path]:
+    """Version 0.2 kept each finished video in a file of its own, until it joined them."""
+    folder = output.with_name(output.name + ".parts")
+    return {video: folder / f"{video}.hdf5" for video in videos} if folder.exists() else {}
 
+
+def begun_with(output: files.Path, videos: Iterable[str]) -> dict[str, Any] | None:
+    """The extractor that an earlier run into `output` recorded, if there was one."""
+    for path in (output, *_parts(output, videos).values()):
+        with contextlib.suppress(OSError, KeyError), h5py.File(os.fspath(path), "r") as file:
+            return json.loads(file.attrs["caem_extractor"])
+    return None
+
+
+def _origins(path: files.Path, extractor: dict[str, Any]) -> dict[str, _Origin]:
+    """The videos that an earlier output holds."""
     found: dict[str, _Origin] = {}
 
     def note(name: str, node: Any) -> None:
@@ -114,7 +106,7 @@ def _origins(path: files.Path, extractor: "Extractor") -> dict[str, _Origin]:
     try:
         with h5py.File(os.fspath(path), "r") as file:
             made_by = json.loads(file.attrs.get("caem_extractor", "null"))
-            if not same_rows(made_by, extractor.description) or file.attrs["format_version"] > FORMAT_VERSION:
+            if not same_rows(made_by, extractor) or file.attrs["format_version"] > FORMAT_VERSION:
                 raise CaemError(f"{path} holds features of another extractor ({made_by}). Choose a new --output.")
             file.visititems(note)
     except OSError as error:
@@ -123,13 +115,9 @@ def _origins(path: files.Path, extractor: "Extractor") -> dict[str, _Origin]:
 
 
 def _refuse_namesakes(
-    videos: Mapping[str, files.Path], held: Mapping[str, _Origin], mark_of: Callable[[str], str], output: files.Path
+    videos: Mapping[str, files.Path], held: Mapping[str, _Origin], marks: Mapping[str, str], output: files.Path
 ) -> None:
     """A video's rows may be replaced by those of its changed file, never by those of another folder's file."""
-    marks = {}
-    for video in videos.keys() & held.keys():
-        with contextlib.suppress(OSError):  # It is named as broken when its turn comes.
-            marks[video] = mark_of(video)
     changed = sorted(video for video, mark in marks.items() if mark != held[video].checksum)
     for video in changed:
         before = held[video].path
@@ -144,59 +132,60 @@ def _refuse_namesakes(
 
 
 def extract_videos(
-    videos: Mapping[str, files.Path],
-    output: files.Path,
-    extractor: "Extractor",
-    known_rows: Callable[[str], RowsAndDuration | None] = lambda _: None,
-    overwrite: bool = False,
+    indexer: Indexer, folder: files.Path, names: Sequence[str], output: files.Path, overwrite: bool = False
 ) -> Extraction:
-    """Each finished video is saved on its own at once, and all are joined into `output` at the end.
+    """Indexes the videos that `output` lacks, and then writes it anew. `names` are the files in `folder`.
 
-    `known_rows` is asked for each file by its checksum, and what it gives is not encoded again. With `overwrite`, an
-    `output` that holds no extracted features is replaced.
+    With `overwrite`, an `output` that holds no extracted features is replaced.
     """
-    if files.is_remote(output):
-        raise CaemError(f"{output} is in a bucket. Extract to a local file, and copy that.")
-    folder = output.with_name(output.name + ".parts")
-    result = Extraction([], [], [])
-    parts = {video: folder / f"{video}.hdf5" for video in videos}
-    mark_of = functools.cache(lambda video: checksum(videos[video]))
+    extractor = indexer.extractor.description
+    paths = video_ids(filter(is_video_name, names))
+    videos = {video: folder / path for video, path in paths.items()}
+    parts = _parts(output, videos)
     with files.locked(output.with_name(f".{output.name}.lock"), f"Another process is writing {output}. Wait for it."):
         done = {} if overwrite and not FEATURES.wrote(output) else _origins(output, extractor)
         resumed = {video: origin for part in parts.values() for video, origin in _origins(part, extractor).items()}
         _refuse_nested(done.keys() | videos.keys())
-        _refuse_namesakes(videos, resumed | done, mark_of, output)
+        marks = _checksums(indexer, {video: paths[video] for video in paths if video in done or video in resumed})
+        _refuse_namesakes(videos, resumed | done, marks, output)
         sources = dict.fromkeys(done, output)
-        with tqdm(desc="Extracting", unit=" frames", disable=None) as bar:
-            for number, (video, path) in enumerate(videos.items(), 1):
-                bar.set_description(f"Extracting {number}/{len(videos)}")
-                try:
-                    mark = mark_of(video)
-                    is_done, is_resumed = (video in held and held[video].checksum == mark for held in (done, resumed))
-                    is_new = not is_done and not is_resumed
-                    features = known_rows(mark) or extractor.features(path, bar.update) if is_new else None
-                except (BrokenVideo, OSError) as error:
-                    logger.warning("%s", error)
-                    result.broken.append(path)
-                    continue
-                if features:
-                    with files.atomic_file(parts[video]) as partial:  # noqa: SIM117
-                        with new_feature_file(partial, extractor.description) as file:
-                            add_video(file, video, features, path, mark)
-                    logger.info("%s: %d rows for %.1f s", video, len(features[0]), features[1])
-                if not is_done:
-                    sources[video] = parts[video]
-                (result.extracted if features else result.kept).append(video)
-        if not sources:
+        sources |= {video: parts[video] for video in resumed if marks.get(video) == resumed[video].checksum}
+        kept = [video for video in videos if video in marks and _holds(video, marks[video], done, resumed)]
+        indexer.only = sorted(set(names) - {paths[video] for video in kept})
+        update = indexer.run(wait=True)
+        for problem in update.broken.values():
+            logger.warning("Skipped: %s", problem)
+        indexed = ReadyVideos(files.Path(indexer.folder), indexer.store)
+        fresh = {*update.encoded, *update.kept}
+        new = {video: indexed.find(path) for video, path in paths.items() if path in fresh}
+        if not sources and not new:
             raise CaemError(
                 f"None of the {len(videos)} videos could be decoded, so nothing was written. Check the files."
             )
-        with files.atomic_file(output) as partial, new_feature_file(partial, extractor.description) as file:
-            for video, source in sources.items():
-                with h5py.File(os.fspath(source), "r") as held:
+        with files.atomic_file(output) as partial, new_feature_file(partial, extractor) as file:
+            for video in (video for video in sources if video not in new):
+                with h5py.File(os.fspath(sources[video]), "r") as held:
                     held.copy(video, file, name=video)
-        _remove_parts(parts.values(), folder)
-    return result
+            for video, ready in new.items():
+                add_video(file, video, (ready.content.rows, ready.video.duration), videos[video], ready.checksum)
+        _remove_parts(parts.values(), output.with_name(output.name + ".parts"))
+    return Extraction(list(new), kept, [folder / path for path in update.broken])
+
+
+def _holds(video: str, mark: str, *places: Mapping[str, _Origin]) -> bool:
+    return any(video in place and place[video].checksum == mark for place in places)
+
+
+def _checksums(indexer: Indexer, paths: Mapping[str, str]) -> dict[str, str]:
+    """By the videos' ids. A file that the index knows is not read again, and one that cannot be read is left out."""
+    entries = indexer.store.entries(indexer.folder)
+    marks = {}
+    for video, path in paths.items():
+        file = os.path.join(indexer.folder, path)
+        with contextlib.suppress(OSError):
+            known = path in entries and entries[path].stamp == stamp_of(file) and entries[path].checksum
+            marks[video] = known or checksum(file)
+    return marks
 
 
 def _remove_parts(parts: Iterable[files.Path], folder: files.Path) -> None:

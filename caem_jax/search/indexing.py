@@ -18,7 +18,6 @@ from caem_jax.errors import CaemError
 from caem_jax.search.encoding import Encoder, Job
 from caem_jax.search.store import DamagedIndex, Entry, Store
 from caem_jax.search.video_files import is_video_name, may_be_video, names_under, stamp_of, why_left_out
-from caem_jax.storage.checkpoints import wait_for_all
 from caem_jax.video.source import BrokenVideo, UnreadableFile, stated_duration, was_misread
 
 logger = logging.getLogger(__name__)
@@ -125,7 +124,7 @@ class Indexer:
         if self.shared:
             self.shared = False  # The others have left by the time of any second try.
             jobs = self._share_out(jobs)
-        self._work(jobs, self._settle)
+        self._work(jobs, self._settle, self.store.is_final)
         self.store.prune()
         return self._result
 
@@ -179,7 +178,7 @@ class Indexer:
             share = [[job.path, job.stamp, job.checksum] for job in jobs[process::count]]
             files.write_bytes(self._share_file(process), json.dumps(share).encode(), private=True)
         wait_for_all("shares dealt")
-        self._work(jobs[::count], self._settle)
+        self._work(jobs[::count], self._settle, self.store.is_final)
         wait_for_all("shares encoded")
         others = [job for process in range(1, count) for job in self._read_share(process)]
         for process in range(1, count):
@@ -193,7 +192,7 @@ class Indexer:
             raise CaemError(f"The processes do not all see {self.store.place}. Give an --index on a shared disk.")
         jobs = self._read_share(jax.process_index())
         self._result = Update()
-        self._work(jobs, lambda _: None)
+        self._work(jobs, lambda _: None, self.store.has_rows)
         share = [[job.path, job.stamp, job.checksum] for job in jobs]
         files.write_bytes(file, json.dumps(share).encode(), private=True)
         wait_for_all("shares encoded")
@@ -205,12 +204,12 @@ class Indexer:
         share = json.loads(self._share_file(process).read_bytes())
         return [Job(path, self._full(path), stamp, checksum) for path, stamp, checksum in share]
 
-    def _work(self, jobs: list[Job], settle: Callable[[Job], object]) -> None:
+    def _work(self, jobs: list[Job], settle: Callable[[Job], object], is_final: Callable[[str], bool]) -> None:
         for job in jobs:
             job.seconds = 0 if self.stop.is_set() else stated_duration(job.file)
         meter = _Meter(jobs, self.on_progress, self._result.broken)
         copies = []
-        with contextlib.closing(Encoder(self.store, self.extractor).run(jobs, self.quick)) as steps:
+        with contextlib.closing(Encoder(self.store, self.extractor, is_final).run(jobs, self.quick)) as steps:
             while not self.stop.is_set() and (step := next(steps, None)):
                 job = step.job
                 if step.is_over and job.original and not meter.has_finished(job.original):
@@ -231,7 +230,7 @@ class Indexer:
                 self.store.record(self.folder, {job.path: Entry(job.stamp, None, _printable(error))})
                 self.store.drop_draft(job.checksum)
             return
-        is_new = not job.original and not self.store.contents([job.checksum], drafts=False)
+        is_new = not job.original and not self.store.is_final(job.checksum)
         if is_new:
             self.store.adopt_draft(job.checksum)
         self.store.record(self.folder, {job.path: Entry(job.stamp, job.checksum, None)})
@@ -245,6 +244,13 @@ class Indexer:
             return stamp_of(self._full(path))
         except OSError:
             return "0 gone"
+
+
+def wait_for_all(name: str) -> None:
+    if jax.process_count() > 1:
+        from caem_jax.storage.checkpoints import wait_for_all_processes
+
+        wait_for_all_processes(name)
 
 
 def _printable(problem: object) -> str:

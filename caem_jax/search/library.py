@@ -1,12 +1,12 @@
 """VideoLibrary: a folder of videos that can be searched with a sentence."""
 
-import contextlib
 import dataclasses
 import functools
 import logging
 import math
 import os
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -23,11 +23,12 @@ from caem_jax.inference.moments import Curve, Hint
 from caem_jax.inference.presence import Scale
 from caem_jax.inference.ranking import require_sentences
 from caem_jax.readers.features import unit_rows
-from caem_jax.search import NO_LEVEL, UNKNOWN_WORDS, location, ranking, with_model
+from caem_jax.search import NO_LEVEL, UNKNOWN_WORDS, filling, location, ranking, with_model
+from caem_jax.search.encoding import Encoder
 from caem_jax.search.extraction import add_video, new_feature_file, video_ids
 from caem_jax.search.indexing import Indexer, Progress, Update
-from caem_jax.search.store import DamagedIndex, IndexedVideo, ReadyVideo, ReadyVideos
-from caem_jax.search.video_files import refuse_inside, videos_folder
+from caem_jax.search.store import IndexedVideo, ReadyVideo, ReadyVideos
+from caem_jax.search.video_files import refuse_inside, videos_folder, videos_under
 from caem_jax.video import cut, decode
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class Match:
         video_id: As `IndexedVideo.id`.
         confident: True for a match, which scores 0.5 or more, and False for a moment that is only the closest.
             It is None with an encoder whose level for a match is not known.
+        copies: The paths of other files with the very same content.
     """
 
     video: str
@@ -58,13 +60,14 @@ class Match:
     score: float
     video_id: str
     confident: bool | None = None
+    copies: tuple[str, ...] = ()
 
 
 class VideoLibrary:
     """The videos under a folder, with their index. The folder is only ever read.
 
     Every method may be called from any thread. While `update` runs, here or in another process, the other methods
-    see the videos that are finished. A `video` argument is an indexed video's id or relative path; nothing else is
+    see the videos that have rows. A `video` argument is an indexed video's id or relative path; nothing else is
     ever opened. Call `update` before the first `search`.
 
     Args:
@@ -75,7 +78,7 @@ class VideoLibrary:
         index: The index's folder. The default lies in the user's cache folder.
         model: As in `use_model`.
         skip_still: Whether a frame that has not changed takes the row of the one before. The default is no.
-        dtype: "float32" or "bfloat16", for encoding frames. The default is bfloat16 on an accelerator only.
+        dtype: "float32" or "bfloat16", for encoding frames. The default is bfloat16 where the hardware has it.
 
     Attributes:
         folder: The folder's absolute path.
@@ -135,7 +138,12 @@ class VideoLibrary:
         self.model = grounder
 
     def update(
-        self, on_progress: Callable[[Progress], object] = lambda _: None, stop: threading.Event | None = None
+        self,
+        on_progress: Callable[[Progress], object] = lambda _: None,
+        stop: threading.Event | None = None,
+        *,
+        quick: bool = False,
+        shared: bool = False,
     ) -> Update:
         """Encodes the files that are new or changed, and forgets those that have gone. It can take hours.
 
@@ -144,26 +152,39 @@ class VideoLibrary:
 
         Args:
             on_progress: Called on this thread after every few frames.
-            stop: Once it is set, the update ends within a few frames. Finished videos are kept.
+            stop: Once it is set, the update ends within a few frames. The next goes on from there.
+            quick: Makes only the first pass, of about one frame in 8 seconds, after which every video can be searched.
+            shared: Whether every process of a JAX cluster makes this call, and encodes a share of the videos.
         """
 
         def report(progress: Progress) -> None:
             self.progress = progress
             on_progress(progress)
 
-        def run() -> Update:
-            return Indexer(self._root, self._store, self._extractor, report, stop or threading.Event()).run()
+        stop = stop or threading.Event()
+        return Indexer(self._root, self._store, self._extractor, report, stop, quick, shared=shared).run(wait=shared)
 
-        with contextlib.ExitStack() as stack:
-            try:
-                stack.enter_context(files.locked(self.index / f".{files.digest(self._root)}.lock", "busy"))
-            except CaemError:
-                return Update(busy=True)
-            try:
-                return run()
-            except DamagedIndex as damage:
-                logger.warning("%s", damage)
-                return run()
+    def coverage(self) -> filling.Coverage:
+        """How many `videos` a search sees now, how many are `waiting`, and the share of frames that is `encoded`."""
+        ready = self._ready.all()
+        settled = {path for path, entry in self._store.entries(self._root).items() if entry.problem}
+        waiting = set(videos_under(self.folder)) - settled - {video.video.path for video in ready}
+        return filling.Coverage(len(ready), len(waiting), self.encoded_share())
+
+    def encoded_share(self) -> float:
+        return filling.encoded_share(self._ready.distinct())
+
+    def fill_in(self, matches: Sequence[Match]) -> bool:
+        """After a quick update, encodes the frames around the ends of the five best of these matches.
+
+        It returns whether any were missing, in which case the search is worth repeating.
+        """
+        moments = [(self._ready.find(match.video), match.start, match.end) for match in matches[: filling.LEADING]]
+        missing = filling.missing_at_ends(moments, self._rate)
+        if missing:
+            Encoder(self._store, self._extractor, self._store.is_final).run_ahead(missing)
+            self._store.announce_change()
+        return bool(missing)
 
     def videos(self) -> list[IndexedVideo]:
         """The videos that are ready, in the order of their paths."""
@@ -216,14 +237,15 @@ class VideoLibrary:
             raise CaemError("Give a top_k and a per_video of 1 or more, and a length above 0 seconds.")
         if all:
             self.require_level()
-        ready = self._ready.all()
+        ready = self._ready.distinct()
         contents = [video.content for video in ready]
+        paths = functools.cache(lambda number: [copy.video.path for copy in self._ready.copies(ready[number])])
         model = self.model
         answers = []
         vectors = [self._direction(queries[0])] if len(queries) == 1 else list(self._vectors(queries))
         for query, direction in zip(queries, vectors, strict=True):
             scale = self._scale(query, direction, ready)
-            scan = ranking.Scan(contents, direction, self._rate, scale, Hint(length), lambda n: ready[n].is_there())
+            scan = ranking.Scan(contents, direction, self._rate, scale, Hint(length), lambda n: bool(paths(n)))
             wanted = max(2 * top_k, with_model.FEWEST_CANDIDATES) if model else top_k
             spans = scan.matches() if all else scan.best(wanted, per_video)
             if model:
@@ -233,12 +255,12 @@ class VideoLibrary:
                     spans = [span for span in spans if scale.is_confident(span.score)]
                 else:
                     spans = ranking.shortlist(spans, top_k, per_video, len(ready), scale)
-            answers.append(
-                [
-                    Match(ready[n].video.path, start, end, score, ready[n].video.id, scale.is_confident(score))
-                    for n, start, end, score in spans
-                ]
-            )
+            matches = []
+            for number, start, end, score in spans:
+                path, *copies = paths(number)
+                is_confident = scale.is_confident(score)
+                matches.append(Match(path, start, end, score, ready[number].video.id, is_confident, tuple(copies)))
+            answers.append(matches)
         return answers
 
     def require_level(self) -> None:
@@ -260,7 +282,7 @@ class VideoLibrary:
         require_sentences([query])
         direction = self._direction(query)
         similarity = Curve.of(self.rows(video), direction, 1 / self._rate).by_row()
-        scores = self._scale(query, direction, self._ready.all()).score(similarity)
+        scores = self._scale(query, direction, self._ready.distinct()).score(similarity)
         return np.minimum((np.arange(len(scores)) + 0.5) / self._rate, self.video(video).duration), scores
 
     def peak(self, query: str, match: Match) -> float:
@@ -268,8 +290,8 @@ class VideoLibrary:
         rows = self.rows(match.video)
         first = min(int(match.start * self._rate), len(rows) - 1)
         inside = rows[first : max(math.ceil(match.end * self._rate), first + 1)]
-        time = (first + int((unit_rows(inside) @ self._direction(query)).argmax()) + 0.5) / self._rate
-        return min(max(time, match.start), match.end)
+        seconds = (first + int((unit_rows(inside) @ self._direction(query)).argmax()) + 0.5) / self._rate
+        return min(max(seconds, match.start), match.end)
 
     def rows(self, video: str) -> Float[np.ndarray, "rows width"]:
         """The video's feature rows, as `caem extract` gives them. They are read-only."""
@@ -288,6 +310,7 @@ class VideoLibrary:
         """A file that browsers play, with the same times: the video itself, or else an MP4 copy kept in the index.
 
         The first call for such a video encodes all of it, which can take minutes. Other callers wait for that one.
+        A copy goes a week after it was last asked for, or sooner if the copies take more than 5 GB together.
         """
         source = self.file(video)
         if cut.plays_in_browsers(source):
@@ -296,17 +319,27 @@ class VideoLibrary:
         with files.locked(copy.with_name(f".{copy.name}.lock")):
             if not copy.exists():
                 cut.write_clip(source, copy, max_height=PREVIEW_HEIGHT)
+            # Many drives keep no times of access by themselves. The date stays, since browsers cache by it.
+            os.utime(copy, ns=(time.time_ns(), os.stat(copy).st_mtime_ns))
         files.make_private(copy)
+        self._store.prune_previews()
         return copy
 
     def write_features(self, output: files.PathLike, videos: Iterable[str] | None = None) -> None:
         """Writes the rows of these videos, or of all that are ready, as the HDF5 file that `caem extract` would.
 
         It replaces `output`. Labels name a video by its relative path, and a model trained on it suits `use_model`.
+        Videos that have had only the first pass are completed first.
         """
         refuse_inside(self.folder, output, "feature file")
         paths = [video.path for video in (self.videos() if videos is None else map(self.video, videos))]
         names = video_ids(paths)
+        jobs = [filling.job_of(video) for video in map(self._ready.find, paths) if video.content.draft]
+        for job, _, is_over in Encoder(self._store, self._extractor, self._store.is_final).run(jobs, quick=False):
+            if job.error:
+                raise job.error
+            if is_over:
+                self._store.adopt_draft(job.checksum)
         with files.atomic_local_file(output) as partial, new_feature_file(partial, self.extractor) as file:
             for name, path in names.items():
                 ready = self._ready.find(path)

@@ -161,8 +161,11 @@ class Store:
         found = {each: self._loaded.get(each) or (self._sketch(each) if drafts else None) for each in checksums}
         return {checksum: content for checksum, content in found.items() if content}
 
+    def is_final(self, checksum: str) -> bool:
+        return bool(self.contents([checksum], drafts=False))
+
     def has_rows(self, checksum: str) -> bool:
-        """Without a look at the catalogue."""
+        """Nearly `is_final`, without a look at the catalogue."""
         return os.path.exists(self._rows_file(checksum))
 
     def draft_file(self, checksum: str) -> str:
@@ -259,6 +262,11 @@ class Store:
     def note(self, name: str) -> Any:
         with self._catalogue() as db:
             return (db.execute("SELECT value FROM notes WHERE name = ?", [name]).fetchone() or [None])[0]
+
+    def announce_change(self) -> None:
+        """Gives the catalogue a new version, so that readers see the drafts that have grown."""
+        with self._catalogue(write=True):
+            pass
 
     def keep_note(self, name: str, value: bytes) -> None:
         with self._catalogue(write=True) as db:
@@ -369,6 +377,7 @@ class ReadyVideos:
         self._lock = threading.Lock()
         self._version: Any = None
         self._videos: list[ReadyVideo] = []
+        self._distinct: list[ReadyVideo] = []
         self._by_name: dict[str, list[ReadyVideo]] = {}  # by id, and by path
 
     def all(self) -> list[ReadyVideo]:
@@ -379,6 +388,15 @@ class ReadyVideos:
                 self._read()
                 self._version = version
             return self._videos
+
+    def distinct(self) -> list[ReadyVideo]:
+        """One of each set of identical copies."""
+        self.all()
+        return self._distinct
+
+    def copies(self, video: ReadyVideo) -> list[ReadyVideo]:
+        """The files with this content that are still there."""
+        return [copy for copy in self._by_name.get(video.video.id, ()) if copy.is_there()]
 
     def find(self, video: str) -> ReadyVideo:
         """By its id or its path. Of several copies, it is one that is still there."""
@@ -401,3 +419,4 @@ class ReadyVideos:
                     by_name.setdefault(name, []).append(videos[-1])
         self._videos = videos
         self._by_name = by_name
+        self._distinct = [video for video in videos if by_name[video.video.id][0] is video]

@@ -1,21 +1,25 @@
 """Work that no request waits for: keeping the index up to date, and making previews."""
 
 import concurrent.futures
+import contextlib
 import logging
+import queue
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from caem_jax import files
 from caem_jax.errors import CaemError
-from caem_jax.search.indexing import Progress
-from caem_jax.search.library import VideoLibrary
+from caem_jax.search.indexing import Progress, Update
+from caem_jax.search.library import Match, VideoLibrary
 from caem_jax.web.footage import Video, Videos, shown
 from caem_jax.web.schemas import Indexing, message_of
 
 logger = logging.getLogger(__name__)
 
 RESCAN_SECONDS = 60
+LONGEST_FILL_SECONDS = 600
 
 
 class BackgroundIndexer:
@@ -25,11 +29,21 @@ class BackgroundIndexer:
         self._on_settled = on_settled
         self._status = Indexing(state="indexing")
         self._progress = Progress()
+        self._is_filling_in = False
         self._videos: tuple[object, Videos] = (None, Videos())
         self._wake = threading.Event()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="indexer", daemon=True)
         self._thread.start()
+        self._to_fill: queue.SimpleQueue[Sequence[Match]] = queue.SimpleQueue()
+        self._filler = threading.Thread(target=self._fill, name="filler", daemon=True)
+        self._filler.start()
+
+    def fill_in_first(self, matches: Sequence[Match]) -> None:
+        self._to_fill.put(matches)
+
+    def version(self, videos: Videos) -> str:
+        return files.digest([videos.version, self._library.encoded_share()])
 
     def look_again(self) -> None:
         self._status = self._status.model_copy(update={"state": "indexing"})
@@ -38,10 +52,13 @@ class BackgroundIndexer:
     def close(self) -> None:
         self._stop.set()
         self._wake.set()
+        self._to_fill.put([])
         self._thread.join(30)
+        self._filler.join(30)
 
     def videos(self, settled: bool = False) -> Videos:
-        settled = settled or (self._status.state == "ready" and not self._progress.files_total)
+        is_idle = self._status.state == "ready" and not self._progress.files_total
+        settled = settled or is_idle or self._is_filling_in
         indexed = self._library.videos()
         key, videos = self._videos
         if key != (indexed, settled):
@@ -62,7 +79,8 @@ class BackgroundIndexer:
         values: dict[str, Any] = {
             "videos": len(videos.all),
             "seconds": sum(video.duration for video in videos.all),
-            "version": videos.version,
+            "version": self.version(videos),
+            "first_pass": not self._is_filling_in,
         }
         if not progress.files_total:
             return status.model_copy(update=values)
@@ -86,11 +104,39 @@ class BackgroundIndexer:
             self._progress = Progress()
             self._wake.wait(RESCAN_SECONDS)
 
+    def _note(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def _fill_all(self) -> Update:
+        """It makes way for another look at the folder, so that a new video does not wait for hours."""
+        pause = threading.Event()
+        until = time.monotonic() + LONGEST_FILL_SECONDS
+
+        def note(progress: Progress) -> None:
+            self._progress = progress
+            if self._wake.is_set() or time.monotonic() > until:
+                self._wake.set()
+                pause.set()
+
+        self._is_filling_in = True
+        try:
+            return self._library.update(note, pause)
+        finally:
+            self._is_filling_in = False
+
+    def _fill(self) -> None:
+        while not self._stop.is_set():
+            matches = self._to_fill.get()
+            if self._to_fill.empty():  # Only the latest search counts.
+                with contextlib.suppress(CaemError, OSError):  # The full pass meets the same fault, and shows it.
+                    self._library.fill_in(matches)
+
     def _update(self) -> Indexing:
         try:
-            update = self._library.update(lambda progress: setattr(self, "_progress", progress), self._stop)
+            update = self._library.update(self._note, self._stop, quick=True)
             if not (update.busy or self._stop.is_set()):
                 self._on_settled(self.videos(settled=True))
+                update = self._fill_all()
         except Exception as error:  # What is indexed can still be searched, and the next round tries again.
             if [message_of(error)] != self._status.problems:
                 logger.error("%s", message_of(error), exc_info=not isinstance(error, CaemError | OSError))

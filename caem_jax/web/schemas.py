@@ -69,6 +69,7 @@ class Result(BaseModel):
     end: float
     score: float = Field(description="From 0 to 1. It ranks moments, and is not a probability.")
     confident: bool | None = Field(description="False if it is only the closest. Null if the encoder cannot tell.")
+    copies: list[str] = Field(description="The paths of other files with the very same content.")
     peak: float = Field(description="The time of the span's best frame, for a thumbnail.")
 
 
@@ -199,7 +200,10 @@ class Indexing(BaseModel):
     state: Literal["loading", "indexing", "ready", "elsewhere", "failed"] = "loading"
     videos: int = Field(default=0, description="How many can be searched now.")
     seconds: float = Field(default=0, description="How long those last together.")
-    version: str = Field(default="", description="Differs after a video has come, gone or moved.")
+    version: str = Field(default="", description="Differs after a video has come, gone, moved or got more rows.")
+    first_pass: bool = Field(
+        default=True, description="False once every video can be searched, and is being filled in."
+    )
     files_done: int = 0
     files_total: int = 0
     fraction: float | None = None

@@ -1,9 +1,9 @@
 """Everything that the page can do, in Python. The routes only call this."""
 
-import dataclasses
 import math
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -86,9 +86,12 @@ class Service:
 
     @property
     def library(self) -> VideoLibrary:
+        return self._require_opened()[0]
+
+    def _require_opened(self) -> tuple[VideoLibrary, BackgroundIndexer]:
         if self._opened is None:
             raise NotReady("The encoder is still loading. Try again in a moment.")
-        return self._opened[0]
+        return self._opened
 
     def _indexed(self) -> Videos:
         return self._opened[1].videos() if self._opened else Videos()
@@ -120,20 +123,23 @@ class Service:
             self._opened[1].look_again()
 
     def search(self, query: str, top_k: int, all: bool = False) -> schemas.Answer:
-        library = self.library
+        library, indexer = self._require_opened()
         videos = self._indexed()
+        version = indexer.version(videos)
+        is_partial = indexer.status().state != "ready"
+        coverage = library.coverage().remark() if is_partial else ""
         matches = library.search(query, top_k, all=all)
+        indexer.fill_in_first(matches)
         cannot_tell = any(match.confident is None for match in matches)
+        results = []
+        for match in matches:
+            names: dict[str, Any] = {"video": shown(match.video), "copies": [shown(path) for path in match.copies]}
+            results.append(schemas.Result(**(vars(match) | names), peak=self._peak(query, match)))
         return schemas.Answer(
-            results=[
-                schemas.Result(
-                    **vars(dataclasses.replace(match, video=shown(match.video))), peak=self._peak(query, match)
-                )
-                for match in matches
-            ],
+            results=results,
             videos=len({video.path for video in videos.all} | {match.video for match in matches}),
-            index_version=videos.version,
-            notes=library.remarks(query) + [NO_LEVEL] * cannot_tell,
+            index_version=version,
+            notes=library.remarks(query) + [NO_LEVEL] * cannot_tell + [coverage] * bool(coverage),
         )
 
     def _peak(self, query: str, match: Match) -> float:

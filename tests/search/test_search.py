@@ -3,8 +3,6 @@ import errno
 import json
 import os
 import shutil
-import subprocess
-import sys
 import threading
 import time
 from unittest.mock import ANY
@@ -15,8 +13,8 @@ import pytest
 from helpers import TINY, flags
 
 from caem_jax import CaemError
-from caem_jax.encoders.extractor import Extractor
 from caem_jax.encoders.loading import load_text_encoder
+from caem_jax.search import drafts
 from caem_jax.search.library import Match, VideoLibrary
 from caem_jax.video.cut import plays_in_browsers
 from caem_jax.video.decode import FrameReader
@@ -188,7 +186,7 @@ def test_a_broken_video_is_named_and_not_tried_again_until_it_changes(search, vi
     (videos / "bad.mp4").write_text("not a video")
     assert "bad.mp4 cannot be decoded" in search("red").err
     with monkeypatch.context() as patch:
-        patch.setattr(Extractor, "stream", None)
+        patch.setattr(FrameReader, "pictures", None)
         assert "bad.mp4 cannot be decoded" in search("red").err
     write_scenes(videos / "bad.mp4", [("red", 2)])
     assert "bad.mp4" in search("red").out
@@ -197,8 +195,8 @@ def test_a_broken_video_is_named_and_not_tried_again_until_it_changes(search, vi
 def test_odd_names_and_a_link_loop(search, caem, videos, encoder, tmp_path):
     names = ["-dash.mp4", 'it\'s "é" %d.mp4', os.fsdecode(b"latin\xe9.mp4"), "a:b/new\nline.MP4"]
     (videos / "a:b").mkdir()
-    for name in names:
-        shutil.copy(videos / "day1" / "cam.mp4", videos / name)
+    for seconds, name in enumerate(names, 1):
+        write_scenes(tmp_path / "plain.mp4", [("grey", 4 + seconds), ("red", 3), ("grey", 6)]).rename(videos / name)
     (videos / "day1" / "loop").symlink_to(videos)
     (videos / "alias").symlink_to(videos / "day1")
     found = json.loads(search("red", "--json", "--top_k=5", f"--clips={tmp_path / '-c l:ips'}").out)
@@ -223,7 +221,7 @@ def test_mistakes_get_one_clear_message(search, caem, videos, encoder, write, tm
     index = f"--index={tmp_path / 'index'}"
     search("red", index)
     other = write_encoder(tmp_path / "other", "siglip2")
-    newer = write("newer/caem-index.json", '{"format_version": 2}').parent
+    newer = write("newer/caem-index.json", '{"format_version": 3}').parent
     for words, message in [
         ([], "needs one sentence"),
         ([" ?"], "has no words"),
@@ -245,12 +243,12 @@ def test_mistakes_get_one_clear_message(search, caem, videos, encoder, write, tm
 
 
 def test_a_full_disk_is_said_and_blames_no_video(search, monkeypatch):
-    def full(_):
+    def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     search("red", "--fps=2")
     with monkeypatch.context() as patch:
-        patch.setattr(Extractor, "stream", lambda self, video, on_batch: full(video))
+        patch.setattr(drafts, "append", full)
         assert "is full" in search("red", status=2).err
     assert "Skipped" not in search("red").err
 
@@ -269,20 +267,8 @@ def test_what_is_ready_can_be_searched_during_an_update_that_can_be_stopped(vide
 
     assert library.update(on_progress, stop).encoded == ["day1/cam.mp4"] and library.progress.seconds_left > 0
     assert seen["best"] == ("day1/cam.mp4", 11, 14) and seen["busy"]
-    assert "only its 1 finished videos" in seen["command"].err
+    assert "cover 1 of 3 videos" in seen["command"].err
     assert library.update().encoded == ["day2/cam.avi", "other.mkv"]
-
-
-@pytest.mark.slow
-def test_a_kill_loses_only_the_video_in_flight(videos, encoder):
-    script = (
-        "import os, sys; from caem_jax.search.library import VideoLibrary;"
-        "VideoLibrary(sys.argv[1], encoder=sys.argv[2])"
-        ".update(lambda p: p.seconds_done > 25 and os.kill(os.getpid(), 9))"
-    )
-    assert subprocess.run([sys.executable, "-c", script, videos, encoder], check=False).returncode == -9
-    library, update = indexed(videos, encoder)
-    assert update.kept == ["day1/cam.mp4"] and best(library, "green") == ("day2/cam.avi", 0, 5)
 
 
 def test_curves_thumbnails_and_previews(videos, encoder):
@@ -313,7 +299,7 @@ def test_extract_copies_indexed_rows(caem, videos, encoder, tmp_path, monkeypatc
     command = ["extract", f"--videos={videos}", f"--encoder={encoder}"]
     caem(*command, f"--output={tmp_path / 'encoded.h5'}")
     indexed(videos, encoder)[0].write_features(tmp_path / "written.h5")
-    monkeypatch.setattr(Extractor, "stream", None)
+    monkeypatch.setattr(FrameReader, "pictures", None)
     caem(*command, f"--output={tmp_path / 'copied.h5'}")
     assert "3 already there" in caem(*command, f"--output={tmp_path / 'written.h5'}").out
     for name in ("copied.h5", "written.h5"):

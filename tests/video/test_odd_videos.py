@@ -86,9 +86,12 @@ def test_a_file_cut_in_half_is_named(suffix, tmp_path):
         marker(video)
 
 
-def test_sound_that_outlasts_the_picture_is_no_cut(tmp_path):
-    video = write_scenes(tmp_path / "a.mkv", [("white", 2), (None, 8)], sound="mp2")
-    assert marker(video) == pytest.approx((0, 2, 2), abs=0.05)
+@pytest.mark.parametrize(("name", "codec"), [("a.mkv", "libx264"), ("a.mp4", "libx264"), ("a.wmv", "wmv2")])
+def test_the_last_frame_is_held_while_the_sound_goes_on(name, codec, tmp_path):
+    video = write_scenes(tmp_path / name, [("grey", 1), ("white", 1), (None, 8)], codec=codec, sound="mp2")
+    assert marker(video) == pytest.approx((1, 10, 10), abs=0.11)
+    write_clip(video, tmp_path / "clip.mp4", 0.5, 6)
+    assert marker(tmp_path / "clip.mp4") == pytest.approx((0.5, 5.5, 5.5), abs=0.11)
 
 
 def test_a_latin_1_title_is_read(tmp_path):

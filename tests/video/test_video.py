@@ -8,7 +8,6 @@ from helpers import TINY, flags
 from safetensors.numpy import save_file
 
 from caem_jax import CaemError, Grounder
-from caem_jax.encoders.extractor import Extractor
 from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.video.decode import FrameReader
 
@@ -90,21 +89,21 @@ def test_rotation_is_undone(tmp_path):
 
 def test_extract_names_a_broken_file_goes_on_and_resumes(caem, encoder, write, tmp_path, monkeypatch):
     for name in "ac":
-        write_video(tmp_path / "videos" / f"{name}.mp4", np.arange(30) / 10)
+        write_video(tmp_path / "videos" / f"{name}.mp4", np.arange(30) / 10, rotation=90 * (name == "c"))
     write("videos/b.mp4", "not a video")
     command = ["extract", f"--videos={tmp_path / 'videos'}", f"--output={tmp_path / 'f.h5'}", f"--encoder={encoder}"]
     with monkeypatch.context() as patch:
-        features = Extractor.features
+        pictures = FrameReader.pictures
 
-        def interrupted(self, video, *rest):
-            if video.name == "c.mp4":
+        def interrupted(self, *rest):
+            if self.path.name == "c.mp4":
                 raise KeyboardInterrupt
-            return features(self, video, *rest)
+            return pictures(self, *rest)
 
-        patch.setattr(Extractor, "features", interrupted)
+        patch.setattr(FrameReader, "pictures", interrupted)
         caem(*command, status=130)
     output = caem(*command)
-    assert "1 extracted, 1 already there, 1 broken" in output.out and "b.mp4 cannot be decoded" in output.err
+    assert "2 extracted, 0 already there, 1 broken" in output.out and "b.mp4 cannot be decoded" in output.err
     write_video(tmp_path / "videos" / "c.mp4", np.arange(50) / 10)
     assert "1 extracted, 1 already there" in caem(*command).out
     with h5py.File(tmp_path / "f.h5") as file:

@@ -19,7 +19,8 @@ from caem_jax import files
 from caem_jax.data.splits import carve
 from caem_jax.readers.annotations import Query
 from caem_jax.search.location import open_index
-from caem_jax.search.store import Entry, stamp_of
+from caem_jax.search.store import Entry
+from caem_jax.search.video_files import stamp_of
 from caem_jax.web.models import TEST_SHARE
 
 CHROMIUM = shutil.which("chromium")
@@ -544,7 +545,7 @@ def test_each_verdict_on_made_up_rows(page, tmp_path, encoder, asked, verdict):
         made_up = np.array([colours[start <= second < start + 6] for second in range(30)])
         (file := tmp_path / "videos" / f"{name}.mp4").touch()
         store.add(checksum := files.digest(name) * 4, lambda write, rows=made_up: (write(rows), 30.0)[1])
-        store.record(str(file.parent.resolve()), file.name, Entry(stamp_of(file), checksum, None))
+        store.record(str(file.parent.resolve()), {file.name: Entry(stamp_of(file), checksum, None)})
         kind = asked[held_out.index(name) % len(asked)] if name in held_out else "long"
         lines += [f"{file.name},{start},{start + (12 if kind == 'long' else 6)},red{'!' * n}" for n in range(3)]
     (tmp_path / "moments.csv").write_text("\n".join(lines))

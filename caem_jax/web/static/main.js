@@ -17,12 +17,12 @@ function roughly(seconds) {
   return seconds < 5400 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
 
-function indexText({ state: phase, videos, seconds, files_done, files_total, seconds_left }) {
+function indexText({ state: phase, videos, seconds, files_done, files_total, seconds_left, first_pass }) {
   if (phase === "loading") return "Loading the encoder…";
   if (phase === "indexing" && !files_total) return "Looking for videos…";
   if (phase === "indexing") {
     const left = seconds_left == null ? "" : `, ${roughly(seconds_left)} left`;
-    return `Indexing ${Math.min(files_done + 1, files_total)} of ${files_total}${left}`;
+    return `${first_pass ? "Indexing" : "All searchable. Filling in"} ${Math.min(files_done + 1, files_total)} of ${files_total}${left}`;
   }
   const remark = { elsewhere: " · another process is indexing", failed: " · indexing failed" }[phase] ?? "";
   return (videos ? `${count(videos, "video")}, ${roughly(seconds)}` : "No videos") + remark;

@@ -52,6 +52,7 @@ function card(item, at, details, isLabelled) {
         <div class="caption">
           <div class="name" title=${item.video} dir="auto">${item.video}</div>
           <div class="row muted">${details.map((text) => html`<span>${text}</span>`)}</div>
+          ${item.copies?.length > 0 && html`<div class="name muted" title=${item.copies.join("\n")} dir="auto">Also at ${item.copies.join(", ")}</div>`}
           ${isLabelled && html`<div class="labelled">✓ Labelled</div>`}
         </div>
       </a>
@@ -125,7 +126,7 @@ function resultList() {
 
 function nothingYet({ indexing, folder }) {
   if (indexing.state === "loading") return empty("Loading the encoder", "The first start downloads it, which can take some minutes.");
-  if (["indexing", "elsewhere"].includes(indexing.state)) return empty("Indexing your videos", "Each one can be searched as soon as it is done.");
+  if (["indexing", "elsewhere"].includes(indexing.state)) return empty("Indexing your videos", "Each one can be searched after a quick first pass.");
   return empty("No videos yet", `${folder} holds no video that can be read. Add some, and press Rescan.`);
 }
 
