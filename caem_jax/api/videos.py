@@ -215,6 +215,7 @@ def extract(
     place = files.absolute(index) if index else None
     if place and not files.is_remote(folder):
         refuse_inside(files.Path(root), place, "--index")
+    names = [name for name in names if folder / name != target]
     begun = begun_with(target, paths)
     store, extractor = open_index(place, encoder, fps, needed=begun, dtype=dtype, batch_size=batch_size)
     result = Extraction([], [], [])

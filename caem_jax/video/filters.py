@@ -48,7 +48,7 @@ def as_image(frame: Any, width: int, height: int) -> Any:
 def deinterlaced(frames: Iterable[tuple[float, Any]]) -> Iterator[tuple[float, Any]]:
     """The same timed frames, with the pictures made progressive from the first interlaced one on. Sound passes."""
     av = import_extra("av", "video", "Reading video")
-    times: collections.deque[float] = collections.deque()
+    times: collections.deque[tuple[float, int]] = collections.deque()
     graph = None
     kind = ""
 
@@ -56,7 +56,10 @@ def deinterlaced(frames: Iterable[tuple[float, Any]]) -> Iterator[tuple[float, A
         if graph:
             graph.push(frame)
             while len(times) > (frame is not None):  # The filter looks one frame ahead.
-                yield times.popleft(), graph.pull()
+                time, duration = times.popleft()
+                progressive = graph.pull()
+                progressive.duration = duration  # The filter counts in half ticks.
+                yield time, progressive
 
     for number, (time, frame) in enumerate(frames):
         if not isinstance(frame, av.VideoFrame) or not (graph or frame.interlaced_frame):
@@ -66,7 +69,7 @@ def deinterlaced(frames: Iterable[tuple[float, Any]]) -> Iterator[tuple[float, A
             yield from pushed(None)
             kind = _buffer_for(frame)
             graph = _graph(kind, "bwdif=mode=send_frame:deint=interlaced")
-        times.append(time)
+        times.append((time, frame.duration))
         frame.pts = number
         yield from pushed(frame)
     yield from pushed(None)

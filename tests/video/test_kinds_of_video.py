@@ -1,5 +1,6 @@
 """Files as cameras, phones and recorders write them. The ffmpeg program makes them, and says what is right."""
 
+import shlex
 import shutil
 import subprocess
 
@@ -14,14 +15,14 @@ av = pytest.importorskip("av", reason="needs the video extra")
 pytestmark = pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs the ffmpeg program")
 
 # Black for two seconds, and then white for one.
-PICTURE = "-f lavfi -i color=black:s=64x48:r=10:d=3,drawbox=c=white:t=fill:enable='gte(t,2)'"
+PICTURE = "-f lavfi -i color=black:s=64x48:r=10:d=3,drawbox=c=white:t=fill:enable=\"'gte(t,2)'\""
 TONE = "-f lavfi -i aevalsrc=0.9*sin(2*PI*440*t):s=48000:d=3"
 
 
 @pytest.fixture
 def ffmpeg(tmp_path):
     def run(options, name):
-        subprocess.run(["ffmpeg", "-v", "error", *options.split(), name], cwd=tmp_path, check=True)
+        subprocess.run(["ffmpeg", "-v", "error", *shlex.split(options), name], cwd=tmp_path, check=True)
         return tmp_path / name
 
     return run
@@ -44,7 +45,7 @@ def peak(video):
 @pytest.mark.parametrize(
     ("options", "name"),
     [
-        ("-c:v libtheora", "repeats.ogv"),
+        ("-g 29 -c:v libtheora", "repeats.ogv"),
         ("-colorspace ycgco", "ycgco.mp4"),
         ("-colorspace bt2020c", "constant_luminance.mp4"),
         ("-r 25", "raw.h264"),
@@ -80,7 +81,7 @@ def test_the_default_tracks_are_taken(ffmpeg):
     "sound",
     [
         "-af pan=5.1|FL=c0|FR=c0|FC=c0|BL=c0|BR=c0 -c:a flac",
-        "-af pan=4c|c0=c0,channelmap=0|1|2|3:AMBI0+AMBI1+AMBI2+AMBI3 -c:a libopus -mapping_family 2",
+        "-af pan=4c|c0=c0,channelmap=0|1|2|3:'ambisonic 1' -c:a libopus -mapping_family 2",
     ],
     ids=["surround", "ambisonic"],
 )
