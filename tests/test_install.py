@@ -112,7 +112,7 @@ def test_one_file_adds_a_backbone_a_loss_and_an_augmentation(home):
 def test_search_gives_playable_clips_and_serve_its_page(home, origin, tmp_path):
     pytest.importorskip("fastapi", reason="needs the web extra")
     from made_up_videos import colour_of, write_colour_encoder
-    from serving import client_of, until, write_videos
+    from serving import TOKEN, client_of, until, write_videos
 
     from caem_jax.video.cut import plays_in_browsers
     from caem_jax.video.decode import FrameReader
@@ -129,14 +129,15 @@ def test_search_gives_playable_clips_and_serve_its_page(home, origin, tmp_path):
 
     assert "3 extracted" in home.caem("extract", *library, f"--output={tmp_path / 'features.hdf5'}").stdout
 
-    command, options = [home.program, "serve", *library, "--port=0"], {"cwd": home.folder, "env": home.environment}
+    command, options = [home.program, "serve", *library, "--port=0"], {"cwd": home.folder}
+    options["env"] = home.environment | {"CAEM_TOKEN": TOKEN}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as server:
         try:
             with client_of(re.search(r"http://127\.0\.0\.1:\d+", server.stdout.readline())[0]) as client:
                 static = ROOT / "caem_jax" / "web" / "static"
                 assert client.get("/").content == (static / "index.html").read_bytes()
-                for file in static.iterdir():
-                    assert client.get(f"/static/{file.name}").content == file.read_bytes()
+                for file in static.rglob("*.*"):
+                    assert client.get(f"/static/{file.relative_to(static)}").content == file.read_bytes()
                 until(lambda: client.get("/api/status").json()["indexing"]["videos"] == 3)
                 assert client.get("/api/search?q=red").json()[0]["video"] == "day1/cam.mp4"
         finally:

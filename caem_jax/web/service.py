@@ -61,6 +61,8 @@ class Service:
         self.models = Models(self._file.workdir, model)
         self.training_job = TrainingJob(self._file.workdir)
         self._failed_on: object = None
+        self._opening = threading.Lock()
+        self._is_closed = False
         self.failure: Exception | None = None
         self._open_library, self._previews = open_library, Previews(lambda video: self.library.preview(video))
         self._opened: tuple[VideoLibrary, BackgroundIndexer] | None = None
@@ -69,9 +71,11 @@ class Service:
         def run() -> None:
             try:
                 library = self._open_library()
-                self.models.resume(library)
-                library.search("The first search compiles the encoder.")
-                self._opened = library, BackgroundIndexer(library, self.labels.follow)
+                with self._opening:
+                    if not self._is_closed:
+                        self.models.resume(library)
+                        library.search("The first search compiles the encoder.")
+                        self._opened = library, BackgroundIndexer(library, self.labels.follow)
             except Exception as error:
                 self.failure = error
                 on_failure()
@@ -80,6 +84,8 @@ class Service:
 
     def close(self) -> None:
         self.training_job.cancel()
+        with self._opening:  # A process aborts if it ends while a thread is inside XLA.
+            self._is_closed = True
         if self._opened:
             self._opened[1].close()
 

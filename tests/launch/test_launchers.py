@@ -108,7 +108,7 @@ def test_the_accelerator_check_passes_on_a_cpu(caem, monkeypatch):
     monkeypatch.setattr(verification, "run_benchmarks", lambda small: itertools.islice(benchmarks(small), 1))
     ((_, *command),) = dry_run("check_accelerator.sh", "--small")
     output = caem(*command).out
-    assert output.count("| passed |") == 5 and "identical predictions" in output
+    assert output.count("| passed |") == 6 and "identical predictions" in output
     assert "| host | float32 | float32 | 1 |" in output
 
 

@@ -205,7 +205,7 @@ def test_a_result_plays_just_its_span_seeks_and_downloads(page, site):
         button(page, "Download clip").click()
     assert download.value.suggested_filename.startswith("red_02_")
 
-    search(page, "green")
+    page.goto(f"{site}/?q=green")
     expect(first_result(page)).to_contain_text("day2/cam.avi")
     page.route("**/playback", lambda route: route.fulfill(json={"ready": False}))
     first_result(page).click()

@@ -44,7 +44,7 @@ function playSpan() {
 // Play that begins inside the span stops at its end, unless that end is still to be marked.
 function decideWhereToStop() {
   const { shown, draft: { marked = {} } } = current();
-  const now = player().currentTime;
+  const now = player()?.currentTime; // A player that has been closed may still send an event.
   stopsAtTheEnd = Boolean(shown) && now > shown.start - SHORTEST_SPAN && now < shown.end - 0.01 && (!marked.start || marked.end);
 }
 
