@@ -58,7 +58,7 @@ def test_one_video_fills_the_list_only_where_the_others_have_no_match():
         assert len(found) == top_k
         return sum(span.video == 0 and span.score > 0.9 for span in found)
 
-    matching, empty = with_events(20, [5]), with_events(20, [])
+    matching, empty = with_events(20, [5], 0.05), with_events(20, [])
     assert (own(matching, 3), own(matching, 10), own(empty, 10, scale=Scale())) == (1, 3, 3)
     assert (own(empty, 3), own(empty, 10), own(empty, 10, per_video=2)) == (3, 6, 2)
 

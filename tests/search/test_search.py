@@ -74,7 +74,7 @@ def test_one_command_goes_from_a_folder_to_clips(search, videos, tmp_path):
     assert clip.name == "red_01_cam_11.0-14.0s.mp4"
     assert [colour_of(frame) for frame in FrameReader(clip, 10)] == ["red"] * 30
     output = search("blue")
-    assert "other.mkv     0:00:04.0  0:00:10.0" in output.out and "not a probability" in output.out
+    assert "other.mkv  0:00:04.0  0:00:10.0" in output.out and "not a probability" in output.out
     assert "Indexing" not in output.err
     assert before == {path: path.stat().st_mtime_ns for path in (videos, *videos.rglob("*"))}
 
