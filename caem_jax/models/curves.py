@@ -127,7 +127,7 @@ class Curves(Backbone):
         chances = jax.nn.softmax(outputs.logits)
         scores = jnp.matmul(chances, evidence.agreement(iou), precision="highest")
         if outputs.evidence and self.presence_weight:
-            repeats = self._repeats(chances, iou, outputs.evidence)
+            repeats = jax.lax.stop_gradient(self._repeats(chances, iou, outputs.evidence))
             scores = jnp.maximum(scores, REPEAT_SHARE * repeats * scores.max(axis=1, keepdims=True))
         return Proposals(jnp.broadcast_to(self.spans, (*scores.shape, 2)), scores)
 

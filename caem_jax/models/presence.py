@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from caem_jax.models.losses import masked_mean
+from caem_jax.models.losses import best_cell, masked_mean
 
 FITTED = "fitted"  # begins the name of a weight that is computed before training, which then leaves it alone
 RIDGE = 0.01  # of the total variance
@@ -28,7 +28,8 @@ class Evidence(NamedTuple):
     def of(cls, curve: Float[Array, "batch tokens"]) -> "Evidence":
         padded = jnp.pad(curve, ((0, 0), (1, 1)), "edge")
         smoothed = (padded[:, :-2] + 2 * curve + padded[:, 2:]) / 4
-        return cls(curve, smoothed.max(axis=1))
+        # The gradient of `max` compares values, and is NaN where the compiler computes them twice and rounds otherwise.
+        return cls(curve, jnp.sum(jnp.where(best_cell(smoothed), smoothed, 0), axis=1))
 
 
 class Presence(nn.Module):

@@ -88,7 +88,9 @@ def test_masking_hides_at_least_one_word_and_never_all():
 @pytest.mark.parametrize("budget", [0, 1000])
 def test_the_cache_keeps_to_its_budget(budget):
     store = VideoStore(own_channel, Sampling("instants", 9), width=4, videos=4, budget_gb=budget / 1e9)
-    np.testing.assert_allclose(store.batch(list("01230123")).tokens[:, 0], np.tile(np.eye(4), (2, 1)), atol=1e-6)
+    np.testing.assert_allclose(
+        [store.tokens(video)[0][0] for video in "01230123"], np.tile(np.eye(4), (2, 1)), atol=1e-6
+    )
     assert budget / 2 <= store.sums_cache.currsize + store.tokens_cache.currsize <= budget
 
 
