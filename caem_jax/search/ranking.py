@@ -20,7 +20,7 @@ SUMMARY_SECONDS = 4.0
 _CHUNKS_PER_BLOCK = 15
 _FEWEST_BLOCKS = 50
 _MOST_PER_VIDEO = 3
-_REPEAT = 0.9  # Each further moment of one video competes for a place in the list with a tenth less of its score.
+_REPEAT = 0.98  # the factor on the score with which each further moment of one video competes for the list
 _FEW_VIDEOS = 5  # The mean of so few videos says half as much about a sentence as that of many.
 _DILUTION = 0.05  # how far a short event's similarity may lie above that of its chunk
 
@@ -146,11 +146,13 @@ class Scan:
             if chosen.any():
                 curves[number] = self._curves(number, chosen)
         leaders = heapq.nlargest(top_k, curves, lambda number: max(curve.best for curve in curves[number].values()))
-        streams = [enumerate(self._spans(number, curves[number])) for number in leaders]
-        found = self._strongest([itertools.islice(stream, share) for stream in streams], top_k)
-        settled = sum(self._scale.is_confident(span.score) is not False for span in found)
+        streams = {number: enumerate(self._spans(number, curves[number])) for number in leaders}
+        found = self._strongest([itertools.islice(stream, share) for stream in streams.values()], top_k)
         if not per_video:
-            found += self._strongest(streams, top_k - settled)
+            matches = collections.Counter(span.video for span in found if self._scale.is_confident(span.score))
+            # A full list only takes further matches, and those can only come from a video that has its share of them.
+            others = [streams[number] for number in leaders if len(found) < top_k or matches[number] == share]
+            found += self._strongest(others, top_k - matches.total())
         return shortlist(found, top_k, per_video, len(self._videos), self._scale)
 
     def matches(self) -> list[Span]:
@@ -196,11 +198,11 @@ class Scan:
     def _spans(self, number: int, curves: dict[int, moments.Curve]) -> Iterator[Span]:
         """A video's moments, best first."""
         video = self._videos[number]
-        rows = len(video.rows)
 
         def in_seconds(first: int, curve: moments.Curve) -> Iterator[Span]:
             for start, end, similarity in curve.moments():
-                until = video.duration if first + end == rows else (first + end) / self._rate
+                is_last = (first + end + 0.5) / self._rate >= video.duration
+                until = video.duration if is_last else (first + end) / self._rate
                 yield Span(number, (first + start) / self._rate, until, float(self._scale.score(similarity)))
 
         return heapq.merge(*itertools.starmap(in_seconds, curves.items()), key=lambda span: -span.score)

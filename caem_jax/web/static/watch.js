@@ -144,8 +144,15 @@ async function explainFailure() {
   set();
 }
 
+let scrolled; // the visit whose card was brought into view
+
 // What a new address does beyond drawing: it moves the view and the focus, and plays the span.
 export function afterDrawing() {
+  const card = document.querySelector(".card[aria-current]"); // The results may come before the video, or after it.
+  if (card && scrolled !== state.visit) {
+    scrolled = state.visit;
+    card.scrollIntoView({ block: "nearest", inline: "center" });
+  }
   if (begun === state.visit || !$("watch")) return;
   if (!(player()?.readyState > 0) || !current().video) return;
   begun = state.visit;
