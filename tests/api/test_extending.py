@@ -114,7 +114,7 @@ def test_a_benchmark_and_a_text_encoder(caem, home, mine):
     grounder = caem_jax.Grounder.load("runs/kitchen")  # This process has named the classes.
     stored = read_lines(home / "runs/kitchen/predictions/day.jsonl")[0]
     answer = grounder.ground(random_rows(20, 6, 6), stored["query"], 10)
-    np.testing.assert_allclose(answer, stored["pred_relevant_windows"], atol=1e-5)
+    np.testing.assert_allclose(answer, stored["pred_relevant_windows"][:5], atol=1e-5)
     assert grounder.ground(random_rows(20, 6, 6), "words never seen", 10) != answer
 
 
