@@ -1,0 +1,92 @@
+"""Times indexing a folder of videos, in turns with transformers on PyTorch if those are installed.
+
+    python -m caem_jax.profiling.index_speed --videos=FOLDER
+
+Loading and compiling are left out on both sides, and decoding is counted. The indexes are temporary.
+"""
+
+import argparse
+import functools
+import importlib
+import importlib.util
+import itertools
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from caem_jax import files
+from caem_jax.encoders import DEFAULT_ENCODER
+from caem_jax.search.indexing import Indexer
+from caem_jax.search.location import open_index
+from caem_jax.search.store import Store
+from caem_jax.search.video_files import videos_folder, videos_under
+from caem_jax.video.decode import FrameReader
+from caem_jax.video.source import stated_duration
+
+BATCH = 8
+
+
+def ours(folder: files.Path, encoder: str, dtype: str | None, quick: bool) -> Callable[[], object]:
+    with tempfile.TemporaryDirectory() as place:
+        _, extractor = open_index(files.Path(place), encoder, 1.0, dtype=dtype)
+    first = next(FrameReader(folder / videos_under(folder)[0], 1).pictures())
+    list(extractor.encode_all([((None, extractor.prepare(picture)) for picture in [first])]))
+
+    def index() -> None:
+        with tempfile.TemporaryDirectory() as place:
+            Indexer(str(folder), Store(files.Path(place), extractor.width, 1.0), extractor, quick=quick).run()
+
+    return index
+
+
+def theirs(folder: files.Path, encoder: str, dtype: str) -> Callable[[], object]:
+    torch, transformers = map(importlib.import_module, ("torch", "transformers"))
+    model = transformers.AutoModel.from_pretrained(encoder, dtype=getattr(torch, dtype)).vision_model
+    side = model.config.image_size
+
+    @torch.inference_mode()
+    def encode(frames: list[np.ndarray]) -> None:
+        model((torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2) / 127.5 - 1).to(getattr(torch, dtype)))
+
+    def index() -> None:
+        frames = itertools.chain(*(FrameReader(folder / name, 1, (side, side)) for name in videos_under(folder)))
+        while batch := list(itertools.islice(frames, BATCH)):
+            encode(batch)
+
+    encode([np.zeros((side, side, 3), np.uint8)] * BATCH)
+    return index
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--videos", required=True)
+    parser.add_argument("--encoder", default=DEFAULT_ENCODER)
+    parser.add_argument("--turns", type=int, default=2)
+    args = parser.parse_args()
+    folder = videos_folder(args.videos)
+    seconds = sum(stated_duration(folder / name) for name in videos_under(folder))
+    our_index = functools.partial(ours, folder, args.encoder)
+    ways = {
+        "The first pass": our_index(None, quick=True),
+        "The full index": our_index(None, quick=False),
+        "The full index in float32": our_index("float32", quick=False),
+    }
+    if importlib.util.find_spec("transformers"):
+        ways |= {f"transformers in {dtype}": theirs(folder, args.encoder, dtype) for dtype in ("float32", "bfloat16")}
+    times: dict[str, list[float]] = {name: [] for name in ways}
+    for _, name in itertools.product(range(args.turns), ways):
+        began = time.perf_counter()
+        ways[name]()
+        times[name].append(time.perf_counter() - began)
+    for name, taken in times.items():
+        each = ", ".join(f"{turn:.1f}" for turn in taken)
+        print(
+            f"{name}: {seconds / statistics.median(taken):.1f} times real time ({seconds:.0f} s of video in {each} s)"
+        )
+
+
+if __name__ == "__main__":
+    main()
