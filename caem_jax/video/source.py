@@ -90,7 +90,7 @@ def was_misread(path: files.PathLike, duration: float, crops: bool) -> bool:
         return (
             source.picture is not first
             or source.picture.codec_context.color_trc in filters.HDR_TRANSFERS
-            or (crops and source.picture.sample_aspect_ratio not in (None, 1))
+            or (crops and float(source.picture.sample_aspect_ratio or 1) != 1)
             or stated > duration + SLACK
         )
 

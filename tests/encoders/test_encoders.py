@@ -25,7 +25,7 @@ def assert_matches(model, sentences, recorded):
     np.testing.assert_allclose(tokens[:, 1, :6], recorded["token"], atol=1e-4)
     assert sentences[2] in encoder.too_long(sentences) and sentences[0] not in encoder.too_long(sentences)
     if "picture" in recorded:
-        frames = load_frame_encoder(model)
+        frames = load_frame_encoder(model, dtype="float32")
         (row,) = frames.encode(frames.prepare(picture())[None])
         assert len(row) == frames.width == encoder.width
         np.testing.assert_allclose(row[:6], recorded["picture"], atol=1e-4)

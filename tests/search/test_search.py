@@ -66,7 +66,7 @@ def best(library, query):
 def test_one_command_goes_from_a_folder_to_clips(search, videos, tmp_path):
     before = {path: path.stat().st_mtime_ns for path in (videos, *videos.rglob("*"))}
     found = json.loads(search("red", "--json", "--top_k=2", f"--clips={tmp_path / 'clips'}").out)
-    assert found[0] == {"video": "day1/cam.mp4", "start": 11, "end": 14, "score": ANY, "confident": True}
+    assert found[0] == {"video": "day1/cam.mp4", "start": 11, "end": 14, "score": ANY, "confident": True, "copies": []}
     assert found[0]["score"] > 0.6 > found[1]["score"], "a video without the event must not look as if it had one"
     clip, _ = sorted((tmp_path / "clips").iterdir())
     assert clip.name == "red_01_cam_11.0-14.0s.mp4"

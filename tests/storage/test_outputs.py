@@ -37,7 +37,7 @@ WRITERS = {
 # These need videos, or never replace anything, so their own commands' tests hold them to the rule.
 TESTED_ELSEWHERE = {
     *("extract --output", "search --clips", "search --output", "predict --plot"),
-    *("search --index", "serve --index", "serve --labels"),
+    *("index --index", "extract --index", "search --index", "serve --index", "serve --labels"),
 }
 NOT_OUTPUTS = {
     *("against", "columns", "fields", "host", "prediction_fields", "prediction_unit", "row", "splits", "train", "unit"),
@@ -80,7 +80,7 @@ def argv(template, data, out):
 
 
 def test_every_flag_that_could_name_an_output_is_under_the_rule():
-    unlisted = text_flags() - set(WRITERS) - TESTED_ELSEWHERE - {"extract --index"}  # which it only reads
+    unlisted = text_flags() - set(WRITERS) - TESTED_ELSEWHERE
     assert {name for name in unlisted if name.split("--")[1] not in NOT_OUTPUTS} == set()
     assert all(OVERWRITE in commands()[name.split()[0]].flags for name in WRITERS)
 

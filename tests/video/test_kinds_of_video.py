@@ -45,7 +45,7 @@ def peak(video):
 @pytest.mark.parametrize(
     ("options", "name"),
     [
-        ("-g 29 -c:v libtheora", "repeats.ogv"),
+        ("-vf noise=alls=9:allf=t:enable=floor(t/2) -c:v libtheora", "repeats.ogv"),
         ("-colorspace ycgco", "ycgco.mp4"),
         ("-colorspace bt2020c", "constant_luminance.mp4"),
         ("-r 25", "raw.h264"),
