@@ -66,11 +66,12 @@ def main() -> None:
     parser.add_argument("--encoder")
     parser.add_argument("--fps", type=float, default=1.0)
     parser.add_argument("--skip_still", action="store_true")
+    parser.add_argument("--quick", action="store_true", help="Search the first pass, unless the index has more.")
     args = parser.parse_args()
 
     if args.videos:
         library = VideoLibrary(args.videos, encoder=args.encoder, fps=args.fps, skip_still=args.skip_still)
-        library.update()
+        library.update(quick=args.quick)
         paths = video_ids(video.path for video in library.videos())
         rows = {name: library.rows(path) for name, path in paths.items()}
         encoder = load_text_encoder(library.extractor["model"], library.extractor["revision"])
