@@ -41,20 +41,22 @@ def best_frames(videos: Sequence[HeldVideo], sentences: np.ndarray, rate: float)
         yield found
 
 
-def searched(videos: Sequence[HeldVideo], directions: np.ndarray, rate: float) -> Iterable[Found]:
+def searched(videos: Sequence[HeldVideo], directions: np.ndarray, rate: float, top_k: int) -> Iterable[Found]:
     means = [video.summary.mean(axis=0) for video in videos]
     for direction in directions:
-        yield [span[:3] for span in Scan(videos, direction, rate, usual_scale(means, direction)).best(RANKS[-1])]
+        yield [span[:3] for span in Scan(videos, direction, rate, usual_scale(means, direction)).best(top_k)]
 
 
-def recalls(answers: Iterable[Found], queries: Sequence[Query], names: Sequence[str]) -> list[float]:
+def recalls(
+    answers: Iterable[Found], queries: Sequence[Query], names: Sequence[str], ranks: Sequence[int]
+) -> list[float]:
     """The percentage of queries with the right video among the first k results, then with a moment of IoU 0.5."""
     hits = np.zeros((len(queries), 2, RANKS[-1]), bool)
     for number, (found, query) in enumerate(zip(answers, queries, strict=True)):
         for place, (video, *span) in enumerate(found):
             if names[video] == query.video:
                 hits[number, :, place] = True, span_iou(np.array([span]), np.array(query.windows)).max() >= 0.5
-    return [100 * hits[:, kind, :rank].any(axis=1).mean() for kind in range(2) for rank in RANKS]
+    return [100 * hits[:, kind, :rank].any(axis=1).mean() for kind in range(2) for rank in ranks]
 
 
 def main() -> None:
@@ -66,7 +68,9 @@ def main() -> None:
     parser.add_argument("--encoder")
     parser.add_argument("--fps", type=float, default=1.0)
     parser.add_argument("--skip_still", action="store_true")
+    parser.add_argument("--top_k", type=int, choices=RANKS, default=RANKS[-1], help="The length of a search's list.")
     args = parser.parse_args()
+    ranks = [rank for rank in RANKS if rank <= args.top_k]
 
     if args.videos:
         library = VideoLibrary(args.videos, encoder=args.encoder, fps=args.fps, skip_still=args.skip_still)
@@ -79,7 +83,7 @@ def main() -> None:
             rows = {name: features.read(name) for name in features.videos}
         encoder = load_text_encoder(args.encoder)
     videos = [HeldVideo.of(own, len(own) / args.fps, args.fps) for own in rows.values()]
-    table = [["queries", "search", "n", *(f"{kind}@{rank}" for kind in ("video", "moment") for rank in RANKS)]]
+    table = [["queries", "search", "n", *(f"{kind}@{rank}" for kind in ("video", "moment") for rank in ranks)]]
     centring = Directions(encoder)
     for path in args.annotations:
         queries = [query for query in read_annotations(path).queries if query.video in rows]
@@ -90,10 +94,10 @@ def main() -> None:
         methods = {
             "best frame": best_frames(videos, sentences, args.fps),
             "best frame, centred": best_frames(videos, centred, args.fps),
-            "caem search": searched(videos, centred, args.fps),
+            "caem search": searched(videos, centred, args.fps, args.top_k),
         }
         for method, answers in methods.items():
-            scores = recalls(answers, queries, list(rows))
+            scores = recalls(answers, queries, list(rows), ranks)
             table.append([path.rpartition("/")[2], method, str(len(queries)), *(f"{score:.1f}" for score in scores)])
     print(f"{len(videos):,} videos\n{aligned(table, left=2)}")
 

@@ -208,7 +208,7 @@ class Scan:
         return heapq.merge(*itertools.starmap(in_seconds, curves.items()), key=lambda span: -span.score)
 
     def _strongest(self, streams: Sequence[Iterable[tuple[int, Span]]], count: int) -> list[Span]:
-        merged = heapq.merge(*streams, key=lambda placed: _claim(*placed, self._scale))
+        merged = heapq.merge(*streams, key=lambda placed: _claim(placed[0], placed[1], self._scale))
         return [span for _, span in itertools.islice(merged, count)]
 
 

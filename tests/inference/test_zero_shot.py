@@ -118,7 +118,8 @@ def test_a_run_has_zero_shot_as_a_baseline(caem, run, data, encoder, tmp_path):
     command = ["evaluate", "--zero_shot", "--config=custom", *flags(data), f"--config.data.text_encoder={encoder}"]
     alone = json.loads(caem(*command, "--json", f"--output={tmp_path}").out)
     assert alone["splits"]["all"]["R@1,IoU=0.5"] == 100 and len(read_lines(tmp_path / "predictions/all.jsonl")) == 60
-    assert all(line["presence"] > 0.9 for line in read_lines(tmp_path / "predictions/all.jsonl"))
+    for line in read_lines(tmp_path / "predictions/all.jsonl"):
+        assert 0.5 < line["presence"] == pytest.approx(line["pred_relevant_windows"][0][2], abs=1e-3)
     assert run.metrics["zero_shot"]["val"]["R@1,IoU=0.7"] == 100
     assert "zero-shot" in repr(run) and "zero-shot" in caem("report", run.folder, f"--output={tmp_path / 'r'}").out
     assert "10 s of noise" in caem(*command, "--shift=10").out
