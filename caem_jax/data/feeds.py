@@ -117,7 +117,7 @@ def _in_parts(videos: Iterable[Sums], rows: int) -> Iterator[Float[np.ndarray, "
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _write(
-    sums: Float[Array, "rows width"], part: Float[Array, "rows width"], row: Int[Array, ""]
+    sums: Float[Array, "rows width"], part: Float[Array, "part width"], row: Int[Array, ""]
 ) -> Float[Array, "rows width"]:
     return jax.lax.dynamic_update_slice_in_dim(sums, part, row, axis=0)
 

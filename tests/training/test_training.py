@@ -50,6 +50,7 @@ def test_a_run_folder_holds_what_is_promised(caem, tiny_run):
         "vid",
         "query",
         "pred_relevant_windows",
+        "presence",
     ]
     assert (
         read_json(tiny_run / "checkpoints/12/record/metadata")["config"]["model"]
@@ -69,7 +70,8 @@ def test_train_evaluate_and_score_agree(caem, tiny_run):
     files = [f"--annotations={tiny_run}/truth/test_ood.jsonl", f"--predictions={tiny_run}/predictions/test_ood.jsonl"]
     scored = json.loads(caem("score", *files, "--json").out)
     assert evaluated == {"test_ood": pytest.approx(trained)}
-    assert {name: scored[name] for name in trained} == pytest.approx(trained)
+    del trained["presence AUROC"]  # It takes answers for other videos too.
+    assert "mAP" in trained and {name: scored[name] for name in trained} == pytest.approx(trained)
 
 
 def test_lambda_changes_without_retraining_but_sizes_do_not(caem, tiny_run):
@@ -77,6 +79,7 @@ def test_lambda_changes_without_retraining_but_sizes_do_not(caem, tiny_run):
     changed = json.loads(caem("evaluate", f"--model={tiny_run}", "--config.caf.weight=2", "--json").out)["splits"][
         "test_iid"
     ]
+    del changed["presence AUROC"]
     assert changed == pytest.approx(curve["2.0"]) and changed != curve["0.6"]
     assert "fixed by training" in caem("evaluate", f"--model={tiny_run}", "--config.model.hidden=32", status=2).err
 
