@@ -76,7 +76,7 @@ def test_each_seed_is_an_ordinary_run(caem, together, tiny_run):
         assert metrics["splits"]["val"]["mIoU"] == metrics["selection"]["score"] == max(val)
     scores = [read_json(together / f"seed_{seed}/metrics.json")["splits"]["test_ood"]["mIoU"] for seed in SEEDS]
     means = [line for line in caem(*command(together)).out.splitlines() if "mean of 2 seeds" in line]
-    assert means[1].endswith(f"{np.mean(scores):.2f}")
+    assert means[1].split()[-2] == f"{np.mean(scores):.2f}"
 
 
 @pytest.mark.parametrize("steps", [(8, 4), (0, 12)])
