@@ -124,7 +124,7 @@ class Indexer:
         if self.shared:
             self.shared = False  # The others have left by the time of any second try.
             jobs = self._share_out(jobs)
-        self._work(jobs, self._settle, self.store.is_final)
+        self._work(jobs)
         self.store.prune()
         return self._result
 
@@ -178,7 +178,7 @@ class Indexer:
             share = [[job.path, job.stamp, job.checksum] for job in jobs[process::count]]
             files.write_bytes(self._share_file(process), json.dumps(share).encode(), private=True)
         wait_for_all("shares dealt")
-        self._work(jobs[::count], self._settle, self.store.is_final)
+        self._work(jobs[::count])
         wait_for_all("shares encoded")
         others = [job for process in range(1, count) for job in self._read_share(process)]
         for process in range(1, count):
@@ -192,7 +192,7 @@ class Indexer:
             raise CaemError(f"The processes do not all see {self.store.place}. Give an --index on a shared disk.")
         jobs = self._read_share(jax.process_index())
         self._result = Update()
-        self._work(jobs, lambda _: None, self.store.has_rows)
+        self._work(jobs, uses_catalogue=False)
         share = [[job.path, job.stamp, job.checksum] for job in jobs]
         files.write_bytes(file, json.dumps(share).encode(), private=True)
         wait_for_all("shares encoded")
@@ -204,21 +204,26 @@ class Indexer:
         share = json.loads(self._share_file(process).read_bytes())
         return [Job(path, self._full(path), stamp, checksum) for path, stamp, checksum in share]
 
-    def _work(self, jobs: list[Job], settle: Callable[[Job], object], is_final: Callable[[str], bool]) -> None:
+    def _work(self, jobs: list[Job], uses_catalogue: bool = True) -> None:
         for job in jobs:
             job.seconds = 0 if self.stop.is_set() else stated_duration(job.file)
         meter = _Meter(jobs, self.on_progress, self._result.broken)
+        encoder = Encoder(self.store, self.extractor, self.store.is_final if uses_catalogue else self.store.has_rows)
         copies = []
-        with contextlib.closing(Encoder(self.store, self.extractor, is_final).run(jobs, self.quick)) as steps:
+        with contextlib.closing(encoder.run(jobs, self.quick)) as steps:
             while not self.stop.is_set() and (step := next(steps, None)):
                 job = step.job
-                if step.is_over and job.original and not meter.has_finished(job.original):
-                    copies.append(job)
-                elif step.is_over:
-                    settle(job)
+                if uses_catalogue and step.is_over:
+                    if job.original and not meter.has_finished(job.original):
+                        copies.append(job)
+                    else:
+                        self._settle(job)
+                elif uses_catalogue and not meter.has_begun(job):
+                    # After a kill, a large file's checksum is then not worked out again.
+                    self.store.record(self.folder, {job.path: Entry(job.stamp, job.checksum, None)})
                 meter.advance(job, step.seconds, step.is_over)
         for job in () if self.stop.is_set() else copies:
-            settle(job)
+            self._settle(job)
         meter.report(current=None)
 
     def _settle(self, job: Job) -> None:
@@ -269,6 +274,9 @@ class _Meter:
         self._began: float | None = None
         self._progress = Progress(files_total=len(jobs), seconds_total=sum(job.seconds for job in jobs))
         self.report()
+
+    def has_begun(self, job: Job) -> bool:
+        return job in self._reached
 
     def has_finished(self, job: Job) -> bool:
         return job in self._finished

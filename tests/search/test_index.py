@@ -207,16 +207,17 @@ def command(*words):
 
 
 @pytest.mark.slow
-def test_a_kill_inside_a_video_loses_no_rows(opened, videos, encoder, tmp_path, frames):
+def test_a_kill_inside_a_video_loses_no_rows(opened, videos, encoder, tmp_path, frames, monkeypatch):
     script = (
         "import os, sys; from caem_jax import VideoLibrary;"
         "VideoLibrary(sys.argv[1], encoder=sys.argv[2], index=sys.argv[3])"
         ".update(lambda p: p.seconds_done > 85 and os.kill(os.getpid(), 9))"
     )
     assert subprocess.run([sys.executable, "-c", script, videos, encoder, tmp_path / "index"]).returncode == -9
-    library = opened()
+    library, hashed = opened(), []
+    monkeypatch.setattr(encoding, "checksum", lambda file: (hashed.append(os.path.basename(file)), checksum(file))[1])
     library.update()
-    assert len(frames) == 1 + 12 + 3 and rows(library) == in_one_pass(opened)
+    assert hashed == ["short.mkv"] and len(frames) == 1 + 12 + 3 and rows(library) == in_one_pass(opened)
 
 
 @pytest.mark.slow

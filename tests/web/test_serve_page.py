@@ -147,8 +147,8 @@ def test_search_works_while_indexing_and_has_an_address(page, tmp_path, encoder)
 
     def pause_after_one_video(library):
         update = library.update
-        library.update = lambda report, stop: update(
-            lambda now: (report(now), now.files_done > 1 and go_on.wait()), stop
+        library.update = lambda report, stop, **options: update(
+            lambda now: (report(now), now.files_done > 1 and go_on.wait()), stop, **options
         )
         loaded.wait()
 
@@ -160,7 +160,8 @@ def test_search_works_while_indexing_and_has_an_address(page, tmp_path, encoder)
             loaded.set()
             expect(page.get_by_text("Indexing 3 of 4")).to_be_visible()
             expect(page.get_by_text("1 file could not be read")).to_be_visible()
-            expect(first_result(page)).to_contain_text(re.compile("day1/cam.mp4.*0:11.0 – 0:14.0"))
+            expect(first_result(page)).to_contain_text("day1/cam.mp4")
+            expect(page.get_by_text("These results cover 1 of 3 videos")).to_be_visible()
             expect(first_result(page).locator("img")).not_to_have_js_property("naturalWidth", 0)
         finally:
             loaded.set()
@@ -168,6 +169,7 @@ def test_search_works_while_indexing_and_has_an_address(page, tmp_path, encoder)
         expect(page.get_by_text("3 videos, 44 s")).to_be_visible()
         button(page, "The index has changed. Search again").click()
         expect(page.get_by_text("from 3 videos")).to_be_visible()
+        expect(first_result(page)).to_contain_text(re.compile("day1/cam.mp4.*0:11.0 – 0:14.0"))
         search(page, "blue")
         expect(first_result(page)).to_contain_text("other.mp4")
         page.reload()
@@ -536,8 +538,7 @@ def test_each_verdict_on_made_up_rows(page, tmp_path, encoder, asked, verdict):
     held_out = [query.video for query in carve([Query(0, name, "", 0, ()) for name in names], TEST_SHARE, "test")[1]]
     sample = write_scenes(tmp_path / "sample.mp4", [("grey", 1), ("red", 1)])
     store, extractor = open_index(files.absolute(tmp_path / "index"), encoder, 1.0)
-    colours = []
-    extractor.stream(str(sample), colours.extend)
+    colours, _ = extractor.features(sample)
     lines = ["video,start,end,query"]
     (tmp_path / "videos").mkdir()
     for number, name in enumerate(names):
