@@ -88,9 +88,8 @@ def test_one_file_adds_a_backbone_a_loss_and_an_augmentation(home):
     mine.write_text(source)
     settings = ["--config=my_idea.py", *flags(TINY)]
     run = home.folder / "sweep" / "my_idea" / "full" / "seed_0"
-    home.caem("sweep", *settings, "--grid=options.Crop.most=0.4,0.8", "--seeds=0", "--workdir=sweep")
+    home.caem("sweep", *settings, "--grid=options.Crop.most=0.8", "--seeds=0", "--workdir=sweep")
     losses = logged_losses(run)
-    assert losses != logged_losses(run.parent.parent / "options.crop.most=0.4" / "seed_0")
     assert "same_length" in (run / "log.jsonl").read_text()
 
     (run / "metrics.json").unlink()

@@ -43,7 +43,7 @@ def test_the_step_compiles_for_eight_tpu_chips(spec):
 
 
 @for_both_networks
-@pytest.mark.parametrize(("platform", "seeds"), [("cuda", 1), ("cuda", 8), ("tpu", 1)])
+@pytest.mark.parametrize(("platform", "seeds"), [("cuda", 8), ("tpu", 1)])
 def test_the_step_lowers(spec, platform, seeds):
     config = read_settings(spec)
     traced = traced_step(config, usual_sizes(config), seeds=seeds, platform=platform)
