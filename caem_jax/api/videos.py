@@ -79,7 +79,9 @@ def search_videos(
         results.write_results(output, answers)
     if clips:
         written = results.write_clips(opened, answers, files.absolute(clips))
-        logger.info("Wrote %d clip%s to %s.", written, "s" * (written != 1), clips)
+        closest = sum(match.confident is False for matches in found for match in matches)
+        remark = f" Of those, {closest} show only what is closest; --all writes matches alone." * bool(closest)
+        logger.info("Wrote %d clip%s to %s.%s", written, "s" * (written != 1), clips, remark)
     return answers
 
 
@@ -157,14 +159,14 @@ def _progress_bar(work: str, offer_quick: bool = False) -> Iterator[Callable[[Pr
     def show(progress: Progress) -> None:
         nonlocal has_told
         if progress.files_total and not (progress.files_done or progress.current):
-            length = tqdm.format_interval(progress.seconds_total)
-            logger.info("%s %d videos, which last %s.", work, progress.files_total, length)
+            length = _roughly(progress.seconds_total)
+            logger.info("%s %d files, with %s of video.", work, progress.files_total, length)
         bar.set_description_str(f"{progress.files_done}/{progress.files_total} videos", refresh=False)
         if progress.seconds_left is not None:
-            left = tqdm.format_interval(progress.seconds_left)
+            left = _roughly(progress.seconds_left)
             bar.set_postfix_str(f"{left} left", refresh=False)
             if not has_told and progress.seconds_left > _WORTH_TELLING:
-                sooner = tqdm.format_interval(progress.seconds_left / SPARSE_SECONDS)
+                sooner = _roughly(progress.seconds_left / SPARSE_SECONDS)
                 offer = f" With --quick, a first answer takes about {sooner}, and nothing is lost if you stop now."
                 logger.info("That takes about %s.%s", left, offer * offer_quick)
                 has_told = True
@@ -172,6 +174,12 @@ def _progress_bar(work: str, offer_quick: bool = False) -> Iterator[Callable[[Pr
 
     with tqdm(total=1, bar_format=layout, delay=1, disable=None, leave=False, miniters=0) as bar:
         yield show
+
+
+def _roughly(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
 def extract(

@@ -51,7 +51,7 @@ def index(args: Arguments) -> None:
     """Brings the index of a folder of videos up to date, with no query."""
     prints = start_jax(args)
     update = caem_jax.index_videos(**_with_library(args))
-    counts = f"{len(update.encoded)} encoded, {len(update.kept)} already there, {len(update.broken)} skipped"
+    counts = f"{len(update.encoded)} encoded, {len(update.kept)} already there or copies, {len(update.broken)} skipped"
     if prints:
         args.show(vars(update), lambda _: f"{args.flags.videos}: {counts}")
 
@@ -97,6 +97,8 @@ def _describe(answers: dict[str, list[Any]]) -> str:
         lines = [query, _table(leading) if leading else "Nothing matches well."]
         if closest:
             lines += ["", "These are only the closest:", _table(closest)]
+        copies = {_printable(match.video): some_of(map(_printable, match.copies)) for match in matches if match.copies}
+        lines += [f"{video} is also at {places}." for video, places in copies.items()]
         blocks.append("\n".join(lines))
     cannot_tell = any(match.confident is None for matches in answers.values() for match in matches)
     return "\n\n".join([*blocks, f"{NO_LEVEL}\n{CAUTION}" if cannot_tell else CAUTION])
@@ -108,10 +110,7 @@ def _table(matches: list[Any]) -> str:
     rows = [["video", "start", "end", "score"]]
     for match in matches:
         rows.append([_printable(match.video), clock(match.start), clock(match.end), f"{match.score:.3f}"])
-    copies = {match.video: some_of(map(_printable, match.copies)) for match in matches if match.copies}
-    return "\n".join(
-        [aligned(rows), *(f"{_printable(video)} is also at {places}." for video, places in copies.items())]
-    )
+    return aligned(rows)
 
 
 def _printable(name: str) -> str:

@@ -120,7 +120,7 @@ def _split_lines(split: dict[str, Any]) -> list[str]:
     if bias := split["position_bias"]:
         lines.append(
             "  position bias: midpoints by third {:.0f}% / {:.0f}% / {:.0f}%; ".format(*bias["midpoints_by_third"])
-            + "the fixed window [{:.2f}, {:.2f}] ".format(*bias["best_fixed_window"])
+            + "its own best fixed window [{:.2f}, {:.2f}] ".format(*bias["best_fixed_window"])
             + f"scores {bias['R@1,IoU=0.5']:.1f} (R@1, IoU 0.5)"
         )
     return lines

@@ -102,8 +102,15 @@ class Labelling:
         """After a look at the whole folder. A label stays with its footage even where its row cannot be written."""
         self._cannot_follow = ""
         try:
-            if self.file.read(videos).follow():
+            ledger = self.file.read(videos)
+            if ledger.follow():
                 self.file.change(videos, Ledger.follow)
+            if ledger.left_behind:
+                names = some_of((f"{old} is now {new}" for old, new in ledger.left_behind.items()), 3)
+                self._cannot_follow = (
+                    f"{names}, which {ledger.sheet.encoding} cannot hold. The labels stay with their footage here, but "
+                    f"`caem train` reads the old name. Save {ledger.sheet.path.name} as UTF-8, and press Rescan."
+                )
         except (CaemError, OSError) as error:
             self._cannot_follow = f"The file may still give old names for videos that have moved. {message_of(error)}"
 
@@ -212,7 +219,8 @@ def _news(ledger: Ledger, removed: dict[str, Kept]) -> Iterator[str]:
         )
     if moves := ledger.history.moves:
         names = some_of((f"{old} is now {new}" for old, new, _ in reversed(moves)), 3)
-        yield f"To stay with their footage, {counted(sum(rows for *_, rows in moves), 'row')} got a new name: {names}."
+        rows = counted(sum(count for *_, count in moves), "row")
+        yield f"Labels follow their footage, so {rows} got a new name: {names}."
 
 
 def _last_change(ledger: Ledger) -> schemas.Change | None:

@@ -21,6 +21,7 @@ class Ledger:
     def __init__(self, sheet: Sheet, history: History, links: Links, videos: Videos) -> None:
         self.sheet = sheet
         self.videos = videos
+        self.left_behind: dict[str, str] = {}  # the new names that the file's encoding cannot hold, by the old
         self.history = History.model_construct(
             kept=list(history.kept), changes=list(history.changes), moves=list(history.moves)
         )
@@ -173,9 +174,13 @@ class Ledger:
         spelling = {footage: name for name, footage in reversed(others)}
 
         def right(name: str, footage: str | None) -> str:
-            has_moved = follow and self.links.has_moved(name, footage, self.videos)
-            if footage and (has_moved or self.videos.is_in_the_way(name, footage, labelled)):
+            if footage and self.videos.is_in_the_way(name, footage, labelled):
                 return self.videos.new_name(name, footage)
+            if footage and follow and self.links.has_moved(name, footage, self.videos):
+                new_name = self.videos.new_name(name, footage)
+                if self.sheet.can_hold(new_name):
+                    return new_name
+                self.left_behind[name] = new_name
             return name
 
         edits: list[tuple[Edit, str | None]] = []

@@ -186,6 +186,13 @@ class Sheet:
             scale = self._clock.unit_of(self._blank, role).scale or 1.0
         return dialect.written(fields.written_like(sample, value, mark, scale))
 
+    def can_hold(self, words: str) -> bool:
+        try:
+            words.encode(self._codec)
+        except UnicodeEncodeError:
+            return False
+        return True
+
     def _encoded(self, words: str) -> bytes:
         try:
             return words.encode(self._codec)

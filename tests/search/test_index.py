@@ -131,7 +131,7 @@ def test_the_commands(caem, videos, encoder, tmp_path):
     output = caem("search", "red", "--quick", "--json", "--top_k=1", *where)
     (found,) = json.loads(output.out)
     assert (found["start"], found["end"]) == (37, 51) and "cover 2 of 2 videos, and 40%" in output.err
-    assert "2 encoded, 0 already there, 0 skipped" in caem("index", *where).out
+    assert "2 encoded, 0 already there or copies, 0 skipped" in caem("index", *where).out
     assert json.loads(caem("index", "--json", *where).out)["kept"] == ["long.mp4", "short.mkv"]
     assert "cover" not in caem("search", "red", "--quick", *where).err
 

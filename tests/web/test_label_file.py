@@ -396,6 +396,14 @@ def test_a_label_follows_even_where_its_row_cannot_be_written(write):
     assert labels.listed("video_id") == [(A,)] and "read-only" in labels.notices() and path.read_text() == before
 
 
+def test_a_name_that_the_encoding_lacks_holds_up_no_other_rename(write):
+    path = write("l.csv", HEADER + "a.mp4,1,2,żółty wóz\nb.mp4,3,4,ręka\n", "cp1250")
+    labels = Labels(path, encoding="cp1250")
+    labels.rescan({"車.mp4": A, "c.mp4": B})
+    assert labels.listed("video", "video_id") == [("a.mp4", A), ("c.mp4", B)]
+    assert "a.mp4 is now 車.mp4, which" in labels.notices()
+
+
 def test_the_first_formats_history_opens_whole(write):
     path = write("l.csv", "video,start,end,query,by\na.mp4,1,2,x,first\n")
     rows = {

@@ -168,7 +168,7 @@ def test_search_works_while_indexing_and_has_an_address(page, tmp_path, encoder)
             go_on.set()
         expect(page.get_by_text("3 videos, 44 s")).to_be_visible()
         button(page, "The index has changed. Search again").click()
-        expect(page.get_by_text("from 3 videos")).to_be_visible()
+        expect(page.get_by_text("among 3 videos")).to_be_visible()
         expect(first_result(page)).to_contain_text(re.compile("day1/cam.mp4.*0:11.0 – 0:14.0"))
         search(page, "blue")
         expect(first_result(page)).to_contain_text("other.mp4")
@@ -235,7 +235,7 @@ def test_every_match_can_be_reached_and_the_closest_stand_apart(page, tmp_path, 
         page.goto(f"{client.base_url}/?q=red")
         expect(matches).to_have_count(12)
         button(page, "Show more").click()
-        expect(page.get_by_text("14 matching moments from 3 videos")).to_be_visible()
+        expect(page.get_by_text("14 matching moments among 3 videos")).to_be_visible()
         expect(matches).to_have_text([re.compile("many.mp4")] * 14)
         expect(page.get_by_text("Nothing matches well")).to_be_hidden()
         search(page, "blue")
@@ -252,7 +252,7 @@ def test_the_count_is_that_of_the_search_and_not_of_an_earlier_status(page, site
     status["indexing"]["videos"] = 1
     page.route("**/api/status", lambda route: route.fulfill(json=status))
     page.goto(f"{site}/?q=red")
-    expect(page.get_by_text("from 3 videos")).to_be_visible()
+    expect(page.get_by_text("among 3 videos")).to_be_visible()
 
 
 def test_the_printed_address_opens_the_page_and_so_does_a_bookmark(browser, site):
@@ -447,7 +447,7 @@ def test_markup_stays_text_and_faults_are_explained_in_a_narrow_window(page, tmp
     with serving(tmp_path, encoder) as client:
         page.goto(str(client.base_url))
         search(page, markup)
-        expect(page.get_by_text("from 1 video")).to_be_visible()
+        expect(page.get_by_text("among 1 video")).to_be_visible()
         first_result(page).click()
         button(page, "Save label").click()
         expect(page.get_by_text("Label saved.")).to_be_visible()
@@ -501,7 +501,7 @@ def test_a_model_is_trained_compared_chosen_and_kept(page, tmp_path, encoder):
         assert trained != zero_shot
     with serving(tmp_path, encoder) as client:
         page.goto(f"{client.base_url}/?q=red")
-        expect(page.get_by_text("from 7 videos · Model 1")).to_be_visible()
+        expect(page.get_by_text("among 7 videos · Model 1")).to_be_visible()
         assert client.get("/api/search?q=red").json() == trained
         workdir = tmp_path / "moments.csv.caem"
         assert (workdir / "model_1").stat().st_mode & 0o077 == 0

@@ -107,7 +107,7 @@ function resultList() {
   return list({
     verdict: !leading.length && closest.length > 0 && html`<h2 id="verdict">Nothing matches well</h2>`,
     summary: html`
-      ${found} from ${count(answer.videos, "video")} · ${answer.model.name}.
+      ${found} among ${count(answer.videos, "video")} · ${answer.model.name}.
       ${" "}Scores rank moments; they are not probabilities.
       ${isOld && html`<button class="quiet" onClick=${searchAgain}>The index has changed. Search again</button>`}`,
     notes: [
