@@ -538,7 +538,7 @@ def test_each_verdict_on_made_up_rows(page, tmp_path, encoder, asked, verdict):
     held_out = [query.video for query in carve([Query(0, name, "", 0, ()) for name in names], TEST_SHARE, "test")[1]]
     sample = write_scenes(tmp_path / "sample.mp4", [("grey", 1), ("red", 1)])
     store, extractor = open_index(files.absolute(tmp_path / "index"), encoder, 1.0)
-    colours, _ = extractor.features(sample)
+    colours = list(extractor.features(sample)[0])
     lines = ["video,start,end,query"]
     (tmp_path / "videos").mkdir()
     for number, name in enumerate(names):
