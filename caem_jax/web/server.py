@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import logging
 import os
 import pathlib
@@ -142,6 +143,7 @@ def run(
         service.start(on_failure=lambda: setattr(server, "should_exit", True))
         name = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
         print(f"Open http://{name}:{listener.getsockname()[1]}/?token={token} (Ctrl+C stops it)", flush=True)
+        gc.freeze()  # Else the collector walks all of JAX's modules, which is half the time of a save in a large file.
         server.run([listener])
     if service.failure:
         raise service.failure
