@@ -28,8 +28,8 @@ SMALL = flags(TINY)
 
 
 @pytest.fixture(scope="module")
-def home(tmp_path_factory):
-    """A user's folder, with the page's file and its first run."""
+def home(tmp_path_factory, tiny_run):
+    """A user's folder, with the page's file and its first run. `tiny_run` comes first, so that it keeps its report."""
     folder = tmp_path_factory.mktemp("home")
     (folder / "my_idea.py").write_text(SOURCE)
     with pytest.MonkeyPatch.context() as patch:
