@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import faulthandler
 import logging
 import os
 import pathlib
@@ -91,14 +90,22 @@ def slurm_task_gpus(environment: Mapping[str, str]) -> list[int] | None:
 def _limit_time_to_stop() -> None:
     """jax.distributed notes a SIGTERM for the next step, which never comes if a collective is stuck.
 
-    Python's handlers cannot run then either. faulthandler's can: it writes the stack to a pipe, and calls JAX's.
+    Python's handlers cannot run then either, but it still writes each signal's number to a pipe. A thread reads that,
+    and calls JAX's handler. faulthandler could chain to it, but crashed on Python 3.13 while it read the stack.
     """
     signalled, pipe = os.pipe()
     os.set_blocking(pipe, False)
-    faulthandler.register(signal.SIGTERM, pipe, all_threads=False, chain=True)
+    handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    tell_jax = ctypes.CFUNCTYPE(None, ctypes.c_int)(handler_of(signal.SIGTERM) or 0)
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.siginterrupt(signal.SIGTERM, False)
+    signal.set_wakeup_fd(pipe, warn_on_full_buffer=False)
 
     def watch() -> None:
-        os.read(signalled, 1)
+        while os.read(signalled, 1)[0] != signal.SIGTERM:
+            pass
+        if tell_jax:
+            tell_jax(signal.SIGTERM)
         time.sleep(SECONDS_TO_STOP)
         logger.error(
             "Still busy or waiting for another process %d seconds after SIGTERM, so stopping without a save. "
