@@ -53,6 +53,11 @@ def cache_dir() -> Path:
     return data_dir() / "caem_cache"
 
 
+def shown(path: PathLike) -> str:
+    """A path as valid text, even where its bytes are not UTF-8. Feature files and labels both spell a video so."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
 def visible_files(folder: Path) -> list[Path]:
     """A folder's entries by name, without hidden ones and office lock files."""
     return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$")))

@@ -1,6 +1,7 @@
 """Indexing a folder of videos, searching it once, and extracting its features."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -67,11 +68,12 @@ def search_videos(
     if all:
         opened.require_level()  # before hours of indexing
     update = _update(opened, quick, offer_quick=not quick)
-    found = opened.search_many(queries, top_k, per_video=per_video, length=length, all=all)
+    search = functools.partial(opened.search_many, queries, top_k, per_video=per_video, length=length, all=all)
+    found = search()
     for _ in range(_ROUNDS):
         if not sum(map(opened.fill_in, found)):
             break
-        found = opened.search_many(queries, top_k, per_video=per_video, length=length, all=all)
+        found = search()
     if (quick or update.busy) and (remark := opened.coverage().remark()):
         logger.warning("%s", remark)
     answers = dict(zip(queries, found, strict=True))

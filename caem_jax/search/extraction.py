@@ -51,7 +51,7 @@ def video_ids(relative_paths: Iterable[str]) -> dict[str, str]:
     """Each path by its id in a feature file: `day1/cam.mp4` is `day1/cam`."""
     found: dict[str, str] = {}
     for path in relative_paths:
-        video = os.fsencode(posixpath.splitext(path)[0]).decode(errors="backslashreplace")
+        video = files.shown(posixpath.splitext(path)[0])
         if found.setdefault(video, path) != path:
             raise CaemError(f"{found[video]} and {path} would both be the video {video!r}. Rename one.")
     _refuse_nested(found)

@@ -175,8 +175,7 @@ class Indexer:
         count = jax.process_count()
         jobs.sort(key=lambda job: -int(job.stamp.split()[0]))  # Dealt out by size, the shares are about equal.
         for process in range(1, count):
-            share = [[job.path, job.stamp, job.checksum] for job in jobs[process::count]]
-            files.write_bytes(self._share_file(process), json.dumps(share).encode(), private=True)
+            self._write_share(process, jobs[process::count])
         wait_for_all("shares dealt")
         self._work(jobs[::count])
         wait_for_all("shares encoded")
@@ -187,18 +186,21 @@ class Indexer:
 
     def _encode_a_share(self) -> None:
         wait_for_all("shares dealt")
-        file = self._share_file(jax.process_index())
-        if not file.exists():
+        process = jax.process_index()
+        if not self._share_file(process).exists():
             raise CaemError(f"The processes do not all see {self.store.place}. Give an --index on a shared disk.")
-        jobs = self._read_share(jax.process_index())
+        jobs = self._read_share(process)
         self._result = Update()
         self._work(jobs, uses_catalogue=False)
-        share = [[job.path, job.stamp, job.checksum] for job in jobs]
-        files.write_bytes(file, json.dumps(share).encode(), private=True)
+        self._write_share(process, jobs)
         wait_for_all("shares encoded")
 
     def _share_file(self, process: int) -> files.Path:
         return self.store.place / f".{files.digest(self.folder)}.share_{process}.json"
+
+    def _write_share(self, process: int, jobs: Sequence[Job]) -> None:
+        share = [[job.path, job.stamp, job.checksum] for job in jobs]
+        files.write_bytes(self._share_file(process), json.dumps(share).encode(), private=True)
 
     def _read_share(self, process: int) -> list[Job]:
         share = json.loads(self._share_file(process).read_bytes())

@@ -11,9 +11,10 @@ from typing import Any
 
 from caem_jax import files
 from caem_jax.errors import CaemError
+from caem_jax.files import shown
 from caem_jax.search.indexing import Progress, Update
 from caem_jax.search.library import Match, VideoLibrary
-from caem_jax.web.footage import Video, Videos, shown
+from caem_jax.web.footage import Video, Videos
 from caem_jax.web.schemas import Indexing, message_of
 
 logger = logging.getLogger(__name__)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import posixpath
 import unicodedata
 from collections.abc import Callable, Collection, Iterable
@@ -12,13 +11,9 @@ from pydantic import BaseModel
 
 from caem_jax import files
 from caem_jax.errors import CaemError
+from caem_jax.files import shown
 from caem_jax.readers.fields import VIDEO_SUFFIXES, VideoIds
 from caem_jax.web.sheet import Label, id_of
-
-
-def shown(path: files.PathLike) -> str:
-    """A path as valid text, spelt as in a feature file even where its bytes are not UTF-8."""
-    return os.fsencode(path).decode(errors="backslashreplace")
 
 
 class Video(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 
 from caem_jax import files
 from caem_jax.errors import CaemError
+from caem_jax.files import shown
 from caem_jax.search import NO_LEVEL
 from caem_jax.search.library import Match, VideoLibrary
 from caem_jax.search.results import clip_name
@@ -17,7 +18,7 @@ from caem_jax.search.video_files import refuse_inside, videos_folder
 from caem_jax.storage.outputs import Kind, claim
 from caem_jax.web import MAX_CLIP_SECONDS, schemas
 from caem_jax.web.background import BackgroundIndexer, Previews
-from caem_jax.web.footage import Videos, shown
+from caem_jax.web.footage import Videos
 from caem_jax.web.labelling import Labelling, checked_span
 from caem_jax.web.labels import LabelFile
 from caem_jax.web.models import Models

@@ -13,8 +13,8 @@ import jax
 
 from caem_jax import files
 from caem_jax.errors import CaemError
+from caem_jax.files import shown
 from caem_jax.search.library import VideoLibrary
-from caem_jax.web.footage import shown
 from caem_jax.web.models import is_finished, last_number, numbered_folders
 from caem_jax.web.schemas import Conflict, Labels, SavedLabel, Training, message_of
 from caem_jax.web.sheet import ROLES
