@@ -99,15 +99,17 @@ class Text(NamedTuple):
 
 
 class Labels(NamedTuple):
-    """The truth about a batch. Where it covers all branches, `moment` and `weight` have an axis of views.
+    """The truth about a batch. Where it covers all branches, what depends on the video has an axis of views.
 
     Attributes:
         moment: [batch, 2], start and end as fractions of the video that the branch saw. Both are 0 where
-            `tca.absent` has removed the moment, and such an example has no weight.
+            `tca.absent` has removed the moment, and such an example has no weight. Of several, it is a random one.
         weight: [batch], each example's weight, which the trainer applies.
         video_id: [batch], equal for examples of one video.
         event_id: [batch], equal for examples of one moment in one video.
         word_class: [batch, masked], the class of each masked word, padded with -1.
+        further: [batch, further, 2], the query's other moments, padded with (0, 0). None if no query has any.
+        saliency: [batch, tokens], from 0 to 1, for equal parts of the video. None if the data has no such labels.
     """
 
     moment: Float[Any, "*views batch 2"]
@@ -115,11 +117,29 @@ class Labels(NamedTuple):
     video_id: Int[Any, " batch"]
     event_id: Int[Any, " batch"]
     word_class: Int[Any, "batch masked"]
+    further: Float[Any, "*views batch further 2"] | None = None
+    saliency: Float[Any, "*views batch parts"] | None = None
+
+    @property
+    def moments(self) -> Float[Any, "*views batch moments 2"]:
+        """`moment`, and then the `further` ones."""
+        first = self.moment[..., None, :]
+        return first if self.further is None else first.__array_namespace__().concatenate([first, self.further], -2)
+
+    @property
+    def is_moment(self) -> Bool[Any, "*views batch moments"]:
+        """Which of the `moments` are not padding."""
+        return self.moments[..., 1] > 0
 
     @property
     def present(self) -> Bool[Any, "*views batch"]:
         """Whether the video that the branch saw holds the moment."""
         return self.moment[..., 1] > 0
+
+
+def by_view(of_views: Any, of_batch: Any) -> Labels:
+    """A value for each field of `Labels`, by whether it has an axis of views."""
+    return Labels(of_views, of_views, of_batch, of_batch, of_batch, of_views, of_views)
 
 
 class Batch(NamedTuple):

@@ -17,7 +17,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from caem_jax import files
-from caem_jax.batch import Batch, Labels, Text, Video
+from caem_jax.batch import Batch, Text, Video, by_view
 from caem_jax.errors import CaemError, Stopped
 
 logger = logging.getLogger(__name__)
@@ -174,7 +174,7 @@ class Placement:
         rows = self.along(0)
         views = self.along(1)
         self.inputs: Any = (Video(rows, rows), Text(rows, rows, rows, rows))
-        self.batch = Batch(Video(views, views), self.inputs[1], Labels(views, views, rows, rows, rows))
+        self.batch = Batch(Video(views, views), self.inputs[1], by_view(views, rows))
 
     def along(self, axis: int | None) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS))

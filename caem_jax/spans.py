@@ -27,6 +27,13 @@ def span_iou(a: AnyArray, b: AnyArray) -> AnyArray:
     return xp.maximum(overlap, 0) / xp.maximum(hull, 1e-12)
 
 
+def covered_shares(spans: Float[Any, "*shape 2"], parts: int) -> Float[Any, "*shape parts"]:
+    """How much of each of a video's equal parts lies in each span, from 0 to 1."""
+    xp = spans.__array_namespace__()
+    edges = xp.broadcast_to(xp.arange(parts + 1), (*spans.shape[:-1], parts + 1))
+    return xp.diff(xp.clip(edges, parts * spans[..., :1], parts * spans[..., 1:]), axis=-1)
+
+
 def suppress(
     spans: Float[Any, "batch cells 2"], scores: Float[Any, "batch cells"], threshold: float, top_k: int
 ) -> Float[Any, "batch ranks 3"]:

@@ -9,7 +9,7 @@ from caem_jax.config.loading import load_config, read_settings
 
 ROOT = pathlib.Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
-BACKBONES = ("", "release", "tan2d", "vslnet", "curves")
+BACKBONES = ("", "release", "tan2d", "vslnet", "curves", "detr")
 
 # Four steps an epoch.
 TINY = {

@@ -13,7 +13,7 @@ from caem_jax.config.settings import Settings, declared_keys
 from caem_jax.data.benchmarks import BENCHMARKS
 from caem_jax.errors import CaemError
 
-BACKBONE_VARIANTS = ("release", "tan2d", "vslnet", "curves")
+BACKBONE_VARIANTS = ("release", "tan2d", "vslnet", "curves", "detr")
 VARIANTS = (*BACKBONE_VARIANTS, "small", "robust", "aligned", "clip")
 
 _BACKBONES: dict[str, dict[str, Any]] = {
@@ -73,6 +73,18 @@ _BACKBONES: dict[str, dict[str, Any]] = {
         "train.weight_decay": 0.1,
         "train.keep_initial": True,
     },
+    "detr": {
+        "model.layers": 2,
+        "model.clips": 75,
+        "model.feed_forward": 1024,
+        "loss.word": 0.0,
+        "train.epochs": 200,
+        "train.batch_size": 32,
+        "train.learning_rate": 1e-4,
+        "train.weight_decay": 1e-4,
+        "train.clip_norm": 0.1,
+        "eval.nms": 0.7,
+    },
 }
 _ALIGNED = {"model.aligned": True, "data.text_unit": "direction"}
 # X-CLIP's text tower is CLIP ViT-B/32's, in a format that needs no PyTorch.
@@ -97,6 +109,14 @@ _SMALL_TRANSFORMER = {
 _SMALL_MODELS: dict[str, dict[str, Any]] = {
     "curves": _BACKBONES["curves"] | {"model.hidden": 64, "model.clips": 32, "data.center": False},
     "matcher": _SMALL_TRANSFORMER | {"train.learning_rate": 3e-3, "model.dropout": 0.2},
+    "detr": {
+        "model.hidden": 64,
+        "model.heads": 4,
+        "model.feed_forward": 128,
+        "model.clips": 32,
+        "train.batch_size": 32,
+        "train.learning_rate": 2e-3,
+    },
     "release": _SMALL_TRANSFORMER | {"model.word_classes": 0},
     "tan2d": {
         "model.hidden": 32,
@@ -156,7 +176,7 @@ def benchmark_config(benchmark: str, variant: str = "", values: Mapping[str, Any
     if unknown := sorted(asked - set(VARIANTS)):
         raise CaemError(f"There is no variant {unknown[0]!r}. Choose among {', '.join(VARIANTS)}.")
     backbones = [name for name in BACKBONE_VARIANTS if name in asked]
-    if "aligned" in asked and "curves" not in asked:
+    if "aligned" in asked and not asked & {"curves", "detr"}:
         backbones.append("aligned")
     if len(backbones) > 1:
         raise CaemError(f"The variants {' and '.join(backbones)} each choose a backbone. Give one of them.")
@@ -166,7 +186,7 @@ def benchmark_config(benchmark: str, variant: str = "", values: Mapping[str, Any
         )
     if "clip" in asked and not benchmark.startswith("charades"):
         raise CaemError("The variant clip brings features of Charades' videos. Use it as in charades_cd:small,clip.")
-    backbone = "curves" if "aligned" in asked else next(iter(backbones), "matcher")
+    backbone = "curves" if backbones == ["aligned"] else next(iter(backbones), "matcher")
 
     values = {**(values or {}), "data.benchmark": benchmark, "model.backbone": backbone} | _BACKBONES[backbone]
     if known := BENCHMARKS.get(benchmark):

@@ -13,6 +13,7 @@ from caem_jax.batch import Batch, Labels, Sizes, Video
 from caem_jax.data import excerpts, positions, tca
 from caem_jax.data.excerpts import Excerpts
 from caem_jax.data.footage import window_sizes
+from caem_jax.data.moved_labels import SaliencyLabels, moved_moments
 from caem_jax.data.pooling import VideoStore
 from caem_jax.data.tca import RULES, Augmentation, Edits, counterfactuals
 from caem_jax.data.vocabulary import Sentences, length_buckets, padded_length
@@ -49,9 +50,13 @@ class Examples(NamedTuple):
     video_id: Int[Any, " batch"]
     event_id: Int[Any, " batch"]
     seconds: Float[Any, "batch views"]
+    further: Float[Any, "batch views further 2"] | None
+    saliency: Float[Any, "batch views parts"] | None
 
     def labels(self) -> Labels:
-        return Labels(self.moment.swapaxes(0, 1), self.weight.T, self.video_id, self.event_id, self.word_class)
+        by_view = (self.moment, self.weight, self.further, self.saliency)
+        moment, weight, further, saliency = jax.tree.map(lambda array: array.swapaxes(0, 1), by_view)
+        return Labels(moment, weight, self.video_id, self.event_id, self.word_class, further, saliency)
 
     def shortened(self, size: int) -> "Examples":
         """With less padding: `size` places for words."""
@@ -104,6 +109,13 @@ class BatchSettings:
     word_weight: float = same_as("loss.word")
     rarity: float = key(
         "train.rarity", 0.0, "The power of the weight that rare positions get in the loss.", least=0, most=1
+    )
+    moments: int = key(
+        "train.moments",
+        10,
+        "The most true moments of one query that an example has. With 1, each step draws one and ignores the others.",
+        least=1,
+        formerly=1,
     )
     tca_probability: float = key("tca.probability", 0.5, "φ, the chance that an example is edited.", least=0, most=1)
     tca_rule: Part[Augmentation] = key(
@@ -183,6 +195,8 @@ class TrainBatches:
         self._seconds = np.array([query.duration for query in queries], float)
         self._window_count = np.array([len(query.windows) for query in queries])
         self._first_window = np.cumsum(self._window_count) - self._window_count
+        self._further_count = min(int(self._window_count.max()), settings.moments) - 1
+        self._saliency = SaliencyLabels.of(queries)
 
         moments = self._moments[self._first_window]
         self._density = positions.position_density(moments)
@@ -286,6 +300,26 @@ class TrainBatches:
         videos[:, 1] = np.where(edits.borrowed.any(axis=1), self._video_id[other_rows], videos[:, 0])
         return own.of_video(tca.unedited(own.label)), edits, is_edited, videos
 
+    def _further(
+        self, rows: Int[np.ndarray, " batch"], window: Int[np.ndarray, " batch"], views: Sequence[Edits]
+    ) -> Float[np.ndarray, "batch views further 2"] | None:
+        """Each query's moments but for the drawn `window`, in each view. Of too many, those that follow it count."""
+        if not self._further_count:
+            return None
+        first = self._first_window[rows, None]
+        count = self._window_count[rows, None]
+        after = np.arange(1, self._further_count + 1)
+        others = self._moments[first + (window[:, None] - first + after) % count] * (after < count)[..., None]
+        return np.stack([moved_moments(view, others, len(after)) for view in views], axis=1, dtype=np.float32)
+
+    def _levels(
+        self, rows: Int[np.ndarray, " batch"], views: Sequence[Edits]
+    ) -> Float[np.ndarray, "batch views parts"] | None:
+        if self._saliency is None:
+            return None
+        parts = self.store.sampling.tokens
+        return np.stack([self._saliency.moved(view, rows, parts) for view in views], axis=1, dtype=np.float32)
+
     def _draw(self, steps: Sequence[int], share: slice, count: int, use: int) -> Float[np.ndarray, "rows count"]:
         on_cpu = jax.device_put(np.array(steps, np.uint32), self._cpu)
         drawn = jax.device_get(_uniform(self._seed, on_cpu, (self.settings.batch_size, count), use))
@@ -310,7 +344,8 @@ class TrainBatches:
             factual = tca.unedited(moment)
             edits, is_edited, videos = self._edit(rows, moment, wanted, amount, other)
         # A single branch trains on TCA's output.
-        moments = np.stack([factual.moment, edits.moment][-settings.branches :], axis=1).astype(np.float32)
+        views = [factual, edits][-settings.branches :]
+        moments = np.stack([view.moment for view in views], axis=1).astype(np.float32)
         weight = (positions.rarity(moments, self._density) ** settings.rarity / self._mean_weight).astype(np.float32)
         weight *= moments[..., 1] > 0
 
@@ -320,9 +355,14 @@ class TrainBatches:
         classes = np.take_along_axis(words, masked, axis=1)
         classes = np.where(masked < 0, -1, np.where(classes < self._sizes.word_classes, classes, 0)).astype(np.int32)
         video_id = videos[:, 0].astype(np.int32)
-        stretch = np.stack([factual.stretch, edits.stretch][-settings.branches :], axis=1)
+        stretch = np.stack([view.stretch for view in views], axis=1)
         seconds = (self._seconds[rows, None] * stretch).astype(np.float32)
-        examples = Examples(words, count, masked, classes, moments, weight, video_id, self._event_id[window], seconds)
+        further = self._further(rows, window, views)
+        levels = self._levels(rows, views)
+        event_id = self._event_id[window]
+        examples = Examples(
+            words, count, masked, classes, moments, weight, video_id, event_id, seconds, further, levels
+        )
         return Plan(examples, factual, edits, is_edited, videos)
 
     def build(self, plan: Plan) -> Batch:

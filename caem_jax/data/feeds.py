@@ -38,12 +38,13 @@ class Packed:
 
     words: Any  # int32 [*seeds, b, n]. As in any pytree, a sharding may stand in its place.
     layout: tuple[tuple[tuple[int, ...], str], ...] = dataclasses.field(metadata={"static": True})
+    structure: Any = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, order: Order) -> "Packed":
-        arrays = (*order.examples, *order.cuts)
+        arrays, structure = jax.tree.flatten(order)
         words = np.concatenate([array.reshape(len(array), -1).view(np.int32) for array in arrays], axis=1)
-        return cls(words, tuple((array.shape[1:], array.dtype.char) for array in arrays))
+        return cls(words, tuple((array.shape[1:], array.dtype.char) for array in arrays), structure)
 
     def order(self) -> Order:
         ends = np.cumsum([math.prod(shape) for shape, _ in self.layout])
@@ -51,7 +52,7 @@ class Packed:
             jax.lax.bitcast_convert_type(words, np.dtype(dtype)).reshape(-1, *shape)
             for words, (shape, dtype) in zip(jnp.split(self.words, ends[:-1], axis=1), self.layout, strict=True)
         ]
-        return Order(Examples(*arrays[: len(Examples._fields)]), Cuts(*arrays[len(Examples._fields) :]))
+        return jax.tree.unflatten(self.structure, arrays)
 
 
 @jax.tree_util.register_dataclass
@@ -261,7 +262,5 @@ class DeviceFeed(Feed):
         views = [cut(edits, batches.store.sampling, plan.videos, self._rows[plan.videos]) for edits in shown]
         cuts = Cuts(*(np.stack(field, axis=1) for field in zip(*views, strict=True)))
         packed = {size: Packed.of(Order(plan.examples.shortened(size), cuts)) for size in set(sizes)}
-        return [
-            Packed(packed[size].words.reshape(len(steps), -1, packed[size].words.shape[1])[number], packed[size].layout)
-            for number, size in enumerate(sizes)
-        ]
+        by_step = {size: each.words.reshape(len(steps), -1, each.words.shape[1]) for size, each in packed.items()}
+        return [dataclasses.replace(packed[size], words=by_step[size][number]) for number, size in enumerate(sizes)]

@@ -141,7 +141,7 @@ class Evaluator:
         lambdas = [devices.put(np.float32(weight), self._placement.replicated) for weight in weights]
 
         def of_batch(video: AnyVideo, text: Text, limits: jax.Array) -> tuple[list[jax.Array], jax.Array]:
-            branches, chances = self._answer({"params": params}, video, text)
+            branches, chances, _ = self._answer({"params": params}, video, text)
             return [self._top(branches, weight, limits) for weight in lambdas], chances
 
         for rows, (found, chances) in _results(of_batch, self.inputs(queries) if inputs is None else inputs):

@@ -190,7 +190,7 @@ class Grounder:
         for first in range(0, total, size):
             query, place = np.divmod(np.minimum(np.arange(first, first + size), total - 1), len(places))
             inputs, limits = batch_of(self._windowing.sampling, [places[number] for number in place])
-            branches, presence = jax.device_get(self._run(self._variables, inputs, self._words(sentences, query)))
+            branches, presence, _ = jax.device_get(self._run(self._variables, inputs, self._words(sentences, query)))
             best = top_moments(self._ranking, branches, self._ranking.weight, limits, max(top_k, TOP_K))
             found.append((best, presence))
         tops, presence = (np.split(np.concatenate(part)[:total], len(queries)) for part in zip(*found, strict=True))

@@ -74,6 +74,22 @@ def merged(
     return top[~np.isnan(top[:, 0])]
 
 
+def saliency_of_clips(
+    curves: Float[np.ndarray, "windows parts"],
+    weights: Float[np.ndarray, " windows"],
+    layout: Layout | EncodedVideo,
+    edges: Float[np.ndarray, " edges"],
+) -> Float[np.ndarray, " clips"]:
+    """The mean saliency between `edges` in seconds, over the windows that show it. It is 0 where none does."""
+    total = np.zeros(len(edges) - 1)
+    shown = np.zeros(len(edges) - 1)
+    for curve, weight, (start, end) in zip(curves, weights, layout.windows, strict=True):
+        areas = np.r_[0, np.cumsum(curve, dtype=np.float64)] * (end - start) / len(curve)
+        total += weight * np.diff(np.interp(edges, np.linspace(start, end, len(areas)), areas))
+        shown += np.diff(np.clip(edges, start, end))
+    return total / np.maximum(shown, 1e-9)
+
+
 def require_seconds(value: Any, name: str) -> float:
     if not isinstance(value, int | float | np.number) or not 0 < value < math.inf:
         raise CaemError(f"The {name} must be a number of seconds above 0, not {quoted(value)}.")

@@ -30,7 +30,7 @@ class Proposals(NamedTuple):
 class Backbone(abc.ABC):
     """A network's sizes and behaviour. Name a subclass in `model.backbone`.
 
-    A subclass is a frozen dataclass. It defines `sampling`, `cells`, `encoder`, `head`, `losses` and `propose`, and has
+    A subclass is a frozen dataclass. It defines `sampling`, `encoder`, `head`, `losses` and `propose`, and has
     a field `NAME_weight` for each term of `losses`. Its other fields with defaults are its options. `outputs` below is
     whatever the head returns for one branch, which must have `query` and `event`, each [batch, embedding].
 
@@ -43,7 +43,7 @@ class Backbone(abc.ABC):
     """
 
     hidden: int = key("model.hidden", 256, "The width of the network.", least=1)
-    layers: int = key("model.layers", 4, "Transformer layers, or convolutions in 2D-TAN and VSLNet.", least=1)
+    layers: int = key("model.layers", 4, "Transformer layers, in each half of DETR, or else convolutions.", least=1)
     clips: int = key("model.clips", 32, "The steps of the map. The matcher has one video token more.", least=2)
     dropout: float = key(
         "model.dropout", 0.1, "The rate of dropout, also on feature tokens and attention weights.", least=0, below=1
@@ -65,9 +65,9 @@ class Backbone(abc.ABC):
         """How feature rows become this backbone's video tokens."""
 
     @property
-    @abc.abstractmethod
-    def cells(self) -> Int[np.ndarray, "cells 2"]:
-        """The row and column of each proposal when scores are drawn as a map."""
+    def cells(self) -> Int[np.ndarray, "cells 2"] | None:
+        """Each proposal's row and column in a map, if they lie on a grid. With None, CAF pairs them by their spans."""
+        return None
 
     @abc.abstractmethod
     def encoder(self, name: str) -> nn.Module:
@@ -88,6 +88,10 @@ class Backbone(abc.ABC):
     def presence(self, outputs: Any) -> Float[Array, " batch"]:
         """From 0 to 1, how likely each video holds its moment at all. By default it is the best proposal's score."""
         return self.propose(outputs).scores.max(axis=-1)
+
+    def saliency(self, outputs: Any) -> Float[Array, "batch parts"] | None:
+        """From 0 to 1, how well each of the video's equal parts shows the query. With None, the spans tell."""
+        return None
 
     def check(self) -> None:  # noqa: B027
         """Raises a `CaemError` if the fields' values do not go together."""

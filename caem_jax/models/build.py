@@ -15,6 +15,7 @@ from caem_jax.keys import Part, key, same_as
 from caem_jax.models.backbone import Backbone
 from caem_jax.models.counterfactual import Counterfactual
 from caem_jax.models.curves import Curves
+from caem_jax.models.detr import Detr
 from caem_jax.models.losses import REPORTED, Consistency, Loss
 from caem_jax.models.matcher import Matcher
 from caem_jax.models.release import Release
@@ -27,6 +28,7 @@ BACKBONES: dict[str, type[Backbone]] = {
     "tan2d": Tan2d,
     "vslnet": VslNet,
     "curves": Curves,
+    "detr": Detr,
 }
 
 Params = dict[str, Any]
@@ -58,7 +60,7 @@ class ModelSettings:
     @property
     def is_aligned(self) -> bool:
         """Whether sentences must lie in the space of the features."""
-        return self.backbone.name == "curves" and self.backbone.values["aligned"]
+        return self.backbone.name in BACKBONES and self.backbone.values.get("aligned", False)
 
 
 def build_model(settings: ModelSettings, sizes: Sizes, platform: str | None = None) -> Counterfactual:

@@ -1,22 +1,32 @@
 """CAF for any backbone: unshared encoders, a shared head, the fusion, and their inner values for analysis."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import traverse_util
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from caem_jax.batch import AnyVideo, Batch, Labels, Text
+from caem_jax.batch import AnyVideo, Batch, Labels, Text, by_view
 from caem_jax.devices import products_at
 from caem_jax.models import losses
 from caem_jax.models.backbone import Backbone, Proposals
 from caem_jax.models.losses import Forward, Loss
+from caem_jax.spans import span_iou
 
 BRANCH_NAMES = ("factual", "counterfactual")
+PARTNER_IOU = 0.5
+PARTNER_SCORE = 0.25  # of a span's own. A doubtful span would only drag a sure one away.
+
+
+class Answer(NamedTuple):
+    proposals: Proposals  # each branch's, where a slot is one place in all of them
+    presence: Float[Array, " batch"]  # the branches' mean
+    saliency: Float[Array, "branch batch parts"] | None
 
 
 def _cast(tree: Any, dtype: Any) -> Any:
@@ -86,8 +96,7 @@ class Counterfactual(nn.Module):
             terms = self.backbone.losses(outputs, labels)
             return {name: jnp.mean(term * labels.weight) if term.ndim else term for name, term in terms.items()}
 
-        by_view = Labels(0, 0, None, None, None)
-        terms = jax.vmap(of_branch, in_axes=(0, by_view))(outputs, labels)
+        terms = jax.vmap(of_branch, in_axes=(0, by_view(0, None)))(outputs, labels)
         forward = Forward(outputs, jax.vmap(self.backbone.propose)(outputs), labels)
         for loss in further:
             if self.branches >= loss.least_branches:
@@ -97,55 +106,83 @@ class Counterfactual(nn.Module):
 
     def propose(self, video: AnyVideo, text: Text) -> Proposals:
         """Each branch's proposals for the real video."""
-        return jax.vmap(self.backbone.propose)(self(video, text))
+        return self.answer(video, text).proposals
 
-    def answer(self, video: AnyVideo, text: Text) -> tuple[Proposals, Float[Array, " batch"]]:
-        """As `propose`, and the branches' mean presence."""
-        outputs = self(video, text)
-        return jax.vmap(self.backbone.propose)(outputs), jax.vmap(self.backbone.presence)(outputs).mean(axis=0)
+    def answer(self, video: AnyVideo, text: Text) -> Answer:
+        return answer_of(self.backbone, self(video, text))
+
+
+def answer_of(backbone: Backbone, outputs: Any) -> Answer:
+    """From the outputs of all branches."""
+    proposals = jax.vmap(backbone.propose)(outputs)
+    if backbone.cells is None and len(proposals.scores) > 1:
+        proposals = paired(proposals)
+    return Answer(proposals, jax.vmap(backbone.presence)(outputs).mean(axis=0), jax.vmap(backbone.saliency)(outputs))
+
+
+def paired(branches: Proposals) -> Proposals:
+    """Gives every span of both branches a slot, in which the other branch has its partner. The factual ones lead."""
+    factual, counterfactual = (Proposals(*own) for own in zip(*branches, strict=True))
+    by_branch = [(factual, _partners(counterfactual, factual)), (_partners(factual, counterfactual), counterfactual)]
+    return Proposals(*(jnp.stack([jnp.hstack([a[field], b[field]]) for a, b in by_branch]) for field in range(2)))
+
+
+def _partners(own: Proposals, other: Proposals) -> Proposals:
+    """For each span, the other branch's that best supports it, by score times IoU. Without one: itself, at score 0."""
+    iou = span_iou(own.spans[:, :, None], other.spans[:, None])
+    scores = other.scores[:, None]
+    support = jnp.where((iou > PARTNER_IOU) & (scores >= PARTNER_SCORE * own.scores[..., None]), iou * scores, 0)
+    best = support.max(axis=2)
+    spans = jnp.take_along_axis(other.spans, support.argmax(axis=2)[..., None], axis=1)
+    return Proposals(jnp.where(best[..., None] > 0, spans, own.spans), best)
+
+
+def mixed(values: Float[Any, "branch *shape"], weight: float | Float[Array, ""]) -> Float[Any, "*shape"]:
+    """(s + λ·s*) / (1 + λ), on NumPy or JAX arrays."""
+    return values[0] if len(values) == 1 else values[0] + weight / (1 + weight) * (values[1] - values[0])
 
 
 def fuse(branches: Proposals, weight: float | Float[Array, ""], offsets: str = "average") -> Proposals:
-    """(s + λ·s*) / (1 + λ), on NumPy or JAX arrays. Spans are averaged likewise, or stay the factual ones."""
+    """Mixes the scores. Spans are mixed likewise, or stay the factual ones."""
     spans, scores = branches
-    if len(scores) == 1:
-        return Proposals(spans[0], scores[0])
-    share = weight / (1 + weight)
-    return Proposals(
-        spans[0] if offsets == "factual" else spans[0] + share * (spans[1] - spans[0]),
-        scores[0] + share * (scores[1] - scores[0]),
-    )
+    return Proposals(spans[0] if offsets == "factual" else mixed(spans, weight), mixed(scores, weight))
 
 
 def analyse_batch(
     model: Counterfactual, weight: float, offsets: str, variables: Any, video: AnyVideo, text: Text
 ) -> dict[str, Array]:
-    """Arrays with a leading batch axis. Maps are NaN off the candidates, and times are fractions."""
+    """Arrays with a leading batch axis. Times are fractions. Proposals on a grid come as maps, and others as lists."""
     backbone = model.backbone
     outputs = model.apply(variables, video, text)
-    branches = jax.vmap(backbone.propose)(outputs)
+    branches, _, saliency = answer_of(backbone, outputs)
     fused = fuse(branches, weight, offsets)
-    anchors = jnp.asarray(jax.vmap(backbone.anchors)(outputs))[0]
-    rows, columns = backbone.cells.T
-
-    def as_map(values: Any) -> Array:
-        side = backbone.cells.max() + 1
-        return jnp.full((len(values), side, side, *values.shape[2:]), jnp.nan).at[:, rows, columns].set(values)
+    names = BRANCH_NAMES[: model.branches]
+    proposals = {name: Proposals(branches.spans[n], branches.scores[n]) for n, name in enumerate(names)}
+    proposals["fused"] = fused
+    arrays = {f"{name}_scores": own.scores for name, own in proposals.items()}
+    if backbone.cells is None:
+        anchors = fused.spans
+        arrays |= {f"{name}_spans": own.spans for name, own in proposals.items()}
+    else:
+        anchors = jnp.asarray(jax.vmap(backbone.anchors)(outputs))[0]
+        arrays |= {f"{name}_offsets": own.spans - anchors for name, own in proposals.items()} | {"anchors": anchors}
+        arrays = {name: _as_map(values, backbone.cells) for name, values in arrays.items()}
+    if saliency is not None:
+        arrays["saliency"] = mixed(saliency, weight)
 
     best = jnp.argmax(jnp.where(fused.spans[..., 1] > fused.spans[..., 0], fused.scores, -1), axis=1)
     chosen = anchors[jnp.arange(len(best)), best]
     focused = model.apply(variables, video, text, jnp.broadcast_to(chosen, (model.branches, *chosen.shape)))
-    arrays = {
-        "anchors": as_map(anchors),
-        "fused_scores": as_map(fused.scores),
-        "fused_offsets": as_map(fused.spans - anchors),
-    }
-    for branch, name in enumerate(BRANCH_NAMES[: model.branches]):
-        arrays[f"{name}_scores"] = as_map(branches.scores[branch])
-        arrays[f"{name}_offsets"] = as_map(branches.spans[branch] - anchors)
+    for branch, name in enumerate(names):
         arrays[f"{name}_event"] = losses.unit_length(focused.event[branch])  # type: ignore[union-attr]
         arrays[f"{name}_query"] = losses.unit_length(outputs.query[branch])  # type: ignore[union-attr]
     return arrays
+
+
+def _as_map(values: Float[Any, "batch cells *more"], cells: Int[np.ndarray, "cells 2"]) -> Array:
+    """NaN off the candidates."""
+    side = cells.max() + 1
+    return jnp.full((len(values), side, side, *values.shape[2:]), jnp.nan).at[:, cells[:, 0], cells[:, 1]].set(values)
 
 
 def attention_weights(model: Counterfactual, variables: Any, video: AnyVideo, text: Text) -> dict[str, Array]:

@@ -21,7 +21,7 @@ from caem_jax.keys import key, same_as
 from caem_jax.models import event_map, evidence
 from caem_jax.models.backbone import Backbone, Proposals, require_odd_kernel
 from caem_jax.models.layers import Dense, Dropout, length_mask
-from caem_jax.models.losses import unit_length
+from caem_jax.models.losses import mean_over_moments, unit_length
 from caem_jax.models.presence import Evidence, Presence, presence_loss
 from caem_jax.spans import span_iou
 
@@ -59,7 +59,7 @@ class Encoding(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Curves(Backbone):
     aligned: bool = key(
-        "model.aligned", False, "Whether sentences and features share a space, whose similarity the curves build on."
+        "model.aligned", False, "Whether sentences and features share a space, whose similarity the model reads."
     )
     learns_directions: bool = key(
         "model.directions", True, "Whether the curves backbone learns directions in the features' space."
@@ -115,8 +115,11 @@ class Curves(Backbone):
         return Head(self, name=name)
 
     def losses(self, outputs: Outputs, labels: Labels) -> dict[str, Float[Array, "*batch"]]:
-        iou = span_iou(jnp.asarray(self.spans)[None], labels.moment[:, None])
-        terms = {"score": optax.softmax_cross_entropy(outputs.logits, jax.nn.softmax(SHARPNESS * jnp.log(iou + 1e-3)))}
+        def shares(moment: Float[Array, "batch 2"]) -> Float[Array, "batch cells"]:
+            iou = span_iou(jnp.asarray(self.spans)[None], moment[:, None])
+            return jax.nn.softmax(SHARPNESS * jnp.log(iou + 1e-3))
+
+        terms = {"score": optax.softmax_cross_entropy(outputs.logits, mean_over_moments(shares, labels))}
         if outputs.evidence and self.presence_weight:
             terms["presence"] = presence_loss(outputs.evidence.whole, labels.present)
         return terms

@@ -132,23 +132,32 @@ class MapBackbone(Backbone):
         return self.anchors(outputs) * self.clips + (outputs.offsets if self.offsets else 0)
 
     def losses(self, outputs: MapOutputs, labels: Labels) -> dict[str, Float[Array, "*batch"]]:
-        fraction = labels.moment
-        moment = fraction * self.clips
+        moments = labels.moments * self.clips
         moved = self._moved(outputs)
-        iou = span_iou(self.anchors(outputs), fraction[:, None])
-        targets = losses.boundary_targets(moment, self.clips + 1)
+        anchors = self.anchors(outputs)
+        iou = span_iou(anchors[:, None], labels.moments[:, :, None])
+        targets = jax.vmap(losses.boundary_targets, (1, None), 1)(moments, self.clips + 1)
+        targets = jnp.where(labels.is_moment[..., None, None], targets, 0)
+        # A cell moves to the moment that it overlaps most, or else to the nearest.
+        gap = jnp.abs(anchors[:, None] - labels.moments[:, :, None]).sum(axis=-1)
+        fit = jnp.where(labels.is_moment[..., None], jnp.where(iou > 0, iou, -gap), -jnp.inf)
+        own_moment = jnp.take_along_axis(moments, fit.argmax(axis=1)[..., None], axis=1)
         if self.as_printed:
-            score = losses.overlap_loss(outputs.logits, iou)
-            offset = losses.printed_offset_loss(moved / self.clips, fraction)
+            score = losses.overlap_loss(outputs.logits, iou.max(axis=1))
+            offset = losses.printed_offset_loss(moved / self.clips, own_moment / self.clips)
         else:
-            near = (targets[:, 0, self.cells[:, 0]] >= 0.4) & (targets[:, 1, self.cells[:, 1]] >= 0.4)
+            near = (targets[:, :, 0, self.cells[:, 0]] >= 0.4) & (targets[:, :, 1, self.cells[:, 1]] >= 0.4)
             # Both ends of a very short moment can share one token, which is no candidate.
-            near = jnp.where(near.any(axis=1, keepdims=True), near, losses.best_cell(iou))
-            score = losses.score_loss(outputs.logits, moved, moment)
-            offset = losses.offset_loss(moved, moment, near)
+            near = jnp.where(near.any(axis=2, keepdims=True), near, jax.vmap(losses.best_cell)(iou))
+            score = losses.score_loss(outputs.logits, moved, moments)
+            offset = losses.offset_loss(moved, own_moment, (near & labels.is_moment[..., None]).any(axis=1))
+        if self.consensus:
+            score = losses.mean_over_moments(
+                lambda moment: losses.choice_loss(outputs.logits, span_iou(anchors, moment[:, None])), labels
+            )
         terms = {
-            "score": losses.choice_loss(outputs.logits, iou) if self.consensus else score,
-            "boundary": losses.boundary_loss(outputs.boundaries, targets),
+            "score": score,
+            "boundary": losses.boundary_loss(outputs.boundaries, targets.max(axis=1)),
             "contrast": losses.contrast_loss(
                 outputs.query, outputs.event, outputs.similarity, iou, labels.video_id, self.temperature
             ),

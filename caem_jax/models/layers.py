@@ -199,6 +199,25 @@ class Attention(nn.Module):
         return mixed.reshape(*mixed.shape[:2], -1)
 
 
+class TransformerLayer(nn.Module):
+    """Self-attention and a feed-forward network, each after its norm."""
+
+    heads: int
+    feed_forward: int
+    dropout: float
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "batch places hidden"], mask: Bool[Array, "batch places"]
+    ) -> tuple[Float[Array, "batch places hidden"], None]:
+        hidden = x.shape[-1]
+        qkv = Dense(3 * hidden, name="qkv")(layer_norm(x, "attention_norm"))
+        mixed = Attention(self.heads, self.dropout, name="attention")([jnp.split(qkv, 3, axis=-1)], mask)
+        x += Dropout(self.dropout)(Dense(hidden, name="attention_output")(mixed))
+        wide = nn.gelu(Dense(self.feed_forward, name="expand")(layer_norm(x, "feed_forward_norm")))
+        return x + Dropout(self.dropout)(Dense(hidden, name="contract")(wide)), None
+
+
 class DepthwiseConvolution(nn.Module):
     """One filter a channel along time, as shifted products that XLA fuses. Zeros pad both ends."""
 

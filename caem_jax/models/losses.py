@@ -6,6 +6,7 @@ Moments and spans are in steps between video tokens, unless a function says othe
 import abc
 import dataclasses
 import re
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -44,6 +45,22 @@ def masked_mean(values: Float[Array, "*batch items"], mask: Bool[Array, "*#batch
     return jnp.sum(jnp.where(mask, values, 0), axis=-1) / jnp.maximum(jnp.sum(mask, axis=-1), 1)
 
 
+def mean_over_moments(
+    loss: Callable[[Float[Array, "batch 2"]], Float[Array, "..."]], labels: Labels
+) -> Float[Array, "..."]:
+    """For a term that knows one moment: its mean over each example's. They are fractions of the video here."""
+    values = jax.vmap(loss, in_axes=1, out_axes=-1)(labels.moments)
+    counts = labels.is_moment | ~labels.present[:, None]
+    return masked_mean(values, jnp.expand_dims(counts, range(1, values.ndim - 1)))
+
+
+def best_iou(
+    spans: Float[Array, "#batch cells 2"], moments: Float[Array, "batch moments 2"]
+) -> Float[Array, "batch cells"]:
+    """Each span's IoU with the moment that it overlaps most."""
+    return span_iou(spans[:, None], moments[:, :, None]).max(axis=1)
+
+
 def focal(logits: Float[Array, "*shape"], targets: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return optax.sigmoid_binary_cross_entropy(logits, targets) * (jax.nn.sigmoid(logits) - targets) ** 2
 
@@ -75,17 +92,17 @@ def boundary_loss(
 
 
 def offset_loss(
-    moved: Float[Array, "batch cells 2"], moments: Float[Array, "batch 2"], near: Bool[Array, "batch cells"]
+    moved: Float[Array, "batch cells 2"], moments: Float[Array, "batch #cells 2"], near: Bool[Array, "batch cells"]
 ) -> Float[Array, " batch"]:
-    """L_rlm, equation 7: the mean of |moved end - true end|, here only over the cells `near` the truth."""
-    return masked_mean(jnp.abs(moved - moments[:, None]).mean(axis=-1), near)
+    """L_rlm, equation 7: the mean of |moved end - true end|, here only over the cells `near` their own moment."""
+    return masked_mean(jnp.abs(moved - moments).mean(axis=-1), near)
 
 
 def score_loss(
-    logits: Float[Array, "batch cells"], moved: Float[Array, "batch cells 2"], moments: Float[Array, "batch 2"]
+    logits: Float[Array, "batch cells"], moved: Float[Array, "batch cells 2"], moments: Float[Array, "batch moments 2"]
 ) -> Float[Array, " batch"]:
     """L_ms, equations 5 and 6, in focal form: each moved span's target is its IoU, where below 0.5 counts as 0."""
-    iou = span_iou(jax.lax.stop_gradient(moved), moments[:, None])
+    iou = best_iou(jax.lax.stop_gradient(moved), moments)
     return masked_mean(focal(logits, jnp.where(iou < 0.5, 0, iou)), moved[..., 1] > moved[..., 0])
 
 
@@ -100,10 +117,10 @@ def overlap_loss(logits: Float[Array, "batch cells"], targets: Float[Array, "bat
 
 
 def printed_offset_loss(
-    moved: Float[Array, "batch cells 2"], moments: Float[Array, "batch 2"]
+    moved: Float[Array, "batch cells 2"], moments: Float[Array, "batch #cells 2"]
 ) -> Float[Array, " batch"]:
     """L_rlm as equation 7 prints it: |start - true start| + |end - true end| for every candidate, in fractions."""
-    return jnp.abs(moved - moments[:, None]).sum(axis=-1).mean(axis=-1)
+    return jnp.abs(moved - moments).sum(axis=-1).mean(axis=-1)
 
 
 def word_loss(logits: Float[Array, "batch masked classes"], classes: Int[Array, "batch masked"]) -> Float[Array, ""]:
@@ -133,17 +150,19 @@ def contrast_loss(
     query: Float[Array, "batch embedding"],
     event: Float[Array, "batch embedding"],
     own: Float[Array, "batch cells"],
-    iou: Float[Array, "batch cells"],
+    iou: Float[Array, "batch moments cells"],
     video_id: Int[Array, " batch"],
     temperature: float,
 ) -> Float[Array, " batch"]:
     """L_cl, equation 3: the query against its target `event`, its video's far cells and other videos' targets.
 
-    `own` holds the query's cosine with each cell of its video.
+    `own` holds the query's cosine with each cell of its video. The target is the first moment's, and a far cell is far
+    from all.
     """
     across = unit_length(query) @ unit_length(event).T
-    target = best_cell(iou)
-    counts = jnp.concatenate([(iou < NEGATIVE_IOU) & ~target, video_id[:, None] != video_id[None]], axis=1)
+    target = best_cell(iou[:, 0])
+    is_far = (iou < NEGATIVE_IOU).all(axis=1) & ~target
+    counts = jnp.concatenate([is_far, video_id[:, None] != video_id[None]], axis=1)
     positive = jnp.sum(jnp.where(target, own, 0), axis=1)
     return info_nce(positive, jnp.concatenate([own, across], axis=1), counts, temperature)
 

@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from caem_jax.batch import Sampling, Text, Video
 from caem_jax.keys import key
@@ -59,23 +59,6 @@ class Encoding(NamedTuple):
     masked_words: Float[Array, "batch masked hidden"]
 
 
-class Block(nn.Module):
-    """A pre-norm transformer layer."""
-
-    size: Matcher
-
-    @nn.compact
-    def __call__(
-        self, x: Float[Array, "batch places hidden"], mask: Bool[Array, "batch places"]
-    ) -> tuple[Float[Array, "batch places hidden"], None]:
-        size = self.size
-        qkv = Dense(3 * size.hidden, name="qkv")(layer_norm(x, "attention_norm"))
-        mixed = layers.Attention(size.heads, size.dropout, name="attention")([jnp.split(qkv, 3, axis=-1)], mask)
-        x += Dropout(size.dropout)(Dense(size.hidden, name="attention_output")(mixed))
-        wide = nn.gelu(Dense(size.feed_forward, name="expand")(layer_norm(x, "feed_forward_norm")))
-        return x + Dropout(size.dropout)(Dense(size.hidden, name="contract")(wide)), None
-
-
 def _numbered(x: Float[Array, "batch places hidden"]) -> Float[Array, "batch places hidden"]:
     return x + layers.sinusoids(np.arange(x.shape[1]), x.shape[2]).astype(x.dtype)
 
@@ -95,7 +78,8 @@ class Encoder(nn.Module):
             clips = self._gated(clips, words[:, 1:], text)
         x = dropout(jnp.concatenate([self._ordered(clips), _numbered(words)], axis=1))
         mask = layers.length_mask(count + 1 + text.length, x.shape[1])
-        x, _ = layers.stacked(Block, size.layers)(size, name="layers")(x, mask)
+        stack = layers.stacked(layers.TransformerLayer, size.layers)
+        x, _ = stack(size.heads, size.feed_forward, size.dropout, name="layers")(x, mask)
         x = layer_norm(x, "final_norm")
         tokens = x[:, :count]
         parts = Dense(3 * size.hidden, name="map")(tokens).reshape(-1, count, 3, size.hidden)

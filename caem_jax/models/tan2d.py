@@ -68,7 +68,7 @@ class Tan2d(Backbone):
         return Head(self, name=name)
 
     def losses(self, outputs: Outputs, labels: Labels) -> dict[str, Float[Array, "*batch"]]:
-        iou = span_iou(self.spans, labels.moment[:, None])
+        iou = losses.best_iou(self.spans, labels.moments)
         return {"overlap": losses.overlap_loss(outputs.logits, jnp.clip(2 * iou - 1, 0, 1))}
 
     def propose(self, outputs: Outputs) -> Proposals:

@@ -76,13 +76,20 @@ class VslNet(Backbone):
         return Head(self, name=name)
 
     def losses(self, outputs: Outputs, labels: Labels) -> dict[str, Float[Array, "*batch"]]:
-        first, last = clip_range(labels.moment, outputs.length)
-        margin = jnp.round(HIGHLIGHT_MARGIN * (last - first + 1)).astype(jnp.int32)
-        inside = _between(first - margin, last + margin, self.clips)
+        def highlighted(moment: Float[Array, "batch 2"]) -> Float[Array, "batch tokens"]:
+            first, last = clip_range(moment, outputs.length)
+            margin = jnp.round(HIGHLIGHT_MARGIN * (last - first + 1)).astype(jnp.int32)
+            return _between(first - margin, last + margin, self.clips).astype(jnp.float32)
+
+        def span_loss(moment: Float[Array, "batch 2"]) -> Float[Array, " batch"]:
+            first, last = clip_range(moment, outputs.length)
+            pick = optax.softmax_cross_entropy_with_integer_labels
+            return pick(outputs.start_logits, first) + pick(outputs.end_logits, last)
+
+        inside = losses.mean_over_moments(highlighted, labels) > 0
         errors = optax.sigmoid_binary_cross_entropy(outputs.highlight_logits, inside) * (1 + inside)
-        pick = optax.softmax_cross_entropy_with_integer_labels
         return {
-            "span": pick(outputs.start_logits, first) + pick(outputs.end_logits, last),
+            "span": losses.mean_over_moments(span_loss, labels),
             "highlight": losses.masked_mean(errors, layers.length_mask(outputs.length, self.clips)),
         }
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from caem_jax.batch import Batch, Labels, Sampling, Sizes
+from caem_jax.batch import Batch, Sampling, Sizes, by_view
 from caem_jax.config.loading import read_settings
 from caem_jax.config.settings import Settings
 from caem_jax.data.batches import TrainBatches
@@ -31,7 +31,7 @@ def _demand(is_met: Any, part: object, what: str) -> None:
 
 
 def _awkward_batches(settings: Settings, sizes: Sizes) -> TrainBatches:
-    """A moment that fills its video, one shorter than a row, a one-word query and a video of zeros."""
+    """A moment that fills its video, one shorter than a row, a one-word query, a video of zeros, and two moments."""
     random = np.random.default_rng(0)
     videos = {name: random.normal(size=(rows, sizes.feature_width)) for name, rows in (("full", 10), ("long", 300))}
     videos["zeros"] = np.zeros((1, sizes.feature_width))
@@ -39,7 +39,7 @@ def _awkward_batches(settings: Settings, sizes: Sizes) -> TrainBatches:
         Query(0, "full", "a b c", 10, ((0, 10),)),
         Query(1, "long", "d e", 600, ((31, 32),)),
         Query(2, "zeros", "f", 0.4, ((0.39, 0.4),)),
-        Query(3, "full", "g a b c d", 10, ((1, 4),)),
+        Query(3, "full", "g a b c d", 10, ((1, 4), (6, 7))),
         Query(4, "long", "c g", 600, ((300, 500),)),
     ]
     vectors = random.normal(size=(7, sizes.word_width)).astype(np.float32)
@@ -64,7 +64,8 @@ def _require_parts(backbone: Backbone) -> None:
         "sampling must be a property that gives a Sampling",
     )
     is_table = isinstance(cells, np.ndarray) and cells.shape[1:] == (2,) and cells.dtype.kind == "i"
-    _demand(is_table, backbone, "cells must be a property that gives a NumPy array [cells, 2] of whole numbers")
+    what = "cells must be a property that gives a NumPy array [cells, 2] of whole numbers, or None"
+    _demand(cells is None or is_table, backbone, what)
     for method, name in ((backbone.encoder, "encoders"), (backbone.head, "head")):
         is_named = getattr(method(name), "name", None) == name
         _demand(is_named, backbone, f"{method.__name__}(name) must return a Flax module made with name=name")
@@ -90,16 +91,22 @@ def require_shapes(settings: Settings, sizes: Sizes) -> None:
                 len(shape) == 2, backbone, f"the head must return a NamedTuple whose `{name}` is [batch, embedding]"
             )
         proposals = backbone.propose(own)
-        cells = len(backbone.cells)
         _demand(isinstance(proposals, Proposals), backbone, "propose must return Proposals")
         found = tuple(map(_shape, proposals))
+        cells = (found[1] or (0,))[-1] if backbone.cells is None else len(backbone.cells)
         _demand(
             found == ((_BATCH, cells, 2), (_BATCH, cells)),
             backbone,
             f"for {_BATCH} examples and {cells} cells, propose must give spans [{_BATCH}, {cells}, 2] and scores "
             f"[{_BATCH}, {cells}], not {found[0]} and {found[1]}",
         )
-        terms = backbone.losses(own, Labels(labels.moment[0], labels.weight[0], *labels[2:]))
+        saliency = backbone.saliency(own)
+        shape = _shape(saliency) or ()
+        is_curve = len(shape) == 2 and shape[0] == _BATCH
+        _demand(saliency is None or is_curve, backbone, f"saliency must give [batch, parts] or None, not {shape}")
+        terms = backbone.losses(
+            own, jax.tree.map(lambda at, x: jax.tree.map(lambda x: x[at], x), by_view(0, ...), labels)
+        )
         _demand(isinstance(terms, dict) and terms, backbone, "losses must return a dict of terms")
         for name, term in terms.items():
             _demand(
@@ -127,8 +134,8 @@ def check_backbone(backbone: type[Backbone] | str, overrides: Mapping[str, Any] 
     """Raises a `CaemError` unless a backbone keeps the contract. Call it in your own tests.
 
     Beside the shapes, it checks that losses and gradients are finite on awkward moments, that both branches learn,
-    that scores lie from 0 to 1, that an answer depends neither on padding nor on the rest of its batch, and that the
-    batch's size can be left open for an export.
+    that scores and saliency lie from 0 to 1, that an answer depends neither on padding nor on the rest of its batch,
+    and that the batch's size can be left open for an export.
 
     Args:
         backbone: The class, or its import path.
@@ -161,13 +168,15 @@ def _require_learning(settings: Settings, model: Counterfactual, params: Params,
 def _require_answers(model: Counterfactual, params: Params, batch: Batch) -> None:
     @jax.jit
     def propose(video: Any, text: Any) -> Any:
-        return model.apply({"params": params}, video, text, method="propose")
+        answer: Any = model.apply({"params": params}, video, text, method="answer")
+        return jax.tree.leaves((answer.proposals, answer.saliency))
 
     video = jax.tree.map(lambda views: views[0], batch.video)
     text = batch.text._replace(masked=np.full((_BATCH, 1), -1, np.int32))
     whole = jax.device_get(propose(video, text))
-    is_valid = np.isfinite(whole.spans).all() and ((whole.scores >= 0) & (whole.scores <= 1 + _TOLERANCE)).all()
-    _demand(is_valid, model.backbone, "spans must be finite, and scores must lie from 0 to 1")
+    spans, *scores = whole
+    is_valid = np.isfinite(spans).all() and all(((own >= 0) & (own <= 1 + _TOLERANCE)).all() for own in scores)
+    _demand(is_valid, model.backbone, "spans must be finite, and scores must lie from 0 to 1, as must any saliency")
 
     # The query with the most padding, but for that of the video of zeros, whose answer may ignore the query.
     row = min(np.flatnonzero(video.tokens.any(axis=(1, 2))), key=lambda row: text.length[row])

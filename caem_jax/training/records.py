@@ -100,9 +100,10 @@ class Run(NamedTuple):
         results.write_predictions(self.folder)
         for split, queries in corpus.splits.items():
             files.write_json_lines(self.folder.truth(split), truth_lines(queries))
+        cells = evaluator.model.backbone.cells
         for_report = {
             "format_version": FORMAT_VERSION,
-            "cells": evaluator.model.backbone.cells.tolist(),
+            "cells": None if cells is None else cells.tolist(),
             "queries": extremes,
             "tca": examples.tca_examples(batches),
         }

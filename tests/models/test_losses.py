@@ -19,11 +19,11 @@ array = jnp.array
 def test_score_loss_skips_reversed_spans_and_zeroes_low_iou():
     moved = array([[[0.0, 4], [0, 3], [0, 1], [3, 2]]])  # IoU 1, 0.75, 0.25, reversed
     expected = log(2) * (0.5**2 + 0.25**2 + 0.5**2) / 3
-    assert losses.score_loss(jnp.zeros((1, 4)), moved, array([[0.0, 4]]))[0] == pytest.approx(expected)
+    assert losses.score_loss(jnp.zeros((1, 4)), moved, array([[[0.0, 4]]]))[0] == pytest.approx(expected)
 
 
 def test_score_loss_does_not_move_spans():
-    gradient = jax.grad(lambda moved: losses.score_loss(jnp.ones((1, 1)), moved, array([[0.0, 4]]))[0])
+    gradient = jax.grad(lambda moved: losses.score_loss(jnp.ones((1, 1)), moved, array([[[0.0, 4]]]))[0])
     assert not gradient(array([[[0.5, 3.5]]])).any()
 
 
@@ -40,8 +40,8 @@ def test_a_pooled_cell_weighs_its_ends_by_half():
 
 def test_offset_losses():
     moved, moment = array([[[1.0, 6], [2, 4], [9, 9]]]), array([[2.0, 4]])
-    assert losses.offset_loss(moved, moment, array([[True, True, False]]))[0] == pytest.approx(0.75)
-    assert losses.printed_offset_loss(moved, moment)[0] == pytest.approx((3 + 0 + 12) / 3)
+    assert losses.offset_loss(moved, moment[:, None], array([[True, True, False]]))[0] == pytest.approx(0.75)
+    assert losses.printed_offset_loss(moved, moment[:, None])[0] == pytest.approx((3 + 0 + 12) / 3)
 
 
 def test_printed_score_loss():
@@ -64,7 +64,7 @@ def test_word_loss_is_per_query_with_a_masked_word():
 def test_contrast_negatives_are_far_cells_and_other_videos():
     query = event = array([[1.0, 0], [1, 0], [0, 1]])
     own, iou = array([[1.0, 0.9, -1]] * 3), array([[0.9, 0.3, 0.05]] * 3)
-    loss = losses.contrast_loss(query, event, own, iou, array([0, 0, 1]), temperature=0.5)
+    loss = losses.contrast_loss(query, event, own, iou[:, None], array([0, 0, 1]), temperature=0.5)
     assert loss[0] == pytest.approx(log(e**2 + e**-2 + e**0) - 2, rel=1e-5)
     assert loss[2] == pytest.approx(log(e**2 + e**-2 + 2 * e**0) - 2, rel=1e-5)
 

@@ -11,17 +11,18 @@ from caem_jax.training.logs import Tally
 from caem_jax.training.step import SeedGroup, Trainer
 
 VARIANTS = ("", "release", "tan2d", "vslnet", "robust")
+AS_STORED = {"train.moments": 1}  # Half of the made-up queries have two moments.
 
 
 def batch_arrays(variant):
-    batches = mixed_batches(variant)[2]
+    batches = mixed_batches(variant, AS_STORED)[2]
     leaves = [jax.tree.leaves(batches.batch(step)) for step in (0, 1, 5, 6, 40)]
     return {f"{variant}/{n}": np.concatenate(arrays, axis=None) for n, arrays in enumerate(zip(*leaves, strict=True))}
 
 
 def first_losses(variant):
     """Three steps on the first batch."""
-    settings, sizes, batches = mixed_batches(variant)
+    settings, sizes, batches = mixed_batches(variant, AS_STORED)
     trainer = Trainer(settings, sizes, batches.steps_per_epoch, devices.Placement(8))
     group = SeedGroup(trainer, [batches], log_every=1)
     blank = devices.put(Tally.from_record(trainer.metric_names, {}), trainer.placement.replicated)

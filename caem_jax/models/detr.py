@@ -1,0 +1,213 @@
+"""A backbone in the manner of Moment-DETR (Lei et al., NeurIPS 2021): learned queries each regress one span."""
+
+import dataclasses
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jaxtyping import Bool, Float
+
+from caem_jax.batch import Labels, Sampling, Text, Video
+from caem_jax.keys import key, same_as
+from caem_jax.models import evidence, layers, losses
+from caem_jax.models.backbone import Backbone, Proposals, require_whole_heads
+from caem_jax.models.layers import Dense, Dropout, layer_norm
+from caem_jax.spans import covered_shares
+
+BACKGROUND_WEIGHT = 0.1
+SALIENCY_MARGIN = 0.2
+LEAST_DIFFERENCE = 1e-3  # between two clips' levels. Less is rounding.
+_COST_OF_PADDING = 1e3
+
+
+class Encoding(NamedTuple):
+    memory: Float[Array, "batch places hidden"]  # the video's tokens, and then the words
+    mask: Bool[Array, "batch places"]
+
+
+class Outputs(NamedTuple):
+    spans: Float[Array, "batch layers queries 2"]
+    logits: Float[Array, "batch layers queries"]
+    saliency: Float[Array, "batch tokens"]
+    event: Float[Array, "batch hidden"]  # the mean of the moment's encoded tokens
+    query: Float[Array, "batch hidden"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Detr(Backbone):
+    queries: int = key("model.queries", 10, "DETR's learned queries, each of which gives one span.", least=1)
+    input_dropout: float = key("model.input_dropout", 0.5, "The rate of dropout on DETR's inputs.", least=0, below=1)
+    heads: int = same_as("model.heads")
+    feed_forward: int = same_as("model.feed_forward")
+    aligned: bool = same_as("model.aligned", False)
+    l1_weight: float = key("loss.l1", 10.0, "The weight of DETR's error in a span's centre and width.", least=0)
+    giou_weight: float = key("loss.giou", 1.0, "The weight of DETR's generalised IoU loss.", least=0)
+    foreground_weight: float = key("loss.foreground", 4.0, "The weight of DETR's loss on its spans' scores.", least=0)
+    saliency_weight: float = key("loss.saliency", 1.0, "The weight of DETR's hinge loss on saliency.", least=0)
+
+    def check(self) -> None:
+        require_whole_heads(self.hidden, self.heads)
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling("clips", self.clips)
+
+    def encoder(self, name: str) -> nn.Module:
+        return Encoder(self, name=name)
+
+    def head(self, name: str) -> nn.Module:
+        return Head(self, name=name)
+
+    def losses(self, outputs: Outputs, labels: Labels) -> dict[str, Float[Array, "*batch"]]:
+        """Each layer of the decoder is matched on its own, and their terms are summed."""
+        spans = outputs.spans[:, :, :, None]
+        moments = labels.moments[:, None, None]
+        is_moment = labels.is_moment[:, None, None]
+        l1 = jnp.abs(centre_and_width(spans) - centre_and_width(moments)).mean(axis=-1)
+        giou = 1 - generalised_iou(spans, moments)
+        chance = nn.sigmoid(outputs.logits)[..., None]
+        cost = self.l1_weight * l1 + self.giou_weight * giou - self.foreground_weight * chance
+        pairs = jnp.vectorize(matched, signature="(q,m),(m)->(q,m)")(cost, is_moment[:, :, 0])
+
+        def of_pairs(errors: Float[Array, "batch layers queries moments"]) -> Float[Array, " batch"]:
+            return jnp.sum(jnp.where(pairs, errors, 0), axis=(1, 2, 3)) / jnp.maximum(pairs[:, 0].sum(axis=(1, 2)), 1)
+
+        is_foreground = pairs.any(axis=-1)
+        errors = optax.sigmoid_binary_cross_entropy(outputs.logits, is_foreground)
+        inside = covered_shares(labels.moments, self.clips).sum(axis=1)
+        return {
+            "l1": of_pairs(l1),
+            "giou": of_pairs(giou),
+            "foreground": (errors * jnp.where(is_foreground, 1, BACKGROUND_WEIGHT)).mean(axis=2).sum(axis=1),
+            "saliency": saliency_loss(outputs.saliency, inside, labels.saliency),
+        }
+
+    def propose(self, outputs: Outputs) -> Proposals:
+        return Proposals(outputs.spans[:, -1], nn.sigmoid(outputs.logits[:, -1]))
+
+    def saliency(self, outputs: Outputs) -> Float[Array, "batch tokens"]:
+        return nn.sigmoid(outputs.saliency)
+
+
+def centre_and_width(spans: Float[Array, "*shape 2"]) -> Float[Array, "*shape 2"]:
+    return jnp.stack([spans.mean(axis=-1), spans[..., 1] - spans[..., 0]], axis=-1)
+
+
+def generalised_iou(a: Float[Array, "*#shape 2"], b: Float[Array, "*#shape 2"]) -> Float[Array, "*shape"]:
+    """The IoU, less the share of the hull that neither covers. On a line that is the signed overlap over the hull."""
+    lengths = (a[..., 1] - a[..., 0]) + (b[..., 1] - b[..., 0])
+    apart = jnp.abs(a - b).sum(axis=-1)
+    return (lengths - apart) / (lengths + apart + 1e-9)
+
+
+def matched(
+    cost: Float[Array, "queries moments"], is_moment: Bool[Array, " moments"]
+) -> Bool[Array, "queries moments"]:
+    """Marks the pairs of the cheapest one-to-one matching of queries to true moments."""
+    # The search may never end on a NaN, and a run that diverges must be able to say so.
+    cost = jnp.nan_to_num(jax.lax.stop_gradient(cost)).clip(-_COST_OF_PADDING, _COST_OF_PADDING)
+    rows, columns = optax.assignment.hungarian_algorithm(jnp.where(is_moment[None], cost, _COST_OF_PADDING).T)
+    return jnp.zeros(cost.shape, bool).at[columns, rows].set(True) & is_moment[None]
+
+
+def saliency_loss(
+    scores: Float[Array, "batch tokens"],
+    inside: Float[Array, "batch tokens"],
+    levels: Float[Array, "batch tokens"] | None,
+) -> Float[Array, " batch"]:
+    """Two hinges, each a mean over pairs: a clip inside above one outside, and a higher level inside above a lower."""
+    shortfall = nn.relu(SALIENCY_MARGIN + scores[:, None] - scores[:, :, None]).reshape(scores.shape[0], -1)
+
+    def hinge(is_above: Bool[Array, "batch tokens tokens"]) -> Float[Array, " batch"]:
+        return losses.masked_mean(shortfall, is_above.reshape(shortfall.shape))
+
+    is_inside = inside > inside.max(axis=1, keepdims=True) / 2
+    loss = hinge(is_inside[:, :, None] & ~is_inside[:, None])
+    if levels is None:
+        return loss
+    is_higher = levels[:, :, None] > levels[:, None] + LEAST_DIFFERENCE
+    return loss + hinge(is_higher & is_inside[:, :, None] & is_inside[:, None])
+
+
+class Projection(nn.Module):
+    size: Detr
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "batch places inputs"]) -> Float[Array, "batch places hidden"]:
+        size = self.size
+        x = layer_norm(Dense(size.hidden, name="hidden")(Dropout(size.input_dropout)(x)), "hidden_norm")
+        return layer_norm(Dense(size.hidden, name="output")(Dropout(size.dropout)(nn.relu(x))), "output_norm")
+
+
+class Encoder(nn.Module):
+    size: Detr
+
+    @nn.compact
+    def __call__(self, video: Video, text: Text) -> Encoding:
+        size = self.size
+        clips = Projection(size, name="video_input")(video.tokens)
+        clips += layers.sinusoids(np.arange(size.clips), size.hidden).astype(clips.dtype)
+        clips += Dense(size.hidden, name="curves")(self._curves(video, text).astype(clips.dtype))
+        x = jnp.concatenate([clips, Projection(size, name="word_input")(text.vectors)], axis=1)
+        mask = layers.length_mask(size.clips + text.length, x.shape[1])
+        stack = layers.stacked(layers.TransformerLayer, size.layers)
+        x, _ = stack(size.heads, size.feed_forward, size.dropout, name="layers")(x, mask)
+        return Encoding(layer_norm(x, "final_norm"), mask)
+
+    @nn.nowrap
+    def _curves(self, video: Video, text: Text) -> Float[Array, "batch tokens curves"]:
+        """Each clip's place from -1 to 1, and its similarity to the sentence if they share a space."""
+        curves = [jnp.broadcast_to(jnp.linspace(-1, 1, self.size.clips), video.tokens.shape[:2])]
+        if self.size.aligned:
+            sentence = losses.unit_length(text.vectors[:, :1].astype(jnp.float32))
+            curves.append(evidence.standardised(jnp.sum(video.tokens * sentence, axis=2)))
+        return jnp.stack(curves, axis=2)
+
+
+class DecoderLayer(nn.Module):
+    size: Detr
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "batch queries hidden"], encoding: Encoding
+    ) -> Float[Array, "batch queries hidden"]:
+        size = self.size
+        wanted = Dense(size.hidden, name="query")(layer_norm(x, "query_norm"))
+        offered = jnp.split(Dense(2 * size.hidden, name="key_value")(encoding.memory), 2, axis=-1)
+        read = layers.Attention(size.heads, size.dropout, name="attention")([[wanted, *offered]], encoding.mask)
+        x += Dropout(size.dropout)(Dense(size.hidden, name="attention_output")(read))
+        among_queries = layers.TransformerLayer(size.heads, size.feed_forward, size.dropout, name="queries")
+        return among_queries(x, jnp.ones(x.shape[:2], bool))[0]
+
+
+class Head(nn.Module):
+    """The decoder and the three heads."""
+
+    size: Detr
+
+    @nn.compact
+    def __call__(self, encoding: Encoding, moment: Float[Array, "batch 2"]) -> Outputs:
+        size = self.size
+        clips, words = jnp.split(encoding.memory, [size.clips], axis=1)
+        queries = self.param("queries", nn.initializers.normal(1.0), (size.queries, size.hidden))
+        x = jnp.broadcast_to(queries.astype(clips.dtype), (clips.shape[0], *queries.shape))
+        by_layer = []
+        for layer in range(size.layers):
+            x = DecoderLayer(size, name=f"decoder_{layer}")(x, encoding)
+            by_layer.append(x)
+        states = layer_norm(jnp.stack(by_layer, axis=1), "final_norm")
+        hidden = nn.relu(Dense(size.hidden, name="span_input")(states))
+        shape = layers.Mlp(size.hidden, 2, 0.0, name="span")(hidden)
+        centre, width = jnp.split(nn.sigmoid(shape.astype(jnp.float32)), 2, axis=-1)
+        inside = covered_shares(moment, size.clips)[..., None]
+        return Outputs(
+            spans=jnp.concatenate([centre - width / 2, centre + width / 2], axis=-1),
+            logits=Dense(1, name="foreground")(states)[..., 0],
+            saliency=nn.Dense(1, use_bias=False, dtype=clips.dtype, name="saliency")(clips)[..., 0],
+            event=jnp.sum(inside * clips, axis=1) / jnp.maximum(inside.sum(axis=1), 1e-6),
+            query=jnp.mean(words, axis=1, where=encoding.mask[:, size.clips :, None]),
+        )
