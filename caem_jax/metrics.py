@@ -17,6 +17,7 @@ TIE = 1e-9
 RESAMPLES = 1000
 AP_THRESHOLDS = tuple(round(0.5 + 0.05 * step, 2) for step in range(10))
 AP_DEPTH = 10
+CLIP_SECONDS = 2  # Saliency is rated and predicted for clips of this length.
 LENGTHS = {"short": (0, 10), "middle": (10, 30), "long": (30, 150)}  # QVHighlights' bands, in seconds
 
 PerQuery = dict[str, Float[np.ndarray, " queries"]]

@@ -45,6 +45,7 @@ class CaemCustom(tfds.core.dataset_builder.FileReaderBuilder):
 
     def __init__(self, corpus: Corpus, data_dir: files.PathLike | None = None) -> None:
         self._corpus = corpus
+        self._is_rated = any(query.saliency for query in corpus.queries())
         videos = {split: list(_by_video(queries)) for split, queries in corpus.splits.items()}
         config = tfds.core.BuilderConfig(
             name="sources_" + files.digest([corpus.fingerprints(), corpus.settings.center, videos])
@@ -62,6 +63,8 @@ class CaemCustom(tfds.core.dataset_builder.FileReaderBuilder):
             "sentences": tfds.features.Sequence(tfds.features.Text()),
             "moments": matrix(2),
         }
+        if self._is_rated:
+            features["saliency"] = tfds.features.Tensor(shape=(None, None), dtype=np.float32, encoding="bytes")
         title = self._corpus.settings.benchmark.title
         return _OfflineInfo(
             builder=self,
@@ -97,13 +100,18 @@ class CaemCustom(tfds.core.dataset_builder.FileReaderBuilder):
 
     def _record(self, queries: list[Query]) -> bytes:
         rows = self._corpus.features.read(queries[0].video)
-        record = {
+        record: dict[str, Any] = {
             "video": queries[0].video,
             "duration": queries[0].duration,
             "running_sums": running_sums(rows, self._corpus.settings.center),
             "sentences": [query.sentence for query in queries],
             "moments": np.array([q.windows[0] if q.windows else (np.nan, np.nan) for q in queries], np.float32),
         }
+        if self._is_rated:
+            record["saliency"] = np.full((len(queries), max(query.clips for query in queries)), np.nan, np.float32)
+            for row, query in zip(record["saliency"], queries, strict=True):
+                if query.saliency:
+                    row[: query.clips] = query.clip_ratings().mean(axis=1)
         return self.info.features.serialize_example(record)
 
 

@@ -114,10 +114,11 @@ class Corpus:
     def fingerprints(self) -> dict[str, str]:
         read = {name: [query[:3] + query[4:5] for query in file.queries] for name, file in self.files.items()}
         durations = [query.duration for query in self.queries()]
+        ratings = [query.saliency for file in self.files.values() for query in file.queries]
         return {
             "annotations": files.digest(read),
             "features": files.digest([self.scan.fingerprint, durations]),
-        }
+        } | ({"saliency": files.digest(ratings)} if any(ratings) else {})
 
     def describe_features(self) -> dict[str, Any]:
         trained_on = self.splits.get("train") or self.queries()

@@ -75,6 +75,7 @@ def shift_queries(queries: Sequence[Query], *, seconds: float, drop_long: bool =
         query._replace(
             duration=query.duration + seconds,
             windows=tuple((start + seconds, end + seconds) for start, end in query.windows),
+            saliency=(),
         )
         for query in queries
         if not (drop_long and any(end - start >= query.duration / 2 for start, end in query.windows))
@@ -112,7 +113,7 @@ def hidden(corpus: Corpus, among: int) -> Corpus:
         row_seconds = query.duration / rows[query.video]
         offset = row_seconds * sum(rows[video] for video in reel[: reel.index(query.video)])
         windows = tuple((start + offset, end + offset) for start, end in query.windows)
-        return query._replace(duration=row_seconds * sum(rows[video] for video in reel), windows=windows)
+        return query._replace(duration=row_seconds * sum(rows[video] for video in reel), windows=windows, saliency=())
 
     splits = dict(corpus.splits)
     for split in (split for split in splits if split != "train"):
@@ -152,5 +153,5 @@ def elsewhere(queries: Sequence[Query]) -> list[Query]:
     for query in queries:
         step = _random(query.video + query.sentence).integers(1, len(videos))
         other = videos[(numbers[query.video] + step) % len(videos)]
-        moved.append(query._replace(video=other, duration=durations[other], windows=()))
+        moved.append(query._replace(video=other, duration=durations[other], windows=(), saliency=()))
     return moved

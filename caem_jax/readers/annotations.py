@@ -7,12 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from caem_jax import files
 from caem_jax.errors import CaemError, quoted, some_of
+from caem_jax.metrics import CLIP_SECONDS
 from caem_jax.readers import documents, fields, known, layouts, selection, text, times, units
 from caem_jax.readers.fields import VideoIds
-from caem_jax.readers.layouts import Row, Window
+from caem_jax.readers.layouts import Ratings, Row, Window
 from caem_jax.readers.units import Unit
 from caem_jax.readers.word_vectors import tokenise
 
@@ -51,6 +53,19 @@ class Query(NamedTuple):
     duration: float  # NaN when unknown
     windows: tuple[Window, ...]  # in seconds; none when unlabelled
     split: str = ""
+    saliency: Ratings = ()  # none when unrated
+
+    @property
+    def clips(self) -> int:
+        """How many whole clips of `CLIP_SECONDS` the video has."""
+        return int(min(max(self.duration // CLIP_SECONDS, 1), text.MAX_ROWS))
+
+    def clip_ratings(self) -> Float[np.ndarray, "clips raters"]:
+        """From 0 to 4, and 0 where a clip has none. An unrated query has no raters."""
+        ratings = np.zeros((self.clips, len(self.saliency[0][1]) if self.saliency else 0))
+        for clip, rated in self.saliency:
+            ratings[clip : clip + 1] = rated
+        return ratings
 
 
 class Dropped(NamedTuple):
@@ -125,7 +140,7 @@ def read_annotations(
     for index, row in enumerate(rows):
         duration = lengths[row.video] if row.duration is None else row.duration
         qid = row.qid if has_ids and row.qid is not None else index
-        query = Query(qid, row.video, row.sentence, duration, row.windows or (), row.split)
+        query = Query(qid, row.video, row.sentence, duration, row.windows or (), row.split, row.saliency or ())
         if reason := why_unusable(row, duration, labelled=labelled, clip=clip):
             dropped.append(Dropped(index, query, row.place, reason))
             continue

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from caem_jax import files
-from caem_jax.errors import CaemError, quoted
+from caem_jax.errors import CaemError, quoted, some_of
 from caem_jax.readers import advice, documents, fields, known, selection, text, times, units
 from caem_jax.readers.documents import Document
 from caem_jax.readers.fields import BadValue
@@ -19,6 +19,7 @@ ROLES = ("rows", "video", "query", "start", "end", "windows", "duration", "qid",
 UNIT_FLAG = "--unit={} (data.unit in a config)"
 MAX_WORDS = 2_000
 Window = tuple[float, float]
+Ratings = tuple[tuple[int, tuple[float, ...]], ...]  # for each rated clip, its number and each rater's rating
 
 
 class Row(NamedTuple):
@@ -29,6 +30,7 @@ class Row(NamedTuple):
     duration: float | None
     windows: tuple[Window, ...] | None  # None: unlabelled. Empty: a label with a blank time
     split: str = ""
+    saliency: Ratings | None = ()  # None where the row has ratings that cannot be read
 
 
 @contextlib.contextmanager
@@ -110,6 +112,11 @@ def read_layout(file: text.Text, given: Mapping[str, str], unit: Unit) -> Readin
     rows, notes = _settle_durations(rows, records, clock.unit)
     if found.layout.note and "video" not in given:
         notes.insert(0, f"It is read as {found.layout.name}. {found.layout.note}")
+    if unread := [row.place for row in rows if row.saliency is None]:
+        notes.append(
+            f"The saliency of {len(unread):,} rows is left out ({some_of(unread, 3)}). "
+            "Give saliency_scores one list of ratings for each of relevant_clip_ids, which count from 0."
+        )
     if all(row.sentence.isdecimal() for row in rows):
         notes.append(f"Every query is a number. If the text lies elsewhere, give {advice.fields_flag('query=PATH')}.")
     return Reading(rows, found.layout.name, file.notes + notes)
@@ -157,7 +164,7 @@ def rows_of(record: Record, place: str, clock: times.Clock) -> Iterator[Row]:
         labels = None if spans is None else windows(spans)
         # Ego4D has moments without a query. They are dropped and named, as a table's blank cell is.
         words = "" if words is None and "queries" not in values else words
-        yield Row(place, query_id(values.get("qid")), video, sentence(words), duration, labels, split)
+        yield Row(place, query_id(values.get("qid")), video, sentence(words), duration, labels, split, _ratings(record))
         return
     if spans is not None and (not isinstance(spans, list) or len(spans) != len(words)):
         raise BadValue(
@@ -167,6 +174,23 @@ def rows_of(record: Record, place: str, clock: times.Clock) -> Iterator[Row]:
     for index, each in enumerate(words):
         labels = None if spans is None else windows(spans[index])
         yield Row(f"sentence {index + 1}", None, video, sentence(each), duration, labels, split)
+
+
+def _ratings(record: Record) -> Ratings | None:
+    """QVHighlights' `saliency_scores`, which has the ratings of each of its `relevant_clip_ids`."""
+    row = record.node.value
+    if not isinstance(row, dict) or not row.get("relevant_clip_ids") or not row.get("saliency_scores"):
+        return ()
+    try:
+        clips = np.array(row["relevant_clip_ids"], float)
+        ratings = np.array(row["saliency_scores"], float)
+    except (ValueError, TypeError, OverflowError):
+        return None
+    if clips.ndim != 1 or ratings.ndim > 2 or ratings.shape[:1] != clips.shape or not ratings.size:
+        return None
+    if not (np.isfinite(ratings).all() and (clips == clips.clip(0, text.MAX_ROWS).round()).all()):
+        return None
+    return tuple(zip(map(int, clips), map(tuple, ratings.reshape(len(clips), -1).tolist()), strict=True))
 
 
 def _settle_durations(rows: list[Row], records: Sequence[Record], unit: Unit) -> tuple[list[Row], list[str]]:

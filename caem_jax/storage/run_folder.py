@@ -17,7 +17,11 @@ from caem_jax.storage.outputs import MODEL, RUN, Kind, has_keys
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2  # 2 added config keys and fingerprints, which format 1 does without
-_FINGERPRINTS = {"splits": "the split of each video in data.annotations", "code": "the code of your own classes"}
+_FINGERPRINTS = {
+    "saliency": "the saliency in data.annotations",
+    "splits": "the split of each video in data.annotations",
+    "code": "the code of your own classes",
+}
 
 
 class RunFolder:
