@@ -196,7 +196,7 @@ class TrainBatches:
         self._window_count = np.array([len(query.windows) for query in queries])
         self._first_window = np.cumsum(self._window_count) - self._window_count
         self._further_count = min(int(self._window_count.max()), settings.moments) - 1
-        self._saliency = SaliencyLabels.of(queries)
+        self._saliency = SaliencyLabels(queries) if any(query.saliency for query in queries) else None
 
         moments = self._moments[self._first_window]
         self._density = positions.position_density(moments)

@@ -9,9 +9,11 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from caem_jax.data.tca import NEGLIGIBLE, Edits
+from caem_jax.metrics import CLIP_SECONDS
 from caem_jax.readers.annotations import Query
 
 LEAST_PART = 0.25  # of a moment. What a cut leaves of it is no moment if it is less.
+TOP_RATING = 4
 _TOUCHING = 1e-9
 
 
@@ -45,17 +47,20 @@ def moved_moments(
 
 
 class SaliencyLabels:
-    """Each query's levels, which are constant between its `edges`. The edges run from 0 to 1."""
+    """Each query's level from 0 to 1, which is constant within a clip. An unrated query's is 0 throughout."""
 
-    def __init__(self, edges: Sequence[np.ndarray], levels: Sequence[np.ndarray]) -> None:
-        # All queries lie on one axis, each from twice its number on, so that one call reads a whole batch.
-        self._times = np.concatenate([2 * row + own for row, own in enumerate(edges)])
-        areas = [np.r_[0, np.cumsum(np.diff(times) * own)] for times, own in zip(edges, levels, strict=True)]
+    def __init__(self, queries: Sequence[Query]) -> None:
+        times = []
+        areas = []
+        for row, query in enumerate(queries):
+            levels = query.clip_ratings().mean(axis=1) / TOP_RATING if query.saliency else np.zeros(0)
+            edges = np.minimum(np.arange(len(levels) + 1) * CLIP_SECONDS / query.duration, 1)
+            area = np.r_[0, np.cumsum(np.diff(edges) * levels)]
+            # All queries lie on one axis, each from twice its number on, so that one call reads a whole batch.
+            times.append(2 * row + np.r_[edges, 1.5])
+            areas.append(np.r_[area, area[-1]])
+        self._times = np.concatenate(times)
         self._areas = np.concatenate(areas)
-
-    @classmethod
-    def of(cls, queries: Sequence[Query]) -> "SaliencyLabels | None":
-        return None
 
     def moved(self, edits: Edits, rows: Int[np.ndarray, " batch"], parts: int) -> Float[np.ndarray, "batch parts"]:
         """The mean level in equal parts of each edit of the queries `rows`. Borrowed footage has level 0."""

@@ -44,6 +44,7 @@ class Detr(Backbone):
     heads: int = same_as("model.heads")
     feed_forward: int = same_as("model.feed_forward")
     aligned: bool = same_as("model.aligned", False)
+    query_gate: bool = same_as("model.query_gate", False)
     l1_weight: float = key("loss.l1", 10.0, "The weight of DETR's error in a span's centre and width.", least=0)
     giou_weight: float = key("loss.giou", 1.0, "The weight of DETR's generalised IoU loss.", least=0)
     foreground_weight: float = key("loss.foreground", 4.0, "The weight of DETR's loss on its spans' scores.", least=0)
@@ -150,9 +151,12 @@ class Encoder(nn.Module):
     def __call__(self, video: Video, text: Text) -> Encoding:
         size = self.size
         clips = Projection(size, name="video_input")(video.tokens)
+        words = Projection(size, name="word_input")(text.vectors)
+        if size.query_gate:
+            clips *= layers.query_gate(words, text.length)
         clips += layers.sinusoids(np.arange(size.clips), size.hidden).astype(clips.dtype)
         clips += Dense(size.hidden, name="curves")(self._curves(video, text).astype(clips.dtype))
-        x = jnp.concatenate([clips, Projection(size, name="word_input")(text.vectors)], axis=1)
+        x = jnp.concatenate([clips, words], axis=1)
         mask = layers.length_mask(size.clips + text.length, x.shape[1])
         stack = layers.stacked(layers.TransformerLayer, size.layers)
         x, _ = stack(size.heads, size.feed_forward, size.dropout, name="layers")(x, mask)

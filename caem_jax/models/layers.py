@@ -161,6 +161,15 @@ def layer_norm(x: Float[Array, "*shape hidden"], name: str, epsilon: float = 1e-
     return nn.LayerNorm(epsilon=epsilon, dtype=x.dtype, name=name)(x)
 
 
+def query_gate(words: Float[Array, "batch words hidden"], length: Int[Any, " batch"]) -> Float[Array, "batch 1 hidden"]:
+    """A factor for each channel, from the mean word. Attention alone needs much data to learn such a product.
+
+    For use inside a compact method.
+    """
+    mean = jnp.mean(words, axis=1, where=length_mask(length, words.shape[1])[..., None])
+    return Dense(words.shape[2], name="gate")(layer_norm(mean, "gate_norm"))[:, None]
+
+
 class Mlp(nn.Module):
     """Dense, ReLU, dropout, dense."""
 

@@ -30,7 +30,7 @@ class Matcher(MapBackbone):
         choices=("absolute", "convolution", "none"),
     )
     kernel: int = key("model.kernel", 5, "The width of convolutions, which must be odd.", least=1)
-    query_gate: bool = key("model.query_gate", False, "Whether the matcher scales the video's tokens by the mean word.")
+    query_gate: bool = key("model.query_gate", False, "Whether the matcher or DETR scales its clips by the mean word.")
     pooled_cells: bool = key(
         "model.pooled_cells",
         False,
@@ -75,7 +75,7 @@ class Encoder(nn.Module):
         clips = self._video(video)
         words = self._text(text)
         if size.query_gate:
-            clips = self._gated(clips, words[:, 1:], text)
+            clips *= layers.query_gate(words[:, 1:], text.length)
         x = dropout(jnp.concatenate([self._ordered(clips), _numbered(words)], axis=1))
         mask = layers.length_mask(count + 1 + text.length, x.shape[1])
         stack = layers.stacked(layers.TransformerLayer, size.layers)
@@ -89,14 +89,6 @@ class Encoder(nn.Module):
         size = self.size
         x = Dense(size.hidden, name="video_input")(Dropout(size.dropout)(video.tokens))
         return layer_norm(x, "video_norm")
-
-    def _gated(
-        self, x: Float[Array, "batch tokens hidden"], words: Float[Array, "batch words hidden"], text: Text
-    ) -> Float[Array, "batch tokens hidden"]:
-        """Scales each channel by the mean word. Attention alone needs much data to learn such a product."""
-        mask = layers.length_mask(text.length, words.shape[1])
-        mean = losses.masked_mean(words.swapaxes(1, 2), mask[:, None])
-        return x * Dense(self.size.hidden, name="gate")(layer_norm(mean, "gate_norm"))[:, None]
 
     def _ordered(self, x: Float[Array, "batch tokens hidden"]) -> Float[Array, "batch tokens hidden"]:
         size = self.size
