@@ -1,48 +1,99 @@
-"""R@k, dR@k, mIoU and mAP in percent, with intervals and p-values over videos and seeds."""
+"""Recall, mAP, highlights and rejection in percent, with intervals and p-values over videos and seeds."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Real
+from jaxtyping import Bool, Float, Real
 
 from caem_jax import metrics
+from caem_jax.errors import CaemError, quoted
 from caem_jax.spans import span_iou
 
 RANKS = (1, 5)
+MOST_RANKS = 1000
 THRESHOLDS = (0.3, 0.5, 0.7)
 HEADLINE = "R@1,IoU=0.5"
 PRESENCE = "presence AUROC"
 TIE = 1e-9
 RESAMPLES = 1000
+LEVELS = {"fair": 2, "good": 3, "very good": 4}  # the least rating of a highlight
 AP_THRESHOLDS = tuple(round(0.5 + 0.05 * step, 2) for step in range(10))
 AP_DEPTH = 10
 CLIP_SECONDS = 2  # Saliency is rated and predicted for clips of this length.
 LENGTHS = {"short": (0, 10), "middle": (10, 30), "long": (30, 150)}  # QVHighlights' bands, in seconds
 
-PerQuery = dict[str, Float[np.ndarray, " queries"]]
+PerQuery = dict[str, Float[np.ndarray, " queries"]]  # NaN where a metric does not apply to a query
+Numbers = str | Sequence[float]  # as text, they are joined by commas
 
 
-def conventions(inclusive: bool = False, clip: bool = True) -> dict[str, str]:
-    return {
-        "hit": f"IoU {'at or above' if inclusive else 'above'} the threshold; within 1e-9 is a tie",
-        "clipping": "truth and predictions clipped to the video, unusable rows dropped"
-        if clip
-        else "nothing clipped or dropped",
-        "missing": "a query without a prediction is a miss",
-        "discount": "dR@k takes the best discount among the top k spans that hit",
-    }
+def _numbers(given: Numbers, name: str, most: float, whole: bool) -> tuple[Any, ...]:
+    try:
+        values = sorted({float(each) for each in (given.split(",") if isinstance(given, str) else np.ravel(given))})
+    except (TypeError, ValueError):
+        values = []
+    if not values or not all(0 < value <= most and (value.is_integer() or not whole) for value in values):
+        wanted, example = ("whole numbers", "1,5,10") if whole else ("numbers", "0.1,0.3,0.5")
+        raise CaemError(
+            f"--{name} (eval.{name} in a config) takes {wanted} above 0 and up to {most:,}, "
+            f"as in {example}, not {quoted(given)}."
+        )
+    return tuple(map(int, values) if whole else values)
+
+
+class Rules(NamedTuple):
+    """What is scored, and by which conventions."""
+
+    ious: tuple[float, ...] = THRESHOLDS
+    ranks: tuple[int, ...] = RANKS
+    inclusive: bool = False
+    reject_below: float = 0.5
+    clip: bool = True
+    corpus: bool = False
+
+    def changed(self, ious: Numbers | None = None, ranks: Numbers | None = None, **others: Any) -> "Rules":
+        """With a user's values, where None leaves a rule as it is."""
+        given = {name: value for name, value in others.items() if value is not None}
+        if not np.isfinite(given.get("reject_below", 0)):
+            raise CaemError("--reject_below must be a finite number, such as 0.5.")
+        if ious is not None:
+            given["ious"] = _numbers(ious, "ious", 1, whole=False)
+        if ranks is not None:
+            given["ranks"] = _numbers(ranks, "ranks", MOST_RANKS, whole=True)
+        return self._replace(**given)
+
+    @property
+    def depth(self) -> int:
+        """How many of a query's spans count."""
+        return max(AP_DEPTH, *self.ranks)
+
+    def columns(self, usual: Sequence[str]) -> list[str]:
+        """The metrics that a table shows: the `usual` ones, unless other IoUs or ranks were asked for."""
+        if (self.ious, self.ranks) == (THRESHOLDS, RANKS):
+            return list(usual)
+        return [f"R@{k},IoU={iou}" for k in self.ranks for iou in self.ious] + [n for n in usual if "IoU=" not in n]
+
+    def conventions(self) -> dict[str, str]:
+        return {
+            "hit": f"IoU {'at or above' if self.inclusive else 'above'} the threshold; within 1e-9 is a tie",
+            "clipping": "truth and predictions clipped to the video, unusable rows dropped"
+            if self.clip
+            else "nothing clipped or dropped",
+            "missing": "a query without a prediction is a miss",
+            "discount": "dR@k takes the best discount among the top k spans that hit",
+        } | ({"corpus": "spans are ranked across videos, and one in another video is a miss"} if self.corpus else {})
+
+
+USUAL = Rules()
 
 
 def score_queries(
     predictions: Float[np.ndarray, "queries ranks 2"],
     truths: Sequence[Sequence[tuple[float, float]]],
     durations: Real[np.ndarray, " queries"],
-    *,
-    inclusive: bool = False,
-    clip: bool = True,
+    rules: Rules = USUAL,
 ) -> PerQuery:
-    """Every metric for every query. NaN pads predictions; a hit on any true window counts.
+    """R@k, dR@k and mIoU for every query. NaN pads predictions; a hit on any true window counts.
 
     A NaN duration is unknown: ends are then not clipped, and dR is left out.
     """
@@ -50,9 +101,9 @@ def score_queries(
     owner = np.repeat(np.arange(len(truths)), counts)
     firsts = np.cumsum(counts) - counts
     truth = np.array([window for windows in truths for window in windows], np.float64)[:, None]
-    guess = predictions[owner, : max(RANKS)].astype(np.float64)
+    guess = predictions[owner, : max(rules.ranks)].astype(np.float64)
     length = durations[owner, None, None]
-    if clip:
+    if rules.clip:
         guess = np.clip(guess, 0, np.nan_to_num(length, nan=np.inf))
     iou = np.nan_to_num(span_iou(guess, truth))
     discount = np.nan_to_num(np.prod(1 - np.abs(guess - truth) / length, axis=-1))
@@ -60,19 +111,23 @@ def score_queries(
     def best(values: np.ndarray, k: int) -> np.ndarray:
         return 100.0 * np.maximum.reduceat(values[:, :k].max(axis=1), firsts)
 
+    def hits(threshold: float) -> np.ndarray:
+        return (iou > 0) & (iou >= threshold - TIE if rules.inclusive else iou > threshold + TIE)
+
     worth = {"R": np.ones_like(iou)} | ({} if np.isnan(durations).any() else {"dR": discount})
-    scores = {}
-    for name, value in worth.items():
-        for k in RANKS:
-            for threshold in THRESHOLDS:
-                hit = iou >= threshold - TIE if inclusive else iou > threshold + TIE
-                scores[f"{name}@{k},IoU={threshold}"] = best(np.where(hit, value, 0), k)
-    return scores | {"mIoU": best(iou, 1)}
+    scores = {
+        f"{name}@{k},IoU={threshold}": best(hits(threshold) * value, k)
+        for name, value in worth.items()
+        for k in rules.ranks
+        for threshold in rules.ious
+    }
+    # The audit and the figures rest on the headline, so it is there whatever was asked for.
+    return scores | {HEADLINE: best(hits(0.5), 1), "mIoU": best(iou, 1)}
 
 
-def count_ties(scores: PerQuery) -> dict[str, int]:
+def count_ties(scores: PerQuery, ious: Sequence[float]) -> dict[str, int]:
     """How many top spans have an IoU exactly at each threshold. These are the hits that `inclusive` adds."""
-    return {str(threshold): int((np.abs(scores["mIoU"] / 100 - threshold) <= TIE).sum()) for threshold in THRESHOLDS}
+    return {str(threshold): int((np.abs(scores["mIoU"] / 100 - threshold) <= TIE).sum()) for threshold in ious}
 
 
 def average_precision(
@@ -107,27 +162,77 @@ def average_precision(
     return result
 
 
-def auroc(present: Float[np.ndarray, " queries"], absent: Float[np.ndarray, " others"]) -> float:
-    """In percent: how often a score of `present` lies above one of `absent`. A tie counts half."""
-    ordered = np.sort(absent)
-    below = np.searchsorted(ordered, present, "left") + np.searchsorted(ordered, present, "right")
-    return float(50 * below.mean() / len(absent))
+def highlights(saliency: Float[np.ndarray, " given"], ratings: Float[np.ndarray, "clips raters"]) -> dict[str, float]:
+    """One query's highlight AP and HIT@1 at each of `LEVELS`, as QVHighlights' scorer has them.
+
+    AP is averaged over the raters, and a hit needs only one. Clips of equal saliency count as one step of the curve.
+    """
+    clips = len(ratings)
+    padded = np.pad(saliency[:clips], (0, max(clips - len(saliency), 0)))
+    order = np.argsort(-padded)
+    steps = np.flatnonzero(np.diff(padded[order], append=-np.inf))
+    best = int(saliency.argmax()) if len(saliency) else clips
+    scores = {}
+    for level, least in LEVELS.items():
+        is_highlight = ratings >= least
+        found = is_highlight[order].cumsum(axis=0)[steps]
+        monotone = np.maximum.accumulate((found / (steps + 1)[:, None])[::-1])[::-1]
+        rises = np.diff(found, axis=0, prepend=0) > 0
+        precision = (monotone * rises).sum(axis=0) / rises.sum(axis=0).clip(1)
+        scores[f"highlight mAP,{level}"] = 100 * float(precision.mean()) if len(saliency) else 0.0
+        scores[f"highlight HIT@1,{level}"] = 100.0 * is_highlight[best : best + 1].any()
+    return scores
+
+
+def auroc(presence: Float[np.ndarray, " queries"], is_there: Bool[np.ndarray, " queries"]) -> Float[np.ndarray, " queries"]:
+    """Each query's part in the AUROC, which is how often a present query scores above an absent one. Ties count half.
+
+    These are the jackknife's pseudo-values: their mean is the AUROC, and resampling them gives its interval.
+    """
+    wins = np.empty(len(presence))
+    for side, sign in ((is_there, 1), (~is_there, -1)):
+        others = np.sort(sign * presence[~side])
+        below = sum(np.searchsorted(others, sign * presence[side], end) for end in ("left", "right"))
+        wins[side] = 50 * below / len(others)
+    area = wins[is_there].mean()
+    return area + (wins - area) / np.where(is_there, is_there.mean(), 1 - is_there.mean())
+
+
+def spread(scores: PerQuery, among: Bool[np.ndarray, " all"]) -> PerQuery:
+    """The scores of some queries, in their places among all."""
+    table = np.full((len(scores), len(among)), np.nan)
+    table[:, among] = list(scores.values())
+    return dict(zip(scores, table, strict=True))
+
+
+def counted(scores: PerQuery, metric: str = "mIoU") -> int:
+    """How many queries the metric applies to."""
+    return int(np.isfinite(scores[metric]).sum())
 
 
 def summarise(scores: PerQuery) -> dict[str, float]:
-    return {"n": len(scores["mIoU"])} | {name: float(values.mean()) for name, values in scores.items()}
+    return {"n": counted(scores)} | {name: float(np.nanmean(values)) for name, values in scores.items()}
+
+
+def _by_video(
+    columns: Sequence[Float[np.ndarray, " queries"]], videos: Sequence[str]
+) -> tuple[Float[np.ndarray, "videos metrics"], Float[np.ndarray, "videos metrics"]]:
+    """Each video's sum of each metric, and the number of its queries that the metric applies to."""
+    group = np.unique(np.asarray(videos), return_inverse=True)[1]
+    totals = np.column_stack([np.bincount(group, np.nan_to_num(values)) for values in columns])
+    return totals, np.column_stack([np.bincount(group, np.isfinite(values)) for values in columns])
 
 
 def resampled_means(scores: PerQuery, videos: Sequence[str]) -> Float[np.ndarray, "resamples metrics"]:
     """Each metric's mean in every resample. Whole videos are drawn, since a video's queries err together."""
-    _, group, sizes = np.unique(np.asarray(videos), return_inverse=True, return_counts=True)
-    totals = np.column_stack([np.bincount(group, values) for values in scores.values()])
+    totals, sizes = _by_video(list(scores.values()), videos)
     random = np.random.default_rng(0)
-    means = []
-    for _ in range(RESAMPLES):
+    means = np.tile(totals.sum(axis=0) / sizes.sum(axis=0), (RESAMPLES, 1))  # for a draw without such a query
+    for row in means:
         drawn = np.bincount(random.integers(len(sizes), size=len(sizes)), minlength=len(sizes))
-        means.append(drawn @ totals / (drawn @ sizes))
-    return np.array(means)
+        queries = drawn @ sizes
+        np.divide(drawn @ totals, queries, out=row, where=queries > 0)
+    return means
 
 
 def bootstrap(scores: PerQuery, videos: Sequence[str]) -> dict[str, list[float]]:
@@ -168,7 +273,7 @@ def compare(first: Sequence[PerQuery], second: Sequence[PerQuery], videos: Seque
     The seeds of each are resampled apart, since seed 0 of one system has nothing in common with seed 0 of another.
     """
     scores = metrics.paired_difference(over_seeds(first), over_seeds(second)) if second else over_seeds(first)
-    values = np.array([each.mean() for each in scores.values()])
+    values = np.array([np.nanmean(each) for each in scores.values()])
     by_videos = metrics.resampled_means(scores, videos) - values
     errors = by_videos
     random = np.random.default_rng(1)
@@ -189,14 +294,14 @@ def _seed_errors(
     """The errors of one system's mean over resampled seeds, the variance that they share with resampled videos, and
     their degrees of freedom. The shared part is how seeds differ from video to video."""
     count = len(seeds)
-    (_, group, sizes) = np.unique(np.asarray(videos), return_inverse=True, return_counts=True)
-    totals = np.array([[np.bincount(group, seed[name]) for name in names] for seed in seeds])
+    totals, sizes = np.stack([_by_video([seed[name] for name in names], videos) for seed in seeds], axis=1)
     totals -= totals.mean(axis=0)
-    means = totals.sum(axis=-1) / sizes.sum()
+    queries = sizes.sum(axis=1, keepdims=True)
+    means = (totals / queries).sum(axis=1)
     # Drawing one seed fewer than there are gives the mean its unbiased variance.
     errors = means[random.integers(count, size=(metrics.RESAMPLES, count - 1))].mean(axis=1)
-    residuals = (totals - means[..., None] * sizes) / sizes.sum()
-    return errors, (residuals**2).sum(axis=(0, 2)) / (count * (count - 1)), count - 1
+    residuals = (totals - means[:, None] * sizes) / queries
+    return errors, (residuals**2).sum(axis=(0, 1)) / (count * (count - 1)), count - 1
 
 
 def _combine(

@@ -54,6 +54,7 @@ class Query(NamedTuple):
     windows: tuple[Window, ...]  # in seconds; none when unlabelled
     split: str = ""
     saliency: Ratings = ()  # none when unrated
+    absent: str = ""  # for a query that is not in its video, the name of its set
 
     @property
     def clips(self) -> int:
@@ -69,7 +70,6 @@ class Query(NamedTuple):
 
 
 class Dropped(NamedTuple):
-    index: int  # type: ignore[assignment]
     query: Query
     place: str
     reason: str
@@ -88,12 +88,13 @@ class Annotations:
     layout: str = ""
     notes: list[str] = dataclasses.field(default_factory=list)  # what was assumed, repaired or doubted
     unclipped: dict[str | int, tuple[Window, ...]] = dataclasses.field(default_factory=dict)  # by qid, if clipped
+    absent: list[Query] = dataclasses.field(default_factory=list)  # those that have no moment
+    rows: list[Query] = dataclasses.field(default_factory=list)  # all of the file's, since other tools predict for all
 
-    def every_row(self) -> list[Query]:
-        """Kept and dropped rows in the file's order, since other tools predict for both."""
-        kept = iter(self.queries)
-        dropped = {row.index: row.query for row in self.dropped}
-        return [dropped.get(index) or next(kept) for index in range(len(self.queries) + len(dropped))]
+    @property
+    def asked(self) -> list[Query]:
+        """The queries that are scored: those with a moment, and then the absent ones."""
+        return self.queries + self.absent
 
 
 def read_annotations(
@@ -129,20 +130,27 @@ def read_annotations(
         rows = _in_seconds(path, rows, lengths)
     notes += _doubts(path, rows, lengths, time_unit)
     has_ids = all(row.qid is not None for row in rows)
+    labelled = any(row.windows and not row.absent for row in rows)
+    if not labelled:  # Test files fill in the times that they keep secret with blanks.
+        rows = [row._replace(absent="") for row in rows]
     if has_ids:
         rows = merge_repeated_ids(path, rows)
-    labelled = any(row.windows for row in rows)
 
     queries = []
     clipped = []
     dropped = []
     unclipped = {}
+    every_row = []
     for index, row in enumerate(rows):
         duration = lengths[row.video] if row.duration is None else row.duration
         qid = row.qid if has_ids and row.qid is not None else index
         query = Query(qid, row.video, row.sentence, duration, row.windows or (), row.split, row.saliency or ())
+        if row.absent and tokenise(row.sentence):
+            every_row.append(query._replace(windows=(), saliency=(), absent=row.absent))
+            continue
         if reason := why_unusable(row, duration, labelled=labelled, clip=clip):
-            dropped.append(Dropped(index, query, row.place, reason))
+            dropped.append(Dropped(query, row.place, reason))
+            every_row.append(query)
             continue
         usable = tuple(_clipped(window, duration) for window in query.windows if not _fault(window, duration))
         if clip and usable != query.windows:
@@ -150,10 +158,35 @@ def read_annotations(
             query = query._replace(windows=usable)
             clipped.append(query)
         queries.append(query)
+        every_row.append(query)
     if not queries:
-        raise CaemError(f"{path}: none of its {len(rows)} rows is usable, such as {dropped[0]}. Mend the file.")
+        hint = " A file of absent queries goes with --absent." if dropped[0].query.windows == ((0, 0),) else ""
+        raise CaemError(f"{path}: none of its {len(rows)} rows is usable, such as {dropped[0]}. Mend the file.{hint}")
+    absent = [query for query in every_row if query.absent]
+    if absent:
+        notes.append(f"{len(absent):,} rows have no moment, and count as queries that are absent from their video.")
     notes = [f"{os.path.basename(path)}: {note}" for note in notes]
-    return Annotations(path, queries, clipped, dropped, has_ids, readings[0].layout, notes, unclipped)
+    return Annotations(path, queries, clipped, dropped, has_ids, readings[0].layout, notes, unclipped, absent, every_row)
+
+
+def read_absent(paths: Sequence[files.Path], encoding: str = "") -> list[Query]:
+    """Queries that are not in their video. Each file is a set, in which every row counts, even a repeated one."""
+    queries = []
+    stems = [path.stem for path in paths]
+    for path in paths:
+        file = text.read_text(path, encoding)
+        file.log_notes()
+        rows = [row for row in layouts.read_layout(file, {}, Unit("")).rows if tokenise(row.sentence)]
+        name = path.stem if stems.count(path.stem) == 1 else f"{path.parent.name}/{path.name}"
+        own = [
+            Query(f"{name}_{n}" if row.qid is None else row.qid, row.video, row.sentence, math.nan, (), absent=name)
+            for n, row in enumerate(rows)
+            if set(row.windows or ()) <= {(0, 0)}
+        ]
+        if not own:
+            raise CaemError(f"{path} holds no absent query. Give each a video and a sentence, and no moment.")
+        queries += own
+    return queries
 
 
 def why_unusable(row: Row, duration: float, *, labelled: bool = True, clip: bool = True) -> str:
@@ -184,7 +217,7 @@ def _in_seconds(path: files.Path, rows: list[Row], lengths: Mapping[str, float])
 
 def _doubts(path: files.Path, rows: list[Row], lengths: Mapping[str, float], unit: units.Unit) -> list[str]:
     """Refuses times that cannot be seconds, unless the user gave the unit. A lesser doubt becomes a note."""
-    pairs = [(end, lengths.get(row.video, math.nan)) for row in rows for _, end in row.windows or ()]
+    pairs = [(end, lengths.get(row.video, math.nan)) for row in rows if not row.absent for _, end in row.windows or ()]
     doubt = units.doubt_about(*np.reshape(pairs, (-1, 2)).T)
     if doubt is None:
         return []
@@ -239,9 +272,13 @@ def _video_durations(
 
 
 def merge_repeated_ids(path: files.Path, rows: list[Row]) -> list[Row]:
-    """A table gives a query several windows by repeating its id."""
-    merged: dict[str, Row] = {}
-    for row in rows:
+    """A table gives a query several windows by repeating its id. An absent query may repeat any id."""
+    merged: dict[str | int, Row] = {}
+    present = {(str(row.qid), row.video, row.sentence) for row in rows if not row.absent}
+    for index, row in enumerate(rows):
+        if row.absent:
+            merged |= {} if (str(row.qid), row.video, row.sentence) in present else {index: row}
+            continue
         first = merged.setdefault(str(row.qid), row)
         if first is row:
             continue

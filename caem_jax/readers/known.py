@@ -63,6 +63,15 @@ def _only_an_answer(values: Values) -> Values | None:
     return values if spans or answer is None or isinstance(answer, str) else None
 
 
+def _video_first(values: Values) -> Values | None:
+    """Each of TVR's predictions begins with its video's number, which `video2idx` gives."""
+    entries = values.get("predicted")
+    if not isinstance(entries, list) or not all(isinstance(entry, list) and len(entry) > 2 for entry in entries):
+        return None
+    videos = {"videos": [entry[0] for entry in entries]} if "numbers" in values else {}
+    return values | videos | {"predicted": [entry[1:] for entry in entries]}
+
+
 def _label_studio(kind: str) -> list[Layout]:
     regions = f"rows=[*].annotations[?@.was_cancelled != true].result[?@.value.{kind}].value"
     rest = f"video=data['video','video_url'],query={kind}[0],qid="
@@ -160,18 +169,25 @@ ANNOTATIONS = [
 ]
 
 BY_NUMBER = Layout("CBP and TGN", "rows=results.*,video=@key,predicted=@", marks=("[0].score",), refine=_nth_of_video)
+TVR = {
+    task: Layout(
+        "TVR",
+        f"rows={task}[*],predicted=predictions,numbers=^video2idx",
+        marks=("desc_id",) if task == "SVMR" else ("desc_id", "^video2idx"),
+        refine=_video_first,
+    )
+    for task in ("SVMR", "VCMR", "VR")  # moments in the right video, moments in the corpus, and videos
+}
+SEARCH = Layout("the results of search", "rows=*", marks=("checksum", "score", "query"))
 PREDICTIONS = [
     BY_NUMBER,
+    SEARCH,
     Layout(
         "the Ego4D-NLQ challenge",
         "rows=results[*],video=clip_uid,qid=annotation_uid+query_idx,predicted=predicted_times",
         marks=("annotation_uid", "query_idx"),
     ),
-    Layout(
-        "TVR",
-        "rows=SVMR[*],start=predictions[*][1],end=predictions[*][2],score=predictions[*][3]",
-        marks=("desc_id", "predictions[0][3]"),
-    ),
+    *TVR.values(),
     *(Layout("lmms-eval", f"rows={rows},video=@key,predicted=@", refine=_key_in_three) for rows in ("*", "[*].*")),
     Layout("ShufflingVideosForTSG", "rows=results.*[*],video=@key", marks=("@index",)),
     *(

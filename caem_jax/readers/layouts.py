@@ -18,6 +18,7 @@ from caem_jax.readers.units import Unit
 ROLES = ("rows", "video", "query", "start", "end", "windows", "duration", "qid", "split", "fps", "frames")
 UNIT_FLAG = "--unit={} (data.unit in a config)"
 MAX_WORDS = 2_000
+ABSENT = "annotations"  # the set of the absent queries that stand among the others
 Window = tuple[float, float]
 Ratings = tuple[tuple[int, tuple[float, ...]], ...]  # for each rated clip, its number and each rater's rating
 
@@ -31,6 +32,7 @@ class Row(NamedTuple):
     windows: tuple[Window, ...] | None  # None: unlabelled. Empty: a label with a blank time
     split: str = ""
     saliency: Ratings | None = ()  # None where the row has ratings that cannot be read
+    absent: str = ""  # for a query that is said to have no moment, the name of its set
 
 
 @contextlib.contextmanager
@@ -164,7 +166,8 @@ def rows_of(record: Record, place: str, clock: times.Clock) -> Iterator[Row]:
         labels = None if spans is None else windows(spans)
         # Ego4D has moments without a query. They are dropped and named, as a table's blank cell is.
         words = "" if words is None and "queries" not in values else words
-        yield Row(place, query_id(values.get("qid")), video, sentence(words), duration, labels, split, _ratings(record))
+        row = Row(place, query_id(values.get("qid")), video, sentence(words), duration, labels, split, _ratings(record))
+        yield row._replace(absent=_absent_set(record, labels))
         return
     if spans is not None and (not isinstance(spans, list) or len(spans) != len(words)):
         raise BadValue(
@@ -173,7 +176,22 @@ def rows_of(record: Record, place: str, clock: times.Clock) -> Iterator[Row]:
         )
     for index, each in enumerate(words):
         labels = None if spans is None else windows(spans[index])
-        yield Row(f"sentence {index + 1}", None, video, sentence(each), duration, labels, split)
+        absent = ABSENT if spans is not None and _is_empty(spans[index]) else ""
+        yield Row(f"sentence {index + 1}", None, video, sentence(each), duration, labels, split, absent=absent)
+
+
+def _is_empty(value: Any) -> bool:
+    return all(map(_is_empty, value)) if isinstance(value, list) else fields.is_blank(value)
+
+
+def _absent_set(record: Record, labels: tuple[Window, ...] | None) -> str:
+    """A row has no moment if all its times are blank, or if its `relevant_windows` are [[0, 0]]."""
+    stated = [record.values[role] for role in ("start", "end", "windows") if role in record.values]
+    is_zero = record.names.get("windows") == "relevant_windows" and labels == ((0, 0),)
+    if not (is_zero or (stated and _is_empty(stated))):
+        return ""
+    name = record.node.value.get("absent_set") if isinstance(record.node.value, dict) else None
+    return name if name and isinstance(name, str) else ABSENT
 
 
 def _ratings(record: Record) -> Ratings | None:

@@ -4,6 +4,7 @@ import collections
 import difflib
 import functools
 import itertools
+import math
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from caem_jax.errors import CaemError, quoted
 from caem_jax.readers import fields
 from caem_jax.readers.annotations import Annotations, Query
 from caem_jax.readers.layouts import Window
-from caem_jax.readers.predictions import Prediction
+from caem_jax.readers.predictions import Prediction, PredictionFile, joined
 
 RESPELLING = 0.6  # Sentences less alike than this are different sentences.
 _MOST_COMPARISONS = 100  # for one video, when looking for a respelt sentence
@@ -22,7 +23,7 @@ Pairs = list[tuple[Query, Prediction]]
 
 
 class Matching(NamedTuple):
-    by_qid: dict[str | int, Prediction]
+    by_query: dict[Query, Prediction]  # with videos spelt as in the annotations
     method: str
     unused: int  # predictions for queries that the annotations lack
 
@@ -39,15 +40,48 @@ def _alike(a: str, b: str) -> bool:
 
 
 class _Matcher:
-    def __init__(self, annotations: Annotations, predictions: Sequence[Prediction], source: object) -> None:
+    def __init__(self, annotations: Annotations, file: PredictionFile, source: object) -> None:
         self._annotations = annotations
         self._source = source
-        self._rows = annotations.every_row()
-        self._kept = {query.qid for query in annotations.queries}
-        ids = fields.VideoIds({query.video for query in self._rows}, annotations.path)
-        predictions = _with_ids_in_place(annotations, predictions, ids)
-        spelt = {video: ids.find(video) or video for video in {p.video for p in predictions} if video}
-        self._predictions = [p._replace(video=spelt[p.video]) if p.video else p for p in predictions]
+        self._rows = annotations.rows
+        self._kept = set(annotations.queries)
+        ids = fields.VideoIds({query.video for query in self._rows + annotations.absent}, annotations.path)
+        spelt = functools.cache(lambda video: video and (ids.find(video) or video))
+        self._predictions = [
+            p._replace(
+                video=spelt(p.video), videos=list(map(spelt, p.videos)), ranked_videos=list(map(spelt, p.ranked_videos))
+            )
+            for p in _with_ids_in_place(annotations, file.predictions, ids)
+        ]
+        # Where every sentence is one of the annotations', a similar one is another query's, and no respelling.
+        sentences = {_plain(query.sentence) for query in self._rows + annotations.absent}
+        self._is_exact = file.is_search or all(_plain(p.sentence or "") in sentences for p in self._predictions)
+
+    def take_absent(self) -> Pairs:
+        """Sets aside the predictions that fit an absent query and no other, since its id may be another's too."""
+        annotations = self._annotations
+        if not annotations.absent:
+            return []
+        numbered = set() if annotations.has_ids else set(self._rows)
+        holders: dict[object, list[Query]] = collections.defaultdict(list)
+        for query in annotations.asked:
+            qid = None if query in numbered else query.qid
+            for video, sentence in itertools.product((query.video, None), (query.sentence, None)):
+                for key in _keys(qid, video, sentence):
+                    holders[key].append(query)
+        pairs: Pairs = []
+        others = []
+        for prediction in self._predictions:
+            keys = _keys(prediction.qid, prediction.video, prediction.sentence)
+            found = next((holders[key] for key in keys if key in holders), [])
+            if found and all(query.absent for query in found):
+                pairs += [(query, prediction) for query in found]
+            else:
+                others.append(prediction)
+        taken = {query for query, _ in pairs}
+        self._rows = [query for query in self._rows if query not in taken]
+        self._predictions = others
+        return pairs
 
     def _refuse(self, prediction: Prediction, problem: str) -> CaemError:
         return CaemError(f"{self._source}, {prediction.place}: {problem}")
@@ -56,6 +90,8 @@ class _Matcher:
         by_id = self._by_id()
         if by_id is not None:
             return by_id, "id"
+        if any(p.videos for p in self._predictions) and (pairs := self._by_sentence(self._rows, self._predictions)):
+            return pairs, "sentence"
         if not all(p.video for p in self._predictions):
             if self._annotations.has_ids and any(p.qid is not None for p in self._predictions):
                 raise self._refuse(self._predictions[0], "its ids are not the annotations'. Give each its query's qid.")
@@ -111,14 +147,24 @@ class _Matcher:
         has_ids = self._annotations.has_ids
         if any(p.qid is None for p in predictions):
             return None
-        queries = {str(query.qid): query for query in self._rows}
+        queries = {str(query.qid): query for query in sorted(self._rows, key=lambda query: not query.absent)}
         pairs = [(queries[str(p.qid)], p) for p in predictions if str(p.qid) in queries]
         if not has_ids:
-            borne_out = all(q.video == p.video and _plain(q.sentence) == _plain(p.sentence or "") for q, p in pairs)
+            borne_out = all((p.videos or q.video == p.video) and _says(p, q) for q, p in pairs)
             if not borne_out or len(pairs) < len(predictions):
                 return None
+        if not pairs:
+            return None
+        pairs = [(q, p) for q, p in pairs if p.video in (None, q.video) or not _says(p, q)]
         seen: dict[str | int, Prediction] = {}
         for query, prediction in pairs:
+            if prediction.sentence is None and prediction.video not in (None, query.video):
+                raise self._refuse(
+                    prediction,
+                    f"the id {quoted(query.qid)} is of {query.video} in {self._annotations.path}, and of "
+                    f"{prediction.video} here. If the system chose the video, give --corpus. If it is another query, "
+                    "give its file as --absent, or use the annotations that were predicted for.",
+                )
             if prediction.video not in (None, query.video) or not _alike(
                 query.sentence, prediction.sentence or query.sentence
             ):
@@ -132,9 +178,9 @@ class _Matcher:
             first = seen.setdefault(query.qid, prediction)
             if first is not prediction:
                 raise self._refuse(
-                    prediction, f"the id {quoted(query.qid)} was predicted before ({first.place}). Keep one."
+                    prediction, f"the id {quoted(query.qid)} was predicted before ({first.place}). " "Keep one, or give each its video if one is for an absent query."
                 )
-        return pairs or None
+        return pairs
 
     def _by_sentence(self, queries: list[Query], predictions: list[Prediction]) -> Pairs | None:
         """None where sentences are absent or respelt, so that order must decide."""
@@ -150,20 +196,23 @@ class _Matcher:
         unanswered = [sentence for sentence in asked if sentence not in given]
         # Order can only decide between sentences that stand in the same place, so those are compared first.
         suspects = itertools.chain(zip(unanswered, strangers, strict=False), itertools.product(unanswered, strangers))
-        if any(itertools.starmap(_alike, itertools.islice(suspects, _MOST_COMPARISONS))):
+        if not self._is_exact and any(itertools.starmap(_alike, itertools.islice(suspects, _MOST_COMPARISONS))):
             return None
         pairs: Pairs = []
         for sentence in [sentence for sentence in given if sentence in asked]:
+            rows = given[sentence]
+            count = len(asked[sentence])
             # A repeated sentence with one answer throughout needs no order.
-            same_answer = all(_ends(p) == _ends(given[sentence][0]) for p in given[sentence])
-            if same_answer and len(given[sentence]) > len(asked[sentence]):
-                given[sentence] = given[sentence][: len(asked[sentence])]
-            pairs += self._in_order(asked[sentence], given[sentence])
+            if len(rows) != count and all(_ends(p) == _ends(rows[0]) for p in rows):
+                rows = rows[:1] * count
+            elif len(rows) > count and all(len(p.spans) == 1 and math.isfinite(p.spans[0][2]) for p in rows):
+                rows = [joined(rows)] * count
+            pairs += self._in_order(asked[sentence], rows)
         return pairs
 
     def _in_order(self, queries: list[Query], predictions: list[Prediction]) -> Pairs:
         if len(predictions) != len(queries):
-            queries = [query for query in queries if query.qid in self._kept] or queries
+            queries = [query for query in queries if query in self._kept] or queries
         if len(predictions) != len(queries):
             raise self._refuse(
                 predictions[0],
@@ -183,6 +232,19 @@ class _Matcher:
         return list(zip(queries, predictions, strict=True))
 
 
+def _says(prediction: Prediction, query: Query) -> bool:
+    return _plain(prediction.sentence or "") == _plain(query.sentence)
+
+
+def _keys(qid: str | int | None, video: str | None, sentence: str | None) -> list[object]:
+    """What tells a query, the surest first."""
+    plain = sentence and _plain(sentence)
+    keys: list[object] = [] if qid is None else [(str(qid), video, plain)]
+    if video and sentence:
+        keys += [(None, video, plain)] + ([] if qid is None else [(str(qid), video, None)])
+    return keys
+
+
 def _ends(prediction: Prediction) -> list[tuple[float, float]]:
     return [span[:2] for span in prediction.spans]
 
@@ -191,7 +253,7 @@ def _with_ids_in_place(
     annotations: Annotations, predictions: Sequence[Prediction], videos: fields.VideoIds
 ) -> Sequence[Prediction]:
     """A key or a bare "id" may name a video or a query, and only the annotations can tell which."""
-    qids = {str(query.qid) for query in annotations.every_row()}
+    qids = {str(query.qid) for query in annotations.rows + annotations.absent}
     if all(p.video is None and p.qid is not None and str(p.qid) not in qids for p in predictions):
         if all(videos.find(str(p.qid)) for p in predictions):
             return [p._replace(video=str(p.qid), qid=None) for p in predictions]
@@ -200,22 +262,21 @@ def _with_ids_in_place(
     return predictions
 
 
-def match(
-    annotations: Annotations,
-    predictions: Sequence[Prediction],
-    source: object,
-    hints: Sequence[int | Window] | None = None,
-) -> Matching:
-    matcher = _Matcher(annotations, predictions, source)
-    pairs, method = matcher.hinted(hints) if hints else matcher.pairs()
+def match(annotations: Annotations, file: PredictionFile, source: object) -> Matching:
+    matcher = _Matcher(annotations, file, source)
+    absent = [] if file.hints else matcher.take_absent()
+    taken = len({id(prediction) for _, prediction in absent})
+    if taken == len(file.predictions):
+        raise CaemError(f"{source} answers only absent queries. Add the lines for {annotations.path} to it.")
+    pairs, method = matcher.hinted(file.hints) if file.hints else matcher.pairs()
     if not pairs:
-        first = predictions[0]
+        first = file.predictions[0]
         query = annotations.queries[0]
         raise CaemError(
             f"No prediction in {source} is for a query of {annotations.path}. The first is for the video "
             f"{quoted(first.video)} and {quoted(first.sentence)}, and the annotations begin with "
-            f"{quoted(query.video)} and {quoted(query.sentence)}. Check that both are of one split, "
-            "or say where the video and the query lie with --prediction_fields."
+            f"{quoted(query.video)} and {quoted(query.sentence)}. Check that both are of one split, give --corpus "
+            "if the system chose the videos, or say where the video and the query lie with --prediction_fields."
         )
-    used = len({id(prediction) for _, prediction in pairs})
-    return Matching({query.qid: prediction for query, prediction in pairs}, method, len(predictions) - used)
+    used = taken + len({id(prediction) for _, prediction in pairs})
+    return Matching(dict(pairs + absent), method, len(file.predictions) - used)

@@ -2,13 +2,12 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-from jaxtyping import Float
 
 from caem_jax import files
 from caem_jax.errors import CaemError, quoted
@@ -20,13 +19,20 @@ from caem_jax.readers.selection import Record, Selection, Values
 from caem_jax.readers.text import read_text
 from caem_jax.readers.units import Unit
 
-ROLES = ("rows", "video", "query", "qid", "start", "end", "predicted", "score", "rank", "fps")
+ROLES = ("rows", "video", "query", "qid", "start", "end", "predicted", "score", "rank", "fps", "presence", "saliency")
 UNIT_FLAG = "--prediction_unit={}"
 
 _PREDICTED = re.compile(r"pred(?!ica)(ict(ed|ion)?)?(s$)?")
 _NOT_A_SPAN = re.compile(r"score|saliency|iou|conf|prob|logit|label|class|count|error|correct|status|path|id$")
 _TRUTH = re.compile(r"^(gt|true|truth|groundtruth|gold|target|label|ref|relevantwindows)|(gt|true|truth)$")
 _TEXTS = ("response", "modelresponse", "output", "modeloutput", "generatedtext", "completion", "modelanswer", "answer")
+# What a line may hold beside its spans, by role.
+EXTRAS = {
+    "presence": "presence",
+    "saliency": "pred_saliency_scores",
+    "videos": "span_videos",
+    "ranked_videos": "ranked_videos",
+}
 
 Span = tuple[float, float, float]
 Source = dict[str, str]  # the fields of one place where a file may hold its predictions
@@ -38,31 +44,23 @@ class Prediction(NamedTuple):
     video: str | None
     sentence: str | None
     spans: list[tuple[float, float, float]]  # start, end and score (NaN if none), in the file's order
-
-
-def prediction_lines(
-    queries: Sequence[Query],
-    ranked: Float[np.ndarray, "queries ranks 3"],
-    presence: Float[np.ndarray, " queries"] | None = None,
-) -> list[dict[str, Any]]:
-    return [
-        {
-            "qid": q.qid,
-            "vid": q.video,
-            "query": q.sentence,
-            "pred_relevant_windows": top[~np.isnan(top[:, 0])].tolist(),
-        }
-        | ({} if presence is None else {"presence": float(presence[row])})
-        for row, (q, top) in enumerate(zip(queries, ranked, strict=True))
-    ]
+    presence: float = math.nan
+    saliency: Sequence[float] = ()  # one score for each clip
+    videos: Sequence[str] = ()  # each span's, where they range over a corpus
+    ranked_videos: Sequence[str] = ()  # where videos have a ranking of their own
 
 
 def truth_lines(queries: Sequence[Query]) -> list[dict[str, Any]]:
-    return [
-        {"qid": q.qid, "vid": q.video, "query": q.sentence, "duration": q.duration}
-        | ({"relevant_windows": q.windows} if q.windows else {})
-        for q in queries
-    ]
+    lines = []
+    for query in queries:
+        line: dict[str, Any] = {"qid": query.qid, "vid": query.video, "query": query.sentence}
+        line["duration"] = query.duration
+        if query.windows or query.absent:
+            line["relevant_windows"] = query.windows
+        if query.saliency:
+            line["relevant_clip_ids"], line["saliency_scores"] = zip(*query.saliency, strict=True)
+        lines.append(line | ({"absent_set": query.absent} if query.absent else {}))
+    return lines
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +72,7 @@ class PredictionFile:
     source: Source  # where the spans were read from
     others: list[Source]  # where else the file has spans, if `source` is not named as a prediction
     notes: list[str]
+    is_search: bool  # whether each sentence was put to many videos, so that order tells nothing
 
 
 def read_predictions(path: files.PathLike) -> list[Prediction]:
@@ -82,9 +81,18 @@ def read_predictions(path: files.PathLike) -> list[Prediction]:
 
 
 def read_prediction_file(
-    path: files.PathLike, *, fields: str = "", unit: str = "", encoding: str = "", videos: Collection[str] = ()
+    path: files.PathLike,
+    *,
+    fields: str = "",
+    unit: str = "",
+    encoding: str = "",
+    videos: Collection[str] = (),
+    corpus: bool = False,
 ) -> PredictionFile:
-    """The options are as for annotations. `videos` tells a video "clip-1" from the second query of "clip"."""
+    """The options are as for annotations. `videos` tells a video "clip-1" from the second query of "clip".
+
+    With `corpus`, a row's video is part of its answer, and the rows of one query are one ranking.
+    """
     path = files.absolute(path)
     given = selection.parse_fields(fields, ROLES)
     file = read_text(path, encoding)
@@ -93,6 +101,7 @@ def read_prediction_file(
     results = document.root.get("results") if isinstance(document.root, dict) else None
     by_video = isinstance(results, dict) and any(key in videos for key in results)
     candidates = [layout for layout in known.PREDICTIONS if not (by_video and layout is known.BY_NUMBER)]
+    candidates = [known.TVR["VCMR"], known.TVR["VR"], *candidates] if corpus else candidates
     found = selection.recognise(document, candidates, given, _spell, (_has_an_answer,))
     if found is None:
         problem = "no predictions were found. Check that this file holds predictions, not annotations."
@@ -100,7 +109,7 @@ def read_prediction_file(
     records = found.records()
     others: list[Source] = []
     source: Source = {role: found.paths[role] for role in ("predicted", "start", "end") if role in found.paths}
-    if not source:
+    if not source and any(record.values.keys() & {"predicted", "start"} for record in records):
         source, others = _choose_source(found, records, Unit.parse(unit))
         if not _PREDICTED.search(plain_name("".join(source.values()))):
             selection.refuse_rivals(found, records, ("start", "end"), advice.prediction_fields_flag)
@@ -114,25 +123,80 @@ def read_prediction_file(
     predictions = []
     unreadable = []
     several = 0
+    numbers = records[0].values.get("numbers")
+    names = {str(number): name for name, number in numbers.items()} if isinstance(numbers, dict) else {}
     for record in records:
         with layouts.at(path, place := found.place(record.node)):
-            values = record.values
-            spans = _spans(record, clock)
-            video = values.get("video")
-            sentence = values.get("query")
-            video = None if video is None else identifier(video, "video id")
-            sentence = None if sentence is None else layouts.sentence(sentence)
-            predictions.append(Prediction(place, layouts.query_id(values.get("qid")), video, sentence, spans))
-        answer = _text_of(values.get("predicted"))
+            predictions.append(_prediction(record, place, clock, names, corpus))
+        spans = predictions[-1].spans
+        answer = _text_of(record.values.get("predicted"))
         if answer is not None:
             unreadable += [] if spans else [answer]
             several += len(spans) > 1
     notes = [f"{several:,} answers state several spans, and the first is taken as the best."] if several else []
     notes += [f"{file.path.name}: {note}" for note in file.notes]
     hints = [_hint(record.values["hint"]) for record in records] if "hint" in records[0].values else None
+    is_search = found.layout is known.SEARCH or any(prediction.videos for prediction in predictions)
+    if corpus and not is_search:
+        raise CaemError(f"{path} names no video for its spans, which --corpus needs. See docs/data.md for the layouts.")
     if hints is None:
-        predictions = _merge_ranks(predictions, records)
-    return PredictionFile(predictions, clock.unit, hints, unreadable, source, others, notes)
+        predictions = _merge_ranks(predictions, records, is_search)
+    if corpus and found.layout is known.TVR["VCMR"]:
+        rankings = {}
+        by_video = Selection(document, known.TVR["VR"], {}, _spell)
+        for record in by_video.records():
+            with layouts.at(path, by_video.place(record.node)):
+                rankings[layouts.query_id(record.values.get("qid"))] = _video_names(record.values["videos"], names)
+        predictions = [each._replace(ranked_videos=rankings.get(each.qid, ())) for each in predictions]
+    return PredictionFile(predictions, clock.unit, hints, unreadable, source, others, notes, is_search)
+
+
+def _prediction(record: Record, place: str, clock: times.Clock, names: Mapping[str, str], corpus: bool) -> Prediction:
+    """`names` are those of videos that the file calls by a number."""
+    values = record.values
+    spans = _spans(record, clock)
+    video = values.get("video")
+    videos = values.get("videos") or _videos_within(values.get("predicted"))
+    if isinstance(video, list) or (corpus and video is not None):
+        videos = videos or (video if isinstance(video, list) else [video] * len(spans))
+        video = None
+    videos = _video_names(videos, names)
+    if videos and len(videos) != len(spans):
+        raise BadValue(f"it has {len(spans)} spans in {len(videos)} videos. Give each span its times and its video")
+    sentence = values.get("query")
+    presence = _score([values.get("presence")])
+    if math.isnan(presence) and not is_blank(values.get("presence")):
+        raise BadValue(f"the presence is {quoted(values['presence'])}. Give a number from 0 to 1")
+    rated = values.get("saliency")
+    saliency = [] if is_blank(rated) else [_score([each]) for each in (rated if isinstance(rated, list) else [rated])]
+    if not all(map(math.isfinite, saliency)):
+        raise BadValue(
+            f"the saliency is {quoted(rated)}. Give a list with one finite number for each clip, "
+            f"or leave it unread with {advice.prediction_fields_flag('saliency=')}"
+        )
+    return Prediction(
+        place,
+        layouts.query_id(values.get("qid")),
+        None if video is None else identifier(video, "video id"),
+        None if sentence is None else layouts.sentence(sentence),
+        spans,
+        presence,
+        saliency,
+        videos,
+        _video_names(values.get("ranked_videos") or [], names),
+    )
+
+
+def _videos_within(answer: Any) -> list[Any]:
+    """Those of spans that are objects with a video."""
+    entries = [entry for entry in answer if isinstance(entry, dict)] if isinstance(answer, list) else []
+    return [entry[name] for entry in entries if (name := names_by_role(tuple(entry)).get("video"))]
+
+
+def _video_names(videos: Any, names: Mapping[str, str]) -> list[str]:
+    if not isinstance(videos, list):
+        raise BadValue(f"{quoted(videos)} is not a list of videos. Write [video, ...]")
+    return [names.get(str(video)) or identifier(video, "video id") for video in videos]
 
 
 def _hint(value: int | str) -> int | Window:
@@ -166,16 +230,17 @@ def _sources(names: tuple[str, ...]) -> tuple[list[Source], list[Source]]:
 def _spell(names: tuple[str, ...]) -> Mapping[str, str]:
     spelt = {role: name for role, name in names_by_role(names).items() if role not in (*selection.TIMES, "duration")}
     said, possible = _sources(names)
-    return spelt | next(iter(said + possible), {})
+    extras = {role: name for role, usual in EXTRAS.items() for name in names if plain_name(name) == plain_name(usual)}
+    return spelt | extras | next(iter(said + possible), {})
 
 
 def _has_an_answer(values: Values) -> bool:
     answer = values.get("predicted")
     entries = answer if isinstance(answer, list) else [answer]
-    holds_rows = any(
-        isinstance(e, dict) and names_by_role(tuple(e)).keys() & {"video", "query", "qid"} for e in entries
-    )
-    return ("predicted" in values and not holds_rows) or values.keys() >= {"start", "end"}
+    # Under a query, a span's video is part of the answer. Anywhere else it marks a row.
+    of_a_row = {"query", "qid"} if values.keys() & {"query", "qid"} else {"query", "qid", "video"}
+    holds_rows = any(isinstance(e, dict) and names_by_role(tuple(e)).keys() & of_a_row for e in entries)
+    return ("predicted" in values and not holds_rows) or values.keys() >= {"start", "end"} or "saliency" in values
 
 
 def _text_of(value: Any) -> str | None:
@@ -240,11 +305,12 @@ def _spans(record: Record, clock: times.Clock) -> list[Span]:
     return [(start, end, _score([*rest, score])) for (start, end, rest), score in zip(spans, scores, strict=True)]
 
 
-def _merge_ranks(predictions: list[Prediction], records: Sequence[Record]) -> list[Prediction]:
+def _merge_ranks(predictions: list[Prediction], records: Sequence[Record], is_search: bool) -> list[Prediction]:
     """A table ranks several spans for a query by repeating the query with a rank, or its id with a score."""
     ranked = all("rank" in record.values for record in records)
     scored = all("score" in r.values and p.qid is not None for r, p in zip(records, predictions, strict=True))
-    if not (ranked or scored) or any(len(p.spans) > 1 for p in predictions):
+    is_search = is_search and all(p.qid is not None or p.sentence for p in predictions)
+    if not is_search and (not (ranked or scored) or any(len(p.spans) > 1 for p in predictions)):
         return predictions
     groups: list[dict[float, Prediction]] = []
     latest: dict[Any, dict[float, Prediction]] = {}
@@ -255,12 +321,16 @@ def _merge_ranks(predictions: list[Prediction], records: Sequence[Record]) -> li
             latest[key] = {}
             groups.append(latest[key])
         latest[key][rank] = prediction
-    merged = []
-    for group in groups:
-        spans = [span for rank in sorted(group) for span in group[rank].spans]
-        spans = spans if ranked else sorted(spans, key=lambda span: -span[2])
-        merged.append(next(iter(group.values()))._replace(spans=spans))
-    return merged
+    return [joined([group[rank] for rank in sorted(group)], by_score=not ranked) for group in groups]
+
+
+def joined(rows: Sequence[Prediction], by_score: bool = True) -> Prediction:
+    """Several rows for one query, as one ranking."""
+    if len(rows) == 1:
+        return rows[0]
+    found = list(dict.fromkeys(pair for row in rows for pair in itertools.zip_longest(row.spans, row.videos)))
+    found = sorted(found, key=lambda pair: -pair[0][2]) if by_score else found
+    return rows[0]._replace(spans=[span for span, _ in found], videos=[video for _, video in found if video])
 
 
 def _score(rest: list[Any]) -> float:
