@@ -184,7 +184,9 @@ def highlights(saliency: Float[np.ndarray, " given"], ratings: Float[np.ndarray,
     return scores
 
 
-def auroc(presence: Float[np.ndarray, " queries"], is_there: Bool[np.ndarray, " queries"]) -> Float[np.ndarray, " queries"]:
+def auroc(
+    presence: Float[np.ndarray, " queries"], is_there: Bool[np.ndarray, " queries"]
+) -> Float[np.ndarray, " queries"]:
     """Each query's part in the AUROC, which is how often a present query scores above an absent one. Ties count half.
 
     These are the jackknife's pseudo-values: their mean is the AUROC, and resampling them gives its interval.

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float
 from ml_collections import ConfigDict
 
-from caem_jax import devices, files
+from caem_jax import devices, files, metrics
 from caem_jax.config.loading import read_settings
 from caem_jax.data.corpus import load_corpus, read_files
 from caem_jax.encoders import DEFAULT_ENCODER
@@ -19,6 +19,7 @@ from caem_jax.errors import CaemError, quoted
 from caem_jax.evaluation.examples import export_analysis
 from caem_jax.evaluation.reevaluation import Reevaluation
 from caem_jax.evaluation.results import chosen_splits, evaluate_zero_shot
+from caem_jax.evaluation.scoring import Paths, path_list, require_one_task
 from caem_jax.evaluation.shifts import Shift
 from caem_jax.evaluation.summary import run_summary
 from caem_jax.inference.grounder import EncodedVideo, Grounder, Moment
@@ -83,6 +84,12 @@ def evaluate(
     overrides: Mapping[str, Any] | None = None,
     shift: float = 0.0,
     among: int = 1,
+    corpus: bool = False,
+    ious: metrics.Numbers | None = None,
+    ranks: metrics.Numbers | None = None,
+    inclusive: bool | None = None,
+    absent: Paths = (),
+    reject_below: float | None = None,
     zero_shot: bool = False,
     config: ConfigDict | str | None = None,
     output: files.PathLike | None = None,
@@ -96,6 +103,12 @@ def evaluate(
         overrides: Config keys that need no retraining, such as `data.annotations`, and any class of your own.
         shift: For DCM's test, the seconds of noise to put in front of each video.
         among: Hides each video among others of its split, so that there are this many in a row.
+        corpus: Puts each query to every video of its split, so that a hit must also be in the right one.
+        ious: The thresholds of R@k, in place of `eval.ious`.
+        ranks: The ranks k, in place of `eval.ranks`.
+        inclusive: Whether an IoU equal to the threshold is a hit, in place of `eval.inclusive`.
+        absent: Files of queries that are not in their video, in place of `data.absent`.
+        reject_below: The presence below which a query counts as rejected, in place of `eval.reject_below`.
         zero_shot: Scores the rule that needs no labels, on the data of `config`, in place of a model.
         config: With `zero_shot`: what `load_config` returns, or a name that it takes.
         output: A folder for metrics.json and predictions/. By default nothing is written.
@@ -107,19 +120,29 @@ def evaluate(
     """
     if bool(model) == zero_shot or (config is not None) != zero_shot:
         raise CaemError("evaluate needs --model, or else --zero_shot with --config. See `caem evaluate --help`.")
-    overrides = overrides or {}
+    require_one_task(absent, corpus)
+    given: dict[str, Any] = {
+        "eval.ious": ious,
+        "eval.ranks": ranks,
+        "eval.inclusive": inclusive,
+        "eval.reject_below": reject_below,
+    }
+    given["data.absent"] = path_list(absent) or None
+    overrides = {**(overrides or {})} | {
+        name: ",".join(map(str, np.ravel(value))) for name, value in given.items() if value is not None
+    }
     saved = load_model(model) if model else None
     settings = saved.settings.changed(overrides) if saved else read_settings(config, overrides)
     inputs = [model, *settings.input_paths()]
     if output:
         claim(output, outputs.evaluation([]), inputs, overwrite)  # The splits are not yet known.
-    test = Shift(shift, among)
+    test = Shift(shift, among, corpus)
     job = Reevaluation.open(saved, overrides, test) if saved else None
-    corpus = job.corpus if job else load_corpus(settings.data, whole_file=True)
-    with corpus.features:
-        chosen = chosen_splits(corpus, [splits] if isinstance(splits, str) else splits, test)
+    data = job.corpus if job else load_corpus(settings.data, whole_file=True)
+    with data.features:
+        chosen = chosen_splits(data, [splits] if isinstance(splits, str) else splits, test)
         target = claim(output, outputs.evaluation(chosen), inputs, overwrite) if output else None
-        results = job.evaluate(chosen) if job else evaluate_zero_shot(settings, corpus, chosen, test)
+        results = job.evaluate(chosen) if job else evaluate_zero_shot(settings, data, chosen, test)
     if target and devices.is_first_process():
         results.write(target)
     predictions = {

@@ -15,6 +15,7 @@ from caem_jax.data.check import check_corpus
 from caem_jax.data.corpus import load_corpus
 from caem_jax.data.text import load_text
 from caem_jax.errors import CaemError
+from caem_jax.evaluation.ceiling import add_ceilings
 from caem_jax.storage.outputs import REPORT, claim
 from caem_jax.storage.run_folder import SeedsFolder
 from caem_jax.training.data import TrainingData
@@ -47,6 +48,7 @@ def check(config: ConfigDict | str) -> dict[str, Any]:
     with corpus.features:
         text, _ = load_text(settings.text, corpus.usable_queries())
         report = check_corpus(corpus, text)
+        add_ceilings(report, settings, corpus)
     if any(corpus.missing.values()) and not settings.data.skip_missing:
         report["notes"].append("Training will stop at the videos without features, unless data.skip_missing is set.")
     return report

@@ -18,6 +18,7 @@ from caem_jax.commands.arguments import (
     text,
 )
 from caem_jax.commands.process import start_jax
+from caem_jax.commands.scoring import RULES, paths_in
 from caem_jax.evaluation.summary import run_summary
 from caem_jax.storage.outputs import EXPORTS
 
@@ -30,6 +31,7 @@ from caem_jax.storage.outputs import EXPORTS
     text("output", "A folder for metrics.json and predictions/. By default nothing is written."),
     positive("shift", "DCM's test: put this many seconds of noise in front of each test video."),
     integer("among", "Hide each test video among others of its split, so that there are this many in a row.", 1),
+    *RULES,
     OVERWRITE,
     JSON,
     *CLUSTER,
@@ -39,7 +41,7 @@ def evaluate(args: Arguments) -> None:
     """Scores a trained model, also on other data, or zero-shot."""
     prints = start_jax(args)
     splits = [split for split in args.flags.split.split(",") if split]
-    given = args.values("split", shift=args.flags.shift or 0.0)
+    given = args.values("split", shift=args.flags.shift or 0.0, absent=paths_in(args.flags.absent))
     result = caem_jax.evaluate(**given, splits=splits, overrides=args.overrides)
     if prints:
         args.show(result.metrics, run_summary)

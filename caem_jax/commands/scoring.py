@@ -7,13 +7,23 @@ from typing import Any
 
 import caem_jax
 from caem_jax import files
-from caem_jax.commands.arguments import ENCODING, JSON, OVERWRITE, Arguments, command, switch, text, texts
+from caem_jax.commands.arguments import ENCODING, JSON, OVERWRITE, Arguments, command, positive, switch, text, texts
 from caem_jax.errors import CaemError
 from caem_jax.evaluation.scoring import describe_scores
 from caem_jax.readers.units import CHOICES
 
 logger = logging.getLogger(__name__)
 
+RULES = (
+    text("ious", "The thresholds of R@k, as in 0.1,0.3,0.5. The default is the run's, or else 0.3,0.5,0.7."),
+    text("ranks", "The ranks k of R@k, as in 1,5,10. The default is the run's, or else 1,5."),
+    switch("inclusive", "An IoU equal to the threshold is a hit.", None),
+    texts("absent", "A file of queries that are not in their video, which adds rejection to the scores."),
+    positive(
+        "reject_below", "The presence below which a query counts as rejected. The default is the run's, or else 0.5."
+    ),
+    switch("corpus", "The answer is sought in all videos of the split, and a hit must also be in the right one."),
+)
 _READING = (
     text("train", "The training annotations, for a bias audit."),
     texts("durations", "A table of videos' durations, if the annotations have none."),
@@ -25,7 +35,7 @@ _READING = (
 )
 
 
-def _paths(values: Iterable[str] | None) -> list[files.Path]:
+def paths_in(values: Iterable[str] | None) -> list[files.Path]:
     return [path for value in values or () for path in files.path_list(value)]
 
 
@@ -35,7 +45,7 @@ def _paths(values: Iterable[str] | None) -> list[files.Path]:
     texts("against", "A second system's files, one for each seed. --predictions are then the first's seeds."),
     text("split", "The rows to score, if the annotations have a split column.", ""),
     *_READING,
-    switch("inclusive", "An IoU equal to the threshold is a hit."),
+    *RULES,
     switch("clip", "Clip truth and predictions to the video, and drop unusable rows.", True),
     JSON,
     positional="[SECOND_PREDICTIONS]",
@@ -43,8 +53,13 @@ def _paths(values: Iterable[str] | None) -> list[files.Path]:
 def score(args: Arguments) -> None:
     """Scores anyone's predictions; needs no model."""
     flags = args.flags
-    given = args.values("predictions", against=_paths(flags.against), durations=_paths(flags.durations))
-    args.show(caem_jax.score(**given, paths=_paths([*flags.predictions, *args.positional])), describe_scores)
+    given = args.values(
+        "predictions",
+        against=paths_in(flags.against),
+        absent=paths_in(flags.absent),
+        durations=paths_in(flags.durations),
+    )
+    args.show(caem_jax.score(**given, paths=paths_in([*flags.predictions, *args.positional])), describe_scores)
 
 
 @command(
@@ -55,6 +70,7 @@ def score(args: Arguments) -> None:
     text("splits", "The splits to show, as in test_iid,test_ood.", ""),
     texts("annotations", "The truth for files of predictions: a split's file, or a folder. The default is the runs'."),
     *_READING,
+    *RULES,
     OVERWRITE,
     positional="PATH... (runs, folders of runs, or files of predictions)",
 )
@@ -66,8 +82,9 @@ def report(args: Arguments) -> None:
         rows=_named_rows(flags.row or ()),
         columns=[name for name in re.split(",(?!IoU=)", flags.columns) if name],
         splits=[name.strip() for name in flags.splits.split(",") if name],
-        annotations=_paths(flags.annotations),
-        durations=_paths(flags.durations),
+        annotations=paths_in(flags.annotations),
+        absent=paths_in(flags.absent),
+        durations=paths_in(flags.durations),
     )
     print_report(flags.output, *caem_jax.write_report(args.positional, **given))
 

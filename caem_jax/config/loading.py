@@ -43,6 +43,8 @@ def read_settings(config: ConfigDict | str, overrides: Mapping[str, Any] | None 
     else:
         values = flatten(config.to_dict())
     settings = Settings.defaults().changed(values).changed(overrides).checked()
+    if not (settings.text.features or settings.text.word_vectors) and (folder := settings.data.published_text()):
+        settings = settings.changed({"data.text_features": str(folder)})
     warn_of_unused(settings, chosen)
     return settings
 

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from caem_jax import files
+from caem_jax import files, metrics
 from caem_jax.config import parts
 from caem_jax.data.batches import BatchSettings
 from caem_jax.data.sources import DataSettings, downloads_folder
@@ -36,7 +36,7 @@ class TrainSettings:
     )
 
     select: str = key(
-        "train.select", "mIoU", "The val score that chooses the checkpoint.", choices=("mIoU", "balanced_recall")
+        "train.select", "mIoU", "The val score that chooses the checkpoint.", choices=("mIoU", "mAP", "balanced_recall")
     )
     keep_initial: bool = key(
         "train.keep_initial", False, "Validate before the first step too, and keep those weights if none do better."
@@ -77,6 +77,20 @@ class RankingSettings:
     )
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ScoringSettings:
+    ious: str = key("eval.ious", "0.3,0.5,0.7", "The thresholds of R@k, joined by commas.", at_inference=True)
+    ranks: str = key("eval.ranks", "1,5", "The ranks k of R@k, joined by commas.", at_inference=True)
+    inclusive: bool = key("eval.inclusive", False, "An IoU equal to the threshold is a hit.", at_inference=True)
+    reject_below: float = key(
+        "eval.reject_below", 0.5, "The presence below which a query counts as rejected.", at_inference=True
+    )
+
+    @property
+    def rules(self) -> metrics.Rules:
+        return metrics.USUAL.changed(**vars(self))
+
+
 class Difference(NamedTuple):
     key: Key
     old: Any  # None for an option of a class that only the other settings have
@@ -95,6 +109,7 @@ class Settings:
     model: ModelSettings
     length_prior: LengthPrior
     ranking: RankingSettings
+    scoring: ScoringSettings
     train: TrainSettings
     _values: Mapping[str, Any] = dataclasses.field(repr=False)
 
@@ -119,6 +134,7 @@ class Settings:
     def checked(self) -> "Settings":
         """Refuses values that are each in range, and do not go together."""
         self.data.check()
+        _ = self.scoring.rules
         if self.model.backbone.kind:
             self.model.backbone.make().check()
         return self

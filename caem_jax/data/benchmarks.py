@@ -84,6 +84,7 @@ GLOVE = Remote("https://nlp.stanford.edu/data/glove.840B.300d.zip")
 _RAW = "https://raw.githubusercontent.com"
 _CD = f"{_RAW}/yytzsy/grounding_changing_distribution/83b07d484104e2b5a33da9e17352aeabcc10fe5a"
 _CG = f"{_RAW}/YYJMJC/Compositional-Temporal-Grounding/2372337e9166b8e26b83ce936a8474c6ae127290"
+_QV = f"{_RAW}/jayleicn/moment_detr/b7e553ac3b0c898ee6b85e03ee507c064eab89ca/data"
 _CD_TESTS = ("test_iid", "test_ood")
 _CG_TESTS = ("test_trivial", "novel_composition", "novel_word")
 USUAL_SHIFTS = (("test_ood", "test_iid"), ("novel_composition", "test_trivial"), ("novel_word", "test_trivial"))
@@ -96,6 +97,8 @@ class FeatureFile(NamedTuple):
     what: str
     width: int
     page: str = "https://github.com/microsoft/VideoX/tree/master/MS-2D-TAN"
+    streams: tuple[str, ...] = ()  # If the download is a folder: its folders of video features, which are joined,
+    text: str = ""  # and that of the queries' features.
 
 
 I3D = FeatureFile(("charades_i3d_rgb_25fps.hdf5", "i3d_adam_epoch16_25fps.hdf5"), "Charades' I3D features", 1024)
@@ -130,6 +133,7 @@ class Benchmark:
         backbone_values: Config values that a built-in backbone takes on this benchmark, by backbone.
         is_made_up: Whether every score must say that the data is made up.
         has_long_moments: Whether `evaluate --shift` leaves out moments of half the video or more, as DCM does.
+        submission: The name of a split's file for a test server in QVHighlights' manner, with `{split}` in it.
     """
 
     title: str = "your benchmark"
@@ -142,6 +146,7 @@ class Benchmark:
     backbone_values: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict, hash=False)
     is_made_up: bool = False
     has_long_moments: bool = False
+    submission: str = ""
 
     def files(self) -> Mapping[str, PathLike]:
         """Paths under any of "annotations", "features" and "word_vectors", for the `data` keys that are not set."""
@@ -289,6 +294,37 @@ BENCHMARKS = {
         C3D,
         manual_annotations="a folder with train.json, val_1.json and val_2.json (see third_party/README.md)",
         **_ACTIVITYNET,
+    ),
+    "qvhighlights": Benchmark(
+        "QVHighlights",
+        ("test",),
+        FeatureFile(
+            ("features",),
+            "the folder in moment_detr_features.tar.gz (8 GB)",
+            2816,
+            "https://github.com/jayleicn/moment_detr",
+            streams=("slowfast_features", "clip_features"),
+            text="clip_text_features",
+        ),
+        (
+            Remote(f"{_QV}/highlight_train_release.jsonl", git_blob="0dda92dfdbc50598d9a5eade5972d5736ed2a728"),
+            Remote(f"{_QV}/highlight_val_release.jsonl", git_blob="b7198dc056d6a3a7f4028aabb2e239466e08da0f"),
+            Remote(f"{_QV}/highlight_test_release.jsonl", git_blob="e847061213cf577c9a11e25445ed18b13515669d"),
+        ),
+        usual=UsualSizes(2816, 18, 75, 1290, 7100),
+        backbone_values={
+            "tan2d": {"model.clips": 64, "model.layers": 4, "model.kernel": 9, "eval.nms": 0.5},
+            "curves": {"model.clips": 75},
+        },
+        submission="hl_{split}_submission.jsonl",
+    ),
+    "tacos": Benchmark(
+        "TACoS",
+        ("test",),
+        FeatureFile(("tall_c3d_features.hdf5",), "TACoS' C3D features", 4096),
+        manual_annotations="a folder with train.json, val.json and test.json (see third_party/README.md)",
+        usual=UsualSizes(4096, 12, 500, 1500, 75),
+        backbone_values={"tan2d": {"model.clips": 128, "model.layers": 8, "model.kernel": 5}},
     ),
     "demo": Demo(),
     "custom": Benchmark("your own data"),

@@ -20,9 +20,10 @@ def check_corpus(corpus: Corpus, text: QueryVectors) -> dict[str, Any]:
         "splits": {
             split: _check_split(corpus, text, queries)
             | {
+                "absent_queries": len(corpus.asked(split)) - len(queries),
                 "videos_shared": {
                     other: n for other in videos if other != split and (n := len(videos[split] & videos[other]))
-                }
+                },
             }
             for split, queries in corpus.splits.items()
         },
@@ -39,7 +40,7 @@ def _check_file(corpus: Corpus, name: str) -> dict[str, Any]:
     return {
         "path": str(file.path),
         "layout": file.layout,
-        "rows": len(file.queries) + len(file.dropped),
+        "rows": len(file.rows),
         "clipped": len(file.clipped),
         "dropped": [{"video": row.query.video, "place": row.place, "reason": row.reason} for row in file.dropped],
         "queries_without_features": len(corpus.missing[name]),
@@ -60,6 +61,7 @@ def _check_split(corpus: Corpus, text: QueryVectors, queries: list[Query]) -> di
     return {
         "queries": len(queries),
         "videos": len(durations),
+        "queries_with_several_moments": sum(len(query.windows) > 1 for query in queries),
         "rows_per_second": dict(
             zip(("min", "median", "max"), np.percentile(rates, [0, 50, 100]).tolist(), strict=True)
         ),
@@ -111,6 +113,10 @@ def _file_lines(file: dict[str, Any]) -> list[str]:
 def _split_lines(split: dict[str, Any]) -> list[str]:
     rate = "{median:.2f} rows a second ({min:.2f} to {max:.2f})".format(**split["rows_per_second"])
     lines = [f"  in use: {split['queries']:,} queries of {split['videos']:,} videos, {rate}"]
+    if several := split["queries_with_several_moments"]:
+        lines.append(f"  {several:,} queries have several moments")
+    if split["absent_queries"]:
+        lines.append(f"  {split['absent_queries']:,} further queries are absent from their video")
     if unknown := split["words_without_vectors"]:
         lines.append(f"  without vectors: {split['share_of_words_without_vectors']:.2f}% of words ({some_of(unknown)})")
     if split["queries_cut"]:
@@ -123,4 +129,7 @@ def _split_lines(split: dict[str, Any]) -> list[str]:
             + "its own best fixed window [{:.2f}, {:.2f}] ".format(*bias["best_fixed_window"])
             + f"scores {bias['R@1,IoU=0.5']:.1f} (R@1, IoU 0.5)"
         )
+    if ceiling := split.get("ceiling"):
+        scores = ", ".join(f"{name} {value:.1f}" for name, value in ceiling.items())
+        lines.append(f"  the best that the model's grid allows, before any offsets: {scores}")
     return lines

@@ -18,8 +18,9 @@ from caem_jax.data import splits
 from caem_jax.data.sources import DataSettings
 from caem_jax.errors import CaemError, some_of
 from caem_jax.readers import documents
-from caem_jax.readers.annotations import Annotations, Query, read_annotations
+from caem_jax.readers.annotations import Annotations, Query, read_absent, read_annotations
 from caem_jax.readers.features import Features
+from caem_jax.readers.fields import VideoIds
 
 logger = logging.getLogger(__name__)
 
@@ -98,6 +99,23 @@ class Corpus:
     carved: list[str]  # the splits that were carved from train
     features: Features
     scan: Scan
+    absent: list[Query] = dataclasses.field(default_factory=list)  # each with the split of its file, if it has one
+
+    @property
+    def has_highlights(self) -> bool:
+        return bool(self.settings.benchmark.submission) or any(query.saliency for query in self.queries())
+
+    def asked(self, split: str) -> list[Query]:
+        """A split's queries, and then the absent ones of its file or its videos, with ids that no other has."""
+        queries = list(self.splits[split])
+        videos = {query.video for query in queries}
+        ids = {str(query.qid) for query in queries}
+        for query in self.absent if queries[0].windows else ():
+            has_own_split = query.split in self.splits and query.split != "train"
+            if query.split == split if has_own_split else query.video in videos:
+                queries.append(query._replace(qid=f"absent_{len(queries)}") if str(query.qid) in ids else query)
+                ids.add(str(query.qid))
+        return queries
 
     @property
     def tests(self) -> list[str]:
@@ -108,8 +126,8 @@ class Corpus:
 
     def usable_queries(self) -> list[Query]:
         """All queries with features, whichever of them this config uses."""
-        absent = {query.video for queries in self.missing.values() for query in queries}
-        return [query for file in self.files.values() for query in file.queries if query.video not in absent]
+        lacking = {query.video for queries in self.missing.values() for query in queries}
+        return [q for file in self.files.values() for q in file.queries if q.video not in lacking] + self.absent
 
     def fingerprints(self) -> dict[str, str]:
         read = {name: [query[:3] + query[4:5] for query in file.queries] for name, file in self.files.items()}
@@ -157,7 +175,10 @@ def read_files(settings: DataSettings, more_durations: Callable[[], dict[str, fl
     if not path.exists():
         raise CaemError(f"There are no annotations at {path}. Check data.annotations.")
     has_split_files = path.is_dir() and not documents.per_video_files(path)
-    paths = splits.split_files(path, *_naming(settings)) if has_split_files else {"all": path}
+    # QVHighlights' own folder also holds files whose names would pass for splits.
+    published = [remote.url.rpartition("/")[2] for remote in settings.benchmark.annotations]
+    only = published if settings.benchmark.submission and all((path / name).exists() for name in published) else ()
+    paths = splits.split_files(path, *_naming(settings), only) if has_split_files else {"all": path}
     return {
         name: read_annotations(
             file,
@@ -192,7 +213,32 @@ def load_corpus(settings: DataSettings, *, tolerate_missing: bool = False, whole
         settings.annotations_path(),
         whole_file,
     )
-    return Corpus(settings, read, by_split, missing, carved, features, scan_features(features, present))
+    absent = _absent_queries(settings, read, features, [query for queries in usable.values() for query in queries])
+    return Corpus(settings, read, by_split, missing, carved, features, scan_features(features, present), absent)
+
+
+def _absent_queries(
+    settings: DataSettings, read: dict[str, Annotations], features: Features, present: Sequence[Query]
+) -> list[Query]:
+    """Those of the annotations that have features, and those of data.absent that are on the videos of `present`."""
+    own = [
+        query._replace(split=splits.split_named(query.split, *_naming(settings)) or name)
+        for name, file in read.items()
+        for query in file.absent
+    ]
+    durations = {query.video: query.duration for query in present}
+    ids = VideoIds(durations, settings.annotations_path())
+    apart = read_absent(files.path_list(settings.absent), settings.encoding)
+    placed = [q._replace(video=video, duration=durations[video]) for q in apart if (video := ids.find(q.video))]
+    if apart and not placed:
+        raise CaemError(
+            f"No query of {settings.absent} is on a video of the annotations. It begins with {apart[0].video}. "
+            "Give the absent queries of this data as --absent (data.absent in a config)."
+        )
+    kept = [query for query in own if query.video in features and query.duration > 0] + placed
+    if left := len(own) + len(apart) - len(kept):
+        logger.warning("%s absent queries are on videos that are not in use, and are left out.", f"{left:,}")
+    return kept
 
 
 def _naming(settings: DataSettings) -> tuple[Sequence[str], bool]:

@@ -51,6 +51,14 @@ class DataSettings:
         on_resume="any",
         at_inference=True,
     )
+    absent: str = key(
+        "data.absent",
+        "",
+        "Files of queries that are not in their video, joined by commas. They are scored, and never trained on.",
+        is_path=True,
+        on_resume="any",
+        at_inference=True,
+    )
     durations: str = key("data.durations", "", "Tables of videos' durations, joined by commas.", **DATA_FILE)
     fields: str = key(
         "data.fields",
@@ -127,12 +135,28 @@ class DataSettings:
     def benchmark_name(self) -> str:
         return class_name(self.benchmark_part.name)
 
+    def _published_folder(self, entries: tuple[str, ...]) -> files.Path | None:
+        """The folder of the benchmark's features as they were published, if it is in use and holds these entries."""
+        wanted = self.benchmark.features
+        if not (wanted and wanted.streams):
+            return None
+        paths = files.path_list(self.features) or [downloads_folder() / "manual" / wanted.names[0]]
+        return paths[0] if len(paths) == 1 and all((paths[0] / name).is_dir() for name in entries) else None
+
+    def published_text(self) -> files.Path | None:
+        """The queries' features, where they come with the videos'."""
+        wanted = self.benchmark.features
+        folder = wanted and self._published_folder((wanted.text,))
+        return folder / wanted.text if wanted and folder else None
+
     def feature_paths(self) -> list[files.Path]:
+        wanted = self.benchmark.features
+        if wanted and (folder := self._published_folder(wanted.streams)):
+            return [folder / stream for stream in wanted.streams]
         if paths := files.path_list(self.features or str(self.benchmark.files().get("features", ""))):
             return paths
         if self.clip_subset:
             return [downloads.ensure_clip_subset(downloads_folder())]
-        wanted = self.benchmark.features
         if wanted is None:
             raise CaemError(
                 "No features were given. Set --config.data.features to an HDF5 file or a folder of "

@@ -52,10 +52,12 @@ def split_named(name: str, own: Sequence[str] = (), open_names: bool = False) ->
     return usual
 
 
-def split_files(folder: files.Path, own: Sequence[str] = (), open_names: bool = False) -> dict[str, files.Path]:
+def split_files(
+    folder: files.Path, own: Sequence[str] = (), open_names: bool = False, only: Sequence[str] = ()
+) -> dict[str, files.Path]:
     found: dict[str, files.Path] = {}
     for path in files.visible_files(folder):
-        if path.suffix.lower() not in _SUFFIXES or is_durations_file(path):
+        if path.suffix.lower() not in _SUFFIXES or is_durations_file(path) or (only and path.name not in only):
             continue
         split = split_named(path.stem, own, open_names)
         if not split:

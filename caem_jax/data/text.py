@@ -162,7 +162,8 @@ class TextSettings:
 
 
 def words_of(queries: Iterable[Query], tokenise: Tokeniser) -> list[str]:
-    return sorted({word for query in queries for word in tokenise(query.sentence)})
+    """Absent queries add none, so that they never change a model."""
+    return sorted({word for query in queries if not query.absent for word in tokenise(query.sentence)})
 
 
 def load_text(settings: TextSettings, queries: Sequence[Query]) -> tuple[QueryVectors, dict[str, Any] | None]:
@@ -198,7 +199,10 @@ def load_sentences(
     text = _whole_sentences(settings, make_encoder, description, queries)
     if space:
         require_same_width(settings.features or name, text.width, space[0].location, space[1])
-    return text, description | ({"features": text.digest} if settings.features else {})
+    if settings.features:
+        vectors = text.sentence_vectors(sorted({query.sentence for query in queries if not query.absent}))
+        description["features"] = files.digest_bytes(vectors.tobytes())
+    return text, description
 
 
 def restore_text(

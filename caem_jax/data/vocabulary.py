@@ -200,11 +200,6 @@ class WholeSentences(QueryVectors):
             fresh |= dict(zip(some, encoded_rows(encoder or self.make_encoder(), some), strict=True))
         return [fresh[sentence] if sentence in fresh else self._rows[sentence] for sentence in sentences]
 
-    @property
-    def digest(self) -> str:
-        """Of the sentence vectors that it keeps."""
-        return files.digest_bytes(self.sentence_vectors(list(self._rows)).tobytes())
-
     def sentence_vectors(self, sentences: Sequence[str]) -> Float[np.ndarray, "batch embedding"]:
         return np.stack([rows[0] for rows in self._rows_of(sentences)])
 

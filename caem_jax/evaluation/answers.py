@@ -56,6 +56,14 @@ def saliency_from_spans(top: Float[np.ndarray, "ranks 3"], clips: int) -> Float[
     return (score * covered * (1 - off_centre.clip(0, 1) / 2)).sum(axis=0)
 
 
+def with_saliency(answers: Answers, queries: Sequence[Query]) -> Answers:
+    """Answers that have no saliency get that of their spans."""
+    if answers.saliency is not None:
+        return answers
+    pairs = zip(answers.ranked, queries, strict=True)
+    return answers._replace(saliency=[saliency_from_spans(top, query.clips).tolist() for top, query in pairs])
+
+
 def has_scores(ranked: Ranked) -> bool:
     is_blank = np.isnan(ranked[..., 0])
     return not is_blank.all() and bool((np.isnan(ranked[..., 2]) == is_blank).all())

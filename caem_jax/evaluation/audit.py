@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from caem_jax import metrics
 from caem_jax.data import positions
@@ -18,45 +18,50 @@ PRIOR = "a random training moment"
 _SHOWN = ("R@1,IoU=0.3", "R@1,IoU=0.5", "R@1,IoU=0.7", "mIoU")
 
 
+def every_moment(queries: Sequence[Query]) -> tuple[Float[np.ndarray, "moments 2"], Int[np.ndarray, " moments"]]:
+    """All true moments as fractions of their videos, and the index of each one's query."""
+    moments = np.array([np.divide(window, query.duration) for query in queries for window in query.windows])
+    return moments, np.repeat(np.arange(len(queries)), [len(query.windows) for query in queries])
+
+
 def blind_windows(train: Sequence[Query]) -> dict[str, tuple[float, float]]:
     """Answers that look at neither the video nor the query, as fractions of the video."""
-    fixed, _ = positions.best_fixed_window(positions.fractions(train))
+    fixed, _ = positions.best_fixed_window(every_moment(train)[0])
     return {"whole video": (0.0, 1.0), "best fixed window": fixed}
 
 
-def score_window(window: Any, queries: Sequence[Query], **conventions: bool) -> metrics.PerQuery:
+def score_window(window: Any, queries: Sequence[Query], rules: metrics.Rules) -> metrics.PerQuery:
     durations = np.array([query.duration for query in queries])
     spans = np.multiply.outer(durations, window)[:, None]
-    return metrics.score_queries(spans, [query.windows for query in queries], durations, **conventions)
+    return metrics.score_queries(spans, [query.windows for query in queries], durations, rules)
 
 
 def blind_scores(
-    train: Sequence[Query], queries: Sequence[Query], **conventions: bool
+    train: Sequence[Query], queries: Sequence[Query], rules: metrics.Rules
 ) -> dict[str, tuple[tuple[float, float] | None, metrics.PerQuery]]:
     """The window and each query's scores, for the `blind_windows` and for a moment drawn from training."""
-    moments = positions.fractions(train)
+    moments, _ = every_moment(train)
     # Evenly spaced training moments, ordered by start, give the expected score with less noise than random ones.
     places = (np.arange(PRIOR_DRAWS) + 0.5) / PRIOR_DRAWS * len(moments)
     drawn = moments[np.lexsort(moments.T[::-1])][places.astype(int)]
-    prior = over_seeds([score_window(window, queries, **conventions) for window in drawn])
+    prior = over_seeds([score_window(window, queries, rules) for window in drawn])
     windows = blind_windows(train)
-    fixed = {name: (window, score_window(window, queries, **conventions)) for name, window in windows.items()}
+    fixed = {name: (window, score_window(window, queries, rules)) for name, window in windows.items()}
     return {**fixed, PRIOR: (None, prior)}
 
 
 class Audit:
     """The training prior, set against the queries of one test split."""
 
-    def __init__(
-        self, train: Sequence[Query], queries: Sequence[Query], *, inclusive: bool = False, clip: bool = True
-    ) -> None:
-        self._prior = positions.fractions(train)
-        self._truth = positions.fractions(queries)
+    def __init__(self, train: Sequence[Query], queries: Sequence[Query], rules: metrics.Rules) -> None:
+        self._prior, _ = every_moment(train)
+        self._truth, owner = every_moment(queries)
         self._durations = np.array([query.duration for query in queries])
-        self._blind = blind_scores(train, queries, inclusive=inclusive, clip=clip)
+        self._blind = blind_scores(train, queries, rules)
         density = positions.position_density(self._prior)
-        self._weights = positions.rarity(self._truth, density)
-        order = np.argsort(positions.density_at(self._truth, density), kind="stable")
+        counts = np.bincount(owner)  # A query with several moments takes their mean.
+        self._weights = np.bincount(owner, positions.rarity(self._truth, density)) / counts
+        order = np.argsort(np.bincount(owner, positions.density_at(self._truth, density)) / counts, kind="stable")
         third = max(len(order) // 3, 1)
         self._rare = order[:third]
         self._common = order[-third:]
@@ -64,7 +69,7 @@ class Audit:
         self._seen = sum(query.video in seen for query in queries)
 
     def _by_position(self, scores: metrics.PerQuery) -> dict[str, float]:
-        hits = scores[metrics.HEADLINE]
+        hits = scores[metrics.HEADLINE][: len(self._weights)]  # Absent queries come last.
         return {
             "common": float(hits[self._common].mean()),
             "rare": float(hits[self._rare].mean()),

@@ -17,22 +17,17 @@ from caem_jax.data import positions
 from caem_jax.data.corpus import Corpus
 from caem_jax.data.feeds import prefetch
 from caem_jax.data.vocabulary import QueryVectors, Sentences, padded_length
-from caem_jax.inference.ranking import TOP_K, merged, top_moments, window_weights
+from caem_jax.evaluation.answers import Answers, Ranked, score_answers
+from caem_jax.inference.ranking import merged, saliency_of_clips, top_moments, window_weights
 from caem_jax.inference.windows import EncodedVideo, Layout, Windowing, batch_of
 from caem_jax.models.backbone import Proposals
 from caem_jax.models.build import Params
-from caem_jax.models.counterfactual import Counterfactual
+from caem_jax.models.counterfactual import Counterfactual, mixed
 from caem_jax.readers.annotations import Query
 
-Ranked = Float[np.ndarray, "queries ranks 3"]
 Inputs = tuple[Int[np.ndarray, " batch"], tuple[AnyVideo, Text, jax.Array]]
 
 CACHE_SHARE = 0.25  # of data.cache_gb, for pooled windows
-
-
-class Answers(NamedTuple):
-    ranked: Ranked
-    presence: Float[np.ndarray, " queries"] | None = None  # None from a method that cannot tell
 
 
 class Work(NamedTuple):
@@ -58,13 +53,14 @@ class Evaluator:
         placement: devices.Placement,
     ) -> None:
         self.settings = settings
+        self.rules = settings.scoring.rules
         self.model = model
         self.text = text
         self._windowing = windowing
         self._corpus = corpus
         self._placement = placement
         self._answer = self.compiled(functools.partial(model.apply, method="answer"))
-        self._top = self.compiled(functools.partial(top_moments, settings.ranking))
+        self._top = self.compiled(functools.partial(top_moments, settings.ranking, top_k=self.rules.depth))
         self._layout = functools.cache(self._lay_out)
         room = int(CACHE_SHARE * settings.batches.cache_gb * 1e9)
         cache: cachetools.LRUCache = cachetools.LRUCache(room, lambda video: video.inputs.tokens.nbytes)
@@ -128,34 +124,55 @@ class Evaluator:
         return self.batches(lambda *given: self._answer(*given)[0], params, queries)
 
     def answer(
-        self, params: Params, queries: Sequence[Query], weights: Sequence[float], inputs: Iterable[Inputs] | None = None
+        self,
+        params: Params,
+        queries: Sequence[Query],
+        weights: Sequence[float],
+        inputs: Iterable[Inputs] | None = None,
+        with_saliency: bool = False,
     ) -> list[Answers]:
         """The top moments in seconds and the presence, for each λ in `weights`, from one pass of the model.
 
         Only each window's best spans leave the devices. `inputs` are those of `queries`, if they are kept there.
+        `with_saliency`, the answers for the first λ have the model's own saliency, if it has any.
         """
+        depth = self.rules.depth
         layouts = [self._layout(query.video, query.duration, False) for query in queries]
         ends = np.cumsum([len(layout.rows) for layout in layouts])
-        tops = np.full((len(weights), ends[-1], TOP_K, 3), np.nan)
+        tops = np.full((len(weights), ends[-1], depth, 3), np.nan)
         presence = np.empty(ends[-1])
+        curves: dict[int, np.ndarray] = {}  # by window
         lambdas = [devices.put(np.float32(weight), self._placement.replicated) for weight in weights]
 
-        def of_batch(video: AnyVideo, text: Text, limits: jax.Array) -> tuple[list[jax.Array], jax.Array]:
-            branches, chances, _ = self._answer({"params": params}, video, text)
-            return [self._top(branches, weight, limits) for weight in lambdas], chances
+        def of_batch(video: AnyVideo, text: Text, limits: jax.Array) -> tuple[list[jax.Array], jax.Array, Any]:
+            branches, chances, saliency = self._answer({"params": params}, video, text)
+            return (
+                [self._top(branches, weight, limits) for weight in lambdas],
+                chances,
+                saliency if with_saliency else None,
+            )
 
-        for rows, (found, chances) in _results(of_batch, self.inputs(queries) if inputs is None else inputs):
+        for rows, (found, chances, saliency) in _results(of_batch, self.inputs(queries) if inputs is None else inputs):
             tops[:, rows, : found[0].shape[1]] = np.array(found)[:, : len(rows)]
             presence[rows] = chances[: len(rows)]
+            if saliency is not None:
+                curves |= zip(rows.tolist(), np.asarray(mixed(saliency, weights[0])), strict=False)
 
-        ranked = np.full((len(weights), len(queries), TOP_K, 3), np.nan)
-        presences = np.split(presence, ends[:-1])
-        for row, by_weight in enumerate(np.split(tops, ends[:-1], axis=1)):
-            shares = window_weights(presences[row])
-            for result, own in zip(ranked, by_weight, strict=True):
-                top = merged(own, shares, layouts[row], self.settings.ranking.nms, TOP_K)
+        ranked = np.full((len(weights), len(queries), depth, 3), np.nan)
+        by_clip = []
+        windows = np.split(np.arange(ends[-1]), ends[:-1])
+        for row, own in enumerate(windows):
+            shares = window_weights(presence[own])
+            for result, of_windows in zip(ranked, tops[:, own], strict=True):
+                top = merged(of_windows, shares, layouts[row], self.settings.ranking.nms, depth)
                 result[row, : len(top)] = top
-        return [Answers(result, np.array([own.max() for own in presences])) for result in ranked]
+            if curves:
+                edges = metrics.CLIP_SECONDS * np.arange(queries[row].clips + 1.0)
+                by_clip.append(
+                    saliency_of_clips(np.stack([curves[n] for n in own]), shares, layouts[row], edges).tolist()
+                )
+        of_videos = np.array([presence[own].max() for own in windows])
+        return [Answers(ranked[0], of_videos, by_clip or None), *(Answers(other, of_videos) for other in ranked[1:])]
 
 
 def _results(function: Callable[..., Any], inputs: Iterable[Inputs]) -> Iterator[tuple[Int[np.ndarray, " batch"], Any]]:
@@ -168,17 +185,10 @@ def _results(function: Callable[..., Any], inputs: Iterable[Inputs]) -> Iterator
     yield from jax.device_get(queued)
 
 
-def score_ranked(ranked: Float[np.ndarray, "queries ranks 3"], queries: Sequence[Query]) -> metrics.PerQuery:
-    durations = np.array([query.duration for query in queries])
-    truths = [query.windows for query in queries]
-    scores = metrics.score_queries(ranked[..., :2], truths, durations)
-    return scores | {"mAP": metrics.average_precision(ranked, truths).mean(axis=1)}
-
-
 def validation_scores(
-    ranked: Ranked, queries: Sequence[Query], train_density: Float[np.ndarray, "bins bins"]
+    ranked: Ranked, queries: Sequence[Query], train_density: Float[np.ndarray, "bins bins"], rules: metrics.Rules
 ) -> dict[str, float]:
     """The usual scores, and a recall that counts each query by how rare its position is in training."""
-    scores = score_ranked(ranked, queries)
+    scores = score_answers(Answers(ranked), queries, rules)
     weights = positions.rarity(positions.fractions(queries), train_density)
     return metrics.summarise(scores) | {"balanced_recall": float(np.average(scores[metrics.HEADLINE], weights=weights))}

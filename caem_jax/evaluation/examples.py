@@ -13,7 +13,8 @@ from caem_jax import files, metrics
 from caem_jax.data import positions
 from caem_jax.data.batches import TrainBatches
 from caem_jax.data.tca import LONG_EVENT
-from caem_jax.evaluation.evaluator import Evaluator, Ranked, score_ranked
+from caem_jax.evaluation.answers import Answers, Ranked, score_answers
+from caem_jax.evaluation.evaluator import Evaluator
 from caem_jax.evaluation.reevaluation import Reevaluation
 from caem_jax.models.build import Params
 from caem_jax.models.counterfactual import analyse_batch
@@ -27,7 +28,7 @@ OF_EACH_KIND = 2
 def extreme_queries(
     evaluator: Evaluator, params: Params, queries: Sequence[Query], ranked: Ranked
 ) -> list[dict[str, Any]]:
-    iou = score_ranked(ranked, queries)["mIoU"]
+    iou = score_answers(Answers(ranked), queries)["mIoU"]
     order = np.argsort(-iou, kind="stable").tolist()
     kinds = dict.fromkeys(order[-OF_EACH_KIND:], "worst") | dict.fromkeys(order[:OF_EACH_KIND], "best")
     chosen = sorted(kinds, key=lambda row: -iou[row])
@@ -39,7 +40,7 @@ def extreme_queries(
                 "video": queries[row].video,
                 "query": queries[row].sentence,
                 "duration": queries[row].duration,
-                "truth": queries[row].windows[0],
+                "truth": queries[row].windows,
                 "prediction": ranked[row, 0, :2].tolist(),
                 "iou": iou[row] / 100,
                 "spans": _rounded(branches.spans[:, slot]),
@@ -53,8 +54,10 @@ def tca_examples(batches: TrainBatches) -> list[dict[str, Any]]:
     moments = positions.fractions(batches.queries)
     lengths = moments[:, 1] - moments[:, 0]
     examples = []
+    # The picture boxes one label, so queries with several come last.
+    order = np.argsort([len(query.windows) > 1 for query in batches.queries], kind="stable")
     early_and_short = (lengths > 0.15) & (lengths < LONG_EVENT) & (moments[:, 0] < 0.12)
-    for row in (*np.flatnonzero(early_and_short)[:1], *np.flatnonzero(lengths >= LONG_EVENT)[:1]):
+    for row in (*order[early_and_short[order]][:1], *order[lengths[order] >= LONG_EVENT][:1]):
         query = batches.queries[row]
         moment = tuple(moments[row].tolist())
         if edited := batches.edited(int(row), moment, 0.7, 0.5):
@@ -98,8 +101,14 @@ def export_analysis(job: Reevaluation, split: str, path: files.PathLike) -> None
             file.create_dataset(name, data=[str(getattr(query, field)) for query in queries], dtype=h5py.string_dtype())
         file["duration"] = [query.duration for query in queries]
         file["truth"] = [query.windows[0] if labelled else (np.nan, np.nan) for query in queries]
+        truths = np.full((len(queries), max(len(query.windows) for query in queries), 2), np.nan)
+        for row, query in zip(truths, queries, strict=True):
+            row[: len(query.windows)] = np.reshape(query.windows, (-1, 2))
+        file["truths"] = truths
         file["moments"] = ranked[:, : max(metrics.RANKS)]
-        file["iou"] = score_ranked(ranked, queries)["mIoU"] / 100 if labelled else np.full(len(queries), np.nan)
+        file["iou"] = (
+            score_answers(Answers(ranked), queries)["mIoU"] / 100 if labelled else np.full(len(queries), np.nan)
+        )
         for rows, arrays in evaluator.batches(analyse, job.params, queries):
             order = np.argsort(rows)  # h5py takes rising indices only.
             for name, array in arrays.items():

@@ -16,7 +16,8 @@ from caem_jax.data.splits import in_order
 from caem_jax.data.text import load_text, words_of
 from caem_jax.data.vocabulary import QueryVectors
 from caem_jax.errors import CaemError, some_of
-from caem_jax.evaluation.evaluator import Evaluator, score_ranked
+from caem_jax.evaluation.answers import Answers, score_answers
+from caem_jax.evaluation.evaluator import Evaluator
 from caem_jax.evaluation.results import Results, chosen_splits, evaluate_splits
 from caem_jax.evaluation.shifts import NO_SHIFT, Shift
 from caem_jax.inference.windows import Windowing
@@ -46,7 +47,7 @@ class Reevaluation:
             saved = saved.changed({"data.split_names": "open", "data.text_features": ""} | dict(overrides))
         settings = saved.settings
         corpus = corpus_for(saved, trained_on)
-        notes = notes_on_data(saved, corpus)
+        notes = notes_on_data(saved, corpus, trained_on)
         corpus = shift.applied(corpus)
         saved.require_width(corpus.scan.width, corpus.features.location)
         text = _query_vectors(saved, corpus, reread="data.word_vectors" in overrides)
@@ -91,11 +92,9 @@ def corpus_for(saved: SavedModel, trained_on: DataSettings) -> Corpus:
     settings = saved.settings.data
     corpus = load_corpus(settings, whole_file=True)
     recorded = saved.origin.get("videos", {})
-    is_own = (
-        settings.annotations == trained_on.annotations
-        or corpus.fingerprints()["annotations"] == saved.origin.get("fingerprints", {}).get("annotations")
-        or {query.video for query in corpus.queries()} == {video for own in recorded.values() for video in own}
-    )
+    is_own = settings.annotations == trained_on.annotations or corpus.fingerprints()["annotations"] == saved.origin.get(
+        "fingerprints", {}
+    ).get("annotations")
     if not is_own or "imported_from" in saved.origin:
         return corpus
     pooled = ["all"] if "all" in corpus.splits else ["train", *corpus.carved]
@@ -112,11 +111,12 @@ def corpus_for(saved: SavedModel, trained_on: DataSettings) -> Corpus:
     return dataclasses.replace(corpus, splits=in_order(regrouped), carved=carved)
 
 
-def notes_on_data(saved: SavedModel, corpus: Corpus) -> list[str]:
+def notes_on_data(saved: SavedModel, corpus: Corpus, trained_on: DataSettings) -> list[str]:
     notes = []
     own = {video for videos in saved.origin.get("videos", {}).values() for video in videos}
     same_labels = corpus.fingerprints()["annotations"] == saved.origin.get("fingerprints", {}).get("annotations")
-    if own and own == {query.video for query in corpus.queries()} and not same_labels:
+    same_place = saved.settings.data.annotations == trained_on.annotations
+    if same_place and own == {query.video for query in corpus.queries()} and not same_labels:
         notes.append("The annotations have changed since training.")
     if NEW_VIDEOS in corpus.splits:
         notes.append(f"The split {NEW_VIDEOS} holds the videos that were added to the annotations after training.")
@@ -140,6 +140,7 @@ def seen_in_training(saved: SavedModel, corpus: Corpus, results: Results) -> dic
             return {"seen_in_training": dict.fromkeys(results.ranked), "unseen": {}}
         trained = {query.video for query in corpus.splits.get("train", ())}
     ids = VideoIds(trained, "The model's training videos")
+    rules = saved.settings.scoring.rules
     counts = {}
     unseen = {}
     for split, ranked in results.ranked.items():
@@ -151,7 +152,7 @@ def seen_in_training(saved: SavedModel, corpus: Corpus, results: Results) -> dic
         note = f"{counts[split]:,} of the {len(queries):,} queries of {split} are on videos that the model trained on."
         if not is_seen.all() and queries[0].windows:
             others = [query for query, seen in zip(queries, is_seen, strict=True) if not seen]
-            scores = unseen[split] = metrics.summarise(score_ranked(ranked[~is_seen], others))
+            scores = unseen[split] = metrics.summarise(score_answers(Answers(ranked[~is_seen]), others, rules))
             note += f" On the other {len(others):,}, {metrics.HEADLINE} is {scores[metrics.HEADLINE]:.2f}"
             note += f" and mIoU is {scores['mIoU']:.2f}."
         notes.append(note)

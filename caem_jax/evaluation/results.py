@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from caem_jax import files, metrics
 from caem_jax.config.settings import Settings
@@ -12,11 +14,12 @@ from caem_jax.data.corpus import Corpus
 from caem_jax.devices import describe_precision
 from caem_jax.errors import CaemError
 from caem_jax.evaluation import zero_shot
+from caem_jax.evaluation.answers import Answers, Ranked, score_answers, with_saliency
 from caem_jax.evaluation.audit import blind_windows, score_window
-from caem_jax.evaluation.evaluator import Answers, Evaluator, Ranked, score_ranked
-from caem_jax.evaluation.shifts import NO_SHIFT, Shift, elsewhere
+from caem_jax.evaluation.evaluator import Evaluator
+from caem_jax.evaluation.shifts import NO_SHIFT, Answer, Shift, across_videos, elsewhere
+from caem_jax.inference.ranking import window_weights
 from caem_jax.models.build import Params
-from caem_jax.readers import predictions
 from caem_jax.readers.annotations import Query
 from caem_jax.storage import outputs, run_folder
 
@@ -26,17 +29,28 @@ LAMBDA_GRID = tuple(round(0.2 * step, 1) for step in range(11))
 @dataclasses.dataclass(frozen=True)
 class Results:
     metrics: dict[str, Any]
-    answers: dict[str, Answers]
+    answers: dict[str, Answers]  # to each split's queries, and then to its absent ones
     corpus: Corpus
 
     @property
     def ranked(self) -> dict[str, Ranked]:
-        return {split: answers.ranked for split, answers in self.answers.items()}
+        """Of the queries that are not absent."""
+        splits = self.corpus.splits
+        return {split: own.in_own_video(splits[split])[: len(splits[split])] for split, own in self.answers.items()}
 
     def prediction_lines(self) -> dict[str, list[dict[str, Any]]]:
-        return {
-            split: predictions.prediction_lines(self.corpus.splits[split], *own) for split, own in self.answers.items()
-        }
+        return {split: own.lines(self.corpus.asked(split)) for split, own in self.answers.items()}
+
+    def write_submission(self, folder: run_folder.RunFolder) -> None:
+        """The files that the benchmark's test server takes, if it has one."""
+        corpus = self.corpus
+        pattern = corpus.settings.benchmark.submission
+        for split in {"val", "test"}.intersection(self.answers).difference(corpus.carved) if pattern else ():
+            queries = corpus.splits[split]
+            answers = (
+                self.answers[split]._replace(presence=None).only(np.arange(len(corpus.asked(split))) < len(queries))
+            )
+            files.write_json_lines(folder.submission / pattern.format(split=split), answers.lines(queries))
 
     def write_predictions(self, folder: run_folder.RunFolder) -> None:
         for split, lines in self.prediction_lines().items():
@@ -68,20 +82,34 @@ def evaluate_splits(
     grid = LAMBDA_GRID if lambdas and has_two_branches else ()
     answers = {}
     curves = {}
+
+    def answer(queries: Sequence[Query]) -> Answers:
+        return evaluator.answer(params, queries, [weight])[0]
+
     for split in splits:
         queries = corpus.splits[split]
-        answers[split], *others = evaluator.answer(params, queries, [weight, *grid])
+        if shift.corpus:
+            # As `Grounder.ground_across` weighs videos, but against a sure one, so that they can come one by one.
+            answers[split] = across_videos(answer, queries, lambda presence: window_weights(np.r_[presence, 1])[:-1])
+            continue
+        asked = corpus.asked(split)
+        answers[split], *others = evaluator.answer(params, asked, [weight, *grid], with_saliency=corpus.has_highlights)
         if queries[0].windows:
-            curve = (metrics.summarise(score_ranked(other.ranked, queries)) for other in others)
+            found = (Answers(other.ranked[: len(queries)]) for other in others)
+            curve = (metrics.summarise(score_answers(own, queries, evaluator.rules)) for own in found)
             curves[split] = dict(zip(map(str, grid), curve, strict=True))
-    summary = _summary(settings, corpus, answers, lambda queries: evaluator.answer(params, queries, [weight])[0], shift)
+    results = _scored(settings, corpus, answers, answer, shift)
+    summary = results.metrics
     summary |= {
         "lambda": weight if has_two_branches else None,
         "precision": describe_precision(evaluator.model.dtype, evaluator.model.backbone.precision),
     }
-    if baseline := zero_shot.zero_shot_baseline(settings, corpus, evaluator.text, list(summary["splits"])):
+    beside = [] if shift.corpus else list(summary["splits"])
+    if baseline := beside and zero_shot.zero_shot_baseline(settings, corpus, evaluator.text, beside):
         summary["zero_shot"] = baseline
-    return Results(summary | ({"by_lambda": curves} if grid else {}), answers, corpus)
+    if grid:
+        summary["by_lambda"] = curves
+    return results
 
 
 def evaluate_zero_shot(settings: Settings, corpus: Corpus, splits: list[str], shift: Shift = NO_SHIFT) -> Results:
@@ -89,9 +117,13 @@ def evaluate_zero_shot(settings: Settings, corpus: Corpus, splits: list[str], sh
     zero_shot.warn_of_different_spaces(settings, corpus, directions)
     corpus = shift.applied(corpus)
     answer = functools.partial(zero_shot.answer_zero_shot, settings, corpus, directions)
-    answers = {split: answer(corpus.splits[split]) for split in splits}
-    summary = _summary(settings, corpus, answers, answer, shift)
-    return Results(summary | {"name": "zero-shot", "lambda": None} | shift.record(), answers, corpus)
+    answers = {
+        split: across_videos(answer, corpus.splits[split]) if shift.corpus else answer(corpus.asked(split))
+        for split in splits
+    }
+    results = _scored(settings, corpus, answers, answer, shift)
+    results.metrics.update({"name": "zero-shot", "lambda": None} | shift.record())
+    return results
 
 
 def chosen_splits(corpus: Corpus, asked: Sequence[str], shift: Shift = NO_SHIFT) -> list[str]:
@@ -108,53 +140,63 @@ def chosen_splits(corpus: Corpus, asked: Sequence[str], shift: Shift = NO_SHIFT)
     return list(asked) or tests or [list(known)[-1]]
 
 
-Answer = Callable[[Sequence[Query]], Answers]
+def _with_intervals(scores: metrics.PerQuery, queries: Sequence[Query]) -> dict[str, tuple[float, list[float]]]:
+    intervals = metrics.bootstrap(scores, [query.video for query in queries])
+    return {name: (float(np.nanmean(values)), intervals[name]) for name, values in scores.items()}
 
 
-def _presence_score(own: Answers, queries: Sequence[Query], answer: Answer) -> dict[str, float]:
+def _presence_score(own: Answers, queries: Sequence[Query], answer: Answer) -> dict[str, tuple[float, list[float]]]:
     """How well `presence` tells a query's own video from another of the split."""
     if own.presence is None or not (moved := elsewhere(queries)) or (absent := answer(moved).presence) is None:
         return {}
-    return {metrics.PRESENCE: metrics.auroc(own.presence, absent)}
+    parts = metrics.auroc(np.r_[own.presence, absent], np.repeat([True, False], len(queries)))
+    return _with_intervals({metrics.PRESENCE: parts}, [*queries, *queries])
 
 
-def _summary(
-    settings: Settings, corpus: Corpus, answers: dict[str, Answers], answer: Answer, shift: Shift
-) -> dict[str, Any]:
-    ranked = {split: own.ranked for split, own in answers.items()}
+def _scored(settings: Settings, corpus: Corpus, answers: dict[str, Answers], answer: Answer, shift: Shift) -> Results:
+    rules = settings.scoring.rules._replace(corpus=shift.corpus)
     benchmark = settings.data.benchmark
-    train = corpus.splits.get("train")
-    labelled = {split: corpus.splits[split] for split in ranked if corpus.splits[split][0].windows}
-    shown = max(metrics.RANKS)
-    scores = {
-        split: metrics.summarise(score_ranked(ranked[split], queries))
-        | {name: float(value) for name, value in benchmark.metrics(ranked[split][:, :shown], queries).items()}
-        # Another video's reel may hold the query's own video.
-        | (_presence_score(answers[split], queries, answer) if shift.among == 1 else {})
-        for split, queries in labelled.items()
-    }
-    return {
-        "format_version": run_folder.FORMAT_VERSION,
-        "name": settings.name,
-        "seed": settings.seed,
-        "splits": scores,
-        "discount_ratio": discount_ratios(scores, benchmark.shifts),
-        "made_up": benchmark.is_made_up,
-        "baselines": blind_baselines(train, labelled) if train and train[0].windows else {},
-        "features": corpus.describe_features(),
-        "conventions": metrics.conventions(),
-        "notes": corpus.caveats()
+    if corpus.has_highlights and not shift.corpus:
+        answers = {split: with_saliency(own, corpus.asked(split)) for split, own in answers.items()}
+    results = Results({}, answers, corpus)
+    labelled = {split: corpus.splits[split] for split in answers if corpus.splits[split][0].windows}
+    scores = {}
+    intervals = {}
+    for split, queries in labelled.items():
+        asked = corpus.asked(split)
+        found = _with_intervals(score_answers(answers[split], asked, rules), asked)
+        if metrics.PRESENCE not in found and shift.among == 1:  # Another video's reel may hold the query's own video.
+            found |= _presence_score(answers[split], queries, answer)
+        own = benchmark.metrics(results.ranked[split][:, : max(metrics.RANKS)], queries)
+        scores[split] = {"n": len(queries)} | {name: value for name, (value, _) in found.items()}
+        scores[split] |= {name: float(value) for name, value in own.items()}
+        intervals[split] = {name: interval for name, (_, interval) in found.items()}
+    train = [] if shift.corpus else corpus.splits.get("train")
+    results.metrics.update(
+        format_version=run_folder.FORMAT_VERSION,
+        name=settings.name,
+        seed=settings.seed,
+        splits=scores,
+        intervals=intervals,
+        discount_ratio=discount_ratios(scores, benchmark.shifts),
+        made_up=benchmark.is_made_up,
+        baselines=blind_baselines(train, labelled, rules) if train and train[0].windows else {},
+        features=corpus.describe_features(),
+        conventions=rules.conventions(),
+        rules={"ious": list(rules.ious), "ranks": list(rules.ranks), "inclusive": rules.inclusive},
+        notes=corpus.caveats()
         + shift.notes()
-        + [f"{split} has no labels, so it has no scores." for split in ranked if split not in scores],
-    }
+        + [f"{split} has no labels, so it has no scores." for split in answers if split not in scores],
+    )
+    return results
 
 
-def blind_baselines(train: Sequence[Query], tests: dict[str, list[Query]]) -> dict[str, Any]:
+def blind_baselines(train: Sequence[Query], tests: dict[str, list[Query]], rules: metrics.Rules) -> dict[str, Any]:
     """What bias alone earns."""
     return {
         name: {
             "window": window,
-            "splits": {split: metrics.summarise(score_window(window, queries)) for split, queries in tests.items()},
+            "splits": {split: metrics.summarise(score_window(window, own, rules)) for split, own in tests.items()},
         }
         for name, window in blind_windows(train).items()
     }

@@ -1,73 +1,157 @@
 """One file of predictions, set against annotations: its spans, its scores, and what looks wrong in it."""
 
 import dataclasses
+import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from caem_jax import files, metrics
 from caem_jax.errors import CaemError, quoted, some_of
+from caem_jax.evaluation.answers import Answers, Ranked, score_answers
 from caem_jax.readers import units
-from caem_jax.readers.annotations import Annotations
+from caem_jax.readers.annotations import Annotations, Query
+from caem_jax.readers.fields import VideoIds
 from caem_jax.readers.matching import match
-from caem_jax.readers.predictions import UNIT_FLAG, PredictionFile, read_prediction_file, rival_sources
+from caem_jax.readers.predictions import UNIT_FLAG, Prediction, PredictionFile, read_prediction_file, rival_sources
 
 _TOO_GOOD = 98  # a mean IoU in percent, which people labelling the same moments do not reach
 
 
 @dataclasses.dataclass(frozen=True)
 class ScoredFile:
-    spans: Float[np.ndarray, "queries ranks 3"]  # start and end in seconds, and score; NaN where there is none
-    scores: metrics.PerQuery
+    spans: Ranked  # of the queries that have a moment
+    scores: metrics.PerQuery  # of those, and then of the absent ones
     account: dict[str, Any]  # how the predictions were matched, and notes
 
 
-def read_for(
-    annotations: Annotations, path: files.PathLike, fields: str = "", unit: str = "", encoding: str = ""
-) -> PredictionFile:
+def with_absent(annotations: Annotations, absent: Sequence[Query], own_videos: bool = False) -> Annotations:
+    """With these absent queries too, or those on its `own_videos`. A set that it already has is not added again."""
+    find = functools.cache(VideoIds({query.video for query in annotations.rows}, annotations.path).find)
+    known = {query.absent for query in annotations.absent}
+    new = [query for query in absent if query.absent not in known and (find(query.video) or not own_videos)]
+    added = [query._replace(video=find(query.video) or query.video) for query in new]
+    return dataclasses.replace(annotations, absent=annotations.absent + added)
+
+
+def read_for(annotations: Annotations, path: files.PathLike, **reading: Any) -> PredictionFile:
+    """`reading` are the options of `read_prediction_file`."""
     if not annotations.queries[0].windows:
         raise CaemError(f"{annotations.path} has no true times, so nothing can be scored. Give a labelled split.")
-    return read_prediction_file(
-        path, fields=fields, unit=unit, encoding=encoding, videos={query.video for query in annotations.queries}
+    return read_prediction_file(path, videos={query.video for query in annotations.queries}, **reading)
+
+
+def _answers(queries: Sequence[Query], found: Sequence[Prediction], rules: metrics.Rules) -> Answers:
+    ranked = np.full((len(queries), rules.depth, 3), np.nan)
+    for top, query, own in zip(ranked, queries, found, strict=True):
+        spans = own.spans
+        if own.videos and not rules.corpus:
+            spans = [span for span, video in zip(spans, own.videos, strict=True) if video == query.video]
+        if spans:
+            top[: len(spans)] = spans[: rules.depth]
+    saliency = [own.saliency for own in found]
+    answers = Answers(ranked, np.array([own.presence for own in found]), saliency if any(saliency) else None)
+    if not rules.corpus:
+        return answers
+    return answers._replace(
+        videos=[own.videos[: rules.depth] for own in found],
+        ranked_videos=[own.ranked_videos or list(dict.fromkeys(own.videos)) for own in found],
     )
 
 
+def _counted(
+    annotations: Annotations, has_line: Bool[np.ndarray, " asked"], rules: metrics.Rules, path: files.PathLike
+) -> tuple[Bool[np.ndarray, " asked"], list[str]]:
+    """Which queries count, and notes. Silence rejects an absent query, unless the system was hardly asked it."""
+    asked = annotations.asked
+    if rules.corpus:  # That a query is absent from one video says nothing of the others.
+        return np.arange(len(asked)) < len(annotations.queries), []
+    videos = {query.video for query in annotations.rows}
+    counted = has_line | np.array([query.video in videos for query in asked])
+    notes = []
+    for name in dict.fromkeys(query.absent for query in annotations.absent):
+        own = np.array([query.absent == name for query in asked])
+        if not has_line[own].any():
+            remedy = "Add a line for each, with its video and its sentence, and with no span if it is rejected."
+            if not any(query.absent == name for query in annotations.rows):
+                raise CaemError(
+                    f"{path} has no line for any of the absent queries of {name}. {remedy} "
+                    "For a model of caem-jax, `caem evaluate --absent=FILE --output=FOLDER` writes them."
+                )
+            counted[own] = False
+            notes.append(f"No absent query of {name} has a line, so they are not scored. {remedy}")
+            continue
+        if silent := (own & counted & ~has_line).sum():
+            notes.append(f"{silent:,} absent queries of {name} have no line, and count as rejected.")
+        if others := (own & ~counted).sum():
+            notes.append(f"{others:,} absent queries of {name} are on other videos and have no line, and are left out.")
+    return counted, notes
+
+
+def _notes_on_lists(queries: Sequence[Query], found: Sequence[Prediction], rules: metrics.Rules) -> list[str]:
+    notes = []
+    if unsorted := sum(any(a[2] < b[2] for a, b in itertools.pairwise(own.spans)) for own in found):
+        notes.append(f"{unsorted:,} predictions are not listed by falling score; the listed order is the ranking.")
+    longest = max(len(own.spans) for own in found)
+    if max(rules.ranks) > max(longest, *metrics.RANKS):
+        notes.append(f"No query has more than {longest} spans, so recall at higher ranks equals that at {longest}.")
+    pairs = list(zip(queries, found, strict=True))
+    elsewhere = any(video != query.video for query, own in pairs for video in own.videos)
+    if elsewhere and not rules.corpus:
+        notes.append("Warning: spans in other videos were taken out of each ranking. With --corpus they are misses.")
+    if rules.corpus and not elsewhere:
+        notes.append("Warning: every span is in its query's own video. Check that the system was not told the video.")
+    if unfit := sum(
+        abs(len(own.saliency) - q.clips) > 1 for q, own in pairs if q.saliency and q.duration > 0 and own.saliency
+    ):
+        notes.append(
+            f"Warning: {unfit:,} predictions do not have one saliency score for each {metrics.CLIP_SECONDS} s clip. "
+            "They are cut, or filled up with zeros."
+        )
+    return notes
+
+
 def score_predictions(
-    annotations: Annotations, file: PredictionFile, path: files.PathLike, *, inclusive: bool = False, clip: bool = True
+    annotations: Annotations, file: PredictionFile, path: files.PathLike, rules: metrics.Rules = metrics.USUAL
 ) -> ScoredFile:
     queries = annotations.queries
-    matching = match(annotations, file.predictions, path, file.hints)
-    spans = np.full((len(queries), metrics.AP_DEPTH, 3), np.nan)
-    unsorted = 0
-    for row, query in enumerate(queries):
-        prediction = matching.by_qid.get(query.qid)
-        if prediction and prediction.spans:
-            spans[row, : len(prediction.spans)] = prediction.spans[: metrics.AP_DEPTH]
-            unsorted += any(earlier[2] < later[2] for earlier, later in itertools.pairwise(prediction.spans))
+    asked = annotations.asked
+    matching = match(annotations, file, path)
+    found = [matching.by_query.get(query, Prediction("", None, None, None, [])) for query in asked]
+    answers = _answers(asked, found, rules)
     durations = np.array([query.duration for query in queries])
-    answered = ~np.isnan(spans[:, 0, 0])
     if file.unit.relative:
         if np.isnan(durations).any():
             raise CaemError(
                 f"{path}: its times are shares of the video, but not every duration is known. Give --durations."
             )
-        spans[..., :2] = np.round(spans[..., :2] * durations[:, None, None], 9)
-    truths = [query.windows for query in queries]
-    scores = metrics.score_queries(spans[..., :2], truths, durations, inclusive=inclusive, clip=clip)
+        times = answers.ranked[: len(queries), :, :2]
+        times[:] = np.round(times * durations[:, None, None], 9)
+    counted, absent_notes = _counted(
+        annotations, np.array([query in matching.by_query for query in asked]), rules, path
+    )
+    scores = score_answers(
+        answers.only(counted), list(itertools.compress(asked, counted)), rules, annotations.unclipped
+    )
+    scores = metrics.spread(scores, counted)
 
-    notes = file.notes + _doubts_about_unit(file.unit, spans[answered, 0], durations[answered], annotations)
-    if unsorted:
-        notes.append(f"{unsorted:,} predictions are not listed by falling score; the listed order is the ranking.")
+    spans = answers.in_own_video(asked)[: len(queries)]
+    answered = ~np.isnan(spans[:, 0, 0])
+    placed = answered & (spans[:, 0, :2].any(axis=1) if rules.corpus else True)
+    notes = file.notes + _doubts_about_unit(file.unit, spans[placed, 0], durations[placed], annotations, path)
+    notes += _notes_on_lists(asked, found, rules) + absent_notes
     if file.unreadable:
         shown = some_of((quoted(answer, 80) for answer in dict.fromkeys(file.unreadable)), 3)
         notes.append(f"{len(file.unreadable):,} answers hold no span that can be read, and count as misses: {shown}")
-    if blank := sum(not prediction.spans for prediction in file.predictions) - len(file.unreadable):
+    abstained = sum(bool(own.place) and not own.spans for own in found[len(queries) :])
+    if (blank := sum(not own.spans for own in file.predictions) - len(file.unreadable) - abstained) > 0:
         notes.append(f"{blank:,} of the file's {len(file.predictions):,} predictions are blank, and count as misses.")
     if backwards := int((spans[:, 0, 1] < spans[:, 0, 0]).sum()):
         notes.append(f"{backwards:,} best spans end before they start, and count as misses.")
-    if answered.any() and (scores["mIoU"][answered] > _TOO_GOOD).mean() > 0.9:
+    if answered.any() and (scores["mIoU"][: len(queries)][answered] > _TOO_GOOD).mean() > 0.9:
         if file.others:
             raise rival_sources(path, [file.source, *file.others], "the first holds the true times")
         notes.append(
@@ -79,13 +163,11 @@ def score_predictions(
         "missing": int((~answered).sum()),
         "unreadable": len(file.unreadable),
         "unused": matching.unused,
-        "ties": metrics.count_ties(scores),
+        "ties": metrics.count_ties(scores, rules.ious),
         "notes": notes,
     }
-    if answered.any() and (np.isnan(spans[..., 2]) == np.isnan(spans[..., 0])).all():
-        precision, details = _mean_average_precision(annotations, spans, inclusive)
-        scores = scores | precision
-        account = account | details
+    if "mAP" in scores:
+        account |= _parts_of_map(annotations, spans, rules)
     return ScoredFile(spans, scores, account)
 
 
@@ -94,29 +176,31 @@ def _doubts_about_unit(
     best: Float[np.ndarray, "answered 3"],
     durations: Float[np.ndarray, " answered"],
     annotations: Annotations,
+    path: files.PathLike,
 ) -> list[str]:
     if not len(best):
         return []
     true_ends = [query.windows[0][1] for query in annotations.queries]
     ours = np.quantile(best[:, 1], 0.9)
     theirs = np.quantile(true_ends, 0.9)
-    if doubt := units.doubt_about(best[:, 1], durations):
-        sign = f"{doubt.sign}. They may be in {doubt.likely}"
-    elif not theirs / 10 <= ours <= theirs * 10 and len(best) > len(true_ends) / 2:
-        sign = f"nine in ten end by {ours:.4g}, and nine in ten true moments by {theirs:.4g}"
-    else:
+    doubt = units.doubt_about(best[:, 1], durations)
+    is_apart = not theirs / 10 <= ours <= theirs * 10 and len(best) > len(true_ends) / 2
+    if is_apart and not doubt:  # Nothing tells which file is wrong.
+        return [
+            f"Warning: the times of one file may not be seconds. Nine in ten moments end by {ours:.4g} in {path}, "
+            f"and by {theirs:.4g} in {annotations.path}. Give {UNIT_FLAG.format('UNIT')} for the predictions, "
+            "or --unit=UNIT for the annotations."
+        ]
+    if not doubt or unit.name == "seconds" or (unit.name and not doubt.certain):
         return []
-    if unit.name == "seconds" or (unit.name and doubt and not doubt.certain):
-        return []
+    sign = f"{doubt.sign}. They may be in {doubt.likely}"
     return [
         f"Warning: the predicted times may not be {unit.name or 'seconds'}: {sign}. Give {UNIT_FLAG.format('UNIT')}."
     ]
 
 
-def _mean_average_precision(
-    annotations: Annotations, spans: Float[np.ndarray, "queries ranks 3"], inclusive: bool
-) -> tuple[metrics.PerQuery, dict[str, Any]]:
-    """Each query's AP, and its means by threshold and by length. As in QVHighlights' scorer, nothing is clipped."""
+def _parts_of_map(annotations: Annotations, spans: Ranked, rules: metrics.Rules) -> dict[str, Any]:
+    """Its means by threshold and by length. As in QVHighlights' scorer, nothing is clipped."""
     truths = [annotations.unclipped.get(query.qid, query.windows) for query in annotations.queries]
     precision = metrics.average_precision(spans, truths)
     by_length = {}
@@ -130,7 +214,10 @@ def _mean_average_precision(
             own = spans[list(kept)]
             own_truths = list(kept.values())
             recalls = metrics.score_queries(
-                own[..., :2], own_truths, np.full(len(own), np.nan), inclusive=inclusive, clip=False
+                own[..., :2],
+                own_truths,
+                np.full(len(own), np.nan),
+                metrics.Rules(inclusive=rules.inclusive, clip=False),
             )
             by_length[name] = {
                 "n": len(kept),
@@ -138,5 +225,4 @@ def _mean_average_precision(
                 **{metric: float(recalls[metric].mean()) for metric in ("R@1,IoU=0.5", "R@1,IoU=0.7")},
             }
     at = dict(zip(metrics.AP_THRESHOLDS, precision.T, strict=True))
-    details = {"by_length": by_length, "mAP_by_threshold": {str(key): float(ap.mean()) for key, ap in at.items()}}
-    return {"mAP": precision.mean(axis=1), "mAP@0.5": at[0.5], "mAP@0.75": at[0.75]}, details
+    return {"by_length": by_length, "mAP_by_threshold": {str(key): float(ap.mean()) for key, ap in at.items()}}

@@ -13,8 +13,8 @@ from caem_jax import files, metrics
 from caem_jax.data.splits import split_named
 from caem_jax.errors import CaemError, aligned, some_of
 from caem_jax.evaluation.audit import Audit, describe_audit
-from caem_jax.evaluation.scored_file import ScoredFile, read_for, score_predictions
-from caem_jax.readers.annotations import Annotations, Query, read_annotations
+from caem_jax.evaluation.scored_file import ScoredFile, read_for, score_predictions, with_absent
+from caem_jax.readers.annotations import Annotations, Query, read_absent, read_annotations
 
 Paths = files.PathLike | Sequence[files.PathLike]
 
@@ -30,14 +30,19 @@ def only_split(annotations: Annotations, split: str) -> Annotations:
     if not chosen:
         held = f"its splits are {some_of(sorted(names))}" if any(names) else "it has no split column"
         raise CaemError(f"{annotations.path} has no split {split!r}: {held}. Check --split.")
-    dropped = {row.query.qid: row for row in annotations.dropped}
-    rows = [query for query in annotations.every_row() if query.split in chosen]
     return dataclasses.replace(
         annotations,
-        queries=[query for query in rows if query.qid not in dropped],
+        queries=[query for query in annotations.queries if query.split in chosen],
         clipped=[query for query in annotations.clipped if query.split in chosen],
-        dropped=[dropped[query.qid]._replace(index=at) for at, query in enumerate(rows) if query.qid in dropped],
+        dropped=[row for row in annotations.dropped if row.query.split in chosen],
+        absent=[query for query in annotations.absent if query.split in chosen],
+        rows=[query for query in annotations.rows if query.split in chosen],
     )
+
+
+def require_one_task(absent: object, corpus: bool) -> None:
+    if absent and corpus:
+        raise CaemError("A query is absent from one video, and --corpus searches them all. Give --absent or --corpus.")
 
 
 def training_queries(train: Annotations) -> list[Query]:
@@ -62,6 +67,11 @@ def score_report(
     *,
     inclusive: bool = False,
     clip: bool = True,
+    ious: metrics.Numbers | None = None,
+    ranks: metrics.Numbers | None = None,
+    absent: Paths = (),
+    reject_below: float | None = None,
+    corpus: bool = False,
     against: Paths = (),
     train: files.PathLike | None = None,
     split: str = "",
@@ -79,6 +89,11 @@ def score_report(
         paths: One file of predictions, or two to compare. With `against`, they are the seeds of the first system.
         inclusive: Whether an IoU equal to the threshold is a hit.
         clip: Whether truth and predictions are clipped to the video, and unusable rows dropped.
+        ious: The thresholds of R@k and dR@k. The default is 0.3, 0.5 and 0.7.
+        ranks: Their ranks k. The default is 1 and 5.
+        absent: Files of queries that are not in their video. Their predictions stand among the others.
+        reject_below: The `presence` below which a query counts as rejected. The default is 0.5.
+        corpus: Whether the system chose among all videos, so that a hit must also be in the right one.
         against: The files of a second system, one for each seed.
         train: The training annotations, which add the bias audit.
         split: Scores only the rows of this split, where the annotations have a split column.
@@ -100,6 +115,8 @@ def score_report(
     Example:
         print(caem_jax.score("test_ood.json", "mine.jsonl", train="train.json")["R@1,IoU=0.5"])
     """
+    rules = metrics.USUAL.changed(ious, ranks, inclusive=inclusive, reject_below=reject_below, clip=clip, corpus=corpus)
+    require_one_task(absent, corpus)
     first = path_list(paths)
     second = path_list(against)
     if not first or (len(first) > 2 and not second):
@@ -117,37 +134,40 @@ def score_report(
 
     truth = annotations if isinstance(annotations, Annotations) else read(annotations, clip)
     truth = only_split(truth, split) if split else truth
-    videos = [query.video for query in truth.queries]
+    truth = with_absent(truth, read_absent(path_list(absent), encoding))
+    videos = [query.video for query in truth.asked]
     audit = None
     if train is not None:
         require_positions(truth)
-        audit = Audit(training_queries(read(train, True)), truth.queries, inclusive=inclusive, clip=clip)
+        audit = Audit(training_queries(read(train, True)), truth.queries, rules)
 
     def scored(path: files.PathLike) -> ScoredFile:
-        file = read_for(truth, path, prediction_fields, prediction_unit, encoding)
-        return score_predictions(truth, file, path, inclusive=inclusive, clip=clip)
+        file = read_for(truth, path, fields=prediction_fields, unit=prediction_unit, encoding=encoding, corpus=corpus)
+        return score_predictions(truth, file, path, rules)
 
     systems = [[scored(path) for path in seeds] for seeds in (first, second) if seeds]
     report, *others = (_system(seeds, videos, audit) for seeds in systems)
     resampled = "videos and seeds" if max(map(len, systems)) > 1 else "videos"
     report |= {
         "annotations": str(truth.path),
-        "videos": len(set(videos)),
+        "videos": len({query.video for query in truth.queries}),
         "clipped": len(truth.clipped),
         "dropped": [str(row) for row in truth.dropped],
         "notes": _caveats(truth) + truth.notes + report["notes"],
-        "conventions": metrics.conventions(inclusive, clip)
-        | {"interval": f"95%, from {metrics.RESAMPLES:,} resamples of {resampled}"},
+        "conventions": rules.conventions() | {"interval": f"95%, from {metrics.RESAMPLES:,} resamples of {resampled}"},
     }
     if "mAP" in report:
         report["conventions"]["mAP"] = "QVHighlights': the first 10 spans by score, IoU at or above, nothing clipped"
+    if "rejection" in report:
+        report["absent"] = metrics.counted(systems[0][0].scores, "rejection")
+        report["conventions"]["rejection"] = f"a query gets no span, or a presence below {rules.reject_below:g}"
     if audit:
         report["audit"] |= audit.context()
     for other in others:
         ours, theirs = ([seed.scores for seed in seeds] for seeds in systems)
         outcomes = metrics.compare(ours, theirs, videos)
         p_values = {name: outcome.p_value for name, outcome in outcomes.items()}
-        report |= {"second": other, "difference": _with_intervals(outcomes, len(videos)) | {"p_value": p_values}}
+        report |= {"second": other, "difference": _with_intervals(outcomes, report["n"]) | {"p_value": p_values}}
     return report
 
 
@@ -158,7 +178,7 @@ def _with_intervals(outcomes: dict[str, metrics.Outcome], count: int) -> dict[st
 
 def _system(seeds: list[ScoredFile], videos: list[str], audit: Audit | None) -> dict[str, Any]:
     scores = [seed.scores for seed in seeds]
-    result = _with_intervals(metrics.compare(scores, (), videos), len(videos))
+    result = _with_intervals(metrics.compare(scores, (), videos), len(seeds[0].spans))
     if len(seeds) == 1:
         result |= seeds[0].account
     else:
@@ -199,7 +219,7 @@ def _account_lines(account: dict[str, Any]) -> list[str]:
     lines = ["{predictions}: matched by {matched_by}; {missing:,} missing, {unused:,} unused".format(**account)]
     if account["unused"]:
         lines.append(
-            "  Predictions for other videos or sentences cost nothing: a query is scored within its own video."
+            "  Predictions for other videos or sentences cost nothing. If the system chose the video, give --corpus."
         )
     if any(account["ties"].values()):
         ties = ", ".join(f"{count:,} at {threshold}" for threshold, count in account["ties"].items())
@@ -217,7 +237,8 @@ def describe_scores(report: dict[str, Any]) -> str:
         aligned(_score_rows(systems | ({"first - second": report["difference"]} if "second" in report else {}))),
         "",
         f"n = {report['n']:,} queries of {report['videos']:,} videos; "
-        f"{report['clipped']:,} clipped, {len(report['dropped']):,} dropped",
+        f"{report['clipped']:,} clipped, {len(report['dropped']):,} dropped"
+        + (f"; and {report['absent']:,} absent queries" if "absent" in report else ""),
     ]
     if report["dropped"]:
         lines.append(f"Dropped: {some_of(report['dropped'])}")

@@ -1,4 +1,4 @@
-"""Tests with other footage: DCM's noise in front (Yang et al., SIGIR 2021), other videos around, or another video."""
+"""Tests with other footage: DCM's noise in front (Yang et al., 2021), other videos around, another video, or all."""
 
 import copy
 import dataclasses
@@ -8,14 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
+from tqdm import tqdm
 
 from caem_jax.data.corpus import Corpus
 from caem_jax.errors import CaemError
+from caem_jax.evaluation.answers import Answers
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.features import unit_rows
 from caem_jax.readers.stores import MAX_VALUES
 
 Rows = Float[np.ndarray, "rows width"]
+Answer = Callable[[Sequence[Query]], Answers]
 
 
 class Shift(NamedTuple):
@@ -23,6 +26,7 @@ class Shift(NamedTuple):
 
     seconds: float = 0.0  # of noise in front
     among: int = 1  # videos, of which it is one
+    corpus: bool = False  # whether each query is put to every video of its split
 
     @property
     def changes_videos(self) -> bool:
@@ -31,16 +35,21 @@ class Shift(NamedTuple):
     def applied(self, corpus: Corpus) -> Corpus:
         if self.among < 1:
             raise CaemError(f"--among counts the test video too, so give 1 or more, not {self.among}.")
+        if self.corpus and self.among > 1:
+            raise CaemError("--corpus searches every video of the split already. Leave out --among.")
+        if self != NO_SHIFT:
+            corpus = dataclasses.replace(corpus, absent=[])
         corpus = shifted(corpus, self.seconds) if self.seconds else corpus
         return hidden(corpus, self.among) if self.among > 1 else corpus
 
     def notes(self) -> list[str]:
         noise = f"Each video has {self.seconds:g} s of noise in front, as in DCM's test."
         others = f"Each video is hidden among others of its split, {self.among} in a row as far as the split has them."
-        return [noise] * bool(self.seconds) + [others] * (self.among > 1)
+        everywhere = "Each query is put to every video of its split, and a hit must be in the right one."
+        return [noise] * bool(self.seconds) + [others] * (self.among > 1) + [everywhere] * self.corpus
 
     def record(self) -> dict[str, float]:
-        return {"shift": self.seconds, "among": self.among}
+        return {"shift": self.seconds, "among": self.among, "corpus": self.corpus}
 
 
 NO_SHIFT = Shift()
@@ -155,3 +164,31 @@ def elsewhere(queries: Sequence[Query]) -> list[Query]:
         other = videos[(numbers[query.video] + step) % len(videos)]
         moved.append(query._replace(video=other, duration=durations[other], windows=(), saliency=()))
     return moved
+
+
+def across_videos(
+    answer: Answer, queries: Sequence[Query], weigh: Callable[[np.ndarray], np.ndarray] = np.ones_like
+) -> Answers:
+    """Each query's best moments in all of these videos. `weigh` turns presence into a factor of the scores."""
+    durations = {query.video: query.duration for query in queries}
+    videos = np.array(sorted(durations))
+    distinct = {query.sentence: query for query in queries}
+    best = np.empty((len(distinct), 0, 4))  # start, end, score and the video's number
+    peaks = []
+    for number, video in enumerate(tqdm(videos.tolist(), "Searching videos", delay=2, disable=None, leave=False)):
+        found = answer([query._replace(video=video, duration=durations[video]) for query in distinct.values()])
+        assert found.presence is not None
+        own = np.dstack([found.ranked, np.full(found.ranked.shape[:2], number)])
+        own[..., 2] *= weigh(found.presence)[:, None]
+        peaks.append(own[:, 0, 2])
+        best = np.concatenate([best, own], axis=1)
+        order = np.argsort(-best[..., 2], axis=1, kind="stable")[:, : own.shape[1]]
+        best = np.take_along_axis(best, order[..., None], axis=1)
+    by_peak = np.argsort(-np.column_stack(peaks), axis=1, kind="stable")[:, : best.shape[1]]
+    row_of = {sentence: row for row, sentence in enumerate(distinct)}
+    rows = [row_of[query.sentence] for query in queries]
+    return Answers(
+        best[rows, :, :3],
+        videos=[videos[top[~np.isnan(top[:, 0]), 3].astype(int)].tolist() for top in best[rows]],
+        ranked_videos=videos[by_peak[rows]].tolist(),
+    )

@@ -16,10 +16,9 @@ from caem_jax.data.vocabulary import QueryVectors, WholeSentences
 from caem_jax.encoders.loading import text_tower
 from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.errors import CaemError
-from caem_jax.evaluation.evaluator import Answers, score_ranked
+from caem_jax.evaluation.answers import Answers, score_answers, with_saliency
 from caem_jax.inference.moments import Curve, Hint
 from caem_jax.inference.presence import Scale
-from caem_jax.inference.ranking import TOP_K
 from caem_jax.inference.zero_shot import best_moments
 from caem_jax.models import evidence
 from caem_jax.readers.annotations import Query
@@ -42,7 +41,8 @@ def answer_zero_shot(
     hint = Hint(settings.length_prior.moment_seconds or None, settings.length_prior.moment_spread or None)
     vectors = directions.sentence_vectors([query.sentence for query in queries])
     encoder = None if settings.text.features else directions.make_encoder()
-    ranked = np.full((len(queries), TOP_K, 3), np.nan)
+    depth = settings.scoring.rules.depth
+    ranked = np.full((len(queries), depth, 3), np.nan)
     by_video = collections.defaultdict(list)
     for number, query in enumerate(queries):
         by_video[query.video, query.duration].append(number)
@@ -51,7 +51,7 @@ def answer_zero_shot(
         for number in numbers:
             curve = Curve.of(rows, vectors[number], duration / len(rows), hint)
             scale = Scale.of(encoder, queries[number].sentence, duration) if encoder else Scale()
-            moments = best_moments(curve, duration, scale, TOP_K, settings.ranking.nms)
+            moments = best_moments(curve, duration, scale, depth, settings.ranking.nms)
             ranked[number, : len(moments)] = moments
     return Answers(ranked, presence=ranked[:, 0, 2])
 
@@ -64,11 +64,14 @@ def zero_shot_baseline(settings: Settings, corpus: Corpus, text: QueryVectors, s
         directions = directions_of(settings, corpus)
     else:
         return {}
-    chosen = {split: corpus.splits[split] for split in splits}
-    return {
-        split: metrics.summarise(score_ranked(answer_zero_shot(settings, corpus, directions, queries).ranked, queries))
-        for split, queries in chosen.items()
-    }
+    scores = {}
+    for split in splits:
+        queries = corpus.splits[split]
+        answers = answer_zero_shot(settings, corpus, directions, queries)
+        scores[split] = metrics.summarise(
+            score_answers(with_saliency(answers, queries), queries, settings.scoring.rules)
+        )
+    return scores
 
 
 def _shares_a_space(settings: Settings, corpus: Corpus) -> bool:

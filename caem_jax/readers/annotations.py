@@ -166,7 +166,9 @@ def read_annotations(
     if absent:
         notes.append(f"{len(absent):,} rows have no moment, and count as queries that are absent from their video.")
     notes = [f"{os.path.basename(path)}: {note}" for note in notes]
-    return Annotations(path, queries, clipped, dropped, has_ids, readings[0].layout, notes, unclipped, absent, every_row)
+    return Annotations(
+        path, queries, clipped, dropped, has_ids, readings[0].layout, notes, unclipped, absent, every_row
+    )
 
 
 def read_absent(paths: Sequence[files.Path], encoding: str = "") -> list[Query]:

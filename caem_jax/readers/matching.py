@@ -178,7 +178,9 @@ class _Matcher:
             first = seen.setdefault(query.qid, prediction)
             if first is not prediction:
                 raise self._refuse(
-                    prediction, f"the id {quoted(query.qid)} was predicted before ({first.place}). " "Keep one, or give each its video if one is for an absent query."
+                    prediction,
+                    f"the id {quoted(query.qid)} was predicted before ({first.place}). "
+                    "Keep one, or give each its video if one is for an absent query.",
                 )
         return pairs
 

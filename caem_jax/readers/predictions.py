@@ -8,7 +8,6 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-
 from caem_jax import files
 from caem_jax.errors import CaemError, quoted
 from caem_jax.readers import advice, answers, known, layouts, selection, times
@@ -143,9 +142,9 @@ def read_prediction_file(
         predictions = _merge_ranks(predictions, records, is_search)
     if corpus and found.layout is known.TVR["VCMR"]:
         rankings = {}
-        by_video = Selection(document, known.TVR["VR"], {}, _spell)
-        for record in by_video.records():
-            with layouts.at(path, by_video.place(record.node)):
+        of_videos = Selection(document, known.TVR["VR"], {}, _spell)
+        for record in of_videos.records():
+            with layouts.at(path, of_videos.place(record.node)):
                 rankings[layouts.query_id(record.values.get("qid"))] = _video_names(record.values["videos"], names)
         predictions = [each._replace(ranked_videos=rankings.get(each.qid, ())) for each in predictions]
     return PredictionFile(predictions, clock.unit, hints, unreadable, source, others, notes, is_search)

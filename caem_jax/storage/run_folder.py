@@ -33,6 +33,7 @@ class RunFolder:
         self.log_file = self.path / "log.jsonl"
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
+        self.submission = self.path / "submission"
         self.assets = self.path / "assets"  # a model folder without weights, to export any checkpoint
 
     def predictions(self, split: str) -> files.Path:

@@ -98,8 +98,9 @@ class Run(NamedTuple):
         model = dataclasses.replace(blank, weights=flat_weights(weights), scores=summary["splits"], origin=origin)
         save_model(model, self.folder.model, overwrite=True)
         results.write_predictions(self.folder)
-        for split, queries in corpus.splits.items():
-            files.write_json_lines(self.folder.truth(split), truth_lines(queries))
+        results.write_submission(self.folder)
+        for split in corpus.splits:
+            files.write_json_lines(self.folder.truth(split), truth_lines(corpus.asked(split)))
         cells = evaluator.model.backbone.cells
         for_report = {
             "format_version": FORMAT_VERSION,

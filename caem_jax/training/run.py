@@ -112,7 +112,7 @@ def _train(
 
     def validate(weights: Params) -> dict[str, float]:
         (answers,) = evaluator.answer(trainer.gather(weights), val, [settings.ranking.weight], val_inputs)
-        return validation_scores(answers.ranked, val, density)
+        return validation_scores(answers.ranked, val, density, evaluator.rules)
 
     taken = data.fitted_weights() | (initial.taken if initial else {})
     seeds = []

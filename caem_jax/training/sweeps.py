@@ -116,7 +116,11 @@ def cross_validated(runs: Sequence[Run]) -> list[dict[str, Any]]:
             "setting": name,
             "n": sum(fold["n"] for fold in next(iter(seeds.values()))),
             "seeds": {
-                seed: {key: statistics.fmean([f[key] for f in folds], [f["n"] for f in folds]) for key in FOLD_METRICS}
+                seed: {
+                    key: statistics.fmean([f[key] for f in folds], [f["n"] for f in folds])
+                    for key in FOLD_METRICS
+                    if all(key in f for f in folds)
+                }
                 for seed, folds in seeds.items()
             },
         }

@@ -61,11 +61,11 @@ MOST_QUERIES = 12
 MOST_MOMENTS = 5
 
 
-def draw_bars(axes: Any, bars: Sequence[tuple[str, float, float, str]], duration: float) -> None:
-    """Each bar is (label, start, end, colour), from the top down."""
-    labels, starts, ends, colours = zip(*bars, strict=True)
-    axes.barh(range(len(bars)), np.subtract(ends, starts), left=starts, color=colours, edgecolor=colours, height=0.6)
-    axes.set_yticks(range(len(bars)), labels)
+def draw_bars(axes: Any, bars: Sequence[tuple[str, Any, Any, str]], duration: float) -> None:
+    """Each bar is (label, start, end, colour), from the top down. One in several parts has their starts and ends."""
+    for row, (_, start, end, colour) in enumerate(bars):
+        axes.barh(row, np.subtract(end, start), left=start, color=colour, edgecolor=colour, height=0.6)
+    axes.set_yticks(range(len(bars)), [label for label, *_ in bars])
     axes.set(xlim=(0, duration), ylim=(len(bars) - 0.5, -0.5), xlabel="seconds")
 
 

@@ -1,19 +1,30 @@
-"""The report's tables for one benchmark: scores, a compact form of them, paired differences, the audit and λ."""
+"""The report's tables for one benchmark: scores, their compact form, intervals, paired differences, the audit and λ."""
 
 import re
 from collections.abc import Sequence
 
 from caem_jax import metrics
 from caem_jax.config.settings import Settings
+from caem_jax.data.benchmarks import BENCHMARKS
 from caem_jax.errors import CaemError
+from caem_jax.evaluation.answers import AFTER_REJECTION
 from caem_jax.evaluation.audit import Audit, blind_label
 from caem_jax.evaluation.report.runs import Group, Method, feature_name, parts_off
-from caem_jax.evaluation.report.tables import Cell, Estimate, Table, with_best_marked
+from caem_jax.evaluation.report.tables import Best, Cell, Estimate, Table, as_printed, with_best_marked
 from caem_jax.readers.annotations import Query
 
 COLUMNS = ("R@1,IoU=0.5", "R@1,IoU=0.7", "dR@1,IoU=0.3", "dR@1,IoU=0.5", "dR@1,IoU=0.7", "mIoU")
 PAIRED = ("R@1,IoU=0.5", "dR@1,IoU=0.5", "mIoU")
 COMPACT = ("R@1,IoU=0.5", "R@1,IoU=0.7", "mIoU")
+BY_MAP = ("R@1,IoU=0.5", "R@1,IoU=0.7", "mAP@0.5", "mAP@0.75", "mAP")  # where queries have several moments
+# The tables of further tasks, by name: what they show, and which metrics.
+TASKS = {
+    "highlights": ("Highlight detection", r"highlight "),
+    "rejection": ("Rejection of absent queries", rf"(false_)?rejection|{metrics.PRESENCE}|.*=0\.5{AFTER_REJECTION}"),
+    "videos": ("Retrieval of videos", r"video R@"),
+}
+_OF_ABSENT = re.compile(rf"{metrics.PRESENCE}|.*rejection")
+_MARKS = {0.01: "‡", 0.05: "†"}
 _AUDITED = {
     "common": "common",
     "rare": "rare",
@@ -28,13 +39,35 @@ def splits_of(groups: Sequence[Method], only: Sequence[str] = ()) -> list[str]:
     return [split for split in only if split in found] if only else found
 
 
+def _metric_names(groups: Sequence[Method]) -> list[str]:
+    return list(dict.fromkeys(name for group in groups for split in group.splits for name in group.metric_names(split)))
+
+
+def usual_columns(groups: Sequence[Method], usual: Sequence[str]) -> list[str]:
+    known = _metric_names(groups)
+    queries = [query for split in groups[0].splits for query in groups[0].queries(split)]
+    by_map = "mAP" in known and any(len(query.windows) > 1 for query in queries)
+    return groups[0].rules.columns(BY_MAP if by_map else usual)
+
+
+def task_columns(groups: Sequence[Method], task: str) -> list[str]:
+    """None unless a row was scored on it. Every run has a presence AUROC, which alone is no such score."""
+    names = [name for name in _metric_names(groups) if re.match(TASKS[task][1], name)]
+    return [] if names == [metrics.PRESENCE] else names
+
+
 def chosen_columns(asked: Sequence[str], groups: Sequence[Method]) -> list[str]:
     """Each is a metric's name, or its short form, such as R1@0.5 for R@1,IoU=0.5."""
-    known = [name for group in groups for split in group.splits for name in group.metric_names(split)]
-    names = [re.sub(r"^(d?R)@?(\d+)@", r"\1@\2,IoU=", name.strip()) for name in asked]
+    known = _metric_names(groups)
+    names: list[str] = []
+    for name in asked:
+        if names and f"{names[-1]},{name.strip()}" in known:  # as "highlight mAP,good", once parted at commas
+            name = f"{names.pop()},{name.strip()}"
+        names.append(re.sub(r"^(d?R)@?(\d+)@", r"\1@\2,IoU=", name.strip()))
     if unknown := [name for name in names if name not in known]:
         raise CaemError(
-            f"No row has the metric {unknown[0]!r}. Choose --columns among {' '.join(dict.fromkeys(known))}."
+            f"No row has the metric {unknown[0]!r}. Choose --columns among {'; '.join(known)}. "
+            "--ious and --ranks add others."
         )
     return names
 
@@ -64,13 +97,110 @@ def _computation_notes(groups: Sequence[Method]) -> list[str]:
     ]
 
 
-def _mean(group: Method, split: str, metric: str) -> Cell:
+def _moments(queries: Sequence[Query]) -> list[object]:
+    """What two lists of queries must share to be paired, whatever their ids."""
+    return [(query.video, query.sentence, query.windows) for query in queries]
+
+
+class Differences:
+    """Each row less the reference, by metric, on the splits where both have the same queries."""
+
+    def __init__(self, groups: Sequence[Method], reference: Method, splits: Sequence[str] = ()) -> None:
+        self.reference = reference
+        self.outcomes: dict[tuple[str, str], dict[str, metrics.Outcome]] = {}  # by split and label
+        self.notes = []
+        for split in splits_of([reference], splits):
+            queries = reference.queries(split)
+            for group in (group for group in groups if queries and group is not reference and split in group.splits):
+                if _moments(group.queries(split)) == _moments(queries):
+                    self.outcomes[split, group.label] = self._compared(group, split)
+                else:
+                    self.notes.append(f"{group.label} has other queries in {split}, so it is not paired there.")
+
+    def _compared(self, group: Method, split: str) -> dict[str, metrics.Outcome]:
+        truth = self.reference.truth(split)
+        is_same = _moments(group.truth(split).absent) == _moments(truth.absent)
+        queries = truth.asked if is_same else truth.queries
+        ours, theirs = (
+            [
+                {name: own[: len(queries)] for name, own in seed.items() if is_same or not _OF_ABSENT.match(name)}
+                for seed in each.seed_scores(split)
+            ]
+            for each in (group, self.reference)
+        )
+        return metrics.compare(ours, theirs, [query.video for query in queries])
+
+    def mark(self, group: Method, split: str, metric: str) -> str:
+        outcome = self.outcomes.get((split, group.label), {}).get(metric)
+        return next((mark for level, mark in _MARKS.items() if outcome and outcome.p_value < level), "")
+
+    @property
+    def name(self) -> str:
+        """The reference in a caption, where a label made of keys or of a file's name would not do."""
+        return self.reference.label if self.reference.is_named else "the reference"
+
+
+def _mean(group: Method, split: str, metric: str, differences: Differences | None) -> Cell:
     scores = group.scores(split, metric) if split in group.splits else []
-    return Estimate.over_seeds(scores) if scores else ""
+    if not scores:
+        return ""
+    return Estimate.over_seeds(scores)._replace(mark=differences.mark(group, split, metric) if differences else "")
+
+
+def _caption(subject: str, groups: Sequence[Method], *sentences: str) -> str:
+    """What a paper's reader needs, with no file, key or advice in it."""
+    known = BENCHMARKS.get(groups[0].benchmark)
+    where = f" on {known.title}" if known and (known.tests or known.is_made_up) else ""
+    rules = groups[0].rules
+    facts = {
+        "The answer is sought in all videos of the split.": rules.corpus,
+        "An IoU equal to the threshold is a hit.": rules.inclusive and not subject.startswith(("Highl", "Retr")),
+        "The data is made up.": "made-up" not in where and any(group.is_made_up for group in groups),
+        "Only a subset of the benchmark is used.": any("queries have features" in note for note in _notes(groups)),
+    }
+    return " ".join(
+        [f"{subject}{where}, in percent.", *filter(None, sentences), *(fact for fact in facts if facts[fact])]
+    )
+
+
+def _of_means(
+    name: str,
+    title: str,
+    subject: str,
+    groups: Sequence[Method],
+    header: list[str],
+    rows: list[list[Cell]],
+    notes: list[str],
+    differences: Differences | None,
+) -> Table:
+    """A table of means, whose caption explains as much as its cells show."""
+    cells = [cell for row in rows for cell in row if isinstance(cell, Estimate)]
+    legend = []
+    if any(cell.deviation is not None for cell in cells):
+        counts = sorted({len(group.scores(split, "n")) for group in groups for split in group.splits} - {1})
+        legend.append(f"Mean ± standard deviation over {' or '.join(map(str, counts))} seeds.")
+    if any(isinstance(cell, Best) for cell in cells):
+        legend.append("The best is in bold.")
+    reference = ""
+    if differences and any(cell.mark for cell in cells):
+        marks = "† and ‡ mark a difference from {} at p < 0.05 and p < 0.01, by a paired bootstrap."
+        notes = [marks.format(differences.reference.label), *notes]
+        reference = "" if differences.reference.is_named else differences.reference.label
+        caption = _caption(subject, groups, *legend, marks.format(differences.name))
+    else:
+        caption = _caption(subject, groups, *legend)
+    return Table(
+        name, title, header, rows, [" ".join(["Percent.", *legend]), *notes, *_notes(groups)], caption, reference
+    )
 
 
 def _figure(scores: dict[str, float], metric: str) -> Cell:
     return Estimate(scores[metric]) if metric in scores else ""
+
+
+def _lowest(columns: Sequence[str], first: int) -> list[int]:
+    """The places of the metrics of which less is better."""
+    return [place for place, name in enumerate(columns, first) if name == "false_rejection"]
 
 
 def _count(group: Method, split: str) -> str:
@@ -78,7 +208,11 @@ def _count(group: Method, split: str) -> str:
 
 
 def score_table(
-    benchmark: str, groups: Sequence[Method], columns: Sequence[str] = COLUMNS, splits: Sequence[str] = ()
+    benchmark: str,
+    groups: Sequence[Method],
+    columns: Sequence[str] = COLUMNS,
+    splits: Sequence[str] = (),
+    differences: Differences | None = None,
 ) -> Table:
     rows: list[list[Cell]] = []
     published = paper_rows([group.settings for group in groups if isinstance(group, Group)])
@@ -89,86 +223,93 @@ def score_table(
             count = _count(group, split)
             seeds = str(len(group.scores(split, "n")))
             start = [split, group.label, group.features.get("name", "unknown"), count, seeds]
-            measured.append([*start, *(_mean(group, split, m) for m in columns), group.discount(split) or ""])
+            measured.append(
+                [*start, *(_mean(group, split, m, differences) for m in columns), group.discount(split) or ""]
+            )
             for label, scores in group.baselines(split).items():
                 features = "none" if label.startswith("blind") else start[2]
                 row: list[Cell] = [split, label, features, count, "", *(_figure(scores, m) for m in columns), ""]
                 if list(map(str, row)) not in [list(map(str, other)) for other in untrained]:
                     untrained.append(row)
-        rows += with_best_marked(measured + untrained, range(5, 5 + len(columns)))
+        rows += with_best_marked(measured + untrained, range(5, 5 + len(columns)), _lowest(columns, 5))
         for name, figures in published.items():
             cells: list[Cell] = [
                 Estimate(figures[split, m], digits=2) if (split, m) in figures else "" for m in columns
             ]
             if any(cells):
                 rows.append([split, f"the paper's figure: {name}", FEATURES, "", "", *cells, ""])
-    notes = [
-        "Percent; mean ± standard deviation over seeds. The best measured score is bold. "
-        f"The discount ratio is (IID - OOD) / IID of {metrics.HEADLINE}."
-    ]
+    notes = [f"The discount ratio is (IID - OOD) / IID of {metrics.HEADLINE}."]
     if published:
         notes.append("The paper's figures are copied from it, and rest on its features and the whole data set.")
     notes += _computation_notes(groups)
     header = ["split", "method", "features", "queries", "seeds", *columns, "discount ratio"]
-    return Table(f"{benchmark}_scores", f"Scores on {benchmark}", header, rows, notes + _notes(groups))
+    table = _of_means(
+        f"{benchmark}_scores", f"Scores on {benchmark}", "Results", groups, header, rows, notes, differences
+    )
+    if any(row[-1] for row in rows):
+        table = table._replace(
+            caption=f"{table.caption} The discount ratio is the share of R1@0.5 that the shift takes."
+        )
+    if any(row[2] == FEATURES for row in rows):
+        table = table._replace(caption=f"{table.caption} The paper's figures are those of Jiang et al. (2024).")
+    return table
 
 
 def compact_table(
-    benchmark: str, groups: Sequence[Method], columns: Sequence[str] = COMPACT, splits: Sequence[str] = ()
+    benchmark: str,
+    groups: Sequence[Method],
+    columns: Sequence[str] = COMPACT,
+    splits: Sequence[str] = (),
+    differences: Differences | None = None,
+    task: str = "",
 ) -> Table:
     """One row for each method, and the splits side by side, as a paper prints them."""
     splits = splits_of(groups, splits)
     places = [(split, metric) for split in splits for metric in columns]
-    rows: list[list[Cell]] = [[group.label, *(_mean(group, *place) for place in places)] for group in groups]
-    notes = ["Percent; mean ± standard deviation over seeds. The best is bold."]
+    rows: list[list[Cell]] = [[group.label, *(_mean(group, *at, differences) for at in places)] for group in groups]
+    notes = []
     for split in splits:
         counts = dict.fromkeys(_count(group, split) for group in groups if split in group.splits)
         rivals = ", so its rows do not all compare" if len(counts) > 1 else ""
         notes.append(f"{split} has {' or '.join(counts)} queries{rivals}.")
-    seeds = sorted({len(group.scores(split, "n")) for group in groups for split in splits if split in group.splits})
-    notes.append(f"Seeds in a row: {' or '.join(map(str, seeds))}.")
     header = ["method", *(f"{split}\n{metric}" for split, metric in places)]
-    rows = with_best_marked(rows, range(1, len(header)))
-    return Table(f"{benchmark}_compact", f"Scores on {benchmark}, by method", header, rows, notes + _notes(groups))
+    rows = with_best_marked(rows, range(1, len(header)), _lowest([metric for _, metric in places], 1))
+    subject = TASKS[task][0] if task else "Results"
+    title = f"{subject if task else 'Scores'} on {benchmark}, by method"
+    return _of_means(f"{benchmark}_{task or 'compact'}", title, subject, groups, header, rows, notes, differences)
 
 
-def _moments(queries: Sequence[Query]) -> list[object]:
-    """What two lists of queries must share to be paired, whatever their ids."""
-    return [(query.video, query.sentence, query.windows) for query in queries]
-
-
-def paired_table(
-    benchmark: str,
-    groups: Sequence[Method],
-    reference: Method,
-    columns: Sequence[str] = PAIRED,
-    splits: Sequence[str] = (),
+def interval_table(
+    benchmark: str, groups: Sequence[Method], columns: Sequence[str], splits: Sequence[str] = (), task: str = ""
 ) -> Table:
     rows: list[list[Cell]] = []
-    notes = [
-        "The 95% intervals and two-sided p-values resample both videos and seeds. A method with one seed shows nothing "
-        "of how its seeds differ, and p-values are not corrected for the number of rows."
-    ]
-    for split in splits_of([reference], splits):
-        queries = reference.queries(split)
-        for group in (group for group in groups if queries and group is not reference and split in group.splits):
-            if _moments(group.queries(split)) != _moments(queries):
-                notes.append(f"{group.label} has other queries in {split}, so it is not paired there.")
-                continue
-            ours, theirs = (
-                [{name: seed[name] for name in (*columns, "mIoU") if name in seed} for seed in each.seed_scores(split)]
-                for each in (group, reference)
-            )
-            outcomes = metrics.compare(ours, theirs, [query.video for query in queries])
-            rows.append([split, group.label])
-            for found in map(outcomes.get, columns):
-                rows[-1] += (
-                    [Estimate(found.value, interval=found.interval), metrics.p_text(found.p_value)]
-                    if found
-                    else ["", ""]
-                )
+    for split in splits_of(groups, splits):
+        for group in (group for group in groups if split in group.splits and group.queries(split)):
+            seeds = [{n: seed[n] for n in (*columns, "mIoU") if n in seed} for seed in group.seed_scores(split)]
+            outcomes = metrics.compare(seeds, (), [query.video for query in group.truth(split).asked])
+            cells = (Estimate(own.value, interval=own.interval) if own else "" for own in map(outcomes.get, columns))
+            rows.append([split, group.label, *cells])
+    subject = TASKS[task][0] if task else "Results"
+    legend = "Brackets hold 95% intervals, from resampling the videos and any seeds."
+    name = "_".join(filter(None, [benchmark, task, "intervals"]))
+    title = f"{subject if task else 'Scores'} on {benchmark}, with intervals"
+    header = ["split", "method", *columns]
+    return Table(name, title, header, rows, [legend, *_notes(groups)], _caption(subject, groups, legend))
+
+
+def paired_table(benchmark: str, groups: Sequence[Method], differences: Differences, columns: Sequence[str]) -> Table:
+    rows: list[list[Cell]] = []
+    for (split, label), outcomes in differences.outcomes.items():
+        rows.append([split, label])
+        for found in map(outcomes.get, columns):
+            difference = found and Estimate(found.value, interval=found.interval, is_difference=True)
+            rows[-1] += [difference, metrics.p_text(found.p_value)] if found and difference else ["", ""]
+    legend = "The 95% intervals and two-sided p-values resample both videos and seeds."
+    limits = "A method with one seed shows nothing of how its seeds differ. No p-value is corrected for the other rows."
     header = ["split", "method", *(name for metric in columns for name in (f"{metric}\ndifference", f"{metric}\np"))]
-    return Table(f"{benchmark}_paired", f"Difference from {reference.label}", header, rows, notes + _notes(groups))
+    notes = [f"{legend} {limits}", *differences.notes, *_notes(groups)]
+    caption = _caption(f"Differences from {differences.name}", groups, legend)
+    return Table(f"{benchmark}_paired", f"Difference from {differences.reference.label}", header, rows, notes, caption)
 
 
 def audit_table(benchmark: str, groups: Sequence[Method], splits: Sequence[str] = ()) -> Table:
@@ -183,7 +324,7 @@ def audit_table(benchmark: str, groups: Sequence[Method], splits: Sequence[str] 
             if split in group.splits and group.has_positions(split) and group.has_positions("train"):
                 alike.setdefault((len(group.queries("train")), *_moments(group.queries(split))), []).append(group)
         for members in alike.values():
-            audit = Audit(members[0].queries("train"), members[0].queries(split))
+            audit = Audit(members[0].queries("train"), members[0].queries(split), members[0].rules)
             for group in members:
                 scores = group.per_query(split)
                 add(split, group.label, metrics.summarise(scores) | audit.of(scores, group.seed_spans(split)))
@@ -191,14 +332,18 @@ def audit_table(benchmark: str, groups: Sequence[Method], splits: Sequence[str] 
             for name, blind in context["baselines"].items():
                 add(split, blind_label(name, blind["window"]), blind)
             add(split, "the true moments", context["truth"])
-    notes = [
+    legend = (
         f"Common and rare are {metrics.HEADLINE} on the thirds of the queries whose positions are most and least "
         "common in training, and balanced weighs each query by its rarity. The last two columns say how far positions "
-        "overlap those of training, and how many moments hit the best fixed window. Where either exceeds that of the "
-        "true moments, a method leans on the training prior."
-    ]
+        "overlap those of training, and how many moments hit the best fixed window."
+    )
     header = ["split", "method", metrics.HEADLINE, *_AUDITED.values()]
-    return Table(f"{benchmark}_audit", f"Bias audit on {benchmark}", header, rows, notes + _notes(groups))
+    caption = _caption("Bias audit", groups, legend.replace(metrics.HEADLINE, as_printed(metrics.HEADLINE)))
+    notes = [
+        legend,
+        "Where one of those two exceeds that of the true moments, a method leans on the prior.",
+    ]
+    return Table(f"{benchmark}_audit", f"Bias audit on {benchmark}", header, rows, notes + _notes(groups), caption)
 
 
 def by_lambda(group: Group, split: str) -> dict[float, Estimate]:
@@ -215,7 +360,10 @@ def lambda_table(benchmark: str, group: Group) -> Table:
         [f"{weight:g}", *(curve[weight] for curve in curves.values())] for weight in next(iter(curves.values()))
     ]
     notes = [f"{len(group.runs)} seed(s), with no retraining. Choose λ on val only.", *_notes([group])]
-    return Table(f"{benchmark}_lambda", f"{metrics.HEADLINE} by λ for {group.label}", ["λ", *curves], rows, notes)
+    caption = _caption(f"{as_printed(metrics.HEADLINE)} by the weight λ of the counterfactual branch", [group])
+    return Table(
+        f"{benchmark}_lambda", f"{metrics.HEADLINE} by λ for {group.label}", ["λ", *curves], rows, notes, caption
+    )
 
 
 # The figures that the paper and its supplement print (Jiang et al., ACM MM 2024). None is ours.

@@ -6,14 +6,14 @@ import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from caem_jax import files
+from caem_jax import files, metrics
 from caem_jax.errors import CaemError
 from caem_jax.evaluation.report import canvas, comparisons, plots
 from caem_jax.evaluation.report.rows import holds, load_rows, load_truth
 from caem_jax.evaluation.report.runs import UNREADABLE, Group, Method, parts_off
-from caem_jax.evaluation.report.tables import TEMPLATES, Table
-from caem_jax.evaluation.scoring import Paths, path_list
-from caem_jax.readers.annotations import Annotations, read_annotations
+from caem_jax.evaluation.report.tables import TEMPLATES, Table, as_printed, latex
+from caem_jax.evaluation.scoring import Paths, path_list, require_one_task
+from caem_jax.readers.annotations import Annotations, read_absent, read_annotations
 from caem_jax.storage.outputs import REPORT, claim, replace_report
 
 Drawing = tuple[str, str, canvas.Figure | None]  # a name, a caption, and the figure if there is anything to draw
@@ -42,6 +42,12 @@ def write_report(
     prediction_fields: str = "",
     prediction_unit: str = "",
     encoding: str = "",
+    ious: metrics.Numbers | None = None,
+    ranks: metrics.Numbers | None = None,
+    inclusive: bool | None = None,
+    absent: Paths = (),
+    reject_below: float | None = None,
+    corpus: bool = False,
     overwrite: bool = False,
 ) -> tuple[list[Table], list[str]]:
     """Writes index.html, tables/ and figures/, as `caem report` does. An earlier report's files are replaced.
@@ -64,6 +70,12 @@ def write_report(
         prediction_fields: As `fields`, for the files of predictions.
         prediction_unit: As `unit`, for the files of predictions.
         encoding: The encoding of the files that are not UTF, such as "windows-1250". The default is a guess.
+        ious: The thresholds of R@k. This and the next rules default to those of the first run, or else of `score`.
+        ranks: The ranks k.
+        inclusive: Whether an IoU equal to the threshold is a hit.
+        absent: Files of queries that are not in their video. Each counts with the split that holds its video.
+        reject_below: The `presence` below which a query counts as rejected.
+        corpus: Whether the files' systems chose among all videos, so that a hit must also be in the right one.
         overwrite: Whether to write where an index.html, tables/ or figures/ is not a report's.
 
     Returns:
@@ -76,17 +88,23 @@ def write_report(
     def read(path: files.Path) -> Annotations:
         return read_annotations(path, duration_files=path_list(durations), fields=fields, unit=unit, encoding=encoding)
 
+    require_one_task(absent, corpus)
     named = {name: path_list(row) for name, row in (rows or {}).items()}
     chosen = [files.absolute(baseline)] if baseline and baseline not in named else []
     if not (named or path_list(paths)):
         raise CaemError("report needs run folders or files of predictions, as in `caem report runs/sweep`.")
     inputs = [*path_list(paths), *chosen, *path_list(annotations), *path_list(durations), *path_list(train or ())]
+    inputs += path_list(absent)
     folder = claim(output, REPORT, inputs + [path for row in named.values() for path in row], overwrite)
     truth_for = functools.partial(
         load_truth, annotations=path_list(annotations), train=files.absolute(train) if train else None, read=read
     )
     reading = {"fields": prediction_fields, "unit": prediction_unit, "encoding": encoding}
-    methods, warnings = load_rows(named, path_list(paths) + chosen, truth_for, reading)
+    asked = {"ious": ious, "ranks": ranks, "inclusive": inclusive, "reject_below": reject_below, "corpus": corpus}
+    apart = read_absent(path_list(absent), encoding)
+    methods, warnings = load_rows(named, path_list(paths) + chosen, truth_for, reading, asked, apart)
+    if apart and not comparisons.task_columns(methods, "rejection"):
+        raise CaemError("No query of --absent is on a video of these splits. Give the absent queries of this data.")
     holders = [m for m in methods if (holds(m, chosen[0]) if chosen else m.label == baseline)]
     if chosen and len(holders) != 1:
         raise CaemError(
@@ -113,6 +131,7 @@ def write_report(
                     pictures = _render(figure, own)
                     stem = _file_name(f"{benchmark}_{name}")
                     contents |= {f"figures/{stem}.{kind}": picture for kind, picture in pictures.items()}
+                    contents[f"figures/{stem}.tex"] = _figure_latex(stem, caption).encode(errors="replace")
                     section.pictures.append((caption, base64.b64encode(pictures["png"]).decode()))
     page = TEMPLATES.get_template("page.html").render(sections=sections, warnings=warnings)
     replace_report(folder, contents | {"index.html": page.encode(errors="replace")})
@@ -121,6 +140,19 @@ def write_report(
 
 def _file_name(name: str) -> str:
     return re.sub(r"\W", "_", name)[:200]
+
+
+def _figure_latex(stem: str, caption: str) -> str:
+    lines = [
+        r"% Needs \usepackage{graphicx}",
+        r"\begin{figure}",
+        r"\centering",
+        rf"\includegraphics[width=\linewidth,height=0.85\textheight,keepaspectratio]{{figures/{stem}.pdf}}",
+        rf"\caption{{{latex(caption)}.}}",
+        rf"\label{{fig:{re.sub('[^A-Za-z0-9]', '-', stem)}}}",
+        r"\end{figure}",
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def _fullness(method: Method) -> tuple[float, ...]:
@@ -137,11 +169,21 @@ def _fullness(method: Method) -> tuple[float, ...]:
 
 def _tables(methods: list[Method], reference: Method, columns: Sequence[str], splits: Sequence[str]) -> Iterator[Table]:
     benchmark = reference.benchmark
-    yield comparisons.score_table(benchmark, methods, columns or comparisons.COLUMNS, splits)
+    differences = comparisons.Differences(methods, reference, splits)
+
+    def shown(usual: Sequence[str]) -> Sequence[str]:
+        return columns or comparisons.usual_columns(methods, usual)
+
+    yield comparisons.score_table(benchmark, methods, shown(comparisons.COLUMNS), splits, differences)
     if len(methods) > 1 or columns:
-        yield comparisons.compact_table(benchmark, methods, columns or comparisons.COMPACT, splits)
+        yield comparisons.compact_table(benchmark, methods, shown(comparisons.COMPACT), splits, differences)
+    yield comparisons.interval_table(benchmark, methods, shown(comparisons.COMPACT), splits)
     if len(methods) > 1:
-        yield comparisons.paired_table(benchmark, methods, reference, columns or comparisons.PAIRED, splits)
+        yield comparisons.paired_table(benchmark, methods, differences, shown(comparisons.PAIRED))
+    for task in comparisons.TASKS:
+        if own := comparisons.task_columns(methods, task):
+            yield comparisons.compact_table(benchmark, methods, own, splits, differences, task)
+            yield comparisons.interval_table(benchmark, methods, own, splits, task)
     audit = comparisons.audit_table(benchmark, methods, splits)
     if audit.rows:
         yield audit
@@ -155,12 +197,16 @@ def _drawings(
     for number, method in enumerate(methods, 1):
         if method is reference or method.label in named or not isinstance(method, Group):
             name = "densities" if method is reference else f"densities_{number}"
-            yield name, f"Where moments lie, and where {method.label} puts them", plots.densities(method, splits)
+            yield (
+                name,
+                "Starts and ends of the true and the predicted moments, as shares of the video",
+                plots.densities(method, splits),
+            )
     yield "by_position", "Scores by the true moment's position and length", plots.scores_by_position(methods, splits)
     if groups := [method for method in methods if isinstance(method, Group)]:
-        bars = "(bars: deviation over seeds)"
-        yield "phi", f"The chance of a counterfactual, φ {bars}", plots.phi_curves(groups)
-        yield "lambda", f"The counterfactual branch's weight, λ {bars}", plots.lambda_curves(groups)
+        bars = "(bars show the standard deviation over seeds)"
+        yield "phi", f"Scores by the chance φ of a counterfactual {bars}", plots.phi_curves(groups)
+        yield "lambda", f"Scores by the weight λ of the counterfactual branch {bars}", plots.lambda_curves(groups)
         yield "learning", "Learning curves", plots.learning_curves(groups)
     if isinstance(reference, Group):
         try:
@@ -174,16 +220,14 @@ def _examples(group: Group, splits: Sequence[str]) -> Iterator[Drawing]:
     examples = group.runs[0].examples()
     for split in examples["queries"]:
         if split in splits or not splits:
-            caption = f"The best and worst queries of {group.label} on {split}. A cross marks the truth in each map"
+            caption = f"The best and worst queries on {as_printed(split)}, each above the scores of its proposals"
+            caption += ", in which crosses or shading mark the true moments"
             yield f"cases_{split}", caption, plots.query_cases(examples, split)
-    caption = "What TCA does to a training video: its main feature components, with the label boxed"
+    caption = "The main feature components of a training video before and after TCA, with the label boxed"
     yield "tca", caption, plots.tca_pictures(examples)
 
 
 def _render(figure: canvas.Figure, methods: list[Method]) -> dict[str, bytes]:
-    # A figure travels without its page, so it carries its own source.
-    source = methods[0].benchmark + (", made-up data" if any(method.is_made_up for method in methods) else "")
-    if features := dict.fromkeys(method.features["name"] for method in methods if method.features):
-        source += ": " + ", ".join(features)
-    figure.suptitle(canvas.literal(source, 60), fontsize=6.5, color="0.35")
+    if any(method.is_made_up for method in methods):  # A figure travels without its page.
+        figure.suptitle("Made-up data", fontsize=6.5, color="0.35")
     return {kind: canvas.render(figure, kind) for kind in ("png", "pdf")}

@@ -9,14 +9,16 @@ import numpy as np
 
 from caem_jax import files, metrics
 from caem_jax.data import positions
+from caem_jax.evaluation.audit import every_moment
 from caem_jax.evaluation.report import canvas
 from caem_jax.evaluation.report.canvas import draw_bars
 from caem_jax.evaluation.report.comparisons import by_lambda, splits_of
 from caem_jax.evaluation.report.runs import UNREADABLE, Group, Method
-from caem_jax.evaluation.report.tables import Estimate
+from caem_jax.evaluation.report.tables import Estimate, as_printed
 
 BINS = 5
 FEWEST_IN_A_BIN = 5
+HEADLINE = as_printed(metrics.HEADLINE)
 PANEL = (canvas.COLUMN, 1.55)
 
 
@@ -45,7 +47,7 @@ def densities(group: Method, splits: Sequence[str] = ()) -> canvas.Figure | None
     shown = [split for split in splits_of([group], splits) if group.has_positions(split)]
     if not shown:
         return None
-    prior = {"train": positions.fractions(group.queries("train"))} if group.has_positions("train") else {}
+    prior = {"train": every_moment(group.queries("train"))[0]} if group.has_positions("train") else {}
     side = canvas.COLUMN / (len(prior) + 2)
     figure, axes = canvas.grid(
         len(shown), len(prior) + 2, (side, side + 0.6 / len(shown) + 0.15), sharex=True, sharey=True
@@ -53,7 +55,7 @@ def densities(group: Method, splits: Sequence[str] = ()) -> canvas.Figure | None
     for row, split in zip(axes, shown, strict=True):
         queries = group.queries(split)
         predicted = np.clip(group.seed_spans(split) / [[query.duration] for query in queries], 0, 1).reshape(-1, 2)
-        panels = {f"{split}\ntruth": positions.fractions(queries), f"{split}\npredicted": predicted}
+        panels = {f"{as_printed(split)}\ntruth": every_moment(queries)[0], f"{as_printed(split)}\npredicted": predicted}
         for panel, (title, moments) in zip(row, (prior | panels).items(), strict=True):
             moments = moments[moments[:, 1] > moments[:, 0]]
             if len(moments):
@@ -87,11 +89,11 @@ def phi_curves(groups: list[Group]) -> canvas.Figure | None:
             if split in family[0].splits:
                 points = {phi: Estimate.over_seeds(g.scores(split, metrics.HEADLINE)) for phi, g in by_phi.items()}
                 _line(panel, points, label, index)
-            panel.set(title=canvas.literal(split), xlabel="φ", ylabel=metrics.HEADLINE)
+            panel.set(title=canvas.literal(as_printed(split)), xlabel="φ", ylabel=HEADLINE)
         for split in shifted:
             if ratios := {phi: ratio for phi, group in by_phi.items() if (ratio := group.discount(split))}:
                 _line(axes[-1, 0], ratios, label, index)
-            axes[-1, 0].set(title=canvas.literal(split), xlabel="φ", ylabel="discount ratio")
+            axes[-1, 0].set(title=canvas.literal(as_printed(split)), xlabel="φ", ylabel="discount ratio")
     return _with_legend(figure)
 
 
@@ -104,13 +106,14 @@ def lambda_curves(groups: list[Group]) -> canvas.Figure | None:
         for index, group in enumerate(groups):
             if split in group.lambda_splits:
                 _line(panel, by_lambda(group, split), group.label, index)
-        panel.set(title=canvas.literal(split), xlabel="λ", ylabel=metrics.HEADLINE)
+        panel.set(title=canvas.literal(as_printed(split)), xlabel="λ", ylabel=HEADLINE)
     return _with_legend(figure)
 
 
 def learning_curves(groups: list[Group]) -> canvas.Figure:
     figure, axes = canvas.grid(2, 1, PANEL, sharex=True)
-    for panel, (split, name) in zip(axes[:, 0], (("train", "loss"), ("val", "mIoU")), strict=True):
+    score = "mAP" if all(group.settings.train.select == "mAP" for group in groups) else "mIoU"
+    for panel, (split, name) in zip(axes[:, 0], (("train", "loss"), ("val", score)), strict=True):
         for index, group in enumerate(groups):
             by_epoch = collections.defaultdict(list)
             for run in group.runs:
@@ -139,53 +142,86 @@ def scores_by_position(groups: Sequence[Method], splits: Sequence[str] = ()) -> 
     figure, axes = canvas.grid(len(drawn), 2, (canvas.COLUMN / 2, 1.35 + 0.4 / len(drawn)), sharex=True, sharey=True)
     for row, (split, indices) in zip(axes, drawn.items(), strict=True):
         for index in indices:
-            start, end = positions.fractions(groups[index].queries(split)).T
-            hits = groups[index].per_query(split)[metrics.HEADLINE]
+            moments, owner = every_moment(groups[index].queries(split))
+            start, end = moments.T
+            hits = groups[index].per_query(split)[metrics.HEADLINE][owner]
+            shares = 1 / np.bincount(owner)[owner]  # A query's moments share its weight.
             for panel, values in zip(row, ((start + end) / 2, end - start), strict=True):
                 bins = np.minimum((values * BINS).astype(int), BINS - 1)
                 if full := [n for n in range(BINS) if (bins == n).sum() >= FEWEST_IN_A_BIN]:
-                    points = {(n + 0.5) / BINS: Estimate(hits[bins == n].mean()) for n in full}
+                    points = {(n + 0.5) / BINS: Estimate(np.average(hits, weights=shares * (bins == n))) for n in full}
                     _line(panel, points, groups[index].label, index)
-                panel.set(title=canvas.literal(split, 26), xlim=(0, 1), ylim=(-3, 103))
+                panel.set(title=canvas.literal(as_printed(split), 26), xlim=(0, 1), ylim=(-3, 103))
                 panel.xaxis.set_major_formatter("{x:g}")
-        row[0].set_ylabel(metrics.HEADLINE)
+        row[0].set_ylabel(HEADLINE)
     for panel, name in zip(axes[-1], ("midpoint", "length"), strict=True):
         panel.set_xlabel(f"true {name} / duration")
     return _with_legend(figure) if any(panel.lines for panel in axes.flat) else None
 
 
+def _is_a_map(cells: np.ndarray, cases: Sequence[dict[str, Any]]) -> bool:
+    """Whether the proposals lie about where their cells do. A backbone may have numbered mere slots as its cells."""
+    spans = np.array(cases[0]["spans"][0])
+    real = spans.any(axis=1)
+    side = cells[real].max(initial=0) + 1
+    return real.sum() > side and np.median(np.abs((cells[real] + 0.5) / side - spans[real])) < 0.1 + 1 / side
+
+
+def _draw_map(panel: Any, case: dict[str, Any], branch: int, cells: np.ndarray) -> Any:
+    first, last = cells.T
+    image = np.full((last.max() + 1,) * 2, np.nan)
+    real = np.array(case["spans"][branch]).any(axis=1)  # Cells in a short video's padding have no span.
+    image[last[real], first[real]] = np.array(case["scores"][branch])[real]
+    side = last[real].max() + 1
+    shown = panel.imshow(
+        image[:side, :side],
+        origin="lower",
+        extent=(0, case["duration"]) * 2,
+        cmap="viridis_r",  # In grey, a light best cell would look like an empty one.
+        vmin=0,
+        vmax=np.max(case["scores"]),
+    )
+    truth = np.reshape(case["truth"], (-1, 2)).T
+    panel.plot(*truth, "P", color="white", markeredgecolor="black", markersize=6, clip_on=False)
+    return shown
+
+
+def _draw_spans(panel: Any, case: dict[str, Any], branch: int, parts: int) -> None:
+    """Each span at the height of its score. Proposals in several `parts` hold each branch's own in turn."""
+    spans, scores = (
+        np.array_split(np.array(case[name][branch]), parts)[branch % parts] for name in ("spans", "scores")
+    )
+    for start, end in np.reshape(case["truth"], (-1, 2)):
+        panel.axvspan(start, end, color=canvas.TRUTH, alpha=0.2, linewidth=0)
+    panel.hlines(scores, *(spans.clip(0, 1).T * case["duration"]), color="black", linewidth=0.8)
+    panel.set(xlim=(0, case["duration"]), ylim=(0, 1.05 * np.max(case["scores"]) or 1))
+
+
 def query_cases(examples: dict[str, Any], split: str) -> canvas.Figure:
     cases = examples["queries"][split]
-    (first, last) = np.array(examples["cells"]).T
+    cells = None if examples["cells"] is None else np.array(examples["cells"])
+    is_a_map = cells is not None and _is_a_map(cells, cases)
     branches = len(cases[0]["scores"])
     figure = canvas.Figure(figsize=(canvas.COLUMN, 2.15 * len(cases)), layout="constrained")
     slots = figure.add_gridspec(2 * len(cases), branches, height_ratios=[1, 4] * len(cases))
     for row, case in enumerate(cases):
         timeline = figure.add_subplot(slots[2 * row, :])
-        maps = [figure.add_subplot(slots[2 * row + 1, column]) for column in range(branches)]
-        bars: Any = [("truth", *case["truth"], canvas.TRUTH), ("answer", *case["prediction"], canvas.PREDICTION)]
+        panels = [figure.add_subplot(slots[2 * row + 1, column]) for column in range(branches)]
+        truth = np.reshape(case["truth"], (-1, 2)).T
+        bars: Any = [("truth", *truth, canvas.TRUTH), ("answer", *case["prediction"], canvas.PREDICTION)]
         draw_bars(timeline, bars, case["duration"])
         timeline.set_xlabel("")
-        title = f"{case['kind']}, IoU {case['iou']:.2f}, {case['video']}: “{case['query']}”"
-        timeline.set_title(canvas.literal(title, 48), loc="left")
-        names = ("factual", "counterfactual") if branches == 2 else ("",) * branches
-        for panel, name, scores, spans in zip(maps, names, case["scores"], np.array(case["spans"]), strict=True):
-            image = np.full((last.max() + 1,) * 2, np.nan)
-            real = spans.any(axis=1)  # Cells in a short video's padding have no span.
-            image[last[real], first[real]] = np.array(scores)[real]
-            side = last[real].max() + 1
-            shown = panel.imshow(
-                image[:side, :side],
-                origin="lower",
-                extent=(0, case["duration"]) * 2,
-                cmap="viridis_r",  # In grey, a light best cell would look like an empty one.
-                vmin=0,
-                vmax=np.max(case["scores"]),
-            )
-            panel.plot(*case["truth"], "P", color="white", markeredgecolor="black", markersize=6, clip_on=False)
-            panel.set_xlabel(f"start (s), {name}" if name else "start (s)")
-        maps[0].set_ylabel("end (s)")
-        figure.colorbar(shown, ax=maps, label="score", shrink=0.9)
+        timeline.set_title(canvas.literal(f"{case['kind']}, IoU {case['iou']:.2f}: “{case['query']}”", 48), loc="left")
+        for branch, panel in enumerate(panels):
+            name = f", {('factual', 'counterfactual')[branch]}" if branches == 2 else ""
+            panel.set_xlabel(("start (s)" if is_a_map else "seconds") + name)
+            if cells is not None and is_a_map:
+                shown = _draw_map(panel, case, branch, cells)
+            else:
+                _draw_spans(panel, case, branch, branches if cells is None else 1)
+        panels[0].set_ylabel("end (s)" if is_a_map else "score")
+        if is_a_map:
+            figure.colorbar(shown, ax=panels, label="score", shrink=0.9)
     return figure
 
 
@@ -203,6 +239,6 @@ def tca_pictures(examples: dict[str, Any]) -> canvas.Figure | None:
             )
             panel.axvspan(*moment, fill=False, edgecolor="white", linewidth=2.5)
             panel.set(ylabel=name, yticks=[])
-        column[0].set_title(canvas.literal(f"{example['video']}: “{example['query']}”", 54))
+        column[0].set_title(canvas.literal(f"“{example['query']}”", 54))
     axes[-1, 0].set_xlabel("share of the video")
     return figure

@@ -3,18 +3,15 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-
-import numpy as np
-from jaxtyping import Float
+from typing import Any
 
 from caem_jax import files, metrics
-from caem_jax.data.benchmarks import USUAL_SHIFTS
 from caem_jax.data.splits import split_files, split_named
 from caem_jax.errors import CaemError
 from caem_jax.evaluation.audit import blind_label, blind_scores
 from caem_jax.evaluation.report.runs import Group, Method, load_groups
 from caem_jax.evaluation.report.tables import Estimate
-from caem_jax.evaluation.scored_file import ScoredFile, read_for, score_predictions
+from caem_jax.evaluation.scored_file import ScoredFile, read_for, score_predictions, with_absent
 from caem_jax.evaluation.scoring import only_split, training_queries
 from caem_jax.readers.annotations import Annotations, Query
 from caem_jax.readers.documents import per_video_files
@@ -50,6 +47,7 @@ class Truth:
     benchmark: str
     splits: Mapping[str, Annotations]
     train: list[Query]
+    rules: metrics.Rules
     is_made_up: bool = False
 
     def __post_init__(self) -> None:
@@ -57,21 +55,22 @@ class Truth:
 
     def _baselines(self, split: str) -> dict[str, dict[str, float]]:
         queries = self.splits[split].queries
-        blind = blind_scores(self.train, queries) if self.train and all(q.duration > 0 for q in queries) else {}
+        is_placed = self.train and all(query.duration > 0 for query in queries)
+        blind = blind_scores(self.train, queries, self.rules) if is_placed and not self.rules.corpus else {}
         return {
             blind_label(name, window): metrics.summarise(scores) for name, (window, scores) in blind.items() if window
         }
 
     def score(self, path: files.Path, reading: Mapping[str, str]) -> dict[str, ScoredFile]:
         """The file's scores on each split of which it predicts half or more, or else on the one that it fits best."""
-        file = read_for(next(iter(self.splits.values())), path, **reading)
+        file = read_for(next(iter(self.splits.values())), path, corpus=self.rules.corpus, **reading)
         videos = {prediction.video for prediction in file.predictions if prediction.video}
         scored = {}
         shares = {}
         errors = []
         for split, annotations in self.splits.items():
             try:
-                scored[split] = score_predictions(annotations, file, path)
+                scored[split] = score_predictions(annotations, file, path, self.rules)
                 shares[split] = (len(file.predictions) - scored[split].account["unused"]) / len(annotations.queries)
             except CaemError as error:
                 ids = VideoIds({query.video for query in annotations.queries}, annotations.path)
@@ -88,6 +87,7 @@ class FileMethod(Method):
     def __init__(self, label: str, truth: Truth, paths: Sequence[files.Path], reading: Mapping[str, str]) -> None:
         self.label = label
         self.paths = paths
+        self.rules = truth.rules
         self._truth = truth
         self._seeds: dict[str, list[ScoredFile]] = {}
         for path in paths:
@@ -124,11 +124,7 @@ class FileMethod(Method):
         return list(self._seeds[split][0].scores)
 
     def discount(self, split: str) -> Estimate | None:
-        plain = dict(USUAL_SHIFTS).get(split)
-        if plain not in self._seeds:
-            return None
-        ratio = metrics.discount_ratio(*(float(np.mean(self.scores(s, metrics.HEADLINE))) for s in (plain, split)))
-        return None if ratio is None else Estimate(ratio, digits=2)
+        return self.usual_discount(split)
 
     def baselines(self, split: str) -> dict[str, dict[str, float]]:
         return self._truth.baselines(split)
@@ -136,11 +132,11 @@ class FileMethod(Method):
     def queries(self, split: str) -> list[Query]:
         return self._truth.train if split == "train" else self._truth.splits[split].queries
 
-    def seed_spans(self, split: str) -> Float[np.ndarray, "seeds queries 2"]:
-        return np.array([seed.spans[:, 0, :2] for seed in self._seeds[split]])
+    def truth(self, split: str) -> Annotations:
+        return self._truth.splits[split]
 
-    def seed_scores(self, split: str) -> list[metrics.PerQuery]:
-        return [seed.scores for seed in self._seeds[split]]
+    def seeds(self, split: str) -> list[ScoredFile]:
+        return self._seeds[split]
 
 
 def is_file(path: files.Path) -> bool:
@@ -158,6 +154,8 @@ def load_truth(
     annotations: Sequence[files.Path],
     train: files.Path | None,
     read: Callable[[files.Path], Annotations],
+    rules: metrics.Rules,
+    absent: Sequence[Query],
 ) -> Truth:
     """The annotations that were given, or else those that the runs kept."""
     benchmarks = list(dict.fromkeys(group.benchmark for group in groups))
@@ -173,27 +171,41 @@ def load_truth(
         prior = groups[0].queries("train")
     else:
         raise CaemError("Files of predictions need their true moments. Give --annotations, or a run on the same data.")
-    splits = {name: split for name, split in splits.items() if split.queries[0].windows}
+    splits = {name: with_absent(own, absent, own_videos=True) for name, own in splits.items() if own.queries[0].windows}
     if not splits:
         raise CaemError("The annotations hold no labelled split but train. Give a test split as --annotations.")
     if train:
         prior = training_queries(read(train))
     if groups:
-        return Truth(benchmarks[0], splits, prior, groups[0].is_made_up)
-    return Truth((annotations[0] if annotations[0].is_dir() else annotations[0].parent).name, splits, prior)
+        return Truth(benchmarks[0], splits, prior, rules, groups[0].is_made_up)
+    return Truth((annotations[0] if annotations[0].is_dir() else annotations[0].parent).name, splits, prior, rules)
 
 
 def load_rows(
     named: Mapping[str, Sequence[files.Path]],
     others: Sequence[files.Path],
-    truth_for: Callable[[list[Group]], Truth],
+    truth_for: Callable[..., Truth],
     reading: Mapping[str, str],
+    asked: Mapping[str, Any],
+    absent: Sequence[Query],
 ) -> tuple[list[Method], list[str]]:
-    """The named rows in their order, then the other runs, then the other files; and warnings about them."""
+    """The named rows in their order, then the other runs, then the other files; and warnings about them.
+
+    `asked` are the user's changes to the rules of scoring, which are otherwise those of the runs.
+    """
     paths = list(dict.fromkeys([*(path for row in named.values() for path in row), *others]))
     folders = [path for path in paths if not is_file(path)]
     groups, warnings = load_groups(folders) if folders else ([], [])
-    truth = truth_for(groups) if len(folders) < len(paths) else None
+    if groups and asked["corpus"]:
+        raise CaemError(
+            "A run's predictions stay within each query's video. For --corpus, report the files that "
+            "`caem evaluate --corpus --output=FOLDER` writes, with the run's truth/ as --annotations."
+        )
+    for group in groups:
+        group.rules = group.rules.changed(**asked)
+        group.absent = tuple(absent)
+    rules = groups[0].rules if groups else metrics.USUAL.changed(**asked)
+    truth = truth_for(groups, rules=rules, absent=absent) if len(folders) < len(paths) else None
     rows: list[Method] = []
     for name, row in named.items():
         own = [group for group in groups if any(holds(group, path) for path in row)]
@@ -212,6 +224,8 @@ def load_rows(
                 )
             group.label = name
         rows += own
+    for method in rows:
+        method.is_named = True
     rows += [group for group in groups if not any(group is row for row in rows)]
     unnamed = [path for path in paths if is_file(path) and not any(holds(row, path) for row in rows)]
     stems = [path.stem for path in unnamed]

@@ -13,18 +13,21 @@ from jaxtyping import Float
 
 from caem_jax import files, metrics
 from caem_jax.config.settings import Settings
+from caem_jax.data.benchmarks import USUAL_SHIFTS
 from caem_jax.errors import CaemError
-from caem_jax.evaluation.audit import blind_label
+from caem_jax.evaluation.audit import blind_label, score_window
 from caem_jax.evaluation.report.tables import Estimate
+from caem_jax.evaluation.scored_file import ScoredFile, read_for, score_predictions, with_absent
 from caem_jax.keys import class_name
 from caem_jax.metrics import over_seeds
 from caem_jax.readers.annotations import Annotations, Query, read_annotations
-from caem_jax.readers.predictions import read_predictions
 from caem_jax.storage.run_folder import RunFolder
 
 
 class Method(abc.ABC):
     label: str
+    rules: metrics.Rules
+    is_named: bool = False  # whether the user chose its label
 
     @property
     @abc.abstractmethod
@@ -73,11 +76,27 @@ class Method(abc.ABC):
         """The true moments of a split or of "train", or none if they were not kept."""
 
     @abc.abstractmethod
-    def seed_spans(self, split: str) -> Float[np.ndarray, "seeds queries 2"]:
-        """The best span for each of `queries`, in seconds."""
+    def truth(self, split: str) -> Annotations:
+        """Of a split that has `queries`."""
 
     @abc.abstractmethod
-    def seed_scores(self, split: str) -> list[metrics.PerQuery]: ...
+    def seeds(self, split: str) -> list[ScoredFile]:
+        """Each seed's predictions, scored against `truth`."""
+
+    def seed_spans(self, split: str) -> Float[np.ndarray, "seeds queries 2"]:
+        """The best span for each of `queries`, in seconds."""
+        return np.array([seed.spans[:, 0, :2] for seed in self.seeds(split)])
+
+    def seed_scores(self, split: str) -> list[metrics.PerQuery]:
+        return [seed.scores for seed in self.seeds(split)]
+
+    def usual_discount(self, split: str) -> Estimate | None:
+        """From its scores, where the split is a usual shift of another that it has."""
+        plain = dict(USUAL_SHIFTS).get(split)
+        if plain is None or plain not in self.splits:
+            return None
+        ratio = metrics.discount_ratio(*(float(np.mean(self.scores(s, metrics.HEADLINE))) for s in (plain, split)))
+        return None if ratio is None else Estimate(ratio, digits=2)
 
     def per_query(self, split: str) -> metrics.PerQuery:
         """Each query's scores, averaged over the seeds."""
@@ -114,7 +133,7 @@ class Run:
         self.settings = folder.settings()
         self.metrics = folder.metrics()
         self.truth = functools.cache(self._truth)
-        self.top_spans = functools.cache(self._top_spans)
+        self.scored = functools.cache(self._scored)
 
     def identity(self) -> dict[str, Any]:
         """All that decides the result, but for the seed. A user's class is the same wherever its file lies."""
@@ -132,10 +151,10 @@ class Run:
     def _truth(self, split: str) -> Annotations:
         return read_annotations(self.folder.truth(split), unit="seconds")
 
-    def _top_spans(self, split: str) -> np.ndarray:
-        """[queries, 1, 2] in seconds, in the order of `truth`."""
-        spans = {p.qid: p.spans[0][:2] for p in read_predictions(self.folder.predictions(split)) if p.spans}
-        return np.array([[spans.get(query.qid, (np.nan, np.nan))] for query in self.truth(split).queries])
+    def _scored(self, split: str, rules: metrics.Rules, absent: tuple[Query, ...]) -> ScoredFile:
+        truth = with_absent(self.truth(split), absent, own_videos=True)
+        path = self.folder.predictions(split)
+        return score_predictions(truth, read_for(truth, path, unit="seconds"), path, rules)
 
     def examples(self) -> dict[str, Any]:
         return json.loads(self.folder.examples_file.read_bytes())
@@ -143,10 +162,12 @@ class Run:
 
 @dataclasses.dataclass
 class Group(Method):
-    """One method on one data set, over its seeds."""
+    """One method on one data set, over its seeds. What its runs did not score by these rules is scored afresh."""
 
     label: str
     runs: list[Run]
+    rules: metrics.Rules
+    absent: tuple[Query, ...] = ()
 
     @property
     def settings(self) -> Settings:
@@ -167,7 +188,16 @@ class Group(Method):
 
     @property
     def notes(self) -> list[str]:
-        return list(dict.fromkeys(note for run in self.runs for note in run.metrics["notes"]))
+        notes = list(dict.fromkeys(note for run in self.runs for note in run.metrics["notes"]))
+        if (kept := self.settings.scoring.rules.depth) < self.rules.depth:
+            notes.append(f"A run keeps {kept} spans for each query. For higher ranks, use `caem evaluate --ranks`.")
+        return notes
+
+    @property
+    def _is_as_stored(self) -> bool:
+        """Whether the scores that its runs stored mean the same under `rules`."""
+        own = self.settings.scoring.rules
+        return not self.absent and own._replace(ious=self.rules.ious, ranks=self.rules.ranks) == self.rules
 
     @property
     def computed_with(self) -> list[str]:
@@ -187,22 +217,28 @@ class Group(Method):
 
     def scores(self, split: str, metric: str) -> list[float]:
         scores = [run.metrics["splits"].get(split, {}).get(metric) for run in self.runs]
+        if (None in scores or not self._is_as_stored) and self.queries(split) and metric in self.seeds(split)[0].scores:
+            return [float(np.nanmean(seed[metric])) for seed in self.seed_scores(split) if metric in seed]
         return [score for score in scores if score is not None]
 
     def metric_names(self, split: str) -> list[str]:
-        return [name for name in self.runs[0].metrics["splits"][split] if name != "n"]
+        fresh = self.seeds(split)[0].scores if self.queries(split) else {}
+        return [name for name in self.runs[0].metrics["splits"][split] | fresh if name != "n"]
 
     def discount(self, split: str) -> Estimate | None:
+        if not self._is_as_stored:
+            return self.usual_discount(split)
         ratios = [run.metrics["discount_ratio"].get(split, {}).get(metrics.HEADLINE) for run in self.runs]
         return None if None in ratios else Estimate.over_seeds(ratios, digits=2)
 
     def baselines(self, split: str) -> dict[str, dict[str, float]]:
         own = self.runs[0].metrics
-        return ({"zero-shot": own["zero_shot"][split]} if "zero_shot" in own else {}) | {
-            blind_label(name, baseline["window"]): baseline["splits"][split]
-            for name, baseline in own["baselines"].items()
-            if split in baseline["splits"]
-        }
+        found = {"zero-shot": own["zero_shot"][split]} if "zero_shot" in own and self._is_as_stored else {}
+        for name, blind in own["baselines"].items():
+            if queries := self.queries(split):
+                scores = metrics.summarise(score_window(blind["window"], queries, self.rules))
+                found[blind_label(name, blind["window"])] = scores
+        return found
 
     def queries(self, split: str) -> list[Query]:
         if split != "train":
@@ -212,27 +248,22 @@ class Group(Method):
                 return run.truth(split).queries
         return []
 
-    def seed_spans(self, split: str) -> Float[np.ndarray, "seeds queries 2"]:
-        return np.array([run.top_spans(split)[:, 0] for run in self.runs])
+    def truth(self, split: str) -> Annotations:
+        return with_absent(self.runs[0].truth(split), self.absent, own_videos=True)
 
-    def seed_scores(self, split: str) -> list[metrics.PerQuery]:
-        """Of the best span only."""
-        queries = self.queries(split)
-        windows = [q.windows for q in queries]
-        durations = np.array([q.duration for q in queries])
-        by_seed = [metrics.score_queries(run.top_spans(split), windows, durations) for run in self.runs]
-        return [{name: values for name, values in scores.items() if "@5" not in name} for scores in by_seed]
+    def seeds(self, split: str) -> list[ScoredFile]:
+        return [run.scored(split, self.rules, self.absent) for run in self.runs]
 
 
 def _read_whole(run: Run) -> list[object]:
     """Reads all that the tables need, so that a damaged run fails here and alone."""
-    group = Group("", [run])
+    group = Group("", [run], run.settings.scoring.rules)
     parts: list[object] = [run.identity(), feature_name(group.features), group.notes, group.lambda_splits]
     parts += group.computed_with
     for split in group.splits:
         parts += [group.discount(split), group.baselines(split), group.scores(split, "n")[0]]
         if split in run.kept_splits:
-            parts.append(run.top_spans(split))
+            parts.append(group.seeds(split))
     return parts
 
 
@@ -275,7 +306,10 @@ def load_groups(paths: Sequence[files.PathLike]) -> tuple[list[Group], list[str]
             + warnings[-1]
         )
     members = [[runs[seed] for seed in sorted(runs)] for runs in by_settings.values()]
-    groups = [Group(_label(runs[0], [others[0] for others in members]), runs) for runs in members]
+    firsts = [runs[0] for runs in members]
+    # The rows of one benchmark share the rules of its first, so that they compare.
+    rules = {run.settings.data.benchmark_name: run.settings.scoring.rules for run in reversed(firsts)}
+    groups = [Group(_label(runs[0], firsts), runs, rules[runs[0].settings.data.benchmark_name]) for runs in members]
     return groups, warnings + _feature_warnings(groups)
 
 

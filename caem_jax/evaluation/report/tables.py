@@ -5,7 +5,7 @@ import io
 import itertools
 import re
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 import jinja2
@@ -18,17 +18,21 @@ class Estimate(NamedTuple):
     deviation: float | None = None
     interval: Sequence[float] | None = None
     digits: int = 1
+    is_difference: bool = False
+    mark: str = ""  # of significance
 
     @classmethod
     def over_seeds(cls, values: Sequence[float], digits: int = 1) -> "Estimate":
         return cls(statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None, digits=digits)
 
     def __str__(self) -> str:
+        form = f"{'+' * self.is_difference}.{self.digits}f"
+        text = f"{self.value:{form}}"
+        if self.deviation is not None:
+            text += f" ± {self.deviation:{form}}"
         if self.interval:
-            return "{:+.1f} [{:+.1f}, {:+.1f}]".format(self.value, *self.interval)
-        return f"{self.value:.{self.digits}f}" + (
-            "" if self.deviation is None else f" ± {self.deviation:.{self.digits}f}"
-        )
+            text += f" [{self.interval[0]:{form}}, {self.interval[1]:{form}}]"
+        return text + self.mark
 
 
 class Best(Estimate):
@@ -46,12 +50,13 @@ TEMPLATES = jinja2.Environment(
 TEMPLATES.tests["best"] = lambda cell: isinstance(cell, Best)
 
 
-def with_best_marked(rows: list[list[Cell]], columns: Iterable[int]) -> list[list[Cell]]:
-    """Marks the highest score of each column, and those that print the same, unless all do."""
+def with_best_marked(rows: list[list[Cell]], columns: Iterable[int], lowest: Container[int] = ()) -> list[list[Cell]]:
+    """Marks the highest score of each column, or in some the `lowest`, and those that print the same, unless all do."""
     rows = [list(row) for row in rows]
     for column in columns:
         scores = {n: cell for n, row in enumerate(rows) if isinstance(cell := row[column], Estimate)}
-        shown = {n: round(score.value, score.digits) for n, score in scores.items()}
+        sign = -1 if column in lowest else 1
+        shown = {n: sign * round(score.value, score.digits) for n, score in scores.items()}
         for n, score in scores.items():
             if min(shown.values()) < shown[n] == max(shown.values()):
                 rows[n][column] = Best(*score)
@@ -73,6 +78,8 @@ _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "λ": r"$\lambda$",
     "φ": r"$\phi$",
     '"': "''",
+    "†": r"$^\dagger$",
+    "‡": r"$^\ddagger$",
 }
 
 
@@ -86,11 +93,18 @@ def _markdown(cell: Cell) -> str:
     return f"**{text}**" if isinstance(cell, Best) else text
 
 
-def _latex(cell: Cell) -> str:
-    text = "".join(_LATEX.get(char, char) for char in _one_line(cell))
-    if isinstance(cell, Estimate):
-        text = text.replace("-", "$-$")
-    return rf"\textbf{{{text}}}" if isinstance(cell, Best) else text
+def latex(cell: Cell) -> str:
+    if not isinstance(cell, Estimate):
+        return "".join(_LATEX.get(char, char) for char in _one_line(cell))
+    text = latex(str(cell).removesuffix(cell.mark)).replace("-", "$-$")
+    text = rf"\textbf{{{text}}}" if isinstance(cell, Best) else text
+    return rf"{text}\rlap{{{latex(cell.mark)}}}" if cell.mark else text  # The digits stay in line.
+
+
+def as_printed(name: str) -> str:
+    """A metric or a split as papers spell it, such as R1@0.5 and test-ood."""
+    name = re.sub(r"R@(\d+),IoU=", r"R\1@", name.replace("highlight ", "").replace("false_", "false "))
+    return re.sub(r",(\w.*)", r" (\1)", name).replace("_", "-")
 
 
 def _latex_row(cells: Iterable[str]) -> str:
@@ -105,11 +119,11 @@ def _latex_header(header: Sequence[str]) -> list[str]:
     first = 1
     for upper, same in itertools.groupby(uppers):
         count = len(list(same))
-        spans.append(rf"\multicolumn{{{count}}}{{c}}{{{_latex(upper)}}}")
+        spans.append(rf"\multicolumn{{{count}}}{{c}}{{{latex(upper)}}}")
         if upper:
             rules.append(rf"\cmidrule(lr){{{first}-{first + count - 1}}}")
         first += count
-    return [*([_latex_row(spans), " ".join(rules)] if rules else []), _latex_row(map(_latex, lowers))]
+    return [*([_latex_row(spans), " ".join(rules)] if rules else []), _latex_row(map(latex, lowers))]
 
 
 class Table(NamedTuple):
@@ -117,7 +131,9 @@ class Table(NamedTuple):
     title: str
     header: list[str]
     rows: list[list[Cell]]
-    notes: list[str]
+    notes: list[str]  # for the author, so LaTeX has none of them
+    caption: str = ""  # for a paper's reader
+    reference: str = ""  # the label of the row that the caption calls the reference
 
     def _all_rows(self) -> list[Sequence[Cell]]:
         return [self.header, *self.rows]
@@ -129,25 +145,33 @@ class Table(NamedTuple):
 
     def latex(self) -> str:
         """Needs the packages booktabs and graphicx. A table that is wider than its place shrinks to fit."""
-        columns = list(zip(self.header, *self.rows, strict=True))
+        columns: list[list[Cell]] = []
+        for name, *cells in zip(self.header, *self.rows, strict=True):
+            if name == "split":
+                cells = [as_printed(str(cell)) for cell in cells]
+            elif name == "method":
+                cells = [f"{cell} (reference)" if cell == self.reference else cell for cell in cells]
+            if name != "features" and (any(cells) or not cells):  # Features go by their files' names.
+                columns.append([as_printed(name), *cells])
+        header, *rows = zip(*columns, strict=True)
         alignment = "".join("r" if any(isinstance(cell, Estimate) for cell in cells) else "l" for cells in columns)
         characters = sum(2 + max(len(str(cell).rpartition("\n")[2]) for cell in cells) for cells in columns)
         kind = "table" if characters <= _COLUMN_CHARACTERS else "table*"
         body = []
-        for index, row in enumerate(self.rows):
-            if index and self.header[0] == "split" and row[0] != self.rows[index - 1][0]:
+        for index, row in enumerate(rows):
+            if index and header[0] == "split" and row[0] != rows[index - 1][0]:
                 body.append(r"\midrule")
-            body.append(_latex_row(map(_latex, row)))
+            body.append(_latex_row(map(latex, row)))
         lines = [
             r"% Needs \usepackage{booktabs,graphicx}",
             rf"\begin{{{kind}}}",
             r"\centering\small",
-            rf"\caption{{{_latex(' '.join([self.title + '.', *self.notes]))}}}",
+            rf"\caption{{{latex(self.caption or self.title + '.')}}}",
             rf"\label{{tab:{re.sub('[^A-Za-z0-9]', '-', self.name)}}}\smallskip",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{alignment}}}",
             r"\toprule",
-            *_latex_header(self.header),
+            *_latex_header(list(map(str, header))),
             r"\midrule",
             *body,
             r"\bottomrule",
