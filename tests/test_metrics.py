@@ -12,7 +12,7 @@ from caem_jax.spans import rank_moments, span_iou, suppress
 
 def scores(predictions, truths, duration=100.0, **conventions):
     per_query = metrics.score_queries(
-        np.array(predictions, float), truths, np.full(len(truths), duration), **conventions
+        np.array(predictions, float), truths, np.full(len(truths), duration), metrics.Rules(**conventions)
     )
     return metrics.summarise(per_query)
 
@@ -87,7 +87,7 @@ def test_balanced_recall_counts_a_rare_position_more():
     queries = [Query(0, "v", "common", 100, ((0, 30),)), Query(1, "v", "rare", 100, ((60, 90),))]
     density = np.zeros((20, 20))
     density[0, 6] = 2  # weights 1/2 and, at the cap, 4
-    scored = validation_scores(np.array([[[60.0, 90, 1]]] * 2), queries, density)
+    scored = validation_scores(np.array([[[60.0, 90, 1]]] * 2), queries, density, metrics.USUAL)
     assert scored["R@1,IoU=0.5"] == 50 and scored["balanced_recall"] == pytest.approx(100 * 4 / 4.5)
 
 

@@ -78,7 +78,8 @@ def test_a_repeated_sentence_is_matched_in_order_or_refused(score):
     ("lines", "message"),
     [
         ([right(0, "qid"), right(1) | {"qid": 10}], "line 2: the id 10 was predicted before"),
-        ([right(0, "qid") | {"vid": "b"}], "another query"),
+        ([right(0, "qid") | {"vid": "b"}], "give --corpus"),
+        ([right(0, "qid", "vid") | {"query": "lights go out"}], "another query"),
         ([right(n) for n in range(3)], "3 predictions cannot be told apart among 4"),
         ([right(n, "vid") | {"query": SENTENCES[n] + "s"} for n in (1, 0, 2, 3)], "stands where"),
         ([right(0, "query") | {"vid": "b"}], "No prediction"),

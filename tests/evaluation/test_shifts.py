@@ -68,7 +68,7 @@ def test_each_query_is_put_to_another_video(corpus):
 
 
 def test_auroc_by_hand():
-    assert metrics.auroc(np.array([0.9, 0.5]), np.array([0.5, 0.1, 0.7, 0.95])) == 100 * (3 + 1.5) / 8
+    assert metrics.auroc(np.array([0.9, 0.5, 0.5, 0.1, 0.7, 0.95]), np.arange(6) < 2).mean() == pytest.approx(450 / 8)
 
 
 def test_evaluate_hides_videos_and_says_so(caem, tiny_run):
