@@ -2,6 +2,7 @@
 
 import functools
 import re
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +10,15 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from caem_jax.encoders.pretrained import Pretrained
-from caem_jax.encoders.towers import TextTower
+from caem_jax.encoders.towers import TextTower, as_utf8
 from caem_jax.encoders.transformer import Design, Weights, mlp, norm, self_attention
 from caem_jax.errors import CaemError
 
 _DESIGN = Design(heads=12, epsilon=1e-12, activation="gelu")
 _DISTILBERT_KEYS = {"dim": "hidden_size", "n_heads": "num_attention_heads", "activation": "hidden_act"}
 _TABLE = "embeddings.word_embeddings.weight"
+_PIECES = "sentencepiece.bpe.model"
+_START, _END, _UNKNOWN = 0, 2, 3  # XLM-R's ids. Every other is one more than its piece's.
 # From the names in the family's checkpoints to those of the shared layers, applied in this order.
 _RENAMINGS = {
     r"^(bert|distilbert|roberta)\.": "",
@@ -59,8 +62,8 @@ def _encode_text(
 class BertText(TextTower):
     """A sentence's vector is the mean of its tokens', unless the checkpoint's sentence-transformers files differ."""
 
-    def __init__(self, pretrained: Pretrained) -> None:
-        super().__init__(pretrained)
+    def __init__(self, pretrained: Pretrained, dtype: str | None = "float32") -> None:
+        super().__init__(pretrained, dtype)
         config = {_DISTILBERT_KEYS.get(key, key): value for key, value in pretrained.config.items()}
         if config.get("position_embedding_type", "absolute") != "absolute":
             raise CaemError(f"{self.description['model']} uses relative positions. Give a model with absolute ones.")
@@ -78,6 +81,17 @@ class BertText(TextTower):
     @functools.cached_property
     def _table(self) -> str:  # type: ignore[override]
         return next((name for name in self._pretrained.names() if name.endswith(_TABLE)), _TABLE)
+
+    @functools.cached_property
+    def _pieces(self) -> Any:
+        """XLM-R's tokenizer, which multilingual models share. Its tokenizer.json takes 2 s and 340 MB to load."""
+        is_as_published = self._pretrained.has(_PIECES) and not self._pretrained.has("added_tokens.json")
+        return self._read_pieces(_PIECES) if is_as_published else None
+
+    def _token_ids(self, sentence: str) -> list[int]:
+        if self._pieces is None:
+            return super()._token_ids(sentence)
+        return [_START, *(piece + 1 if piece else _UNKNOWN for piece in self._pieces.encode(as_utf8(sentence))), _END]
 
     def _read_weights(self) -> Weights:
         weights = self._pretrained.read(_rename, "layers.")

@@ -42,8 +42,8 @@ def _encode_images(
 
 
 class ClipText(TextTower):
-    def __init__(self, pretrained: Pretrained) -> None:
-        super().__init__(pretrained)
+    def __init__(self, pretrained: Pretrained, dtype: str | None = "float32") -> None:
+        super().__init__(pretrained, dtype)
         config = pretrained.tower_config("text")
         self._design = _TEXT_DESIGN.updated(config)
         self.width = pretrained.config.get("projection_dim", _WIDTH)

@@ -19,6 +19,7 @@ from caem_jax.encoders.loading import vision_tower
 from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.errors import import_extra
 from caem_jax.video.decode import FrameReader, Stillness
+from caem_jax.video.pictures import read_picture
 
 Pixels = UInt8[np.ndarray, "size size 3"]
 Tag = TypeVar("Tag")
@@ -94,6 +95,10 @@ class Extractor:
                 rows.append(rows[-1] if row is None else row)
             on_rows(len(batch))
         return np.stack(rows), reader.duration
+
+    def picture_row(self, picture: bytes | files.PathLike, name: str = "The picture") -> Float[np.ndarray, " width"]:
+        """The row of a still picture, as if it were a frame. Give its file, or that file's content and its `name`."""
+        return self._tower.encode(self.prepare(read_picture(picture, name))[None])[0]
 
     def prepare(self, picture: Any) -> Pixels:
         return self._tower.prepare(picture)

@@ -9,18 +9,19 @@ from caem_jax.encoders.towers import TextTower, VisionTower
 from caem_jax.errors import CaemError
 
 
-def load_text_encoder(model: str, revision: str | None = None) -> TextTower:
+def load_text_encoder(model: str, revision: str | None = None, dtype: str | None = "float32") -> TextTower:
     """The text tower of a CLIP, X-CLIP, SigLIP, SigLIP 2 or BERT-like model.
 
     Args:
         model: A name on the Hugging Face hub, or a folder.
         revision: The hub commit or the folder's checksum, from an earlier `description`. A folder may have moved since.
+        dtype: The type of the matrix products. None asks for bfloat16 where the hardware has it, which is quicker.
 
     Example:
         encoder = caem_jax.load_text_encoder("sentence-transformers/all-MiniLM-L6-v2")
         vectors = encoder.encode(["a car turns left"]).sentence
     """
-    return text_tower(Pretrained(model, revision))
+    return text_tower(Pretrained(model, revision), dtype)
 
 
 def load_frame_encoder(model: str, revision: str | None = None, dtype: str | None = None) -> VisionTower:
@@ -28,11 +29,11 @@ def load_frame_encoder(model: str, revision: str | None = None, dtype: str | Non
     return vision_tower(Pretrained(model, revision), dtype)
 
 
-def text_tower(pretrained: Pretrained) -> TextTower:
+def text_tower(pretrained: Pretrained, dtype: str | None = "float32") -> TextTower:
     if pretrained.family == "siglip":
         # Only the tokenizer's file tells the two generations apart.
-        return SiglipText(pretrained) if pretrained.has("spiece.model") else Siglip2Text(pretrained)
-    return ClipText(pretrained) if pretrained.family == "clip" else BertText(pretrained)
+        return SiglipText(pretrained, dtype) if pretrained.has("spiece.model") else Siglip2Text(pretrained, dtype)
+    return ClipText(pretrained, dtype) if pretrained.family == "clip" else BertText(pretrained, dtype)
 
 
 def vision_tower(pretrained: Pretrained, dtype: str | None = None) -> VisionTower:

@@ -28,6 +28,7 @@ _SMALL_FILES = [
     "config.json",
     "preprocessor_config.json",
     "spiece.model",
+    "sentencepiece.bpe.model",
     "tokenizer.json",
     "tokenizer.model",
     "modules.json",

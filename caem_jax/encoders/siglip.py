@@ -14,7 +14,6 @@ from jaxtyping import Bool, Float, UInt8
 from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.encoders.towers import TextTower, VisionTower, as_utf8
 from caem_jax.encoders.transformer import Design, Weights, attend, dense, embed_patches, mlp, norm, pre_norm_layers
-from caem_jax.errors import CaemError
 
 _DESIGN = Design(heads=12, epsilon=1e-6, activation="gelu_pytorch_tanh")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -49,8 +48,8 @@ def _encode_text(
 class SiglipText(TextTower):
     """Reads lower-case English without punctuation."""
 
-    def __init__(self, pretrained: Pretrained) -> None:
-        super().__init__(pretrained)
+    def __init__(self, pretrained: Pretrained, dtype: str | None = "float32") -> None:
+        super().__init__(pretrained, dtype)
         self._design = _DESIGN.updated(pretrained.tower_config("text"))
         self.width, self.token_width = pretrained.shape("text_model.head.weight")
         self.length, _ = pretrained.shape("text_model.embeddings.position_embedding.weight")
@@ -73,15 +72,6 @@ class SiglipText(TextTower):
     @functools.cached_property
     def _pieces(self) -> Any:
         return self._read_pieces("spiece.model")
-
-    def _read_pieces(self, name: str) -> Any:
-        import sentencepiece
-
-        path = self._pretrained.file(name)
-        try:
-            return sentencepiece.SentencePieceProcessor(model_file=str(path))
-        except (OSError, RuntimeError) as error:
-            raise CaemError(f"{path} is no tokenizer ({error}). Download it again.") from error
 
 
 class SiglipVision(VisionTower):

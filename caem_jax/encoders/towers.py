@@ -3,22 +3,19 @@
 import abc
 import functools
 import math
-import pathlib
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int, UInt8
 from tqdm import tqdm
 
-from caem_jax.devices import products_at
 from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.encoders.protocols import EncodedSentences, FrameEncoder, SentenceEncoder
-from caem_jax.encoders.transformer import Weights, as_rounded_kernels
+from caem_jax.encoders.transformer import Products, Weights
 from caem_jax.errors import CaemError
 
 BATCH = 8
@@ -43,8 +40,9 @@ class TextTower(SentenceEncoder):
     length: int
     _table = "text_model.embeddings.token_embedding.weight"
 
-    def __init__(self, pretrained: Pretrained) -> None:
+    def __init__(self, pretrained: Pretrained, dtype: str | None = "float32") -> None:
         self._pretrained = pretrained
+        self._products = Products(dtype)
         self.description = pretrained.description
 
     def encode(self, sentences: Sequence[str]) -> EncodedSentences:
@@ -100,7 +98,7 @@ class TextTower(SentenceEncoder):
     ) -> tuple[Float[np.ndarray, "batch tokens width"], Float[np.ndarray, "batch sentence_width"]]:
         """Token vectors and sentence vectors, from padded token ids."""
         embedded = self._pretrained.look_up(self._table, ids)
-        with jax.default_matmul_precision("highest"):
+        with self._products.precision():
             return jax.device_get(self._apply(*jax.device_put((embedded, mask))))
 
     @abc.abstractmethod
@@ -114,7 +112,7 @@ class TextTower(SentenceEncoder):
 
     @functools.cached_property
     def _weights(self) -> Weights:
-        return jax.device_put(self._read_weights())
+        return jax.device_put(self._products.with_kernels(self._read_weights()))
 
     def _padded_length(self, longest: int) -> int:
         """Powers of two, so that few shapes are compiled."""
@@ -125,6 +123,15 @@ class TextTower(SentenceEncoder):
 
     def _token_ids(self, sentence: str) -> list[int]:
         return self._tokenizer.encode(as_utf8(sentence)).ids
+
+    def _read_pieces(self, name: str) -> Any:
+        import sentencepiece
+
+        path = self._pretrained.file(name)
+        try:
+            return sentencepiece.SentencePieceProcessor(model_file=str(path))
+        except (OSError, RuntimeError) as error:
+            raise CaemError(f"{path} is no tokenizer ({error}). Download it again.") from error
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
@@ -165,13 +172,12 @@ class VisionTower(FrameEncoder):
 
     def __init__(self, pretrained: Pretrained, dtype: str | None = None) -> None:
         self._pretrained = pretrained
-        self._dtype = dtype
+        self._products = Products(dtype)
         self._preprocessing = pretrained.settings("preprocessor_config.json")
         self._resample = self._preprocessing.get("resample", _BICUBIC)
 
     def encode(self, frames: UInt8[np.ndarray, "batch size size 3"]) -> Float[np.ndarray, "batch width"]:
-        # An accelerator would otherwise round the operands of float32 products.
-        with products_at("highest" if self._product_type == jnp.float32 else "default"):
+        with self._products.precision():
             is_even = len(frames) % jax.local_device_count() == 0
             rows = np.array(self._apply(jax.device_put(frames, _over_local_devices(split=is_even))))
         if not np.isfinite(rows).all():
@@ -191,28 +197,11 @@ class VisionTower(FrameEncoder):
     def _read_weights(self) -> Weights:
         return self._pretrained.weights("vision")
 
-    @property
-    def _product_type(self) -> np.dtype:
-        return jnp.dtype(self._dtype or ("bfloat16" if _has_bfloat16() else "float32"))
-
     @functools.cached_property
     def _weights(self) -> Weights:
-        dtype = self._product_type
-        weights = self._read_weights()
-        # Only the layers' kernels are rounded. They hold nearly all of the work.
-        layers = weights["layers"]
-        for name in (name for name in layers if layers[name].ndim == 3 and dtype != jnp.float32):
-            layers[name] = as_rounded_kernels(layers[name])
-        return jax.device_put(weights, _over_local_devices(split=False))
+        return jax.device_put(self._products.with_kernels(self._read_weights()), _over_local_devices(split=False))
 
 
 def _over_local_devices(split: bool) -> jax.sharding.Sharding:
     mesh = jax.sharding.Mesh(np.array(jax.local_devices()), "frames")
     return jax.sharding.NamedSharding(mesh, jax.P("frames") if split else jax.P())
-
-
-@functools.cache
-def _has_bfloat16() -> bool:
-    """A processor without these instructions would only emulate them, which is slower than float32."""
-    processor = pathlib.Path("/proc/cpuinfo")
-    return jax.default_backend() != "cpu" or (processor.exists() and "avx512_bf16" in processor.read_text())

@@ -1,6 +1,8 @@
 """The layers that the towers share, as pure functions of weights under their published names."""
 
+import contextlib
 import functools
+import pathlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
+from caem_jax.devices import products_at
 from caem_jax.errors import CaemError
 
 Weights = dict[str, Any]
@@ -45,18 +48,44 @@ def dense(weights: Weights, name: str, x: Float[Array, "batch tokens inputs"]) -
 
 
 def project(x: Float[Array, "batch tokens inputs"], kernel: Any) -> Float[Array, "batch tokens outputs"]:
-    """The product runs in the kernel's type. Its sum, like everything between products, stays float32."""
-    if kernel.dtype != jnp.bfloat16:
+    """The product runs in the type that `Products` gave the kernel. Its sum, like all else, stays float32."""
+    if kernel.dtype != jnp.uint16:
         return jnp.einsum("bni,oi->bno", x, kernel)
-    flat = x.reshape(-1, x.shape[-1]).astype(kernel.dtype)
-    return jnp.matmul(flat, kernel, preferred_element_type=jnp.float32).reshape(*x.shape[:2], -1)
+    flat = x.reshape(-1, x.shape[-1]).astype(jnp.bfloat16)
+    return jnp.matmul(flat, kernel.view(jnp.bfloat16), preferred_element_type=jnp.float32).reshape(*x.shape[:2], -1)
 
 
-def as_rounded_kernels(
-    kernels: Float[np.ndarray, "layers outputs inputs"],
-) -> Float[np.ndarray, "layers inputs outputs"]:
-    """In bfloat16, and turned: on a CPU, XLA has a fast product only for two plain matrices."""
-    return np.ascontiguousarray(kernels.astype(jnp.bfloat16).swapaxes(1, 2))
+class Products:
+    """The type in which a tower multiplies. None asks for bfloat16 where the hardware has it, and else float32."""
+
+    def __init__(self, dtype: str | None) -> None:
+        self._dtype = dtype
+
+    @property
+    def are_exact(self) -> bool:
+        return jnp.dtype(self._dtype or ("bfloat16" if _has_bfloat16() else "float32")) == jnp.float32
+
+    def precision(self) -> contextlib.AbstractContextManager[None]:
+        """An accelerator would otherwise round the operands of float32 products."""
+        return products_at("highest" if self.are_exact else "default")
+
+    def with_kernels(self, weights: Weights) -> Weights:
+        """Only the layers' kernels are rounded. They hold nearly all of the work.
+
+        They are also turned, and kept as their bits. On a CPU, XLA has a fast product only for two plain matrices, and
+        it would widen a whole stack of bfloat16 to take one layer from it.
+        """
+        layers = weights["layers"]
+        for name in (name for name in layers if layers[name].ndim == 3 and not self.are_exact):
+            layers[name] = np.ascontiguousarray(layers[name].astype(jnp.bfloat16).swapaxes(1, 2)).view(np.uint16)
+        return weights
+
+
+@functools.cache
+def _has_bfloat16() -> bool:
+    """A processor without these instructions would only emulate them, which is slower than float32."""
+    processor = pathlib.Path("/proc/cpuinfo")
+    return jax.default_backend() != "cpu" or (processor.exists() and "avx512_bf16" in processor.read_text())
 
 
 def norm(
