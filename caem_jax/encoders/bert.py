@@ -86,7 +86,7 @@ class BertText(TextTower):
     def _pieces(self) -> Any:
         """XLM-R's tokenizer, which multilingual models share. Its tokenizer.json takes 2 s and 340 MB to load."""
         is_as_published = self._pretrained.has(_PIECES) and not self._pretrained.has("added_tokens.json")
-        return self._read_pieces(_PIECES) if is_as_published else None
+        return self._pretrained.pieces(_PIECES) if is_as_published else None
 
     def _token_ids(self, sentence: str) -> list[int]:
         if self._pieces is None:

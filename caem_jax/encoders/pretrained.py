@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _SMALL_FILES = [
     "config.json",
+    "generation_config.json",
     "preprocessor_config.json",
     "spiece.model",
     "sentencepiece.bpe.model",
@@ -114,6 +115,9 @@ class Pretrained:
         family: "clip", "siglip" or "bert".
     """
 
+    families = FAMILIES
+    example = DEFAULT_ENCODER  # what messages offer in place of a model that does not serve
+
     def __init__(self, model: str, revision: str | None = None) -> None:
         self._folder = pathlib.Path(model).expanduser()
         on_hub = not self._folder.is_dir()
@@ -126,7 +130,7 @@ class Pretrained:
         else:
             raise CaemError(
                 f"There is no encoder at {model}. Give its folder, wherever that is now, "
-                f"or a name such as {DEFAULT_ENCODER}."
+                f"or a name such as {self.example}."
             )
         if revision not in (None, found):
             raise CaemError(
@@ -136,12 +140,12 @@ class Pretrained:
         self.file("config.json")
         self.config = self.settings("config.json")
         kind = str(self.config.get("model_type") if isinstance(self.config, dict) else None)
-        if kind not in FAMILIES:
+        if kind not in self.families:
             raise CaemError(
-                f"{model} is a model of the type {kind}. Give one of the types {', '.join(FAMILIES)}, "
-                f"such as {DEFAULT_ENCODER}."
+                f"{model} is a model of the type {kind}. Give one of the types {', '.join(self.families)}, "
+                f"such as {self.example}."
             )
-        self.family = FAMILIES[kind]
+        self.family = self.families[kind]
         if on_hub:
             download_rest(model, self._folder)
 
@@ -159,6 +163,33 @@ class Pretrained:
             return json.loads(self.file(name).read_bytes()) if self.has(name) else {}
         except ValueError as error:
             raise CaemError(f"{self._folder / name} is not JSON ({error}). Download it again.") from error
+
+    def tokenizer(self) -> Any:
+        """It neither pads nor cuts. transformers holds the library below version 1, so both of its APIs serve."""
+        import tokenizers
+
+        path = self.file("tokenizer.json")
+        try:
+            tokenizer: Any = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # Before version 1, it raises nothing more specific.
+            raise CaemError(f"{path} is no tokenizer ({error}). Download it again.") from error
+        if tokenizers.__version__.startswith("0."):
+            tokenizer.no_padding()
+            tokenizer.no_truncation()
+            return tokenizer
+        tokenizer.padding = None
+        tokenizer.truncation = None
+        return tokenizer.compile()
+
+    def pieces(self, name: str) -> Any:
+        """A tokenizer in SentencePiece's format."""
+        import sentencepiece
+
+        path = self.file(name)
+        try:
+            return sentencepiece.SentencePieceProcessor(model_file=str(path))
+        except (OSError, RuntimeError) as error:
+            raise CaemError(f"{path} is no tokenizer ({error}). Download it again.") from error
 
     def tower_config(self, tower: str) -> dict[str, Any]:
         return self.config.get(f"{tower}_config") or {}

@@ -71,7 +71,7 @@ class SiglipText(TextTower):
 
     @functools.cached_property
     def _pieces(self) -> Any:
-        return self._read_pieces("spiece.model")
+        return self._pretrained.pieces("spiece.model")
 
 
 class SiglipVision(VisionTower):
@@ -103,7 +103,7 @@ class Siglip2Text(SiglipText):
 
     @functools.cached_property
     def _pieces(self) -> Any:
-        return self._read_pieces(_PIECES) if self._pretrained.has(_PIECES) else None
+        return self._pretrained.pieces(_PIECES) if self._pretrained.has(_PIECES) else None
 
     def _padding_id(self) -> int:
         return self._pieces.pad_id() if self._pieces else self._tokenizer.token_to_id("<pad>")

@@ -124,32 +124,9 @@ class TextTower(SentenceEncoder):
     def _token_ids(self, sentence: str) -> list[int]:
         return self._tokenizer.encode(as_utf8(sentence)).ids
 
-    def _read_pieces(self, name: str) -> Any:
-        import sentencepiece
-
-        path = self._pretrained.file(name)
-        try:
-            return sentencepiece.SentencePieceProcessor(model_file=str(path))
-        except (OSError, RuntimeError) as error:
-            raise CaemError(f"{path} is no tokenizer ({error}). Download it again.") from error
-
     @functools.cached_property
     def _tokenizer(self) -> Any:
-        """It neither pads nor cuts. transformers holds the library below version 1, so both of its APIs serve."""
-        import tokenizers
-
-        path = self._pretrained.file("tokenizer.json")
-        try:
-            tokenizer: Any = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # Before version 1, it raises nothing more specific.
-            raise CaemError(f"{path} is no tokenizer ({error}). Download it again.") from error
-        if tokenizers.__version__.startswith("0."):
-            tokenizer.no_padding()
-            tokenizer.no_truncation()
-            return tokenizer
-        tokenizer.padding = None
-        tokenizer.truncation = None
-        return tokenizer.compile()
+        return self._pretrained.tokenizer()
 
 
 def as_utf8(text: str) -> str:
