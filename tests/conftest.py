@@ -3,19 +3,23 @@ import os
 
 # Before JAX loads: stay on the CPU, and ask no cloud service anything.
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", JAX_NUMPY_RANK_PROMOTION="raise")
-# Tests spend their time compiling tiny programs, and these flags cut that to a quarter. XLA aborts at a flag that it
-# does not know, so the second is given only to the release that CI pins.
-os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_backend_optimization_level=0"
-    + (" --xla_cpu_use_fusion_emitters=false" if importlib.metadata.version("jaxlib").startswith("0.10.") else ""),
-)
+# Tests spend their time tracing and compiling tiny programs, and these settings cut most of that. XLA aborts at a flag
+# that it does not know, so the last is given only to the release that CI pins.
+QUICK_XLA = ["backend_optimization_level=0", "llvm_disable_expensive_passes=true", "cpu_parallel_codegen_split_count=1"]
+QUICK_XLA += ["cpu_use_fusion_emitters=false"] * importlib.metadata.version("jaxlib").startswith("0.10.")
+os.environ.setdefault("XLA_FLAGS", " ".join(f"--xla_{flag}" for flag in QUICK_XLA))
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin on the other workers' cores.
 
 import pathlib
+import sys
 
+import child_processes.sitecustomize
 import hypothesis
 import jaxtyping
 import pytest
+import shared_programs
 
 # Every annotation of the packages that handle arrays is checked on each call, shapes included.
 CHECKED = ["batch", "metrics", "spans", "encoders", "inference", "models"]
@@ -36,6 +40,27 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("quick")
 
+# Workers take whole files, in order. These are long or mostly wait, so at the end they would leave a core idle.
+FIRST = ["test_processes", "test_install", "test_slurm", "test_seeds", "test_accelerators", "test_backbones"]
+FIRST += ["test_serve_page", "test_learning", "test_training", "test_extending", "test_precision", "test_launchers"]
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would put the files with few tests last.
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: FIRST.index(item.path.stem) if item.path.stem in FIRST else len(FIRST))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    # A test that patches the package may change what is traced.
+    if "monkeypatch" in item.fixturenames or "caem_jax.training.run" not in sys.modules:
+        return (yield)
+    with shared_programs.sharing():
+        return (yield)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_folders(tmp_path_factory):
@@ -54,7 +79,8 @@ def private_folders(tmp_path_factory):
     os.environ.setdefault("HF_HOME", os.path.join(user_cache, "huggingface"))
     os.environ["XDG_CACHE_HOME"] = str(base / "cache")
     jax.config.update("jax_compilation_cache_dir", cache)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    paths = [os.path.dirname(child_processes.sitecustomize.__file__), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 @pytest.fixture

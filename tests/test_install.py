@@ -22,8 +22,10 @@ class Home:
 
     def __init__(self, folder):
         self.folder, self.program = folder, folder / "env" / "bin" / "caem"
-        self.environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        self.environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # Any release of XLA knows this one.
+        # Only the modules that are used get compiled, once. The newest XLA may have dropped a flag of the others.
+        self.environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+        self.environment["PYTHONPATH"] = str(ROOT / "tests" / "child_processes")
+        self.environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
         self.uv("build", "--wheel", "--python", sys.executable, "--out-dir=dist", ROOT)
         self.uv("venv", "--python", os.environ.get("CAEM_TEST_PYTHON") or sys.executable, "env")
         (self.wheel,) = folder.glob("dist/*.whl")
@@ -38,7 +40,7 @@ class Home:
         return self.run(sys.executable, "-m", "uv", *words)
 
     def install(self, *what):
-        self.uv("pip", "install", "--python=env", "--compile-bytecode", *what)
+        self.uv("pip", "install", "--python=env", *what)
 
     def caem(self, *words, status=0):
         return self.run(self.program, *words, status=status)

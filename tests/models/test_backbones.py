@@ -112,7 +112,16 @@ def test_npz_round_trip(caem, saved, folder, tmp_path):
     assert json.loads(str(arrays["description"]))["config"]["model"]["hidden"] == 16
 
 
-def test_stablehlo_round_trip(caem, saved, grounder, folder, tmp_path):
+@pytest.fixture
+def usual_locations():
+    """Programs name their source files, as they do outside the tests."""
+    before = jax.config.values["jax_traceback_in_locations_limit"]
+    jax.config.update("jax_traceback_in_locations_limit", 10)
+    yield
+    jax.config.update("jax_traceback_in_locations_limit", before)
+
+
+def test_stablehlo_round_trip(caem, saved, grounder, folder, tmp_path, usual_locations):
     caem("export", f"--model={folder}", f"--output={tmp_path / 'f'}", "--format=stablehlo")
     exported = jax.export.deserialize(bytearray((tmp_path / "f").read_bytes()))
     text = saved.text().sentences([QUERY]).text(np.zeros(3, int), TINY["data.max_words"])

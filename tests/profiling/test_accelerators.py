@@ -22,7 +22,7 @@ for_both_networks = pytest.mark.parametrize("spec", ["anet_cd", "anet_cd:release
 def test_the_step_compiles_for_h100s_with_default_flags(spec, gpus):
     if not os.environ.get("CAEM_TEST_CUDA"):
         pytest.skip("CAEM_TEST_CUDA does not name a folder with JAX's CUDA plugin")
-    paths = os.pathsep.join([str(ROOT), os.environ["CAEM_TEST_CUDA"]])
+    paths = os.pathsep.join([str(ROOT), os.environ["CAEM_TEST_CUDA"], os.environ["PYTHONPATH"]])
     environment = os.environ | {"PYTHONPATH": paths, "XLA_FLAGS": "", "JAX_COMPILATION_CACHE_DIR": ""}
     command = [sys.executable, ROOT / "tests" / "absent_gpus.py", spec, str(gpus)]
     result = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)

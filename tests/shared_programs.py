@@ -1,0 +1,56 @@
+"""Lets runs of the same network share their jitted functions, since tracing them is most of a tiny run's time.
+
+Runs in other processes share nothing, so the tests of those still show that a newly traced step resumes exactly.
+"""
+
+import contextlib
+import copy
+import functools
+import types
+from unittest import mock
+
+import cachetools
+
+_made = cachetools.LRUCache(40)
+
+
+def _once(key, make):
+    if key not in _made:
+        _made[key] = make()
+    return _made[key]
+
+
+def _trainer(make, settings, sizes, steps_per_epoch, placement):
+    if settings.own_classes():  # Their files may have changed.
+        return make(settings, sizes, steps_per_epoch, placement)
+    # The trainer gets only what the key holds, so it fails loudly if it comes to need more.
+    arguments = (types.SimpleNamespace(model=settings.model, train=settings.train), sizes, steps_per_epoch)
+    return _once(repr([*arguments, vars(placement)]), lambda: make(*arguments, placement))
+
+
+def _group(make, trainer, seeds, log_every):
+    key = (trainer, len(seeds), tuple(seeds[0].buckets), log_every)
+    group = copy.copy(_once(key, lambda: make(trainer, seeds, log_every)))
+    group._compiled = {}  # These are known by shapes alone. jit's own cache tells all kinds of input apart.
+    return group
+
+
+@contextlib.contextmanager
+def sharing():
+    from caem_jax.evaluation.evaluator import Evaluator
+    from caem_jax.training import run
+
+    compiled = Evaluator.compiled
+
+    def compiled_once(evaluator, function):
+        if getattr(function, "func", None) != evaluator.model.apply or evaluator.settings.own_classes():
+            return compiled(evaluator, function)
+        key = (evaluator.model, repr([function.args, function.keywords]), evaluator._placement.replicated)
+        return _once(key, lambda: compiled(evaluator, function))
+
+    with (
+        mock.patch.object(run, "Trainer", functools.partial(_trainer, run.Trainer)),
+        mock.patch.object(run, "SeedGroup", functools.partial(_group, run.SeedGroup)),
+        mock.patch.object(Evaluator, "compiled", compiled_once),
+    ):
+        yield
