@@ -14,6 +14,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin on t
 
 import pathlib
 import sys
+from unittest import mock
 
 import child_processes.sitecustomize
 import hypothesis
@@ -41,7 +42,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 # Workers take whole files, in order. These are long or mostly wait, so at the end they would leave a core idle.
-FIRST = ["test_processes", "test_install", "test_slurm", "test_seeds", "test_accelerators", "test_backbones"]
+FIRST = ["test_processes", "test_install", "test_seeds", "test_slurm", "test_accelerators", "test_backbones"]
 FIRST += ["test_serve_page", "test_learning", "test_training", "test_extending", "test_precision", "test_launchers"]
 
 
@@ -54,9 +55,8 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol(item):
-    # A test that patches the package may change what is traced.
-    if "monkeypatch" in item.fixturenames or "caem_jax.training.run" not in sys.modules:
+def pytest_runtest_protocol():
+    if "caem_jax.training.run" not in sys.modules:  # Tests that never train need not wait for its imports.
         return (yield)
     with shared_programs.sharing():
         return (yield)
@@ -106,6 +106,13 @@ def write(tmp_path):
         return path
 
     return write_file
+
+
+@pytest.fixture
+def blank_figures():
+    """Figures are made but not rendered, which takes most of a report's time."""
+    with mock.patch("caem_jax.evaluation.report.canvas.render", return_value=b""):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """Lets runs of the same network share their jitted functions, since tracing them is most of a tiny run's time.
 
 Runs in other processes share nothing, so the tests of those still show that a newly traced step resumes exactly.
+A test that patches what is traced must make its own `Trainer`, and not go through `train`.
 """
 
 import contextlib

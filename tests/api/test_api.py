@@ -12,6 +12,7 @@ from caem_jax.training.sweeps import plan_sweep
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("blank_figures")
 def test_the_pages_examples_run(tmp_path, monkeypatch):
     importlib.import_module("caem_jax.api.training")
     read = loading.read_settings

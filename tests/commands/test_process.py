@@ -38,6 +38,7 @@ def test_a_signal_during_an_import_ends_the_command_quietly(caem, monkeypatch, f
         signal.signal(signal.SIGINT, previous)
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_only_training_takes_a_gpus_memory_ahead(caem, tiny_run, tmp_path, monkeypatch):
     from jaxlib.xla_client import generate_pjrt_gpu_plugin_options as gpu_options
 
@@ -49,5 +50,6 @@ def test_only_training_takes_a_gpus_memory_ahead(caem, tiny_run, tmp_path, monke
 
 
 def test_the_aligned_recipe_can_be_benchmarked(caem):
-    output = caem("benchmark", "--config=charades_cd:small,aligned", "--feature_width=16", "--repeats=1", "--json")
+    config = ["--config=charades_cd:small,aligned", *flags(TINY)]
+    output = caem("benchmark", *config, "--feature_width=16", "--repeats=1", "--json")
     assert json.loads(output.out)["train_examples_per_second"] > 0

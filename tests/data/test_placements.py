@@ -90,6 +90,7 @@ def test_a_step_is_sent_under_64_kb_even_with_the_longest_queries():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("blank_figures")
 def test_a_run_says_what_auto_picked_and_both_placements_train_alike(caem, tiny_run, tmp_path):
     command = ["--config=demo", *flags(TINY | {"data.cache_gb": 1e-4}), f"--workdir={tmp_path}"]
     refusal = caem(*command, "--config.data.placement=device", status=2).err.splitlines()[-1]

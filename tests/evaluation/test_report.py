@@ -92,6 +92,7 @@ def test_each_ablation_has_its_row_in_the_paper(study):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("blank_figures")
 def test_a_sweep_runs_one_index_and_skips_what_is_finished(caem, tiny_run, tmp_path):
     shutil.copytree(tiny_run, tmp_path / "demo" / "full" / "seed_0")
     command = ["sweep", "--config=demo", *flags(TINY), "--study=lambda", "--seeds=0", f"--workdir={tmp_path}"]
@@ -222,6 +223,7 @@ def test_a_report_needs_none_of_a_users_classes_and_survives_cut_examples(caem, 
     assert (tmp_path / "report" / "tables" / "Kitchen_scores.tex").exists()
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_a_strangers_page_is_replaced_only_when_asked(caem, files_only, write, tmp_path):
     (truth, paths), page = files_only, write("site/index.html", "mine")
     command = ["report", paths[0], f"--annotations={truth}", f"--output={page.parent}"]

@@ -114,6 +114,7 @@ def test_presence_tells_a_video_with_the_event_from_one_without():
     assert zero_shot.has_level and not ZeroShot(Axes()).has_level
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_a_run_has_zero_shot_as_a_baseline(caem, run, data, encoder, tmp_path):
     command = ["evaluate", "--zero_shot", "--config=custom", *flags(data), f"--config.data.text_encoder={encoder}"]
     alone = json.loads(caem(*command, "--json", f"--output={tmp_path}").out)

@@ -36,6 +36,7 @@ def test_format_1_answers_as_it_did(name):
     )
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_a_format_1_run_exports_reports_and_resumes(caem, run, tmp_path):
     stored = read_json(run / "metrics.json")
     caem("export", f"--model={run}", f"--step={stored['selection']['step']}", f"--output={tmp_path / 'model'}")

@@ -19,12 +19,12 @@ from caem_jax.training.step import SeedGroup, Trainer
 SEEDS = (0, 1)
 
 
-def first_losses(trainer, seeds):
+def losses_at(steps, trainer, seeds):
     group, feed = SeedGroup(trainer, seeds, log_every=1), HostFeed(seeds, trainer.placement, 1)
     blank = devices.put(Tally.from_record(trainer.metric_names, {}), trainer.placement.replicated)
     progress, losses = group.stack([(trainer.init(batches.settings.seed), blank) for batches in seeds]), []
-    for sent in feed.steps(0, 10):
-        progress = group.step(progress, sent, None)
+    for step in steps:
+        progress = group.step(progress, *feed.send(step), None)
         losses.append([tally.means(trainer.metric_names)["loss"] for tally in group.fetch(progress[1])])
     return np.transpose(losses)
 
@@ -36,9 +36,13 @@ def test_a_seed_follows_its_solo_run_with_mixed_query_lengths(variant):
     # One branch compiles sooner. The mapping over branches is tested with the matcher.
     config, sizes, own = mixed_batches(variant, {"caf.enabled": not variant})
     other = mixed_batches(variant, {"caf.enabled": not variant, "seed": 4})[2]
-    assert (own.padded_lengths(range(10)) < other.padded_lengths(range(10))).any()
+    padded_further = np.flatnonzero(own.padded_lengths(range(10)) < other.padded_lengths(range(10))).tolist()
+    assert padded_further
+    # Each length is compiled anew, so only the matcher also meets those that need no further padding.
+    steps = 3 * padded_further if variant else range(10)
     trainer = Trainer(config, sizes, own.steps_per_epoch, devices.Placement(8))
-    together, (alone,) = first_losses(trainer, [other, own]), first_losses(trainer, [own])
+    together = losses_at(steps, trainer, [other, own])
+    (alone,) = losses_at(steps, trainer, [own])
     np.testing.assert_allclose(together[1], alone, rtol=0, atol=1e-3)
     assert np.abs(together[0] - alone).max() > 0.01
 

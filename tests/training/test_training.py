@@ -39,6 +39,7 @@ def unfinished(tiny_run, tmp_path):
     return folder
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_a_run_folder_holds_what_is_promised(caem, tiny_run):
     metrics = read_json(tiny_run / "metrics.json")
     assert (
@@ -139,6 +140,7 @@ def cut_every_file(checkpoint):
 
 @pytest.mark.parametrize("damage", [flip_a_bit, cut_every_file])
 @pytest.mark.slow
+@pytest.mark.usefixtures("blank_figures")
 def test_a_damaged_newest_checkpoint_falls_back(caem, tiny_run, unfinished, damage):
     damage(unfinished / "checkpoints" / "12")
     assert "step 12 is damaged" in caem(*train_flags(unfinished)).err
