@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import html
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,7 @@ from xml.etree import ElementTree
 
 from caem_jax import files
 from caem_jax.errors import CaemError, quoted
-from caem_jax.readers import fields, table, text
+from caem_jax.readers import cues, fields, table, text
 from caem_jax.readers.table import Table
 
 _PER_VIDEO_SUFFIXES = (".srt", ".vtt", ".eaf")
@@ -89,20 +88,8 @@ def _charades_sta(path: files.Path, content: str) -> Iterator[tuple[str, dict[st
 
 
 def _subtitles(path: files.Path, content: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    import pysubs2
-
-    # pysubs2 would take WebVTT's notes and cue names for the text of the cue above them.
-    cues = [block[cue.start() :] for block in re.split(r"\n\s*\n", content) if (cue := _CUE.search(block))]
-    kind = "srt" if re.match(r"\s*\d+:\d+:\d+", cues[0]) and "WEBVTT" not in content[:100] else "vtt"
-    events = pysubs2.SSAFile.from_string("\n\n".join(cues), kind)
-    if len(events) != (count := len(re.findall(r"^[ \t]*\d.*-->", content, re.MULTILINE))):
-        raise CaemError(
-            f"{path}: the times of only {len(events):,} of its {count:,} cues can be read. "
-            "Write each as 00:01:05.500 --> 00:01:10.000."
-        )
-    for number, event in enumerate(events, 1):
-        words = html.unescape(re.sub(r"<[\d:.]+>", "", event.plaintext))
-        yield f"cue {number}", {"cue": words, "start_ms": event.start, "end_ms": event.end}
+    for number, cue in enumerate(cues.parse(path, content), 1):
+        yield f"cue {number}", {"cue": cue.text, "start_ms": round(cue.start * 1000), "end_ms": round(cue.end * 1000)}
 
 
 def _elan(path: files.Path, content: str) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -15,7 +15,7 @@ from caem_jax.errors import CaemError, some_of
 
 RUN_ENTRIES = (
     *("config.json", "check.json", "log.jsonl", "metrics.json", "examples.json"),
-    *("assets", "checkpoints", "model", "predictions", "tensorboard", "truth"),
+    *("assets", "checkpoints", "model", "predictions", "submission", "tensorboard", "truth"),
 )
 _FILE_SUFFIXES = {".zip", ".tar", ".gz", ".tgz", ".npz", ".pt", ".pth", ".pkl", ".h5", ".hdf5", ".safetensors", ".onnx"}
 _FILE_SUFFIXES |= {".json", ".jsonl", ".csv", ".html", ".pdf", ".stablehlo", ".mp4"}
@@ -58,7 +58,7 @@ def _remove(path: files.Path) -> None:
 
 def remove_leftovers(run: files.Path) -> None:
     """What a killed writer left in a run's folder. Call it only while holding the run's lock."""
-    for folder in (run, run / "predictions", run / "truth", run / "model", run / "assets"):
+    for folder in (run, run / "predictions", run / "submission", run / "truth", run / "model", run / "assets"):
         for path in [*folder.glob(".*.partial"), *folder.glob(".*.old")]:
             if files.writer_of(path):
                 _remove(path)

@@ -179,7 +179,11 @@ def test_redoing_a_report_leaves_none_of_the_old_one_and_touches_nothing_else(fi
     tables, _ = write_report([], output, rows={"seeds": paths, "one": paths[0]}, annotations=truth, train=truth)
     assert str(tables[0].rows[0][-2]) == "60.0 ± 28.3" and "mine_audit" in [table.name for table in tables]
     write_report(paths[0], output, annotations=truth)
-    assert sorted(path.name for path in output.glob("tables/*.csv")) == ["demo_mine.csv", "mine_intervals.csv", "mine_scores.csv"]
+    assert sorted(path.name for path in output.glob("tables/*.csv")) == [
+        "demo_mine.csv",
+        "mine_intervals.csv",
+        "mine_scores.csv",
+    ]
     assert not old.exists() and all(path.read_text() == "mine" for path in own)
 
 

@@ -41,6 +41,7 @@ TESTED_ELSEWHERE = {
 }
 NOT_OUTPUTS = {
     *("against", "columns", "fields", "host", "prediction_fields", "prediction_unit", "row", "splits", "train", "unit"),
+    *("absent", "ious", "ranks"),
     "annotations",
     "baseline",
     "checkpoint",
