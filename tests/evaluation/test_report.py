@@ -92,6 +92,7 @@ def test_each_ablation_has_its_row_in_the_paper(study):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("blank_figures")
 def test_a_sweep_runs_one_index_and_skips_what_is_finished(caem, tiny_run, tmp_path):
     shutil.copytree(tiny_run, tmp_path / "demo" / "full" / "seed_0")
     command = ["sweep", "--config=demo", *flags(TINY), "--study=lambda", "--seeds=0", f"--workdir={tmp_path}"]
@@ -178,7 +179,11 @@ def test_redoing_a_report_leaves_none_of_the_old_one_and_touches_nothing_else(fi
     tables, _ = write_report([], output, rows={"seeds": paths, "one": paths[0]}, annotations=truth, train=truth)
     assert str(tables[0].rows[0][-2]) == "60.0 ± 28.3" and "mine_audit" in [table.name for table in tables]
     write_report(paths[0], output, annotations=truth)
-    assert sorted(path.name for path in output.glob("tables/*.csv")) == ["demo_mine.csv", "mine_scores.csv"]
+    assert sorted(path.name for path in output.glob("tables/*.csv")) == [
+        "demo_mine.csv",
+        "mine_intervals.csv",
+        "mine_scores.csv",
+    ]
     assert not old.exists() and all(path.read_text() == "mine" for path in own)
 
 
@@ -222,6 +227,7 @@ def test_a_report_needs_none_of_a_users_classes_and_survives_cut_examples(caem, 
     assert (tmp_path / "report" / "tables" / "Kitchen_scores.tex").exists()
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_a_strangers_page_is_replaced_only_when_asked(caem, files_only, write, tmp_path):
     (truth, paths), page = files_only, write("site/index.html", "mine")
     command = ["report", paths[0], f"--annotations={truth}", f"--output={page.parent}"]
