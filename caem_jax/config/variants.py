@@ -14,7 +14,7 @@ from caem_jax.data.benchmarks import BENCHMARKS
 from caem_jax.errors import CaemError
 
 BACKBONE_VARIANTS = ("release", "tan2d", "vslnet", "curves", "detr")
-VARIANTS = (*BACKBONE_VARIANTS, "small", "robust", "aligned", "clip")
+VARIANTS = (*BACKBONE_VARIANTS, "small", "robust", "aligned", "highlights", "clip")
 
 _BACKBONES: dict[str, dict[str, Any]] = {
     "matcher": {},
@@ -87,6 +87,20 @@ _BACKBONES: dict[str, dict[str, Any]] = {
     },
 }
 _ALIGNED = {"model.aligned": True, "data.text_unit": "direction"}
+_HIGHLIGHTS: dict[str, Any] = {
+    "model.clips": 75,
+    "model.layers": 3,
+    "model.dilation": 2,
+    "model.context": True,
+    "model.hit_iou": 0.7,
+    "train.select": "mAP",
+    # Edits blur the steps on whose edges such moments lie, and presence costs mAP. The branches are a plain ensemble.
+    "tca.probability": 0.0,
+    "tca.surround": 0.0,
+    "tca.absent": 0.0,
+    "loss.presence": 0.0,
+    "data.excerpts": False,
+}
 # X-CLIP's text tower is CLIP ViT-B/32's, in a format that needs no PyTorch.
 _CLIP = {"data.clip_subset": True, "data.skip_missing": True, "data.text_encoder": "microsoft/xclip-base-patch32"}
 
@@ -114,6 +128,9 @@ _SMALL_MODELS: dict[str, dict[str, Any]] = {
         "model.heads": 4,
         "model.feed_forward": 128,
         "model.clips": 32,
+        "model.layers": 1,
+        "model.query_gate": True,
+        "train.epochs": 30,
         "train.batch_size": 32,
         "train.learning_rate": 2e-3,
     },
@@ -166,7 +183,8 @@ def base_config() -> ConfigDict:
 def is_preset(name: str, value: Any) -> bool:
     """Whether a config may have this value without the user's asking for it."""
     keys = declared_keys()
-    presets = [*_BACKBONES.values(), *_SMALL_MODELS.values(), _SMALL_TRAINING, _ROBUST, _SMALL_ROBUST, _ALIGNED]
+    presets = [*_BACKBONES.values(), *_SMALL_MODELS.values(), _SMALL_TRAINING, _ROBUST, _SMALL_ROBUST]
+    presets += [_ALIGNED, _HIGHLIGHTS]
     return (name in keys and keys[name].default == value) or any(preset.get(name) == value for preset in presets)
 
 
@@ -184,6 +202,8 @@ def benchmark_config(benchmark: str, variant: str = "", values: Mapping[str, Any
         raise CaemError(
             f"The variant robust changes the paper's matcher, which {backbones[0]} replaces. Give one of them."
         )
+    if "highlights" in asked and backbones not in (["curves"], ["aligned"]):
+        raise CaemError("The variant highlights changes the curves backbone. Add the variant aligned or curves.")
     if "clip" in asked and not benchmark.startswith("charades"):
         raise CaemError("The variant clip brings features of Charades' videos. Use it as in charades_cd:small,clip.")
     backbone = "curves" if backbones == ["aligned"] else next(iter(backbones), "matcher")
@@ -195,6 +215,8 @@ def benchmark_config(benchmark: str, variant: str = "", values: Mapping[str, Any
         values |= _SMALL_TRAINING | {"data.center": backbone != "release"} | _SMALL_MODELS[backbone]
     if "aligned" in asked:
         values |= _ALIGNED
+    if "highlights" in asked:
+        values |= _HIGHLIGHTS
     if "clip" in asked:
         values |= _CLIP
     if "robust" in asked:

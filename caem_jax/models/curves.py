@@ -69,6 +69,22 @@ class Curves(Backbone):
         "model.change_share", 0.5, "What that change counts before training, where the similarity counts 1.", least=0
     )
     temperature: float = key("model.temperature", 0.78, "What both are divided by before training.", above=0)
+    uses_context: bool = key(
+        "model.context",
+        False,
+        "Whether the curves backbone also sees scenes' edges, and likeness to the best steps.",
+    )
+    dilation: int = key(
+        "model.dilation", 1, "How many times further each of its convolutions reaches than the one before.", least=1
+    )
+    hit_iou: float = key(
+        "model.hit_iou",
+        evidence.HIT_IOU,
+        "The IoU at which its spans vote for each other. 0.55 suits R@1 at IoU 0.5, and 0.7 suits mAP.",
+        above=0,
+        below=1,
+        at_inference=True,
+    )
     learns_habit: bool = key(
         "model.habit", True, "Whether the curves backbone learns, in a term of its own, where moments usually lie."
     )
@@ -128,7 +144,7 @@ class Curves(Backbone):
         """Every span votes, with its probability, for the spans that would count as a hit if it were the truth."""
         iou = span_iou(self.spans[:, None], self.spans[None])
         chances = jax.nn.softmax(outputs.logits)
-        scores = jnp.matmul(chances, evidence.agreement(iou), precision="highest")
+        scores = jnp.matmul(chances, evidence.agreement(iou, self.hit_iou), precision="highest")
         if outputs.evidence and self.presence_weight:
             repeats = jax.lax.stop_gradient(self._repeats(chances, iou, outputs.evidence))
             scores = jnp.maximum(scores, REPEAT_SHARE * repeats * scores.max(axis=1, keepdims=True))
@@ -145,7 +161,11 @@ class Curves(Backbone):
         # A step that is under half as likely is a gap, and a span that joins two repeats over one is no rival.
         chances *= jnp.exp(GAP_COST * product(jnp.minimum(steps + math.log(2), 0), inside))
         rivals = (iou > RIVAL_IOU).astype(np.float32)
-        return likeness * product(chances, rivals * evidence.agreement(iou)) / (product(chances, rivals) + 1e-30)
+        return (
+            likeness
+            * product(chances, rivals * evidence.agreement(iou, self.hit_iou))
+            / (product(chances, rivals) + 1e-30)
+        )
 
     def presence(self, outputs: Outputs) -> Float[Array, " batch"]:
         return nn.sigmoid(outputs.evidence.whole) if outputs.evidence else super().presence(outputs)
@@ -194,8 +214,10 @@ class Encoder(nn.Module):
             products = jnp.einsum("btd,bkd->btk", tokens.astype(dtype), self._directions(query, tokens.shape[2]))
             learned = products * jax.lax.rsqrt(energy.mean(axis=1))[:, None, None]
 
-        given = jnp.stack([similarity, change, evidence.standardised(jnp.sqrt(energy))], axis=2)
-        states = self._states(jnp.concatenate([given, learned], axis=2).astype(dtype), query)
+        given = [similarity, change, evidence.standardised(jnp.sqrt(energy))]
+        if size.uses_context:
+            given += [evidence.likeness_curve(tokens, similarity), *evidence.edge_curves(tokens)]
+        states = self._states(jnp.concatenate([jnp.stack(given, axis=2), learned], axis=2).astype(dtype), query)
         curves = learned + Dense(CURVES, _zeros, name="curves")(states)
 
         shared = GAIN_PACE * self.param("gains", _zeros, (1, 4))
@@ -237,10 +259,12 @@ class Encoder(nn.Module):
         """Small convolutions along the curves, whose channels the query scales and shifts."""
         scale, shift = jnp.split(Dense(2 * CHANNELS, _uniform, name="film")(query)[:, None], 2, axis=2)
         states = Dense(CHANNELS, _uniform, name="input")(curves) * (1 + scale) + shift
-        reach = self.size.kernel // 2
         for layer in range(self.size.layers):
+            gap = self.size.dilation**layer
+            reach = self.size.kernel // 2 * gap
             padded = jnp.pad(nn.gelu(states), ((0, 0), (reach, reach), (0, 0)))
-            taps = jnp.concatenate([padded[:, tap : tap + curves.shape[1]] for tap in range(self.size.kernel)], axis=2)
+            firsts = range(0, 2 * reach + 1, gap)
+            taps = jnp.concatenate([padded[:, first : first + curves.shape[1]] for first in firsts], axis=2)
             states += Dense(CHANNELS, _uniform, name=f"convolution_{layer}")(taps)
         return nn.gelu(states)
 

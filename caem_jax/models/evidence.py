@@ -3,12 +3,17 @@
 import dataclasses
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jax import Array
+from jaxtyping import Bool, Float
 
 from caem_jax.keys import key
 
 USUAL_STEPS = 32
+HIT_IOU = 0.55
+EDGE_REACHES = (1, 4)  # tokens
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,6 +50,38 @@ def change_curve(tokens: Float[Any, "*batch tokens width"]) -> Float[Any, "*batc
     return standardised(steps[..., 1:] + steps[..., :-1])
 
 
-def agreement(iou: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
-    """What an answer is worth if the truth overlaps it by `iou`: a soft step a little above 0.5."""
-    return np.where(iou > 0, 1 / (1 + np.exp((0.55 - iou) / 0.07)), 0).astype(np.float32)
+def likeness_curve(
+    tokens: Float[Array, "batch tokens width"], similarity: Float[Array, "batch tokens"]
+) -> Float[Array, "batch tokens"]:
+    """How like each centred token is to those that match best, standardised. They say more than the sentence does."""
+    best = jnp.einsum("bt,btd->bd", jax.nn.softmax(2 * smoothed(similarity)), tokens)
+    return standardised(jnp.sum(tokens * best[:, None], axis=2))
+
+
+def edge_curves(tokens: Float[Array, "batch tokens width"]) -> list[Float[Array, "batch tokens"]]:
+    """For each reach, how unlike the centred footage is on the two sides of each token's start, and of its end."""
+    count = tokens.shape[1]
+    products = jnp.einsum("bsd,btd->bst", tokens, tokens)
+    offset = np.arange(count)[None] - np.arange(count + 1)[:, None]  # of each token from each edge
+
+    def between(first: Bool[np.ndarray, "edges tokens"], second: Bool[np.ndarray, "edges tokens"]) -> Array:
+        return jnp.sum(jnp.tensordot(products, first.T.astype(np.float32), axes=1) * second.T[None], axis=1)
+
+    curves = []
+    for reach in EDGE_REACHES:
+        before = (offset < 0) & (offset >= -reach)
+        after = (offset >= 0) & (offset < reach)
+        energy = jnp.maximum(between(before, before) * between(after, after), 0)
+        edges = standardised(-between(before, after) * jax.lax.rsqrt(energy + 1e-12))
+        curves += [edges[:, :-1], edges[:, 1:]]
+    return curves
+
+
+def smoothed(curve: Float[Array, "batch tokens"]) -> Float[Array, "batch tokens"]:
+    padded = jnp.pad(curve, ((0, 0), (1, 1)), "edge")
+    return (padded[:, :-2] + 2 * curve + padded[:, 2:]) / 4
+
+
+def agreement(iou: Float[np.ndarray, "*shape"], hit_iou: float = HIT_IOU) -> Float[np.ndarray, "*shape"]:
+    """What an answer is worth if the truth overlaps it by `iou`: a soft step at `hit_iou`."""
+    return np.where(iou > 0, 1 / (1 + np.exp((hit_iou - iou) / 0.07)), 0).astype(np.float32)

@@ -48,10 +48,12 @@ def masked_mean(values: Float[Array, "*batch items"], mask: Bool[Array, "*#batch
 def mean_over_moments(
     loss: Callable[[Float[Array, "batch 2"]], Float[Array, "..."]], labels: Labels
 ) -> Float[Array, "..."]:
-    """For a term that knows one moment: its mean over each example's. They are fractions of the video here."""
+    """For a term that knows one moment: its mean over each example's, weighted by length. They are fractions here."""
     values = jax.vmap(loss, in_axes=1, out_axes=-1)(labels.moments)
-    counts = labels.is_moment | ~labels.present[:, None]
-    return masked_mean(values, jnp.expand_dims(counts, range(1, values.ndim - 1)))
+    lengths = labels.moments[..., 1] - labels.moments[..., 0]
+    lengths = jnp.where(lengths.any(axis=1, keepdims=True), lengths, 1)
+    shares = lengths / lengths.sum(axis=1, keepdims=True)
+    return jnp.sum(values * jnp.expand_dims(shares, range(1, values.ndim - 1)), axis=-1)
 
 
 def best_iou(

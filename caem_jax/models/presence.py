@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
+from caem_jax.models import evidence
 from caem_jax.models.losses import best_cell, masked_mean
 
 FITTED = "fitted"  # begins the name of a weight that is computed before training, which then leaves it alone
@@ -26,8 +27,7 @@ class Evidence(NamedTuple):
 
     @classmethod
     def of(cls, curve: Float[Array, "batch tokens"]) -> "Evidence":
-        padded = jnp.pad(curve, ((0, 0), (1, 1)), "edge")
-        smoothed = (padded[:, :-2] + 2 * curve + padded[:, 2:]) / 4
+        smoothed = evidence.smoothed(curve)
         # The gradient of `max` compares values, and is NaN where the compiler computes them twice and rounds otherwise.
         return cls(curve, jnp.sum(jnp.where(best_cell(smoothed), smoothed, 0), axis=1))
 
