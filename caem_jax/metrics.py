@@ -200,7 +200,7 @@ def auroc(
     return area + (wins - area) / np.where(is_there, is_there.mean(), 1 - is_there.mean())
 
 
-def spread(scores: PerQuery, among: Bool[np.ndarray, " all"]) -> PerQuery:
+def spread(scores: PerQuery, among: Bool[np.ndarray, " all"]) -> dict[str, Float[np.ndarray, " all"]]:
     """The scores of some queries, in their places among all."""
     table = np.full((len(scores), len(among)), np.nan)
     table[:, among] = list(scores.values())

@@ -117,6 +117,8 @@ def score_report(
     """
     rules = metrics.USUAL.changed(ious, ranks, inclusive=inclusive, reject_below=reject_below, clip=clip, corpus=corpus)
     require_one_task(absent, corpus)
+    if corpus and train is not None:
+        raise CaemError("The bias audit is of positions within a given video. Give --train or --corpus.")
     first = path_list(paths)
     second = path_list(against)
     if not first or (len(first) > 2 and not second):

@@ -55,7 +55,7 @@ def _other_tasks(summaries: Sequence[dict[str, Any]]) -> list[str]:
         scores = first["splits"][split]
         for name in (name for name in scores if name.startswith(_APART) or name.endswith(AFTER_REJECTION)):
             values = [own[name] for summary in summaries if name in (own := summary["splits"][split])]
-            line = f"{name[0].upper()}{name[1:]} on {split}"
+            line = f"{name[0].upper()}{name[1:]} on {split}".replace("False_", "False ")
             if name == metrics.PRESENCE and "rejection" not in scores:
                 line += ", for a query's own video against another"
             interval = first.get("intervals", {}).get(split, {}).get(name) if len(summaries) == 1 else None

@@ -68,7 +68,7 @@ def _video_first(values: Values) -> Values | None:
     entries = values.get("predicted")
     if not isinstance(entries, list) or not all(isinstance(entry, list) and len(entry) > 2 for entry in entries):
         return None
-    videos = {"videos": [entry[0] for entry in entries]} if "numbers" in values else {}
+    videos = {"videos": [entry[0] for entry in entries]} if values.get("numbers") else {}
     return values | videos | {"predicted": [entry[1:] for entry in entries]}
 
 
@@ -173,7 +173,7 @@ TVR = {
     task: Layout(
         "TVR",
         f"rows={task}[*],predicted=predictions,numbers=^video2idx",
-        marks=("desc_id",) if task == "SVMR" else ("desc_id", "^video2idx"),
+        marks=("desc_id",) if task == "SVMR" else ("desc_id", "^video2idx.*"),
         refine=_video_first,
     )
     for task in ("SVMR", "VCMR", "VR")  # moments in the right video, moments in the corpus, and videos

@@ -16,7 +16,7 @@ from caem_jax.readers.annotations import Query
 COLUMNS = ("R@1,IoU=0.5", "R@1,IoU=0.7", "dR@1,IoU=0.3", "dR@1,IoU=0.5", "dR@1,IoU=0.7", "mIoU")
 PAIRED = ("R@1,IoU=0.5", "dR@1,IoU=0.5", "mIoU")
 COMPACT = ("R@1,IoU=0.5", "R@1,IoU=0.7", "mIoU")
-BY_MAP = ("R@1,IoU=0.5", "R@1,IoU=0.7", "mAP@0.5", "mAP@0.75", "mAP")  # where queries have several moments
+BY_MAP = ("R@1,IoU=0.5", "R@1,IoU=0.7", "mAP@0.5", "mAP@0.75", "mAP")  # where many queries have several moments
 # The tables of further tasks, by name: what they show, and which metrics.
 TASKS = {
     "highlights": ("Highlight detection", r"highlight "),
@@ -46,7 +46,7 @@ def _metric_names(groups: Sequence[Method]) -> list[str]:
 def usual_columns(groups: Sequence[Method], usual: Sequence[str]) -> list[str]:
     known = _metric_names(groups)
     queries = [query for split in groups[0].splits for query in groups[0].queries(split)]
-    by_map = "mAP" in known and any(len(query.windows) > 1 for query in queries)
+    by_map = "mAP" in known and sum(len(query.windows) > 1 for query in queries) > len(queries) / 10
     return groups[0].rules.columns(BY_MAP if by_map else usual)
 
 
@@ -238,7 +238,8 @@ def score_table(
             ]
             if any(cells):
                 rows.append([split, f"the paper's figure: {name}", FEATURES, "", "", *cells, ""])
-    notes = [f"The discount ratio is (IID - OOD) / IID of {metrics.HEADLINE}."]
+    has_ratio = any(row[-1] for row in rows)
+    notes = [f"The discount ratio is (IID - OOD) / IID of {metrics.HEADLINE}."] * has_ratio
     if published:
         notes.append("The paper's figures are copied from it, and rest on its features and the whole data set.")
     notes += _computation_notes(groups)
@@ -246,7 +247,7 @@ def score_table(
     table = _of_means(
         f"{benchmark}_scores", f"Scores on {benchmark}", "Results", groups, header, rows, notes, differences
     )
-    if any(row[-1] for row in rows):
+    if has_ratio:
         table = table._replace(
             caption=f"{table.caption} The discount ratio is the share of R1@0.5 that the shift takes."
         )

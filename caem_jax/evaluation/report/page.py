@@ -181,11 +181,12 @@ def _tables(methods: list[Method], reference: Method, columns: Sequence[str], sp
     if len(methods) > 1:
         yield comparisons.paired_table(benchmark, methods, differences, shown(comparisons.PAIRED))
     for task in comparisons.TASKS:
-        if own := comparisons.task_columns(methods, task):
-            yield comparisons.compact_table(benchmark, methods, own, splits, differences, task)
-            yield comparisons.interval_table(benchmark, methods, own, splits, task)
+        able = [method for method in methods if comparisons.task_columns([method], task)]
+        if own := comparisons.task_columns(able, task):
+            yield comparisons.compact_table(benchmark, able, own, splits, differences, task)
+            yield comparisons.interval_table(benchmark, able, own, splits, task)
     audit = comparisons.audit_table(benchmark, methods, splits)
-    if audit.rows:
+    if audit.rows and not reference.rules.corpus:  # Blind baselines are told the video.
         yield audit
     if isinstance(reference, Group) and reference.lambda_splits:
         yield comparisons.lambda_table(benchmark, reference)

@@ -122,8 +122,8 @@ _SWITCHES = {
 
 def parts_off(settings: Settings) -> list[str]:
     off = [key.name for key, value in settings.listing() if not value]
-    if settings.model.backbone.name == "curves" and "loss.word" in off:
-        off.remove("loss.word")  # It has no such loss to turn off.
+    if settings.model.backbone.name in ("curves", "detr") and "loss.word" in off:
+        off.remove("loss.word")  # Their recipes have no such loss to turn off.
     return [label for name, label in _SWITCHES.items() if name in off]
 
 
