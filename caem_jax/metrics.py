@@ -162,6 +162,15 @@ def average_precision(
     return result
 
 
+def saliency_from_spans(top: Float[np.ndarray, "ranks 3"], clips: int) -> Float[np.ndarray, " clips"]:
+    """A clip gets the score of each span that covers it: all of it at the span's middle, and half at its ends."""
+    start, end, score = top[top[:, 1] > top[:, 0]].T[..., None]
+    edges = CLIP_SECONDS * np.arange(clips + 1)[None]
+    covered = np.diff(edges.clip(start, end)) / CLIP_SECONDS
+    off_centre = np.abs((edges[:, :-1] + edges[:, 1:]) - (start + end)) / (end - start)
+    return (score * covered * (1 - off_centre.clip(0, 1) / 2)).sum(axis=0)
+
+
 def highlights(saliency: Float[np.ndarray, " given"], ratings: Float[np.ndarray, "clips raters"]) -> dict[str, float]:
     """One query's highlight AP and HIT@1 at each of `LEVELS`, as QVHighlights' scorer has them.
 

@@ -94,7 +94,7 @@ _HIGHLIGHTS: dict[str, Any] = {
     "model.context": True,
     "model.hit_iou": 0.7,
     "train.select": "mAP",
-    # Edits blur the steps on whose edges such moments lie, and presence costs mAP. The branches are a plain ensemble.
+    # Edits and presence each cost mAP on QVHighlights' captions. Without them the branches are a plain ensemble.
     "tca.probability": 0.0,
     "tca.surround": 0.0,
     "tca.absent": 0.0,
@@ -130,7 +130,7 @@ _SMALL_MODELS: dict[str, dict[str, Any]] = {
         "model.clips": 32,
         "model.layers": 1,
         "model.query_gate": True,
-        "train.epochs": 30,
+        "model.input_dropout": 0.2,
         "train.batch_size": 32,
         "train.learning_rate": 2e-3,
     },

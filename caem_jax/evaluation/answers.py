@@ -47,21 +47,12 @@ class Answers(NamedTuple):
         return lines
 
 
-def saliency_from_spans(top: Float[np.ndarray, "ranks 3"], clips: int) -> Float[np.ndarray, " clips"]:
-    """A clip gets the score of each span that covers it: all of it at the span's middle, and half at its ends."""
-    start, end, score = top[top[:, 1] > top[:, 0]].T[..., None]
-    edges = metrics.CLIP_SECONDS * np.arange(clips + 1)[None]
-    covered = np.diff(edges.clip(start, end)) / metrics.CLIP_SECONDS
-    off_centre = np.abs((edges[:, :-1] + edges[:, 1:]) - (start + end)) / (end - start)
-    return (score * covered * (1 - off_centre.clip(0, 1) / 2)).sum(axis=0)
-
-
 def with_saliency(answers: Answers, queries: Sequence[Query]) -> Answers:
     """Answers that have no saliency get that of their spans."""
     if answers.saliency is not None:
         return answers
     pairs = zip(answers.ranked, queries, strict=True)
-    return answers._replace(saliency=[saliency_from_spans(top, query.clips).tolist() for top, query in pairs])
+    return answers._replace(saliency=[metrics.saliency_from_spans(top, query.clips).tolist() for top, query in pairs])
 
 
 def has_scores(ranked: Ranked) -> bool:

@@ -1,6 +1,7 @@
 """Grounder: answers queries about videos from a model folder."""
 
 import functools
+import operator
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,9 +15,18 @@ from caem_jax.batch import Text
 from caem_jax.data.vocabulary import Sentences, padded_length
 from caem_jax.encoders.protocols import warn_of_cut
 from caem_jax.errors import CaemError, quoted, some_of
-from caem_jax.inference.ranking import TOP_K, merged, require_queries, require_seconds, top_moments, window_weights
+from caem_jax.inference.ranking import (
+    TOP_K,
+    merged,
+    require_queries,
+    require_seconds,
+    saliency_of_clips,
+    top_moments,
+    window_weights,
+)
 from caem_jax.inference.windows import EncodedVideo, Windowing, batch_of
-from caem_jax.models.counterfactual import analyse_batch, attention_weights
+from caem_jax.metrics import CLIP_SECONDS, saliency_from_spans
+from caem_jax.models.counterfactual import analyse_batch, attention_weights, mixed
 from caem_jax.readers.stores import as_rows
 from caem_jax.storage.model_folder import SavedModel, load_model, restore_model
 
@@ -35,6 +45,14 @@ class Moment(NamedTuple):
     start: float
     end: float
     score: float
+
+
+class _Found(NamedTuple):
+    """What each window says of one query."""
+
+    tops: Float[np.ndarray, "windows ranks 3"]
+    presence: Float[np.ndarray, " windows"]
+    saliency: Float[np.ndarray, "windows parts"] | None
 
 
 class Grounder:
@@ -150,14 +168,14 @@ class Grounder:
         if not len(queries):
             return []
         found = self._answer([video], queries, top_k)
-        return [self._moments(video, tops, window_weights(presence), top_k) for tops, presence in found]
+        return [self._moments(video, tops, window_weights(presence), top_k) for tops, presence, _ in found]
 
     def ground_across(self, videos: Sequence[EncodedVideo], query: str, top_k: int = 5) -> list[list[Moment]]:
         """As `ground`, for several `videos` that `encode` gave. The scores of all their moments can be compared."""
         require_queries([query], top_k)
         if not videos:
             return []
-        ((tops, presence),) = self._answer(videos, [query], top_k)
+        ((tops, presence, _),) = self._answer(videos, [query], top_k)
         ends = np.cumsum([len(video.windows) for video in videos])[:-1]
         parts = zip(videos, np.split(tops, ends), np.split(window_weights(presence), ends), strict=True)
         return [self._moments(*part, top_k) for part in parts]
@@ -169,18 +187,31 @@ class Grounder:
 
         `:aligned` and `:curves` learn it. A model that has not gives a number that only ranks videos.
         """
-        ((_, presence),) = self._answer([self._encoded(features, duration, None)], [query], 1)
-        return float(presence.max())
+        (found,) = self._answer([self._encoded(features, duration, None)], [query], 1)
+        return float(found.presence.max())
+
+    def saliency(
+        self, features: Float[np.ndarray, "rows width"] | EncodedVideo, query: str, duration: float | None = None
+    ) -> Float[np.ndarray, " clips"]:
+        """How well each whole clip of 2 seconds shows the query, as a score that only ranks the clips.
+
+        The arguments are those of `ground`. A model with no saliency of its own derives one from its spans.
+        """
+        video = self._encoded(features, duration, None)
+        (found,) = self._answer([video], [query], TOP_K)
+        weights = window_weights(found.presence)
+        clips = max(int(video.duration // CLIP_SECONDS), 1)
+        if found.saliency is None:
+            return saliency_from_spans(merged(found.tops, weights, video, self._ranking.nms, TOP_K), clips)
+        return saliency_of_clips(found.saliency, weights, video, CLIP_SECONDS * np.arange(clips + 1.0))
 
     @property
     def reach_seconds(self) -> float:
         """The most footage that the model sees at once."""
         return self._windowing.seconds
 
-    def _answer(
-        self, videos: Sequence[EncodedVideo], queries: Sequence[str], top_k: int
-    ) -> list[tuple[Float[np.ndarray, "windows ranks 3"], Float[np.ndarray, " windows"]]]:
-        """For each query, the best spans and the presence of every window of the videos."""
+    def _answer(self, videos: Sequence[EncodedVideo], queries: Sequence[str], top_k: int) -> list[_Found]:
+        """For each query, over every window of the videos."""
         sentences = self._sentences(queries)
         places = [(video, part) for video in videos for part in range(len(video.windows))]
         # Only two batch sizes and a few query lengths are ever compiled.
@@ -190,11 +221,13 @@ class Grounder:
         for first in range(0, total, size):
             query, place = np.divmod(np.minimum(np.arange(first, first + size), total - 1), len(places))
             inputs, limits = batch_of(self._windowing.sampling, [places[number] for number in place])
-            branches, presence, _ = jax.device_get(self._run(self._variables, inputs, self._words(sentences, query)))
+            words = self._words(sentences, query)
+            branches, presence, saliency = jax.device_get(self._run(self._variables, inputs, words))
             best = top_moments(self._ranking, branches, self._ranking.weight, limits, max(top_k, TOP_K))
-            found.append((best, presence))
-        tops, presence = (np.split(np.concatenate(part)[:total], len(queries)) for part in zip(*found, strict=True))
-        return list(zip(tops, presence, strict=True))
+            found.append(_Found(best, presence, None if saliency is None else mixed(saliency, self._ranking.weight)))
+        joined = jax.tree.map(lambda *parts: np.concatenate(parts), *found)
+        by_query = np.arange(total).reshape(len(queries), -1)
+        return [jax.tree.map(operator.itemgetter(rows), joined) for rows in by_query]
 
     def _moments(
         self,

@@ -107,7 +107,7 @@ def write_checkpoint(folder: files.Path, kind: str, seed: int = 0) -> None:
 
 
 FORMAT_VERSION = 1
-NETWORKS = ("matcher", "robust", "release", "tan2d", "vslnet", "curves", "aligned")
+NETWORKS = ("matcher", "robust", "release", "tan2d", "vslnet", "curves", "aligned", "aligned,highlights", "detr")
 ENCODERS = ("siglip", "clip", "bert")  # SigLIP 2 has SigLIP's networks.
 _FILE = pathlib.Path(__file__).with_name("recorded.json")
 _SIZES = Sizes(feature_width=32, word_width=16, word_classes=20)

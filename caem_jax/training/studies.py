@@ -37,6 +37,7 @@ STUDIES: dict[str, list[Arm]] = {
     # Every two-branch run saves its scores for λ from 0 to 2. The one-branch run is the line to beat.
     "lambda": [Arm(), Arm(NO_CAF)],
     "transfer": [Arm(changes, backbone) for backbone in ("tan2d", "vslnet") for changes in (ALONE, NO_CAF, {})],
+    "detr": [Arm(changes, "detr") for changes in (ALONE, NO_CAF, {})],
     "robust": [
         Arm(),
         *(Arm(changes, "robust") for changes in (PAPERS_METHOD, NO_GATE, ABSOLUTE, NO_POOLING, NO_CONSENSUS, {})),

@@ -9,8 +9,9 @@ from helpers import json_lines
 
 import caem_jax
 from caem_jax import CaemError, metrics
-from caem_jax.evaluation.answers import Answers, saliency_from_spans
+from caem_jax.evaluation.answers import Answers
 from caem_jax.evaluation.shifts import across_videos
+from caem_jax.metrics import saliency_from_spans
 from caem_jax.readers.annotations import Query, read_annotations
 from caem_jax.search.results import as_csv
 

@@ -44,13 +44,13 @@ def folder(saved, tmp_path_factory):
 
 
 def awkward_batch(saved):
-    """A moment that fills its video, one shorter than a row, a one-word query and a video of zeros."""
+    """A moment that fills its video, one shorter than a row, a one-word query, a video of zeros, and two moments."""
     videos = {"full": random_rows(10), "sparse": random_rows(12), "zeros": np.zeros((1, 32))}
     queries = [
         Query(0, "full", "w1 w2 w3", 10, ((0, 10),)),
         Query(1, "sparse", "w4 w5", 120, ((31, 33),)),
         Query(2, "zeros", "w6", 0.4, ((0.39, 0.4),)),
-        Query(3, "full", "w7 w1", 10, ((1, 4),)),
+        Query(3, "full", "w7 w1", 10, ((1, 4), (6, 8))),
     ]
     sentences = saved.text().sentences(query.sentence for query in queries)
     sums = {name: running_sums(rows, False) for name, rows in videos.items()}
@@ -96,6 +96,15 @@ def test_odd_lengths_give_valid_spans(grounder, rows, duration):
     moments = grounder.ground(random_rows(rows), QUERY, duration=duration)
     assert moments and all(0 <= m.start < m.end <= duration and 0 <= m.score <= 1 for m in moments)
     assert [m.score for m in moments] == sorted((m.score for m in moments), reverse=True)
+
+
+def test_saliency_is_the_models_own_or_else_follows_its_spans(saved, grounder):
+    saliency, best = grounder.saliency(ROWS, QUERY, 16), grounder.ground(ROWS, QUERY, 16)[0]
+    assert saliency.shape == (8,) and np.ptp(saliency) > 0
+    if saved.settings.model.backbone.name == "detr":  # Its 8 tokens are the clips.
+        np.testing.assert_allclose(saliency, grounder.analyse(ROWS, QUERY, 16)["saliency"], atol=1e-5)
+    else:
+        assert saliency[int((best.start + best.end) / 4)] > 0
 
 
 def test_model_folder_round_trip(caem, grounder, folder, tmp_path):
@@ -149,6 +158,7 @@ def test_analysis_round_trip(caem, saved, grounder, folder, write, tmp_path):
         assert file["query"].asstr()[1] == QUERY and file["iou"][1] == pytest.approx(1, abs=1e-4)
         for name, array in one.items():
             np.testing.assert_allclose(file[name][1], array, atol=1e-4, err_msg=name)
+    assert ("saliency" in one) == ("fused_spans" in one) == (saved.settings.model.backbone.name == "detr")
     np.testing.assert_allclose(
         one["fused_scores"], (one["factual_scores"] + weight * one["counterfactual_scores"]) / (1 + weight), atol=1e-6
     )
