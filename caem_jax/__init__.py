@@ -30,7 +30,9 @@ with epy.lazy_api_imports(globals()):
     from caem_jax.models.matcher import Matcher
     from caem_jax.profiling.benchmark import benchmark
     from caem_jax.profiling.verification import verify
-    from caem_jax.search.library import Match, VideoLibrary
+    from caem_jax.search.asking import Example
+    from caem_jax.search.library import VideoLibrary
+    from caem_jax.search.matches import Match
     from caem_jax.spans import span_iou
     from caem_jax.training.contract import check_backbone
     from caem_jax.training.logs import LogRow, StopTraining
@@ -49,6 +51,7 @@ __all__ = [  # noqa: RUF022
     # Your own videos
     "VideoLibrary",
     "Match",
+    "Example",
     "index_videos",
     "search_videos",
     "serve",

@@ -86,3 +86,8 @@ def aligned(rows: Sequence[Sequence[str]], left: int = 1) -> str:
         for row in rows
     )
     return "\n".join("  ".join(row).rstrip() for row in padded)
+
+
+def printable(problem: object) -> str:
+    """A file's name may hold bytes that are not UTF-8, and JSON and SQLite cannot."""
+    return str(problem).encode(errors="backslashreplace").decode()

@@ -9,6 +9,7 @@ import shutil
 import socket
 import stat
 import tempfile
+import unicodedata
 import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
@@ -106,6 +107,11 @@ def digest_bytes(content: bytes) -> str:
 def digest(value: Any) -> str:
     """A short fingerprint of JSON-like data."""
     return digest_bytes(json.dumps(value, sort_keys=True).encode())
+
+
+def folded(name: str) -> str:
+    """The same for all spellings of a name that people take for one."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def resolved(path: PathLike) -> Path:

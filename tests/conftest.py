@@ -121,3 +121,12 @@ def real_data():
     if not os.environ.get("CAEM_TEST_DATA"):
         pytest.skip("CAEM_TEST_DATA does not name a folder of real data")
     return pathlib.Path(os.environ["CAEM_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    """The folder of a tiny encoder that knows red, green and blue."""
+    pytest.importorskip("av", reason="needs the video extra")
+    from made_up_videos import write_colour_encoder
+
+    return str(write_colour_encoder(tmp_path_factory.mktemp("colours")))

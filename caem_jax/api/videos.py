@@ -11,16 +11,21 @@ import jax
 from tqdm import tqdm
 
 from caem_jax import files
+from caem_jax.encoders import spoken
 from caem_jax.encoders.pretrained import WEIGHT_FILES
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, some_of
 from caem_jax.inference.ranking import require_sentences
 from caem_jax.search import SPARSE_SECONDS, results
-from caem_jax.search.extraction import Extraction, begun_with, extract_videos, find_videos, video_ids
-from caem_jax.search.indexing import Indexer, Progress, Update, wait_for_all
-from caem_jax.search.library import Match, VideoLibrary
+from caem_jax.search.asking import Example, sources
+from caem_jax.search.extraction import Extraction, add_to_file, begun_with, extract_videos, find_videos, video_ids
+from caem_jax.search.indexing import Indexer, Update, wait_for_all
+from caem_jax.search.library import VideoLibrary
 from caem_jax.search.location import open_index
-from caem_jax.search.video_files import is_video_name, no_videos, refuse_inside, videos_folder, videos_under
+from caem_jax.search.matches import Match
+from caem_jax.search.progress import Progress
+from caem_jax.search.video_files import folder_of, is_video_name, no_videos, refuse_inside, videos_path, videos_under
 from caem_jax.storage.outputs import FEATURES, claim
+from caem_jax.video.pictures import read_picture
 
 logger = logging.getLogger(__name__)
 
@@ -29,9 +34,12 @@ _WORTH_TELLING = 60  # seconds of waiting
 
 
 def search_videos(
-    queries: Sequence[str] | str,
+    queries: Sequence[str] | str | None,
     videos: files.PathLike,
     *,
+    image: files.PathLike | None = None,
+    in_: str | None = None,
+    transcribe: bool = False,
     top_k: int = 10,
     per_video: int | None = None,
     length: float | None = None,
@@ -45,8 +53,11 @@ def search_videos(
     """Indexes a folder and searches it, as `caem search` does. For many searches, keep a `VideoLibrary`.
 
     Args:
-        queries: One sentence, or several.
-        videos: The folder.
+        queries: One sentence, or several, or None with an `image`.
+        videos: The folder, or a single video.
+        image: A picture to look for. Its moments are returned under its file's name.
+        in_: "picture" or "speech", to search that alone. Speech needs only the picture's first pass.
+        transcribe: Transcribes the videos that have sound and no subtitles first.
         top_k: As for `VideoLibrary.search`.
         per_video: Likewise.
         length: Likewise.
@@ -61,20 +72,29 @@ def search_videos(
         found = caem_jax.search_videos("a car turns left", "videos", clips="found")
         print(found["a car turns left"][0])
     """
-    queries = [queries] if isinstance(queries, str) else queries
+    if (queries is None) == (image is None):
+        raise CaemError("Give either sentences or an image to search for.")
+    queries = [queries] if isinstance(queries, str) else queries or []
     require_sentences(queries)  # Mistakes are refused before the encoder is downloaded.
-    _claim_outputs(queries, videos_folder(videos), output, clips, overwrite)
+    hears = "speech" in sources(in_) and image is None
+    if image is not None:
+        read_picture(image)
+        queries = [files.shown(files.absolute(image).name)]
+    _claim_outputs(queries, videos_path(videos), output, clips, overwrite)
     opened = VideoLibrary(videos, **library)
-    if all:
+    if all and in_ != "speech":
         opened.require_level()  # before hours of indexing
-    update = _update(opened, quick, offer_quick=not quick)
-    search = functools.partial(opened.search_many, queries, top_k, per_video=per_video, length=length, all=all)
+    update = _update(opened, quick or in_ == "speech", transcribe, offer_quick=not quick)
+    asked: Sequence[str | Example] = queries if image is None else [opened.picture(image)]
+    search = functools.partial(opened.search_many, asked, top_k, per_video=per_video, length=length, all=all, in_=in_)
     found = search()
     for _ in range(_ROUNDS):
         if not sum(map(opened.fill_in, found)):
             break
         found = search()
-    if (quick or update.busy) and (remark := opened.coverage().remark()):
+    if hears:
+        _remark_on_speech(opened, queries, in_)
+    if ((quick and in_ != "speech") or update.busy) and (remark := opened.coverage().remark()):
         logger.warning("%s", remark)
     answers = dict(zip(queries, found, strict=True))
     if output:
@@ -85,6 +105,15 @@ def search_videos(
         remark = f" Of those, {closest} show only what is closest; --all writes matches alone." * bool(closest)
         logger.info("Wrote %d clip%s to %s.%s", written, "s" * (written != 1), clips, remark)
     return answers
+
+
+def _remark_on_speech(library: VideoLibrary, queries: Sequence[str], in_: str | None) -> None:
+    remarks = dict.fromkeys(remark for query in queries for remark in library.speech_remarks(query, in_))
+    if count := len(library.untranscribed()):
+        have = "1 video has" if count == 1 else f"{count:,} videos have"
+        remarks[f"{have} sound and no subtitles. To search what is said there, add --transcribe."] = None
+    for remark in remarks:
+        logger.warning("%s", remark)
 
 
 def _claim_outputs(
@@ -107,19 +136,21 @@ def _claim_outputs(
         # The clips' names are not known yet, so a made-up one stands for them.
         outputs += [(path, results.CLIP) for path in [*results.in_the_way(place, queries), place / ".clip.mp4"]]
     if outputs:  # They lie outside the folder, where only a link can lead.
-        linked = [folder / name for name in names if files.resolved(folder / name) != folder / name]
+        paths = [folder_of(folder) / name for name in names]
+        linked = [path for path in paths if files.resolved(path) != path]
         for path, kind in outputs:
             claim(path, kind, linked, overwrite)
 
 
-def index_videos(videos: files.PathLike, *, quick: bool = False, **library: Any) -> Update:
+def index_videos(videos: files.PathLike, *, quick: bool = False, transcribe: bool = False, **library: Any) -> Update:
     """Brings a folder's index up to date, as `caem index` does. In a JAX cluster, every process must call it.
 
     The sparse first pass comes first, so that other processes can soon search the whole folder.
 
     Args:
-        videos: The folder.
+        videos: The folder, or a single video.
         quick: Ends after the first pass.
+        transcribe: Also transcribes the videos that have sound and no subtitles, after the first pass.
         **library: Any other argument of `VideoLibrary`.
 
     Returns:
@@ -128,28 +159,51 @@ def index_videos(videos: files.PathLike, *, quick: bool = False, **library: Any)
     Example:
         print(caem_jax.index_videos("videos").broken)
     """
-    if not videos_under(videos_folder(videos)):
+    if not videos_under(videos_path(videos)):
         raise no_videos(videos)
     opened = VideoLibrary(videos, **library)
-    is_shared = jax.process_count() > 1
-    if not quick and not is_shared:
-        with _progress_bar("First pass over") as show:
-            opened.update(show, quick=True)
-    update = _update(opened, quick, is_shared=is_shared)
+    if jax.process_count() == 1:
+        return _update(opened, quick, transcribe, sparse_first=True)
+    with _progress_bar("First pass over" if quick else "Indexing") as show:
+        update = opened.update(show, quick=quick, shared=True)
     wait_for_all("index written")
+    if not jax.process_index():
+        update.broken |= _transcribed(opened) if transcribe else {}
+        _report(opened, update)
     return update
 
 
-def _update(library: VideoLibrary, quick: bool, offer_quick: bool = False, is_shared: bool = False) -> Update:
-    with _progress_bar("First pass over" if quick else "Indexing", offer_quick) as show:
-        update = library.update(show, quick=quick, shared=is_shared)
+def _update(
+    library: VideoLibrary, quick: bool, transcribe: bool, offer_quick: bool = False, sparse_first: bool = False
+) -> Update:
+    """Transcribing comes after the picture's first pass, and before the rest."""
+    update = Update()
+    if quick or transcribe or sparse_first:
+        with _progress_bar("First pass over") as show:
+            update = library.update(show, quick=True)
+    unheard = _transcribed(library) if transcribe else {}
+    if not quick:
+        with _progress_bar("Indexing", offer_quick) as show:
+            update = library.update(show)
+    update.broken |= unheard
+    _report(library, update)
+    return update
+
+
+def _transcribed(library: VideoLibrary) -> dict[str, str]:
+    with _progress_bar("Transcribing") as show:
+        return library.transcribe(show)
+
+
+def _report(library: VideoLibrary, update: Update) -> None:
     for problem in update.broken.values():
         logger.warning("Skipped: %s", problem)
     if update.busy:
         logger.warning("Another process is indexing this folder.")
-    elif not (is_shared and jax.process_index()) and not library.videos():
+    elif not library.videos() and update.broken:
         raise CaemError(f"None of the {len(update.broken)} videos in {library.folder} can be read. Check the files.")
-    return update
+    elif not library.videos():
+        raise CaemError(f"No video in {library.folder} fits. Loosen --include, --exclude, --after or --before.")
 
 
 @contextlib.contextmanager
@@ -162,7 +216,11 @@ def _progress_bar(work: str, offer_quick: bool = False) -> Iterator[Callable[[Pr
         nonlocal has_told
         if progress.files_total and not (progress.files_done or progress.current):
             length = _roughly(progress.seconds_total)
-            logger.info("%s %d files, with %s of video.", work, progress.files_total, length)
+            doing = "Reading the text of" if progress.work == "text" else work
+            logger.info(
+                "%s %d file%s, with %s of video.", doing, progress.files_total, "s" * (progress.files_total > 1), length
+            )
+            has_told = False
         bar.set_description_str(f"{progress.files_done}/{progress.files_total} videos", refresh=False)
         if progress.seconds_left is not None:
             left = _roughly(progress.seconds_left)
@@ -170,7 +228,7 @@ def _progress_bar(work: str, offer_quick: bool = False) -> Iterator[Callable[[Pr
             if not has_told and progress.seconds_left > _WORTH_TELLING:
                 sooner = _roughly(progress.seconds_left / SPARSE_SECONDS)
                 offer = f" With --quick, a first answer takes about {sooner}, and nothing is lost if you stop now."
-                logger.info("That takes about %s.%s", left, offer * offer_quick)
+                logger.info("That takes about %s.%s", left, offer * (offer_quick and progress.work == "picture"))
                 has_told = True
         bar.update(min(progress.seconds_done / (progress.seconds_total or 1), 1) - bar.n)
 
@@ -193,6 +251,10 @@ def extract(
     batch_size: int | None = None,
     dtype: str | None = None,
     index: files.PathLike | None = None,
+    in_: str = "picture",
+    speech_encoder: str | None = None,
+    transcribe: bool = False,
+    transcriber: str | None = None,
     overwrite: bool = False,
 ) -> Extraction:
     """Encodes a folder of videos into one HDF5 file of features. Videos that the file already holds are kept.
@@ -207,6 +269,10 @@ def extract(
         batch_size: As for `Extractor`.
         dtype: Likewise.
         index: The index's folder. The default lies in your cache folder.
+        in_: With "speech", the rows are those of each video's subtitles or transcript, one a second.
+        speech_encoder: For speech, as for `VideoLibrary`. The default is the one that `output` records, if any.
+        transcribe: For speech, as for `index_videos`.
+        transcriber: Likewise.
         overwrite: Whether an `output` that holds no extracted features may be replaced.
 
     Returns:
@@ -227,6 +293,20 @@ def extract(
         refuse_inside(files.Path(root), place, "--index")
     names = [name for name in names if folder / name != target]
     begun = begun_with(target, paths)
+    if begun and (begun.get("kind") == spoken.KIND) != (sources(in_) == ["speech"]):
+        raise CaemError(f"{target} holds features that are not of the {in_}. Choose a new --output, or another --in.")
+    if in_ == "speech":
+        options: dict[str, Any] = {
+            "encoder": encoder,
+            "fps": fps,
+            "index": index,
+            "dtype": dtype,
+            "transcriber": transcriber,
+        }
+        library = VideoLibrary(videos, speech_encoder=speech_encoder or (begun or {}).get("model"), **options)
+        return _extract_speech(library, target, transcribe, overwrite)
+    if transcribe or speech_encoder or transcriber:
+        raise CaemError("--transcribe, --transcriber and --speech_encoder are for speech. Add --in=speech.")
     store, extractor = open_index(place, encoder, fps, needed=begun, dtype=dtype, batch_size=batch_size)
     result = Extraction([], [], [])
     with _progress_bar("Extracting") as show:
@@ -237,3 +317,17 @@ def extract(
             result = extract_videos(indexer, folder, names, target, overwrite)
     wait_for_all("features written")
     return result
+
+
+def _extract_speech(library: VideoLibrary, output: files.Path, transcribe: bool, overwrite: bool) -> Extraction:
+    if jax.process_index():
+        return Extraction([], [], [])
+    update = _update(library, quick=True, transcribe=transcribe)
+    silent = [video.path for video in library.videos() if not library.cues(video.path)]
+    remedy = "Put subtitles beside them, or add --transcribe."
+    if len(silent) == len(library.videos()):
+        raise CaemError(f"None of the videos in {library.folder} has any text. {remedy}")
+    if silent:
+        logger.warning("Left out, since they have no text: %s. %s", some_of(silent), remedy)
+    extracted = add_to_file(output, *library.speech_features(), overwrite)
+    return Extraction(extracted, [], [library.folder / path for path in update.broken])

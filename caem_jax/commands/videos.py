@@ -16,34 +16,47 @@ from caem_jax.commands.arguments import (
     positive,
     switch,
     text,
+    texts,
 )
 from caem_jax.commands.process import start_jax
-from caem_jax.encoders import DEFAULT_ENCODER
+from caem_jax.encoders import DEFAULT_ENCODER, DEFAULT_SPEECH_ENCODER, DEFAULT_TRANSCRIBER
 from caem_jax.errors import CaemError, Terminated, aligned, some_of
 from caem_jax.readers.annotations import read_queries
-from caem_jax.search import CAUTION, NO_LEVEL
+from caem_jax.search import CAUTION, NO_LEVEL, SOURCES
 from caem_jax.storage.outputs import refuse_inputs
 from caem_jax.web import DEFAULT_LABELS, TOKEN_VARIABLE
 
+_MOST_SHOWN = 100  # characters of what is said
 _DTYPE = choice(
     "dtype",
     "The frames' arithmetic. auto is bfloat16 where the hardware has it.",
     ("auto", "float32", "bfloat16"),
     "auto",
 )
+_SPEECH = (
+    text("speech_encoder", f"The sentence encoder of subtitles and transcripts. By default {DEFAULT_SPEECH_ENCODER}."),
+    switch("transcribe", "Also transcribe the videos that have sound and no subtitles."),
+    text("transcriber", f"The Whisper model, by hub name or folder. By default {DEFAULT_TRANSCRIBER}."),
+)
 _LIBRARY = (
-    text("videos", "The folder of videos, with its subfolders. It is never written to.", required=True),
+    text("videos", "The folder of videos, with its subfolders, or one video. It is never written to.", required=True),
+    texts("include", "Only videos whose path, name or folder fits this glob, as in day1 or *.mov. It may be repeated."),
+    texts("exclude", "Leave out videos whose path, name or folder fits this glob. It may be repeated."),
+    text("after", "Only videos from this date on, as in 2024-05-31. It is that of the recording, else of the file."),
+    text("before", "Only videos from before this date."),
     text("model", "A run folder or a model folder that ranks and trims the moments. Without one: zero-shot."),
     text("encoder", f"A CLIP, SigLIP or SigLIP 2 model, by hub name or folder. By default {DEFAULT_ENCODER}."),
     positive("fps", "Frames encoded for each second of video. By default 1."),
     text("index", "The index's folder. By default it lies in your cache folder."),
     switch("skip_still", "Do not encode a frame again while the picture is still, as on a fixed camera.", None),
     _DTYPE,
+    *_SPEECH,
 )
 
 
 def _with_library(args: Arguments, *but: str) -> dict[str, Any]:
-    return args.values(*but, dtype=None if args.flags.dtype == "auto" else args.flags.dtype)
+    values = args.values(*but, dtype=None if args.flags.dtype == "auto" else args.flags.dtype)
+    return {"in_" if name == "in" else name: value for name, value in values.items()}
 
 
 @command(*_LIBRARY, switch("quick", "End after the sparse first pass."), JSON, *CLUSTER)
@@ -59,6 +72,8 @@ def index(args: Arguments) -> None:
 @command(
     *_LIBRARY,
     text("queries", "A file of sentences, in place of the one."),
+    text("image", "A picture to look for, in place of the sentence."),
+    choice("in", "Search only the picture, or only what is said. By default both.", SOURCES),
     integer("top_k", "How many moments to give.", 10),
     integer("per_video", "How many of them one video may have. By default up to 3, unless others have no match."),
     switch("all", "Give every confident moment and no other, with no cap for the list or for a video."),
@@ -72,21 +87,25 @@ def index(args: Arguments) -> None:
     positional='"SENTENCE"',
 )
 def search(args: Arguments) -> None:
-    """Finds the moments that a sentence describes in a folder of videos; needs no labels."""
+    """Finds the moments that a sentence describes in the picture or the speech of videos; needs no labels."""
     flags = args.flags
-    if bool(args.positional) == (flags.queries is not None):
-        raise CaemError('search needs one sentence, as in `caem search "a car turns" --videos=FOLDER`, or --queries.')
-    if flags.queries and flags.output:
-        refuse_inputs([flags.output], [flags.queries])
+    if bool(args.positional) + (flags.queries is not None) + (flags.image is not None) != 1:
+        raise CaemError(
+            'search needs one sentence, as in `caem search "a car turns" --videos=FOLDER`, or --queries, or --image.'
+        )
+    if flags.output:
+        refuse_inputs([flags.output], [flags.queries, flags.image])
     queries = read_queries(flags.queries, flags.encoding) if flags.queries else [" ".join(args.positional)]
     start_jax()
-    answers = caem_jax.search_videos(queries, **_with_library(args, "queries", "encoding"))
-    listed = [{"query": query, "moments": [_as_json(match) for match in answers[query]]} for query in queries]
+    answers = caem_jax.search_videos(None if flags.image else queries, **_with_library(args, "queries", "encoding"))
+    asked = answers if flags.image else queries
+    listed = [{"query": query, "moments": [_as_json(match) for match in answers[query]]} for query in asked]
     args.show(listed if flags.queries else listed[0]["moments"], lambda _: _describe(answers))
 
 
 def _as_json(match: Any) -> dict[str, Any]:
-    return {name: getattr(match, name) for name in ("video", "start", "end", "score", "confident", "copies")}
+    names = ["video", "start", "end", "score", "confident", "copies", "source"] + ["text"] * (match.text is not None)
+    return {name: getattr(match, name) for name in names}
 
 
 def _describe(answers: dict[str, list[Any]]) -> str:
@@ -94,7 +113,7 @@ def _describe(answers: dict[str, list[Any]]) -> str:
     for query, matches in answers.items():
         leading = [match for match in matches if match.confident is not False]
         closest = [match for match in matches if match.confident is False]
-        lines = [query, _table(leading) if leading else "Nothing matches well."]
+        lines = [_printable(query), _table(leading) if leading else "Nothing matches well."]
         if closest:
             lines += ["", "These are only the closest:", _table(closest)]
         copies = {_printable(match.video): some_of(map(_printable, match.copies)) for match in matches if match.copies}
@@ -110,7 +129,18 @@ def _table(matches: list[Any]) -> str:
     rows = [["video", "start", "end", "score"]]
     for match in matches:
         rows.append([_printable(match.video), clock(match.start), clock(match.end), f"{match.score:.3f}"])
-    return aligned(rows)
+    lines = aligned(rows).splitlines()
+    if any(match.source == "speech" for match in matches):
+        sources = ["source", *(_source(match) for match in matches)]
+        lines = [f"{line}  {source}" for line, source in zip(lines, sources, strict=True)]
+    return "\n".join(lines)
+
+
+def _source(match: Any) -> str:
+    if match.text is None:
+        return match.source
+    words = match.text if len(match.text) <= _MOST_SHOWN else f"{match.text[:_MOST_SHOWN]}…"
+    return f"{match.source}: " + "".join(sign for sign in words if sign.isprintable())
 
 
 def _printable(name: str) -> str:
@@ -140,6 +170,8 @@ def serve(args: Arguments) -> None:
     positive("fps", "Feature rows a second. By default as many as the output has, or 1."),
     integer("batch_size", "Frames encoded at once. By default 8 on a CPU, and 32 for each accelerator."),
     _DTYPE,
+    choice("in", "Write the rows of the picture, or those of what is said.", SOURCES, "picture"),
+    *_SPEECH,
     text("index", "The folder of the index in which the rows are made. By default it lies in your cache folder."),
     OVERWRITE,
     *CLUSTER,

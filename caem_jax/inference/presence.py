@@ -15,6 +15,11 @@ _SHORT_CLIP_SECONDS = 15
 _RISE = 0.008
 _MOST_CLIPS = 300
 _UNKNOWN_WORDS_RISE = 0.2  # Nonsense lies close to the generic sentences, so its direction points anywhere.
+# For the default encoders. docs/results.md says how these were chosen.
+_EXAMPLE_LEVEL = 0.8
+_SPEECH_LEVEL = 0.33  # in five minutes of talk
+_SPEECH_RISE = 0.02
+_MOST_TALKS = 120
 
 
 class Scale(NamedTuple):
@@ -31,6 +36,17 @@ class Scale(NamedTuple):
         clips = min(max(seconds / _SHORT_CLIP_SECONDS, 1), _MOST_CLIPS)
         doubt = 0 if encoder.knows_words(query) else _UNKNOWN_WORDS_RISE
         return cls(encoder.match_level + _RISE * math.log(clips) + doubt, is_measured=True)
+
+    @classmethod
+    def of_example(cls) -> "Scale":
+        """For a frame's row as the query."""
+        return cls(_EXAMPLE_LEVEL, is_measured=True)
+
+    @classmethod
+    def of_speech(cls, seconds: float, is_default_encoder: bool) -> "Scale":
+        """For so many seconds of talk. Another encoder borrows the level, so that its scores can join a list."""
+        talks = min(max(seconds / 300, 1), _MOST_TALKS)
+        return cls(_SPEECH_LEVEL + _SPEECH_RISE * math.log(talks), is_default_encoder)
 
     def score(self, similarity: Float[np.ndarray, "*shape"] | float) -> Float[np.ndarray, "*shape"]:
         """It nears its ends slowly, so that an encoder with large similarities keeps their order."""

@@ -22,7 +22,7 @@ from caem_jax.encoders import DEFAULT_ENCODER
 from caem_jax.search.indexing import Indexer
 from caem_jax.search.location import open_index
 from caem_jax.search.store import Store
-from caem_jax.search.video_files import videos_folder, videos_under
+from caem_jax.search.video_files import videos_path, videos_under
 from caem_jax.video.decode import FrameReader
 from caem_jax.video.source import stated_duration
 
@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("--encoder", default=DEFAULT_ENCODER)
     parser.add_argument("--turns", type=int, default=2)
     args = parser.parse_args()
-    folder = videos_folder(args.videos)
+    folder = videos_path(args.videos)
     seconds = sum(stated_duration(folder / name) for name in videos_under(folder))
     our_index = functools.partial(ours, folder, args.encoder)
     ways = {

@@ -18,7 +18,7 @@ from caem_jax.readers.annotations import Query, read_annotations
 from caem_jax.readers.features import Features, unit_rows
 from caem_jax.search.extraction import video_ids
 from caem_jax.search.library import VideoLibrary
-from caem_jax.search.ranking import HeldVideo, Scan, usual_scale
+from caem_jax.search.ranking import HeldVideo, Scan, mean_row, usual_scale
 from caem_jax.spans import span_iou
 
 RANKS = (1, 10, 100)
@@ -42,7 +42,7 @@ def best_frames(videos: Sequence[HeldVideo], sentences: np.ndarray, rate: float)
 
 
 def searched(videos: Sequence[HeldVideo], directions: np.ndarray, rate: float, top_k: int) -> Iterable[Found]:
-    means = [video.summary.mean(axis=0) for video in videos]
+    means = [mean_row(video.summary) for video in videos]
     for direction in directions:
         yield [span[:3] for span in Scan(videos, direction, rate, usual_scale(means, direction)).best(top_k)]
 

@@ -15,7 +15,8 @@ from caem_jax import files
 from caem_jax.encoders.extractor import same_rows
 from caem_jax.errors import CaemError
 from caem_jax.search.indexing import Indexer
-from caem_jax.search.store import ReadyVideos
+from caem_jax.search.ranking import Searchable
+from caem_jax.search.ready import ReadyVideos
 from caem_jax.search.video_files import checksum, is_video_name, names_under, no_videos, stamp_of
 from caem_jax.storage.outputs import FEATURES
 
@@ -23,7 +24,15 @@ logger = logging.getLogger(__name__)
 
 
 FORMAT_VERSION = 1
-RowsAndDuration = tuple[np.ndarray, float]
+
+
+class Source(NamedTuple):
+    """A video's rows, and the file that they are of."""
+
+    content: Searchable  # Its rows are mapped only when they are read, since each map keeps a file open.
+    duration: float
+    file: files.PathLike
+    checksum: str
 
 
 class Extraction(NamedTuple):
@@ -73,10 +82,39 @@ def new_feature_file(path: files.PathLike, extractor: dict[str, Any]) -> h5py.Fi
     return file
 
 
-def add_video(file: h5py.File, video: str, features: RowsAndDuration, source: files.PathLike, mark: str) -> None:
-    """`mark` is the checksum of the file `source`."""
-    attributes = {"duration": features[1], "source_sha256": mark, "source_path": np.bytes_(os.fsencode(source))}
-    file.create_dataset(video, data=features[0]).attrs.update(attributes)
+def add_video(file: h5py.File, video: str, source: Source) -> None:
+    origin = {"source_sha256": source.checksum, "source_path": np.bytes_(os.fsencode(source.file))}
+    file.create_dataset(video, data=source.content.rows).attrs.update(duration=source.duration, **origin)
+
+
+def _locked(output: files.Path) -> contextlib.AbstractContextManager[Any]:
+    return files.locked(output.with_name(f".{output.name}.lock"), f"Another process is writing {output}. Wait for it.")
+
+
+def _write(
+    output: files.Path, extractor: dict[str, Any], held: Mapping[str, files.Path], new: Mapping[str, Source]
+) -> None:
+    """The `new` videos, and any others from the files where they are `held`."""
+    with files.atomic_file(output) as partial, new_feature_file(partial, extractor) as file:
+        for video, source in new.items():
+            add_video(file, video, source)
+        for video in (video for video in held if video not in file):
+            with h5py.File(os.fspath(held[video]), "r") as earlier:
+                earlier.copy(video, file, name=video)
+
+
+def add_to_file(
+    output: files.Path, extractor: dict[str, Any], by_path: Mapping[str, Source], overwrite: bool
+) -> list[str]:
+    """Writes `output` anew, with these videos and its others, and gives their ids. `overwrite` is as below."""
+    new = {video: by_path[path] for video, path in video_ids(by_path).items()}
+    with _locked(output):
+        done = {} if overwrite and not FEATURES.wrote(output) else _origins(output, extractor)
+        _refuse_nested(done.keys() | new.keys())
+        marks = {video: source.checksum for video, source in new.items() if video in done}
+        _refuse_namesakes({video: files.absolute(source.file) for video, source in new.items()}, done, marks, output)
+        _write(output, extractor, dict.fromkeys(done, output), new)
+    return list(new)
 
 
 def _parts(output: files.Path, videos: Iterable[str]) -> dict[str, files.Path]:
@@ -142,7 +180,7 @@ def extract_videos(
     paths = video_ids(filter(is_video_name, names))
     videos = {video: folder / path for video, path in paths.items()}
     parts = _parts(output, videos)
-    with files.locked(output.with_name(f".{output.name}.lock"), f"Another process is writing {output}. Wait for it."):
+    with _locked(output):
         done = {} if overwrite and not FEATURES.wrote(output) else _origins(output, extractor)
         resumed = {video: origin for part in parts.values() for video, origin in _origins(part, extractor).items()}
         _refuse_nested(done.keys() | videos.keys())
@@ -162,12 +200,11 @@ def extract_videos(
             raise CaemError(
                 f"None of the {len(videos)} videos could be decoded, so nothing was written. Check the files."
             )
-        with files.atomic_file(output) as partial, new_feature_file(partial, extractor) as file:
-            for video in (video for video in sources if video not in new):
-                with h5py.File(os.fspath(sources[video]), "r") as held:
-                    held.copy(video, file, name=video)
-            for video, ready in new.items():
-                add_video(file, video, (ready.content.rows, ready.video.duration), videos[video], ready.checksum)
+        made = {
+            video: Source(each.content, each.video.duration, videos[video], each.checksum)
+            for video, each in new.items()
+        }
+        _write(output, extractor, sources, made)
         _remove_parts(parts.values(), output.with_name(output.name + ".parts"))
     return Extraction(list(new), kept, [folder / path for path in update.broken])
 

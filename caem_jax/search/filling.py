@@ -9,7 +9,7 @@ import numpy as np
 from caem_jax.search import SPARSE_SECONDS
 from caem_jax.search.encoding import Job
 from caem_jax.search.ranking import stretches
-from caem_jax.search.store import ReadyVideo
+from caem_jax.search.ready import ReadyVideo
 
 LEADING = 5  # how many of the best moments have their ends filled in
 
@@ -44,7 +44,7 @@ def encoded_share(videos: Sequence[ReadyVideo]) -> float:
 
 
 def job_of(video: ReadyVideo) -> Job:
-    return Job(video.video.path, video.file, video.stamp, video.checksum)
+    return Job(video.video.path, video.file, video.stamp, video.checksum, video.video.duration)
 
 
 def missing_at_ends(moments: Iterable[tuple[ReadyVideo, float, float]], rate: float) -> list[tuple[Job, range]]:

@@ -7,45 +7,22 @@ import json
 import logging
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
 from caem_jax import files
 from caem_jax.encoders.extractor import Extractor
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, printable
 from caem_jax.search.encoding import Encoder, Job
+from caem_jax.search.progress import Meter, Progress
 from caem_jax.search.store import DamagedIndex, Entry, Store
 from caem_jax.search.video_files import is_video_name, may_be_video, names_under, stamp_of, why_left_out
 from caem_jax.video.source import BrokenVideo, UnreadableFile, stated_duration, was_misread
 
 logger = logging.getLogger(__name__)
 
-_LONGEST_STEP = 600  # seconds of video. A job whose first step goes further was resumed.
-
-
-@dataclasses.dataclass(frozen=True)
-class Progress:
-    """How far an update has come with the files that are new or changed.
-
-    Attributes:
-        files_done: How many of them are finished.
-        files_total: How many there are.
-        seconds_done: The seconds of video that are finished.
-        seconds_total: The seconds of video in them all, as their headers state.
-        current: The path of the file in flight, or None.
-        seconds_left: The wait that remains at the pace so far, or None before there is a pace.
-        broken: Why each file that has failed so far cannot be read.
-    """
-
-    files_done: int = 0
-    files_total: int = 0
-    seconds_done: float = 0.0
-    seconds_total: float = 0.0
-    current: str | None = None
-    seconds_left: float | None = None
-    broken: tuple[str, ...] = ()
+_GONE = "0 gone"  # the stamp of a file that is not there
 
 
 @dataclasses.dataclass
@@ -135,7 +112,8 @@ class Indexer:
         entries = self.store.entries(self.folder)
         sizes = self.store.known_sizes()
         same = {path: entry for path, entry in entries.items() if entry.stamp == stamps.get(path)}
-        self.store.forget(self.folder, (entries if self.only is None else stamps).keys() - same.keys())
+        looked_at = (path for path in entries if self.only is None or path in stamps or self._stamp(path) == _GONE)
+        self.store.forget(self.folder, set(looked_at) - same.keys())
         self._check_old_rows(same)
         same |= self._other_files({path: stamps[path] for path in stamps.keys() - same if not is_video_name(path)})
         held = self.store.contents((entry.checksum for entry in same.values() if entry.checksum), check_again=True)
@@ -164,9 +142,9 @@ class Indexer:
         entries = {}
         for path, stamp in sorted(stamps.items()):
             try:
-                entries[path] = Entry(stamp, None, _printable(why_left_out(self._full(path))))
+                entries[path] = Entry(stamp, None, printable(why_left_out(self._full(path))))
             except UnreadableFile as error:
-                self._result.broken[path] = _printable(error)
+                self._result.broken[path] = printable(error)
         self.store.record(self.folder, entries)
         return entries
 
@@ -209,7 +187,7 @@ class Indexer:
     def _work(self, jobs: list[Job], uses_catalogue: bool = True) -> None:
         for job in jobs:
             job.seconds = 0 if self.stop.is_set() else stated_duration(job.file)
-        meter = _Meter(jobs, self.on_progress, self._result.broken)
+        meter = Meter(jobs, self.on_progress, self._result.broken)
         encoder = Encoder(self.store, self.extractor, self.store.is_final if uses_catalogue else self.store.has_rows)
         copies = []
         with contextlib.closing(encoder.run(jobs, self.quick)) as steps:
@@ -232,9 +210,9 @@ class Indexer:
         """Enters a job that is over into the catalogue."""
         error = job.error or (job.original and job.original.error)
         if error:
-            self._result.broken[job.path] = _printable(error)
+            self._result.broken[job.path] = printable(error)
             if not isinstance(error, UnreadableFile):  # A drive may come back, and its rows so far are good.
-                self.store.record(self.folder, {job.path: Entry(job.stamp, None, _printable(error))})
+                self.store.record(self.folder, {job.path: Entry(job.stamp, None, printable(error))})
                 self.store.drop_draft(job.checksum)
             return
         is_new = not job.original and not self.store.is_final(job.checksum)
@@ -250,7 +228,7 @@ class Indexer:
         try:
             return stamp_of(self._full(path))
         except OSError:
-            return "0 gone"
+            return _GONE
 
 
 def wait_for_all(name: str) -> None:
@@ -258,50 +236,3 @@ def wait_for_all(name: str) -> None:
         from caem_jax.storage.checkpoints import wait_for_all_processes
 
         wait_for_all_processes(name)
-
-
-def _printable(problem: object) -> str:
-    return str(problem).encode(errors="backslashreplace").decode()
-
-
-class _Meter:
-    """Turns the steps of jobs into `Progress`."""
-
-    def __init__(self, jobs: Sequence[Job], on_progress: Callable[[Progress], object], broken: dict[str, str]) -> None:
-        self._on_progress = on_progress
-        self._broken = broken
-        self._reached: dict[Job, float] = {}
-        self._finished: set[Job] = set()
-        self._paced_seconds = 0.0
-        self._began: float | None = None
-        self._progress = Progress(files_total=len(jobs), seconds_total=sum(job.seconds for job in jobs))
-        self.report()
-
-    def has_begun(self, job: Job) -> bool:
-        return job in self._reached
-
-    def has_finished(self, job: Job) -> bool:
-        return job in self._finished
-
-    def advance(self, job: Job, seconds: float, is_over: bool) -> None:
-        before = self._reached.get(job, 0.0)
-        self._reached[job] = job.seconds if is_over else min(max(seconds, before), job.seconds)
-        gained = self._reached[job] - before
-        if is_over:
-            self._finished.add(job)
-        # The pace leaves out loading, compiling, and all that was done before this update.
-        is_resumed = not before and seconds > _LONGEST_STEP
-        if seconds and self._began is not None and not is_resumed:
-            self._paced_seconds += gained
-        elif seconds and self._began is None:
-            self._began = time.monotonic()
-        done = self._progress.seconds_done + gained
-        left = None
-        if self._began is not None and self._paced_seconds:
-            left = max(self._progress.seconds_total - done, 0) * (time.monotonic() - self._began) / self._paced_seconds
-        self.report(files_done=len(self._finished), seconds_done=done, current=job.path, seconds_left=left)
-
-    def report(self, **changes: object) -> None:
-        broken = tuple(self._broken.values())
-        self._progress = dataclasses.replace(self._progress, broken=broken, **changes)  # type: ignore[arg-type]
-        self._on_progress(self._progress)

@@ -7,28 +7,33 @@ import math
 import os
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files
+from caem_jax.encoders import DEFAULT_TRANSCRIBER, spoken
 from caem_jax.encoders.extractor import same_rows
-from caem_jax.encoders.loading import text_tower
-from caem_jax.encoders.protocols import GENERIC_SENTENCES, Directions, warn_of_cut
-from caem_jax.errors import CaemError, quoted
-from caem_jax.inference.moments import Curve, Hint
-from caem_jax.inference.presence import Scale
+from caem_jax.errors import CaemError
+from caem_jax.inference.moments import Curve
 from caem_jax.inference.ranking import require_sentences
+from caem_jax.readers.cues import Cue
 from caem_jax.readers.features import unit_rows
-from caem_jax.search import NO_LEVEL, UNKNOWN_WORDS, filling, location, ranking, with_model
+from caem_jax.search import NO_LEVEL, NO_TEXT, ONLY_SAID, asking, filling, hearing, location
+from caem_jax.search.asking import Direction, Example, Wanted
 from caem_jax.search.encoding import Encoder
-from caem_jax.search.extraction import add_video, new_feature_file, video_ids
-from caem_jax.search.indexing import Indexer, Progress, Update
-from caem_jax.search.store import IndexedVideo, ReadyVideo, ReadyVideos
-from caem_jax.search.video_files import refuse_inside, videos_folder, videos_under
+from caem_jax.search.extraction import Source, add_video, new_feature_file, video_ids
+from caem_jax.search.indexing import Indexer, Update
+from caem_jax.search.matches import Match, Searcher, as_listed, is_of_speech
+from caem_jax.search.narrowing import Date, Globs, Narrowing
+from caem_jax.search.pictures import Pictures
+from caem_jax.search.progress import Progress
+from caem_jax.search.ready import IndexedVideo, ReadyVideo, ReadyVideos
+from caem_jax.search.speech import Speech, quoted_phrases
+from caem_jax.search.video_files import folder_of, names_under, refuse_inside, videos_path, videos_under
 from caem_jax.video import cut, decode
 
 if TYPE_CHECKING:
@@ -39,30 +44,6 @@ logger = logging.getLogger(__name__)
 PREVIEW_HEIGHT = 720
 
 
-@dataclasses.dataclass(frozen=True)
-class Match:
-    """A moment that a search found.
-
-    Attributes:
-        video: The video's path, relative to the folder.
-        start: When it starts, in seconds as a player shows them.
-        end: When it ends.
-        score: From 0 to 1, and comparable between videos. It is not a probability.
-        video_id: As `IndexedVideo.id`.
-        confident: True for a match, which scores 0.5 or more, and False for a moment that is only the closest.
-            It is None with an encoder whose level for a match is not known.
-        copies: The paths of other files with the very same content.
-    """
-
-    video: str
-    start: float
-    end: float
-    score: float
-    video_id: str
-    confident: bool | None = None
-    copies: tuple[str, ...] = ()
-
-
 class VideoLibrary:
     """The videos under a folder, with their index. The folder is only ever read.
 
@@ -71,7 +52,7 @@ class VideoLibrary:
     ever opened. Call `update` before the first `search`.
 
     Args:
-        folder: The videos, in any depth of subfolders.
+        folder: The videos, in any depth of subfolders, or a single video.
         encoder: A CLIP, SigLIP or SigLIP 2 model, as a hub name or a folder. It is downloaded here, if need be.
             The default is that of `model`, else that of an existing `index`, else SigLIP 2.
         fps: Rows a second, with its default chosen in the same way. It is 1 for a new index.
@@ -79,6 +60,14 @@ class VideoLibrary:
         model: As in `use_model`.
         skip_still: Whether a frame that has not changed takes the row of the one before. The default is no.
         dtype: "float32" or "bfloat16", for encoding frames. The default is bfloat16 where the hardware has it.
+        speech_encoder: The sentence encoder of subtitles and transcripts. It is downloaded once there is text. The
+            default is that of `model`, else the one that the index last used, else a multilingual MiniLM.
+        transcriber: The Whisper model of `transcribe`, as a hub name or a folder.
+        include: One glob or several. Only videos whose path, name or folder fits one are indexed and searched.
+        exclude: Likewise, for videos that are left out.
+        after: A date such as "2024-05-31". Only videos of that day and later count, by the date of their recording,
+            or else of their file.
+        before: Likewise, for videos from before that day.
 
     Attributes:
         folder: The folder's absolute path.
@@ -103,24 +92,42 @@ class VideoLibrary:
         model: "files.PathLike | Grounder | None" = None,
         skip_still: bool | None = None,
         dtype: str | None = None,
+        speech_encoder: str | None = None,
+        transcriber: str | None = None,
+        include: Globs = None,
+        exclude: Globs = None,
+        after: Date = None,
+        before: Date = None,
     ) -> None:
-        self.folder = videos_folder(folder)
+        self._given = videos_path(folder)
+        self.folder = folder_of(self._given)
+        self._narrowing = Narrowing.of(include, exclude, after, before)
+        if self._given != self.folder:
+            self._narrowing = dataclasses.replace(self._narrowing, file=self._given.name)
         if index is not None:
-            refuse_inside(self.folder, index, "--index")
+            refuse_inside(self._given, index, "--index")
         grounder = _as_grounder(model)
+        needed = grounder.saved.features["extractor"] if grounder else {}
         self._store, self._extractor = location.open_index(
             None if index is None else files.absolute(index),
             encoder,
             fps,
             skip_still,
-            needed=grounder.saved.features["extractor"] if grounder else None,
+            needed=None if is_of_speech(grounder) else needed,
             dtype=dtype,
         )
-        self.index, self.extractor, self.progress = self._store.place, self._extractor.description, Progress()
-        self._root, self._rate = os.fspath(self.folder), self.extractor["rows_per_second"]
-        self._text = text_tower(self._extractor.pretrained)
-        self._direction = functools.lru_cache(maxsize=256)(lambda query: self._vectors([query])[0])
-        self._ready = ReadyVideos(self.folder, self._store)
+        self.index = self._store.place
+        self.extractor = self._extractor.description
+        self.progress = Progress()
+        self._root = os.fspath(self.folder)
+        self._rate = self.extractor["rows_per_second"]
+        self._transcriber = transcriber
+        self._ready = ReadyVideos(self.folder, self._store, self._narrowing)
+        self._pictures = Pictures(self._store, self._extractor)
+        if is_of_speech(grounder) and not speech_encoder:
+            self._speech = Speech(self._store, self._root, needed["model"], needed["revision"])
+        else:
+            self._speech = Speech(self._store, self._root, speech_encoder)
         self.model: Grounder | None = None
         self.use_model(grounder)
 
@@ -130,11 +137,15 @@ class VideoLibrary:
         The model must have been trained on rows like this index's, as `write_features` and `caem extract` give them.
         """
         grounder = _as_grounder(model)
-        if grounder and not same_rows(needed := grounder.saved.features["extractor"], self.extractor):
-            raise CaemError(
-                f"This model was trained on rows of {location.describe(needed)}, and the index holds those of "
-                f"{location.describe(self.extractor)}. Leave out --encoder, --fps and --index, or give another model."
-            )
+        if grounder:
+            needed = grounder.saved.features["extractor"]
+            held = self._speech.required().extractor.description if is_of_speech(grounder) else self.extractor
+            if not same_rows(needed, held):
+                raise CaemError(
+                    f"This model was trained on rows of {location.describe(needed)}, and the index holds those of "
+                    f"{location.describe(held)}. Leave out --encoder, --speech_encoder, --fps and --index, or give "
+                    "another model."
+                )
         self.model = grounder
 
     def update(
@@ -145,10 +156,10 @@ class VideoLibrary:
         quick: bool = False,
         shared: bool = False,
     ) -> Update:
-        """Encodes the files that are new or changed, and forgets those that have gone. It can take hours.
+        """Encodes the videos and subtitles that are new or changed, and forgets those that have gone.
 
-        A broken video is skipped, and not tried again until it changes. If the folder is being indexed already, this
-        returns at once with `busy` set.
+        It can take hours. A broken video is skipped, and not tried again until it changes. If the folder is being
+        indexed already, this returns at once with `busy` set.
 
         Args:
             on_progress: Called on this thread after every few frames.
@@ -156,19 +167,63 @@ class VideoLibrary:
             quick: Makes only the first pass, of about one frame in 8 seconds, after which every video can be searched.
             shared: Whether every process of a JAX cluster makes this call, and encodes a share of the videos.
         """
-
-        def report(progress: Progress) -> None:
-            self.progress = progress
-            on_progress(progress)
-
         stop = stop or threading.Event()
-        return Indexer(self._root, self._store, self._extractor, report, stop, quick, shared=shared).run(wait=shared)
+        report = functools.partial(self._report, on_progress)
+        only = self._admitted(names_under) if self._narrowing else None
+        update = Indexer(self._root, self._store, self._extractor, report, stop, quick, only, shared).run(wait=shared)
+        if not (update.busy or (shared and jax.process_index())):
+            update.broken |= self._update_text(report, stop)
+        return update
+
+    def transcribe(
+        self, on_progress: Callable[[Progress], object] = lambda _: None, stop: threading.Event | None = None
+    ) -> dict[str, str]:
+        """After an update, transcribes the videos that have sound and no subtitles. It returns why any cannot be.
+
+        The arguments are those of `update`. A transcript stays in the index, and a stopped one goes on where it was.
+        """
+        stop = stop or threading.Event()
+        report = functools.partial(self._report, on_progress)
+        name = self._transcriber or DEFAULT_TRANSCRIBER
+        problems: dict[str, str] = {}
+        with files.locked(self.index / f".{files.digest(self._root)}.transcribing.lock"):
+            # Video by video, since each can then be searched while the next is heard.
+            videos = self._ready.all()
+            for problem in hearing.transcribe(self._speech.tracks, videos, name, bool(self._transcriber), report, stop):
+                problems |= problem
+                self._update_text(lambda _: None, threading.Event())
+        return problems
+
+    def untranscribed(self) -> list[IndexedVideo]:
+        """The videos that have sound, and neither subtitles nor a whole transcript."""
+        unheard = {path for path, text in self._speech.tracks.by_path().items() if text.is_unheard}
+        return [video for video in self.videos() if video.path in unheard]
+
+    def text_state(self) -> tuple[int, str]:
+        # How many videos have text, and a version that differs after any of it has changed.
+        texts = self._speech.tracks.by_path()
+        tracks = [text.tracks for video in self.videos() if (text := texts.get(video.path)) and text.tracks]
+        return len(tracks), files.digest([tracks, self._speech.encoded_count()])
+
+    def _report(self, on_progress: Callable[[Progress], object], progress: Progress) -> None:
+        self.progress = progress
+        on_progress(progress)
+
+    def _update_text(self, report: Callable[[Progress], object], stop: threading.Event) -> dict[str, str]:
+        videos = self._ready.all()
+        problems = hearing.read_changes(self._speech.tracks, videos, stop)
+        self._speech.encode(videos, report, stop)
+        return problems
+
+    def _admitted(self, listed: Callable[[files.Path], list[str]]) -> list[str]:
+        paths = [self._narrowing.file] if self._narrowing.file else listed(self.folder)
+        return self._narrowing.admitted(paths, self._root, self._store)
 
     def coverage(self) -> filling.Coverage:
         """How many `videos` a search sees now, how many are `waiting`, and the share of frames that is `encoded`."""
         ready = self._ready.all()
         settled = {path for path, entry in self._store.entries(self._root).items() if entry.problem}
-        waiting = set(videos_under(self.folder)) - settled - {video.video.path for video in ready}
+        waiting = set(self._admitted(videos_under)) - settled - {video.video.path for video in ready}
         return filling.Coverage(len(ready), len(waiting), self.encoded_share())
 
     def encoded_share(self) -> float:
@@ -179,7 +234,8 @@ class VideoLibrary:
 
         It returns whether any were missing, in which case the search is worth repeating.
         """
-        moments = [(self._ready.find(match.video), match.start, match.end) for match in matches[: filling.LEADING]]
+        seen = [match for match in matches[: filling.LEADING] if match.source == "picture"]
+        moments = [(self._ready.find(match.video), match.start, match.end) for match in seen]
         missing = filling.missing_at_ends(moments, self._rate)
         if missing:
             Encoder(self._store, self._extractor, self._store.is_final).run_ahead(missing)
@@ -203,95 +259,131 @@ class VideoLibrary:
 
     def search(
         self,
-        query: str,
+        query: str | Example,
         top_k: int = 10,
         *,
         per_video: int | None = None,
         length: float | None = None,
         all: bool = False,
+        in_: str | None = None,
+        **narrowing: Any,
     ) -> list[Match]:
         """The best moments in the videos that are ready, best first. No two overlap.
 
         Args:
-            query: A sentence that describes the moment.
+            query: A sentence that describes the moment or what is said, or what `picture` or `moment` gave.
             top_k: How many moments to give at most.
             per_video: How many of them one video may have. The default is up to 3, or more if the other videos
                 have no match to offer.
             length: A hint: the seconds that such a moment typically lasts.
             all: Gives every confident moment and no other, whatever `top_k` and `per_video` are.
+            in_: "picture" or "speech", to search that alone.
+            **narrowing: `include`, `exclude`, `after` and `before`, as for the library, but for this search alone.
         """
-        return self.search_many([query], top_k, per_video=per_video, length=length, all=all)[0]
+        return self.search_many([query], top_k, per_video=per_video, length=length, all=all, in_=in_, **narrowing)[0]
 
     def search_many(
         self,
-        queries: Sequence[str],
+        queries: Sequence[str | Example],
         top_k: int = 10,
         *,
         per_video: int | None = None,
         length: float | None = None,
         all: bool = False,
+        in_: str | None = None,
+        **narrowing: Any,
     ) -> list[list[Match]]:
         """As `search`, for each of several queries."""
-        require_sentences(queries)
-        if top_k < 1 or (per_video is not None and per_video < 1) or not (length is None or 0 < length < math.inf):
-            raise CaemError("Give a top_k and a per_video of 1 or more, and a length above 0 seconds.")
-        if all:
+        sentences = queries if isinstance(queries, str) else [q for q in queries if not isinstance(q, Example)]
+        require_sentences(sentences)
+        if in_ == "speech" and len(sentences) < len(queries):
+            raise CaemError("A picture cannot be looked for in speech. Search the picture, or give a sentence.")
+        wanted = Wanted(top_k, per_video, length, all)
+        if all and in_ != "speech":
             self.require_level()
-        ready = self._ready.distinct()
-        contents = [video.content for video in ready]
-        paths = functools.cache(lambda number: [copy.video.path for copy in self._ready.copies(ready[number])])
-        model = self.model
-        answers = []
-        vectors = [self._direction(queries[0])] if len(queries) == 1 else list(self._vectors(queries))
-        for query, direction in zip(queries, vectors, strict=True):
-            scale = self._scale(query, direction, ready)
-            scan = ranking.Scan(contents, direction, self._rate, scale, Hint(length), lambda n: bool(paths(n)))
-            wanted = max(2 * top_k, with_model.FEWEST_CANDIDATES) if model else top_k
-            spans = scan.matches() if all else scan.best(wanted, per_video)
-            if model:
-                trained = with_model.ask_model(model, query, contents, spans, self._rate)
-                spans = with_model.combined(trained, spans, scale)
-                if all:
-                    spans = [span for span in spans if scale.is_confident(span.score)]
-                else:
-                    spans = ranking.shortlist(spans, top_k, per_video, len(ready), scale)
-            matches = []
-            for number, start, end, score in spans:
-                path, *copies = paths(number)
-                is_confident = scale.is_confident(score)
-                matches.append(Match(path, start, end, score, ready[number].video.id, is_confident, tuple(copies)))
-            answers.append(matches)
-        return answers
+        searcher = Searcher(self._pictures, self._speech, self._narrowed(**narrowing), self.model, wanted)
+        return searcher.search(queries, asking.sources(in_))
+
+    def narrowed(self, **narrowing: Any) -> list[IndexedVideo]:
+        """The videos that a search with this `include`, `exclude`, `after` and `before` sees."""
+        return [ready.video for ready in self._narrowed(**narrowing)]
+
+    def _narrowed(self, **given: Any) -> list[ReadyVideo]:
+        narrowing = Narrowing.of(**given)
+        ready = self._ready.all()
+        if not narrowing:
+            return ready
+        paths = set(narrowing.admitted((video.video.path for video in ready), self._root, self._store))
+        return [video for video in ready if video.video.path in paths]
+
+    def picture(self, image: files.PathLike | bytes, name: str = "The picture") -> Example:
+        """A picture's file, or its bytes and what to `name` them in a message, as a query."""
+        return Example(unit_rows(self._extractor.picture_row(image, name)[None])[0])
+
+    def moment(self, video: str, start: float, end: float) -> Example:
+        """Those seconds of a video, as a query for more that look like them."""
+        mean = unit_rows(self._rows_within(video, start, end)[1]).mean(axis=0)
+        return Example(unit_rows(mean[None])[0], (self.video(video).id, start, end))
 
     def require_level(self) -> None:
         """Raises a `CaemError` if this encoder cannot tell a match from what is only the closest."""
-        if self._text.match_level is None:
+        if not self._pictures.has_level:
             raise CaemError(f"{NO_LEVEL} Leave out --all, or use the default encoder.")
 
-    def remarks(self, query: str) -> list[str]:
-        """What the user should know about how the encoder reads the query."""
-        remarks = []
-        if self._text.too_long([query]):
-            remarks.append("The sentence is longer than the encoder reads, so its end was ignored. Shorten it.")
-        if self._has_unknown_words(query):
-            remarks.append(UNKNOWN_WORDS)
-        return remarks
+    def remarks(self, query: str | Example, in_: str | None = None) -> list[str]:
+        """What the user should know about how the query is read."""
+        if isinstance(query, Example):
+            return []
+        hears = in_ == "speech" or (not in_ and self._speech.has_text(self._ready.all()))
+        return self.speech_remarks(query, in_) if hears else self._pictures.remarks(query)
 
-    def curve(self, query: str, video: str) -> tuple[Float[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
-        """The time of each row, and its zero-shot score for the query, on the scale of `Match.score`."""
-        require_sentences([query])
-        direction = self._direction(query)
-        similarity = Curve.of(self.rows(video), direction, 1 / self._rate).by_row()
-        scores = self._scale(query, direction, self._ready.distinct()).score(similarity)
-        return np.minimum((np.arange(len(scores)) + 0.5) / self._rate, self.video(video).duration), scores
+    def speech_remarks(self, query: str, in_: str | None) -> list[str]:
+        # The picture's remarks are also given as warnings, and these are not.
+        if not self._speech.has_text(self._ready.all()):
+            return [NO_TEXT] * (in_ == "speech")
+        return [ONLY_SAID] * bool(quoted_phrases(query) and not in_) + [*filter(None, [self._speech.failure])]
 
-    def peak(self, query: str, match: Match) -> float:
-        """The time in a match whose frame fits the query best, as for a thumbnail."""
-        rows = self.rows(match.video)
-        first = min(int(match.start * self._rate), len(rows) - 1)
-        inside = rows[first : max(math.ceil(match.end * self._rate), first + 1)]
+    def cues(self, video: str) -> list[Cue]:
+        """The `start`, `end` and `text` of what is said in the video, from its first subtitles or its transcript."""
+        tracks = self._speech.tracks_of(self._ready.find(video))
+        return self._speech.tracks.cues(tracks[0])[0] if tracks else []
+
+    def curve(
+        self, query: str | Example, video: str, in_: str | None = None
+    ) -> tuple[Float[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
+        """The time of each row, and its zero-shot score on the scale of `Match.score`, of the better source there."""
+        ready = self._ready.find(video)
+        times = np.minimum((np.arange(len(ready.content.rows)) + 0.5) / self._rate, ready.video.duration)
+        scores = np.zeros(len(times))
+        if "picture" in asking.sources(in_):
+            direction = self._direction(query)
+            similarity = Curve.of(ready.content.rows, direction, 1 / self._rate).by_row()
+            scores = self._pictures.scale(query, direction, self._ready.distinct()).score(similarity)
+        is_said = isinstance(query, str) and in_ != "picture"
+        said = self._speech.curve(str(query), ready, self._ready.all()) if is_said else None
+        if said is not None:
+            at_times = said[np.minimum(times * spoken.RATE, len(said) - 1).astype(int)]
+            scores = np.maximum(scores, [as_listed(score) for score in at_times])
+        return times, scores
+
+    def peak(self, query: str | Example, match: Match) -> float:
+        """The time in a match whose frame fits the query best, as for a thumbnail. For speech it is the middle."""
+        if match.source == "speech":
+            return (match.start + match.end) / 2
+        first, inside = self._rows_within(match.video, match.start, match.end)
         seconds = (first + int((unit_rows(inside) @ self._direction(query)).argmax()) + 0.5) / self._rate
         return min(max(seconds, match.start), match.end)
+
+    def _direction(self, query: str | Example) -> Direction:
+        if not isinstance(query, Example):
+            require_sentences([query])
+        return self._pictures.directions([query])[0]
+
+    def _rows_within(self, video: str, start: float, end: float) -> tuple[int, Float[np.ndarray, "rows width"]]:
+        """With the number of the first. There is at least one."""
+        rows = self.rows(video)
+        first = min(max(int(start * self._rate), 0), len(rows) - 1)
+        return first, rows[first : max(math.ceil(end * self._rate), first + 1)]
 
     def rows(self, video: str) -> Float[np.ndarray, "rows width"]:
         """The video's feature rows, as `caem extract` gives them. They are read-only."""
@@ -303,7 +395,7 @@ class VideoLibrary:
 
     def write_clip(self, video: str, start: float, end: float, output: files.PathLike) -> None:
         """Writes those seconds as an MP4 file that plays anywhere, with sound, cut at the frame."""
-        refuse_inside(self.folder, output, "clip")
+        refuse_inside(self._given, output, "clip")
         cut.write_clip(self.file(video), output, start, end)
 
     def preview(self, video: str) -> files.Path:
@@ -331,7 +423,7 @@ class VideoLibrary:
         It replaces `output`. Labels name a video by its relative path, and a model trained on it suits `use_model`.
         Videos that have had only the first pass are completed first.
         """
-        refuse_inside(self.folder, output, "feature file")
+        refuse_inside(self._given, output, "feature file")
         paths = [video.path for video in (self.videos() if videos is None else map(self.video, videos))]
         names = video_ids(paths)
         jobs = [filling.job_of(video) for video in map(self._ready.find, paths) if video.content.draft]
@@ -343,31 +435,16 @@ class VideoLibrary:
         with files.atomic_local_file(output) as partial, new_feature_file(partial, self.extractor) as file:
             for name, path in names.items():
                 ready = self._ready.find(path)
-                add_video(file, name, (ready.content.rows, ready.video.duration), ready.file, ready.checksum)
+                add_video(file, name, Source(ready.content, ready.video.duration, ready.file, ready.checksum))
 
-    def _scale(self, query: str, direction: Float[np.ndarray, " width"], ready: Sequence[ReadyVideo]) -> Scale:
-        scale = Scale.of(self._text, query, sum(video.content.duration for video in ready))
-        return scale if scale.is_measured else ranking.usual_scale([video.content.mean for video in ready], direction)
-
-    def _has_unknown_words(self, query: str) -> bool:
-        return self._text.match_level is not None and not self._text.knows_words(query)
-
-    def _vectors(self, queries: Sequence[str]) -> Float[np.ndarray, "queries width"]:
-        warn_of_cut(self._text.too_long, queries)
-        for query in filter(self._has_unknown_words, queries):
-            warnings.warn(f"{quoted(query)}: {UNKNOWN_WORDS}", stacklevel=3)
-        return self._directions.encode(queries).sentence
-
-    @functools.cached_property
-    def _directions(self) -> Directions:
-        """Its generic vector is kept in the index, since that takes longer to compute than a whole search."""
-        directions = Directions(self._text)
-        name = f"generic {files.digest(GENERIC_SENTENCES)}"
-        if kept := self._store.note(name):
-            directions.generic_vector = np.frombuffer(kept, "<f4")
-        else:
-            self._store.keep_note(name, directions.generic_vector.astype("<f4").tobytes())
-        return directions
+    def speech_features(self) -> tuple[dict[str, Any], dict[str, Source]]:
+        # What made the rows of the text, and by their paths the videos that have any.
+        extractor = self._speech.required().extractor.description
+        found = {}
+        for ready in self._ready.all():
+            if content := self._speech.content(ready):
+                found[ready.video.path] = Source(content, ready.video.duration, ready.file, ready.checksum)
+        return extractor, found
 
 
 def _as_grounder(model: "files.PathLike | Grounder | None") -> "Grounder | None":

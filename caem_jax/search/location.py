@@ -11,7 +11,8 @@ from caem_jax.encoders import DEFAULT_ENCODER, pretrained
 from caem_jax.encoders.extractor import Extractor, same_rows
 from caem_jax.errors import CaemError
 from caem_jax.search import DEFAULT_RATE, MAX_RATE
-from caem_jax.search.store import CATALOGUE, FORMAT_VERSION, Store
+from caem_jax.search.catalogue import CATALOGUE, FORMAT_VERSION
+from caem_jax.search.store import Store
 
 logger = logging.getLogger(__name__)
 

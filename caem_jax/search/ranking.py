@@ -6,10 +6,10 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int8
 
 from caem_jax.inference import moments
 from caem_jax.inference.moments import NO_HINT, Hint
@@ -23,6 +23,10 @@ _MOST_PER_VIDEO = 3
 _REPEAT = 0.98  # the factor on the score with which each further moment of one video competes for the list
 _FEW_VIDEOS = 5  # The mean of so few videos says half as much about a sentence as that of many.
 _DILUTION = 0.05  # how far a short event's similarity may lie above that of its chunk
+_UNIT = 127  # stands for 1 in a summary. Rounding moves a similarity by about 0.002, and the rows are read afterwards.
+
+Edge = TypeVar("Edge", int, float)
+Summary = Int8[np.ndarray, "chunks width"]
 
 
 class Searchable(Protocol):
@@ -30,7 +34,7 @@ class Searchable(Protocol):
     def duration(self) -> float: ...
 
     @property
-    def summary(self) -> Float[np.ndarray, "chunks width"]: ...
+    def summary(self) -> Summary: ...
 
     @property
     def rows(self) -> Float[np.ndarray, "rows width"]: ...
@@ -40,7 +44,7 @@ class HeldVideo(NamedTuple):
     """A `Searchable` in memory."""
 
     duration: float
-    summary: Float[np.ndarray, "chunks width"]
+    summary: Summary
     rows: Float[np.ndarray, "rows width"]
 
     @classmethod
@@ -56,16 +60,28 @@ class Span(NamedTuple):
     end: float
     score: float
 
+    def overlaps(self, start: float, end: float) -> bool:
+        return self.start < end and start < self.end
+
 
 def rows_per_chunk(rate: float) -> int:
     return max(round(SUMMARY_SECONDS * rate), 1)
 
 
-def summarise(rows: Float[np.ndarray, "rows width"], rate: float) -> Float[np.ndarray, "chunks width"]:
+def summarise(rows: Float[np.ndarray, "rows width"], rate: float) -> Summary:
     """The mean unit row of every few seconds. Its product with a query is their mean similarity."""
     size = rows_per_chunk(rate)
     chunks = (rows[first : first + size] for first in range(0, len(rows), size))
-    return np.stack([unit_rows(chunk).mean(axis=0) for chunk in chunks])
+    return np.stack([as_summary(unit_rows(chunk).mean(axis=0)) for chunk in chunks])
+
+
+def as_summary(means: Float[np.ndarray, "*shape"]) -> Int8[np.ndarray, "*shape"]:
+    """A byte for each number, since reading the summaries is most of a search's time."""
+    return np.rint(means * _UNIT).astype(np.int8)
+
+
+def mean_row(summary: Summary) -> Float[np.ndarray, " width"]:
+    return summary.mean(axis=0, dtype=np.float32) / _UNIT
 
 
 def fair_share(top_k: int, videos: int) -> int:
@@ -75,6 +91,15 @@ def fair_share(top_k: int, videos: int) -> int:
 
 def best_first(spans: Iterable[Span]) -> list[Span]:
     return sorted(spans, key=lambda span: -span.score)
+
+
+def apart(spans: Iterable[Span]) -> list[Span]:
+    """Best first, without those that overlap a better one."""
+    kept: dict[int, list[Span]] = collections.defaultdict(list)
+    for span in best_first(spans):
+        if not any(span.overlaps(other.start, other.end) for other in kept[span.video]):
+            kept[span.video].append(span)
+    return best_first(itertools.chain.from_iterable(kept.values()))
 
 
 def usual_scale(means: Sequence[Float[np.ndarray, " width"]], direction: Float[np.ndarray, " width"]) -> Scale:
@@ -128,7 +153,8 @@ class Scan:
         self._scale = scale
         self._hint = hint
         self._is_there = is_there
-        self._coarse = [video.summary @ direction for video in videos]
+        per_unit = (direction / _UNIT).astype(np.float32)
+        self._coarse = [video.summary.astype(np.float32) @ per_unit for video in videos]
 
     def best(self, top_k: int, per_video: int | None = None) -> list[Span]:
         """The `shortlist` of all moments. Only those that could be on it have their ends worked out."""
@@ -212,9 +238,9 @@ class Scan:
         return [span for _, span in itertools.islice(merged, count)]
 
 
-def stretches(places: Iterable[tuple[int, int]], rows: int) -> list[tuple[int, int]]:
+def stretches(places: Iterable[tuple[Edge, Edge]], rows: Edge) -> list[tuple[Edge, Edge]]:
     """Cuts ranges of rows to their video, and joins those that touch."""
-    joined: list[tuple[int, int]] = []
+    joined: list[tuple[Edge, Edge]] = []
     for first, last in sorted(places):
         if joined and first <= joined[-1][1]:
             joined[-1] = (joined[-1][0], min(max(last, joined[-1][1]), rows))

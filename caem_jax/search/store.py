@@ -11,7 +11,6 @@ import logging
 import os
 import shutil
 import sqlite3
-import threading
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -21,37 +20,19 @@ import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files
-from caem_jax.errors import CaemError, quoted
+from caem_jax.errors import CaemError
+from caem_jax.search.catalogue import CATALOGUE, bring_up_to_date
 from caem_jax.search.drafts import Draft
-from caem_jax.search.ranking import summarise
+from caem_jax.search.ranking import Summary, mean_row, summarise
 from caem_jax.search.video_files import stamp_of
 
 logger = logging.getLogger(__name__)
 
-CATALOGUE = "caem-index.sqlite"
 KEEP_DAYS = 30  # for the rows of a video that has gone, since it may turn up in another folder
 PREVIEW_DAYS = 7  # since it was last played
 PREVIEW_BYTES = 5 * 10**9
-FORMAT_VERSION = 2
 _ROWS_AT_ONCE = 4096
 _ALL = "SELECT checksum FROM contents"
-_SCHEMA = """
-CREATE TABLE IF NOT EXISTS contents (
-    checksum TEXT PRIMARY KEY, duration REAL, rows_crc INTEGER, summary_crc INTEGER, summary BLOB);
-CREATE TABLE IF NOT EXISTS verified (checksum TEXT PRIMARY KEY, stamp TEXT);
-CREATE TABLE IF NOT EXISTS files (
-    folder BLOB, path BLOB, stamp TEXT, checksum TEXT, problem TEXT, PRIMARY KEY (folder, path));
-CREATE TABLE IF NOT EXISTS unused (checksum TEXT PRIMARY KEY, since REAL);
-CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value);
-CREATE TABLE IF NOT EXISTS unchecked (checksum TEXT PRIMARY KEY);
-"""
-# Format 1 misread some videos and refused others, and its stamps went on after the size and the date.
-_FROM_FORMAT_1 = """
-INSERT OR IGNORE INTO unchecked SELECT checksum FROM contents;
-DELETE FROM files WHERE problem IS NOT NULL;
-UPDATE files SET stamp = size_and_date(stamp);
-UPDATE verified SET stamp = size_and_date(stamp);
-"""
 
 
 class DamagedIndex(CaemError):
@@ -69,7 +50,7 @@ class Entry(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Content:
     duration: float
-    summary: Float[np.ndarray, "chunks width"]
+    summary: Summary
     file: str
     draft: Draft | None = None  # while the rows are provisional
 
@@ -83,7 +64,7 @@ class Content:
 
     @functools.cached_property
     def mean(self) -> Float[np.ndarray, " width"]:
-        return self.summary.mean(axis=0)
+        return mean_row(self.summary)
 
     def exists(self) -> bool:
         return bool(self.draft and os.path.exists(self.draft.file)) or os.path.exists(self.file)
@@ -110,22 +91,22 @@ class Store:
 
     def entries(self, folder: str) -> dict[str, Entry]:
         """By their paths, in order."""
-        with self._catalogue() as db:
+        with self.catalogue() as db:
             query = "SELECT path, stamp, checksum, problem FROM files WHERE folder = ? ORDER BY path"
             return {os.fsdecode(path): Entry(*rest) for path, *rest in db.execute(query, [os.fsencode(folder)])}
 
     def record(self, folder: str, entries: Mapping[str, Entry]) -> None:
         if rows := [(os.fsencode(folder), os.fsencode(path), *entry) for path, entry in entries.items()]:
-            with self._catalogue(write=True) as db:
+            with self.catalogue(write=True) as db:
                 db.executemany("REPLACE INTO files VALUES (?, ?, ?, ?, ?)", rows)
 
     def forget(self, folder: str, paths: Iterable[str]) -> None:
         if keys := [(os.fsencode(folder), os.fsencode(path)) for path in paths]:
-            with self._catalogue(write=True) as db:
+            with self.catalogue(write=True) as db:
                 db.executemany("DELETE FROM files WHERE folder = ? AND path = ?", keys)
 
     def known_sizes(self) -> set[str]:
-        with self._catalogue() as db:
+        with self.catalogue() as db:
             return {stamp.split()[0] for (stamp,) in db.execute("SELECT stamp FROM files WHERE checksum IS NOT NULL")}
 
     def contents(self, checksums: Iterable[str], check_again: bool = False, drafts: bool = True) -> dict[str, Content]:
@@ -133,7 +114,7 @@ class Store:
         checksums = list(checksums)
         damaged = []
         checked = []
-        with self._catalogue() as db:
+        with self.catalogue() as db:
             for checksum in checksums:
                 if checksum in self._loaded and not check_again:
                     continue
@@ -153,7 +134,7 @@ class Store:
                 if now != stamp:
                     checked.append((checksum, now))
         if checked:
-            with self._catalogue(write=True) as db:
+            with self.catalogue(write=True) as db:
                 db.executemany("REPLACE INTO verified VALUES (?, ?)", checked)
         if damaged:
             logger.warning("The rows of %d videos in %s are damaged, and will be made again.", len(damaged), self.place)
@@ -198,13 +179,13 @@ class Store:
 
     def unchecked(self) -> dict[str, float]:
         """The duration of each video whose rows date from format 1, and may be wrong."""
-        with self._catalogue() as db:
+        with self.catalogue() as db:
             return dict(db.execute("SELECT checksum, duration FROM unchecked JOIN contents USING (checksum)"))
 
     def checked(self, is_wrong: Mapping[str, bool]) -> None:
         if is_wrong:
             self._remove([checksum for checksum in is_wrong if is_wrong[checksum]])
-            with self._catalogue(write=True) as db:
+            with self.catalogue(write=True) as db:
                 db.executemany("DELETE FROM unchecked WHERE checksum = ?", zip(is_wrong))
 
     def add(self, checksum: str, produce: Callable[[Callable[[np.ndarray], object]], float]) -> None:
@@ -214,7 +195,7 @@ class Store:
             duration = produce(lambda rows: output.write(rows.astype("<f4").tobytes()))
         summary = summarise(np.asarray(np.memmap(file, "<f4", "r")).reshape(-1, self._width), self._rate).tobytes()
         values = [checksum, duration, _crc(file), zlib.crc32(summary), summary]
-        with self._catalogue(write=True) as db:
+        with self.catalogue(write=True) as db:
             db.execute("REPLACE INTO contents VALUES (?, ?, ?, ?, ?)", values)
             db.execute("REPLACE INTO verified VALUES (?, ?)", [checksum, stamp_of(file)])
 
@@ -222,9 +203,10 @@ class Store:
         """Removes the rows that no folder has used for `KEEP_DAYS`, and what a killed process left half written."""
         in_use = "SELECT checksum FROM files WHERE checksum IS NOT NULL"
         now = time.time()
-        with self._catalogue(write=True) as db:
+        with self.catalogue(write=True) as db:
             db.execute(f"DELETE FROM unused WHERE checksum IN ({in_use})")
             db.execute(f"INSERT OR IGNORE INTO unused SELECT checksum, ? FROM ({_ALL} EXCEPT {in_use})", [now])
+            db.execute("DELETE FROM dates WHERE (folder, path) NOT IN (SELECT folder, path FROM files)")
             old = db.execute("SELECT checksum FROM unused WHERE since < ?", [now - KEEP_DAYS * 86_400]).fetchall()
         if old:
             self._remove([checksum for (checksum,) in old])
@@ -232,7 +214,7 @@ class Store:
             with contextlib.suppress(FileNotFoundError):
                 if os.path.getmtime(partial) < now - 3_600:  # A younger one may belong to a living process.
                     partial.unlink()
-        with self._catalogue() as db:
+        with self.catalogue() as db:
             wanted = {checksum for (checksum,) in db.execute(f"{in_use} EXCEPT {_ALL}")}
         for draft in self.place.glob("drafts/*.draft"):
             with contextlib.suppress(FileNotFoundError):
@@ -260,22 +242,22 @@ class Store:
         return self.note("version")
 
     def note(self, name: str) -> Any:
-        with self._catalogue() as db:
+        with self.catalogue() as db:
             return (db.execute("SELECT value FROM notes WHERE name = ?", [name]).fetchone() or [None])[0]
 
     def announce_change(self) -> None:
         """Gives the catalogue a new version, so that readers see the drafts that have grown."""
-        with self._catalogue(write=True):
+        with self.catalogue(write=True):
             pass
 
     def keep_note(self, name: str, value: bytes) -> None:
-        with self._catalogue(write=True) as db:
+        with self.catalogue(write=True) as db:
             db.execute("REPLACE INTO notes VALUES (?, ?)", [name, value])
 
     def empty(self) -> None:
         for name in (CATALOGUE, f"{CATALOGUE}-journal"):
             (self.place / name).unlink(missing_ok=True)
-        for name in ("rows", "drafts", "previews"):
+        for name in ("rows", "drafts", "previews", "speech"):
             shutil.rmtree(self.place / name, ignore_errors=True)
         self._loaded.clear()
 
@@ -287,7 +269,7 @@ class Store:
         summary, crc = db.execute(query, [checksum]).fetchone() or (b"", None)
         if zlib.crc32(summary) != crc:
             return None
-        return Content(duration, np.frombuffer(summary, "<f4").reshape(-1, self._width), self._rows_file(checksum))
+        return Content(duration, np.frombuffer(summary, np.int8).reshape(-1, self._width), self._rows_file(checksum))
 
     def _sketch(self, checksum: str) -> Content | None:
         """A draft can be searched once a pass over it has ended. It is read again when it has grown."""
@@ -304,7 +286,7 @@ class Store:
             return None
 
     def _remove(self, checksums: list[str]) -> None:
-        with self._catalogue(write=True) as db:
+        with self.catalogue(write=True) as db:
             for table in ("contents", "verified", "unused", "unchecked"):
                 db.executemany(f"DELETE FROM {table} WHERE checksum = ?", zip(checksums))
         for checksum in checksums:
@@ -313,15 +295,11 @@ class Store:
             files.Path(self._rows_file(checksum)).unlink(missing_ok=True)
 
     @contextlib.contextmanager
-    def _catalogue(self, write: bool = False) -> Iterator[sqlite3.Connection]:
+    def catalogue(self, write: bool = False) -> Iterator[sqlite3.Connection]:
         """A connection of its own for each use, so that threads share none. A write is one transaction."""
         try:
             with contextlib.closing(sqlite3.connect(self.place / CATALOGUE, timeout=60)) as db, db:
-                if db.execute("PRAGMA user_version").fetchone()[0] < FORMAT_VERSION:
-                    db.create_function("size_and_date", 1, lambda stamp: " ".join(stamp.split()[:2]))
-                    db.executescript(
-                        f"BEGIN IMMEDIATE; {_SCHEMA} {_FROM_FORMAT_1} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
-                    )
+                bring_up_to_date(db)
                 if write:
                     db.execute("REPLACE INTO notes VALUES ('version', random())")
                 yield db
@@ -333,90 +311,3 @@ class Store:
                 ) from error
             self.empty()
             raise DamagedIndex(f"The index in {self.place} was damaged ({error}), so it is built again.") from error
-
-
-_ID_LENGTH = 16
-
-
-@dataclasses.dataclass(frozen=True)
-class IndexedVideo:
-    """A video that can be searched.
-
-    Attributes:
-        id: From the file's content, so it survives a move or a new name. Copies of one file share it.
-        path: Relative to the folder, as in "day1/cam.mp4".
-        duration: In seconds.
-    """
-
-    id: str
-    path: str
-    duration: float
-
-
-class ReadyVideo(NamedTuple):
-    video: IndexedVideo
-    file: str
-    stamp: str
-    checksum: str
-    content: Content
-
-    def is_there(self) -> bool:
-        try:
-            now = stamp_of(self.file)
-        except OSError:
-            return False
-        return now == self.stamp and self.content.exists()
-
-
-class ReadyVideos:
-    """Reads the catalogue again whenever it has changed. Threads may share one."""
-
-    def __init__(self, folder: files.Path, store: Store) -> None:
-        self._folder = os.fspath(folder)
-        self._store = store
-        self._lock = threading.Lock()
-        self._version: Any = None
-        self._videos: list[ReadyVideo] = []
-        self._distinct: list[ReadyVideo] = []
-        self._by_name: dict[str, list[ReadyVideo]] = {}  # by id, and by path
-
-    def all(self) -> list[ReadyVideo]:
-        """In the order of their paths."""
-        with self._lock:
-            version = self._store.version()
-            if version != self._version:
-                self._read()
-                self._version = version
-            return self._videos
-
-    def distinct(self) -> list[ReadyVideo]:
-        """One of each set of identical copies."""
-        self.all()
-        return self._distinct
-
-    def copies(self, video: ReadyVideo) -> list[ReadyVideo]:
-        """The files with this content that are still there."""
-        return [copy for copy in self._by_name.get(video.video.id, ()) if copy.is_there()]
-
-    def find(self, video: str) -> ReadyVideo:
-        """By its id or its path. Of several copies, it is one that is still there."""
-        self.all()
-        copies = self._by_name.get(video)
-        if not copies:
-            raise CaemError(f"No indexed video in {self._folder} has the id or path {quoted(video)}. Search again.")
-        return next((copy for copy in copies if copy.is_there()), copies[0])
-
-    def _read(self) -> None:
-        entries = self._store.entries(self._folder)
-        contents = self._store.contents(entry.checksum for entry in entries.values() if entry.checksum)
-        videos = []
-        by_name: dict[str, list[ReadyVideo]] = {}
-        for path, (stamp, checksum, _) in entries.items():
-            if checksum and checksum in contents:
-                video = IndexedVideo(checksum[:_ID_LENGTH], path, contents[checksum].duration)
-                videos.append(ReadyVideo(video, os.path.join(self._folder, path), stamp, checksum, contents[checksum]))
-                for name in (video.id, path):
-                    by_name.setdefault(name, []).append(videos[-1])
-        self._videos = videos
-        self._by_name = by_name
-        self._distinct = [video for video in videos if by_name[video.video.id][0] is video]

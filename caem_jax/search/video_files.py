@@ -26,7 +26,9 @@ def is_video_name(name: str) -> bool:
 
 
 def videos_under(folder: files.PathLike) -> list[str]:
-    return [name for name in names_under(folder) if is_video_name(name)]
+    """The relative paths of a folder's videos, or the name of a single one."""
+    names = [os.path.basename(folder)] if os.path.isfile(folder) else names_under(folder)
+    return [name for name in names if is_video_name(name)]
 
 
 def names_under(folder: files.PathLike, skip: files.PathLike | None = None) -> list[str]:
@@ -110,12 +112,20 @@ def checksum(path: files.PathLike) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
 
 
-def videos_folder(folder: files.PathLike) -> files.Path:
-    """The real path of a local folder, or a `CaemError`."""
-    path = files.absolute(folder)
+def videos_path(given: files.PathLike) -> files.Path:
+    """The real path of a local folder, or a single video in its real folder, or a `CaemError`."""
+    path = files.absolute(given)
+    if os.path.isfile(path):
+        if not is_video_name(path.name):
+            raise no_videos(path)
+        return files.Path(os.path.realpath(path.parent)) / path.name  # Its subtitles lie beside a link, not its target.
     if not os.path.isdir(path):
-        raise CaemError(f"{path} is not a folder on this machine. Give the folder that holds the videos.")
+        raise CaemError(f"{path} is not a folder or a file on this machine. Give the folder that holds the videos.")
     return files.Path(os.path.realpath(path))
+
+
+def folder_of(videos: files.Path) -> files.Path:
+    return videos.parent if os.path.isfile(videos) else videos
 
 
 def refuse_inside(folder: files.Path, output: files.PathLike, what: str) -> None:

@@ -56,8 +56,9 @@ def combined(trained: Sequence[Span], candidates: Sequence[Span], scale: Scale) 
     kept: dict[int, list[Span]] = collections.defaultdict(list)
     answered: set[Span] = set()
     for span in [*best_first(trained), *(span._replace(score=0.0) for span in candidates)]:
-        met = [match for match in matches[span.video] if _overlap(span, match)]
-        if len(met) > 1 or answered.intersection(met) or any(_overlap(span, other) for other in kept[span.video]):
+        met = [match for match in matches[span.video] if span.overlaps(match.start, match.end)]
+        is_taken = any(span.overlaps(other.start, other.end) for other in kept[span.video])
+        if len(met) > 1 or answered.intersection(met) or is_taken:
             continue
         answered.update(met)
         kept[span.video].append(span._replace(score=_halved(span.score, bool(met))) if scale.is_measured else span)
@@ -66,7 +67,3 @@ def combined(trained: Sequence[Span], candidates: Sequence[Span], scale: Scale) 
 
 def _halved(score: float, is_match: bool) -> float:
     return (1 + score) / 2 if is_match else min(score, 0.99) / 2
-
-
-def _overlap(a: Span, b: Span) -> bool:
-    return a.start < b.end and b.start < a.end

@@ -1,9 +1,11 @@
 """A video file as a player sees it: its tracks, its clock, and the shape of its picture."""
 
 import contextlib
+import datetime
 import errno
 import logging
 import math
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -71,6 +73,20 @@ def stated_duration(path: files.PathLike) -> float:
             return max((source.container.duration or 0) / 1e6, 0)
     except BrokenVideo:
         return 0.0
+
+
+def recorded_at(path: files.PathLike) -> datetime.datetime:
+    """When the video was recorded, or else when its file was last changed, as a clock on the wall showed it."""
+    tags = {}
+    with contextlib.suppress(BrokenVideo), open_video(path) as source:
+        tags = {name.lower(): value for name, value in source.container.metadata.items()}
+    for name in ("com.apple.quicktime.creationdate", "creation_time", "date"):
+        with contextlib.suppress(ValueError, OverflowError):
+            moment = datetime.datetime.fromisoformat(tags.get(name, ""))
+            if moment.year > 1970:  # A camera whose clock was never set gives the start of its calendar.
+                is_universal = moment.tzinfo == datetime.UTC  # Any other offset is that of the camera's place.
+                return (moment.astimezone() if is_universal else moment).replace(tzinfo=None)
+    return datetime.datetime.fromtimestamp(os.path.getmtime(path))
 
 
 def has_moving_picture(path: files.PathLike) -> bool:

@@ -3,8 +3,11 @@
 Cues come in the order of their starts, each as one line of text that lasts for some time. They may overlap.
 """
 
+import collections
 import html
 import logging
+import math
+import os
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -13,6 +16,7 @@ from caem_jax import files
 from caem_jax.errors import CaemError, import_extra
 from caem_jax.readers import text
 from caem_jax.readers.cues import Cue, parse
+from caem_jax.readers.fields import VIDEO_SUFFIXES
 from caem_jax.video.source import _decoding, open_video
 
 logger = logging.getLogger(__name__)
@@ -25,8 +29,30 @@ _DRAWING = re.compile(rb"\{[^{}]*\\p[1-9]")
 _INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069]")
 
 
-def read_file(path: files.PathLike) -> list[Cue]:
-    """The cues of a SubRip, WebVTT or SubStation file in any common encoding."""
+def files_by_video(folder: files.PathLike) -> dict[str, list[str]]:
+    """The subtitle files in a folder, by their videos' names. talk.en.srt is of talk.en.mp4, or else talk.mp4."""
+    names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    videos = collections.defaultdict(list)
+    for name in names:
+        if name.lower().endswith(VIDEO_SUFFIXES):
+            videos[files.folded(name)].append(name)
+            videos[files.folded(os.path.splitext(name)[0])].append(name)
+    found = collections.defaultdict(list)
+    for name in sorted((name for name in names if name.lower().endswith(SUFFIXES)), key=len):
+        stem = files.folded(name)
+        while "." in stem and stem not in videos:
+            stem = stem.rpartition(".")[0]
+        for video in videos.get(stem, ()):
+            found[video].append(os.path.join(folder, name))
+    return found
+
+
+def within(cues: Iterable[Cue], duration: float) -> list[Cue]:
+    return [cue._replace(end=min(cue.end, duration)) for cue in cues if cue.start < duration]
+
+
+def read_file(path: files.PathLike, duration: float = math.inf) -> list[Cue]:
+    """The cues of a SubRip, WebVTT or SubStation file in any common encoding, for a video of that duration."""
     place = files.absolute(path)
     try:
         text.require_file(place)
@@ -40,7 +66,13 @@ def read_file(path: files.PathLike) -> list[Cue]:
         raise CaemError(f"{place} cannot be read ({error.strerror}). Check the drive and the permissions.") from error
     if read.notes:
         logger.warning("%s is read as %s. If that garbles it, save it as UTF-8.", place, read.encoding)
-    return _as_said(parse(place, read.content))
+    cues = _as_said(parse(place, read.content))
+    if cues and cues[0].start >= duration > 0:
+        raise CaemError(
+            f"{place} begins at {cues[0].start:.0f} s, after its video has ended at {duration:.0f} s. "
+            "Check that it belongs to that video, and that its times count from the video's start."
+        )
+    return cues
 
 
 def embedded(video: files.PathLike) -> list[list[Cue]]:

@@ -12,8 +12,10 @@ from typing import Any
 from caem_jax import files
 from caem_jax.errors import CaemError
 from caem_jax.files import shown
-from caem_jax.search.indexing import Progress, Update
-from caem_jax.search.library import Match, VideoLibrary
+from caem_jax.search.indexing import Update
+from caem_jax.search.library import VideoLibrary
+from caem_jax.search.matches import Match
+from caem_jax.search.progress import Progress
 from caem_jax.web.footage import Video, Videos
 from caem_jax.web.schemas import Indexing, message_of
 
@@ -24,10 +26,14 @@ LONGEST_FILL_SECONDS = 600
 
 
 class BackgroundIndexer:
-    def __init__(self, library: VideoLibrary, on_settled: Callable[[Videos], object]) -> None:
+    def __init__(
+        self, library: VideoLibrary, on_settled: Callable[[Videos], object], transcribes: bool = False
+    ) -> None:
         """`on_settled` is called after each look at the whole folder."""
         self._library = library
         self._on_settled = on_settled
+        self._transcribes = transcribes
+        self._unheard: dict[str, str] = {}
         self._status = Indexing(state="indexing")
         self._progress = Progress()
         self._is_filling_in = False
@@ -44,7 +50,12 @@ class BackgroundIndexer:
         self._to_fill.put(matches)
 
     def version(self, videos: Videos) -> str:
-        return files.digest([videos.version, self._library.encoded_share()])
+        return files.digest([videos.version, self._library.encoded_share(), self._library.text_state()])
+
+    def transcribe(self, is_wanted: bool) -> None:
+        self._transcribes = is_wanted
+        self._unheard = {}
+        self.look_again()
 
     def look_again(self) -> None:
         self._status = self._status.model_copy(update={"state": "indexing"})
@@ -82,6 +93,10 @@ class BackgroundIndexer:
             "seconds": sum(video.duration for video in videos.all),
             "version": self.version(videos),
             "first_pass": not self._is_filling_in,
+            "work": progress.work,
+            "with_text": self._library.text_state()[0],
+            "untranscribed": len(self._library.untranscribed()),
+            "transcribing": self._transcribes,
         }
         if not progress.files_total:
             return status.model_copy(update=values)
@@ -121,9 +136,18 @@ class BackgroundIndexer:
 
         self._is_filling_in = True
         try:
-            return self._library.update(note, pause)
+            if self._transcribes:
+                self._transcribe(note, pause)
+            return Update() if pause.is_set() else self._library.update(note, pause)
         finally:
             self._is_filling_in = False
+
+    def _transcribe(self, note: Callable[[Progress], None], pause: threading.Event) -> None:
+        try:
+            self._unheard = self._library.transcribe(note, pause)
+        except CaemError as error:  # The model cannot be had. The picture is still filled in.
+            self._transcribes = False
+            self._unheard = {"": str(error)}
 
     def _fill(self) -> None:
         while not self._stop.is_set():
@@ -142,7 +166,7 @@ class BackgroundIndexer:
             if [message_of(error)] != self._status.problems:
                 logger.error("%s", message_of(error), exc_info=not isinstance(error, CaemError | OSError))
             return Indexing(state="failed", problems=[message_of(error)])
-        problems = [message_of(CaemError(problem)) for problem in update.broken.values()]
+        problems = [message_of(CaemError(problem)) for problem in (update.broken | self._unheard).values()]
         return Indexing(state="elsewhere" if update.busy else "ready", problems=problems)
 
 

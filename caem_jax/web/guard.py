@@ -7,7 +7,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from caem_jax.web import MAX_ADDRESS_BYTES, MAX_BODY_BYTES
+from caem_jax.web import MAX_ADDRESS_BYTES, MAX_BODY_BYTES, MAX_PICTURE_BYTES
 
 _COOKIE_SECONDS = 365 * 86_400  # A bookmark has no token, so it needs the cookie after the browser has closed.
 _HEADERS = {
@@ -89,12 +89,13 @@ class Guard:
 
 
 async def _read_body(request: Request) -> tuple[bytes, Response | None]:
-    too_large = b"", refusal(413, f"The request is larger than the limit of {MAX_BODY_BYTES >> 10} KB.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+    limit = MAX_PICTURE_BYTES if request.scope["path"] == "/api/pictures" else MAX_BODY_BYTES
+    too_large = b"", refusal(413, f"The request is larger than the limit of {limit >> 10:,} KB.")
+    if int(request.headers.get("content-length", 0)) > limit:
         return too_large
-    body = b""
+    body = bytearray()
     async for chunk in request.stream():
-        body = body + chunk
-        if len(body) > MAX_BODY_BYTES:
+        body += chunk
+        if len(body) > limit:
             return too_large
-    return body, None
+    return bytes(body), None

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse
 
 from caem_jax import files
@@ -29,7 +30,7 @@ def _gives(media_type: str) -> dict[str, Any]:
 Service = Annotated[service.Service, Depends(_service)]
 VideoId = Annotated[str, Path(pattern=schemas.VIDEO_ID)]
 Sentence = Annotated[str, Query(max_length=MAX_QUERY_CHARACTERS, description="A sentence that describes the moment.")]
-TopK = Annotated[int, Query(ge=1, le=MAX_RESULTS)]
+Search = Annotated[schemas.Search, Query()]
 Seconds = Annotated[float, Query(ge=0, allow_inf_nan=False)]
 
 
@@ -46,15 +47,33 @@ def look_for_videos(service: Service) -> None:
 
 
 @router.get("/search")
-def search(service: Service, q: Sentence, top_k: TopK = 10, all: bool = False) -> list[schemas.Result]:
+def search(service: Service, asked: Search) -> list[schemas.Result]:
     """The best moments in the videos that are indexed so far, best first. With `all`, every confident one."""
-    return service.search(q, top_k, all).results
+    return service.search(asked).results
 
 
 @router.get("/answer")
-def answer(service: Service, q: Sentence, top_k: TopK = 10, all: bool = False) -> schemas.Answer:
+def answer(service: Service, asked: Search) -> schemas.Answer:
     """As /api/search, with how many videos were searched and any remarks."""
-    return service.search(q, top_k, all)
+    return service.search(asked)
+
+
+@router.post("/pictures", status_code=201)
+async def add_picture(service: Service, request: Request, name: Sentence = "The picture") -> schemas.Picture:
+    """Takes a picture's file as the body, to search for. Messages call it by `name`."""
+    return await run_in_threadpool(service.add_picture, await request.body(), name)
+
+
+@router.post("/transcription", status_code=202)
+def start_transcribing(service: Service) -> None:
+    """Transcribes the videos that have sound and no subtitles, and any that come later. /api/status tells how far."""
+    service.transcribe(True)
+
+
+@router.delete("/transcription", status_code=204)
+def stop_transcribing(service: Service) -> None:
+    """Stops that. What has been heard so far is kept."""
+    service.transcribe(False)
 
 
 @router.get("/videos")
@@ -70,11 +89,15 @@ def describe_video(service: Service, video: VideoId) -> schemas.Video:
 
 
 @router.get("/videos/{video}/curve")
-def curve(
-    service: Service, video: VideoId, q: Sentence, start: Seconds = 0, end: schemas.Seconds | None = None
-) -> schemas.Curve:
-    """How well each part of the video matches the sentence."""
-    return service.curve(video, q, start, end)
+def curve(service: Service, video: VideoId, asked: Annotated[schemas.Stretch, Query()]) -> schemas.Curve:
+    """How well each part of the video matches the query."""
+    return service.curve(video, asked)
+
+
+@router.get("/videos/{video}/words")
+def words(service: Service, video: VideoId) -> list[schemas.Cue]:
+    """What is said in the video, from its first subtitles or its transcript."""
+    return service.words(video)
 
 
 @router.get("/videos/{video}/thumbnail", **_gives("image/jpeg"))

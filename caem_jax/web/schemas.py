@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from caem_jax.errors import CaemError
-from caem_jax.web import MAX_QUERY_CHARACTERS
+from caem_jax.errors import CaemError, printable
+from caem_jax.web import MAX_QUERY_CHARACTERS, MAX_RESULTS
 
 
 class Refusal(CaemError):
@@ -33,14 +33,14 @@ class NotReady(Refusal):
 
 
 def message_of(error: Exception) -> str:
-    """What the user is told. A file's name may hold bytes that are not UTF-8, and JSON cannot."""
+    """What the user is told."""
     if isinstance(error, CaemError):
         text = str(error)
     elif isinstance(error, OSError):
         text = f"{error.filename or 'A file'}: {error.strerror or error}. Check its permissions and the free space."
     else:
         text = f"Something went wrong ({type(error).__name__}). The server's terminal has the details."
-    return text.encode(errors="backslashreplace").decode()
+    return printable(text)
 
 
 def counted(number: int, noun: str) -> str:
@@ -62,6 +62,40 @@ class Video(BaseModel):
     duration: float
 
 
+class Asked(BaseModel):
+    """What to look for, and where."""
+
+    model_config = ConfigDict(populate_by_name=True)
+
+    q: str = Field("", max_length=MAX_QUERY_CHARACTERS, description="A sentence that describes the moment.")
+    like: str = Field("", max_length=100, description="In place of q: a picture's id, or VIDEO_ID,START,END.")
+    in_: Literal["picture", "speech"] | None = Field(None, alias="in", description="Searches that alone.")
+
+
+class Search(Asked):
+    top_k: int = Field(10, ge=1, le=MAX_RESULTS)
+    all: bool = False
+    include: list[str] = Field([], description="Globs, one of which a video's path, name or folder must fit.")
+    exclude: list[str] = Field([], description="Globs of the videos to leave out.")
+    after: str = Field("", description="Only videos from this date on, as in 2024-05-31.")
+    before: str = Field("", description="Only videos from before this date.")
+
+
+class Stretch(Asked):
+    start: Seconds = 0
+    end: Seconds | None = None
+
+
+class Picture(BaseModel):
+    id: str = Field(description="For `like` in a search, until the server ends or has had 100 newer pictures.")
+
+
+class Cue(BaseModel):
+    start: float
+    end: float
+    text: str
+
+
 class Result(BaseModel):
     video: str
     video_id: str
@@ -70,6 +104,8 @@ class Result(BaseModel):
     score: float = Field(description="From 0 to 1. It ranks moments, and is not a probability.")
     confident: bool | None = Field(description="False if it is only the closest. Null if the encoder cannot tell.")
     copies: list[str] = Field(description="The paths of other files with the very same content.")
+    source: Literal["picture", "speech"]
+    text: str | None = Field(description="For speech, the words that are said.")
     peak: float = Field(description="The time of the span's best frame, for a thumbnail.")
 
 
@@ -204,6 +240,10 @@ class Indexing(BaseModel):
     first_pass: bool = Field(
         default=True, description="False once every video can be searched, and is being filled in."
     )
+    work: str = Field(default="picture", description='"picture", "text", or "sound" while it transcribes.')
+    with_text: int = Field(default=0, description="How many videos have subtitles or a transcript.")
+    untranscribed: int = Field(default=0, description="How many have sound and neither.")
+    transcribing: bool = Field(default=False, description="Whether those are being transcribed, or will be.")
     files_done: int = 0
     files_total: int = 0
     fraction: float | None = None

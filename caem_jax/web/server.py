@@ -119,12 +119,14 @@ def run(
     port: int,
     options: Options,
     library: dict[str, Any],
+    transcribe: bool = False,
 ) -> None:
     """Serves until a signal comes. The page is up before the encoder is loaded."""
     if not host or labels == "":
         raise CaemError("--host and --labels cannot be empty. Leave them out for their defaults.")
     labels = labels or _default_labels(files.resolved(videos))
     service = Service(videos, labels, lambda: VideoLibrary(videos, **library), library.get("model"), options)
+    service.transcribes = transcribe
     for warning in service.status().warnings:
         logger.warning("%s", warning)
     token = access_token()

@@ -1,20 +1,24 @@
 """Everything that the page can do, in Python. The routes only call this."""
 
 import math
+import re
 import threading
 from collections.abc import Callable
 from typing import Any
 
+import cachetools
 import numpy as np
 
 from caem_jax import files
 from caem_jax.errors import CaemError
 from caem_jax.files import shown
 from caem_jax.search import NO_LEVEL
-from caem_jax.search.library import Match, VideoLibrary
+from caem_jax.search.asking import Example
+from caem_jax.search.library import VideoLibrary
+from caem_jax.search.matches import Match
+from caem_jax.search.ready import IndexedVideo
 from caem_jax.search.results import clip_name
-from caem_jax.search.store import IndexedVideo
-from caem_jax.search.video_files import refuse_inside, videos_folder
+from caem_jax.search.video_files import folder_of, refuse_inside, videos_path
 from caem_jax.storage.outputs import Kind, claim
 from caem_jax.web import MAX_CLIP_SECONDS, schemas
 from caem_jax.web.background import BackgroundIndexer, Previews
@@ -27,6 +31,7 @@ from caem_jax.web.sheet import Options
 from caem_jax.web.training_job import TrainingJob
 
 CURVE_POINTS = 1_000
+KEPT_PICTURES = 100
 THUMBNAIL_HEIGHT = 240
 _LABELS = Kind("a table of labels", lambda _: True)  # It is edited row by row, and never replaced.
 
@@ -43,6 +48,7 @@ class Service:
 
     Attributes:
         failure: What kept the library from opening, if anything did.
+        transcribes: Whether to transcribe from the start.
     """
 
     def __init__(
@@ -53,15 +59,19 @@ class Service:
         model: files.PathLike | None = None,
         options: Options | None = None,
     ) -> None:
-        self.folder = videos_folder(folder)
+        given = videos_path(folder)
+        self.folder = folder_of(given)
         self._file = LabelFile(labels, options)
-        refuse_inside(self.folder, self._file.path, "--labels file")
-        refuse_inside(self.folder, self._file.workdir, "folder for models")
+        refuse_inside(given, self._file.path, "--labels file")
+        refuse_inside(given, self._file.workdir, "folder for models")
         claim(self._file.path, _LABELS)
         self._file.read(Videos())
         self.labels = Labelling(self._file, self._indexed)
         self.models = Models(self._file.workdir, model)
         self.training_job = TrainingJob(self._file.workdir)
+        self.transcribes = False
+        self._pictures: cachetools.LRUCache[str, Example] = cachetools.LRUCache(KEPT_PICTURES)
+        self._keeping_pictures = threading.Lock()
         self._failed_on: object = None
         self._opening = threading.Lock()
         self._is_closed = False
@@ -77,7 +87,7 @@ class Service:
                     if not self._is_closed:
                         self.models.resume(library)
                         library.search("The first search compiles the encoder.")
-                        self._opened = library, BackgroundIndexer(library, self.labels.follow)
+                        self._opened = library, BackgroundIndexer(library, self.labels.follow, self.transcribes)
             except Exception as error:
                 self.failure = error
                 on_failure()
@@ -129,13 +139,35 @@ class Service:
         if self._opened:
             self._opened[1].look_again()
 
-    def search(self, query: str, top_k: int, all: bool = False) -> schemas.Answer:
+    def transcribe(self, is_wanted: bool) -> None:
+        self._require_opened()[1].transcribe(is_wanted)
+
+    def add_picture(self, content: bytes, name: str) -> schemas.Picture:
+        example = self.library.picture(content, name)
+        picture = schemas.Picture(id=files.digest_bytes(content))
+        with self._keeping_pictures:
+            self._pictures[picture.id] = example
+        return picture
+
+    def _query(self, asked: schemas.Asked) -> str | Example:
+        if not asked.like:
+            return asked.q
+        if moment := re.fullmatch(r"(\w+),(\d{1,9}\.?\d*),(\d{1,9}\.?\d*)", asked.like):
+            return self.library.moment(self.video(moment[1]).id, float(moment[2]), float(moment[3]))
+        with self._keeping_pictures:
+            if asked.like not in self._pictures:
+                raise NotFound("The server does not hold this picture, as after a restart. Give it again.")
+            return self._pictures[asked.like]
+
+    def search(self, asked: schemas.Search) -> schemas.Answer:
         library, indexer = self._require_opened()
+        query = self._query(asked)
+        narrowing = asked.model_dump(include={"include", "exclude", "after", "before"})
         videos = self._indexed()
         version = indexer.version(videos)
         is_partial = indexer.status().state != "ready"
         coverage = library.coverage().remark() if is_partial else ""
-        matches = library.search(query, top_k, all=all)
+        matches = library.search(query, asked.top_k, all=asked.all, in_=asked.in_, **narrowing)
         indexer.fill_in_first(matches)
         cannot_tell = any(match.confident is None for match in matches)
         results = []
@@ -144,12 +176,12 @@ class Service:
             results.append(schemas.Result(**(vars(match) | names), peak=self._peak(query, match)))
         return schemas.Answer(
             results=results,
-            videos=len({video.path for video in videos.all} | {match.video for match in matches}),
+            videos=len(library.narrowed(**narrowing)),
             index_version=version,
-            notes=library.remarks(query) + [NO_LEVEL] * cannot_tell + [coverage] * bool(coverage),
+            notes=library.remarks(query, asked.in_) + [NO_LEVEL] * cannot_tell + [coverage] * bool(coverage),
         )
 
-    def _peak(self, query: str, match: Match) -> float:
+    def _peak(self, query: str | Example, match: Match) -> float:
         try:
             return self.library.peak(query, match)
         except CaemError:  # The video has left the index since the search.
@@ -174,13 +206,16 @@ class Service:
             ) from None
         return found
 
-    def curve(self, video: str, query: str, start: float, end: float | None) -> schemas.Curve:
-        times, scores = self.library.curve(query, self.video(video).id)
-        first, last = np.searchsorted(times, [start, math.inf if end is None else end])
+    def curve(self, video: str, asked: schemas.Stretch) -> schemas.Curve:
+        times, scores = self.library.curve(self._query(asked), self.video(video).id, asked.in_)
+        first, last = np.searchsorted(times, [asked.start, math.inf if asked.end is None else asked.end])
         rows = np.arange(max(first - 1, 0), min(last + 1, len(times)))
         parts = np.array_split(rows, min(len(rows), CURVE_POINTS)) if len(rows) else []
         best = [part[scores[part].argmax()] for part in parts]
         return schemas.Curve(times=times[best].tolist(), scores=scores[best].tolist())
+
+    def words(self, video: str) -> list[schemas.Cue]:
+        return [schemas.Cue(**cue._asdict()) for cue in self.library.cues(self.video(video).id)]
 
     def thumbnail(self, video: str, seconds: float) -> bytes:
         return self.library.thumbnail(video, min(seconds, self.video(video).duration), THUMBNAIL_HEIGHT)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+import zlib
 
 import h5py
 import numpy as np
@@ -23,14 +24,9 @@ from caem_jax.search.video_files import checksum
 
 pytest.importorskip("av", reason="needs the video extra")
 
-from made_up_videos import write_colour_encoder, write_scenes
+from made_up_videos import write_scenes
 
 LONG = [("grey", 37), ("red", 14), ("grey", 49)]
-
-
-@pytest.fixture(scope="module")
-def encoder(tmp_path_factory):
-    return str(write_colour_encoder(tmp_path_factory.mktemp("colours")))
 
 
 @pytest.fixture
@@ -165,9 +161,15 @@ def test_an_index_of_format_1_keeps_its_right_rows_and_mends_the_rest(opened, vi
     with sqlite3.connect(library.index / store.CATALOGUE) as db:
         db.execute("UPDATE contents SET duration = 2 WHERE checksum = ?", [checksum(videos / "held.mkv")])
         db.execute("UPDATE files SET checksum = NULL, problem = 'cut short' WHERE path = ?", [b"short.mkv"])
+        for key, summary in db.execute("SELECT checksum, summary FROM contents").fetchall():
+            wide = (np.frombuffer(summary, np.int8) / np.float32(127)).tobytes()
+            db.execute(
+                "UPDATE contents SET summary = ?, summary_crc = ? WHERE checksum = ?", [wide, zlib.crc32(wide), key]
+            )
         db.executescript("UPDATE files SET stamp = stamp || ' 1 2'; DROP TABLE unchecked; PRAGMA user_version = 0")
     update = opened().update()
     assert (update.encoded, update.kept, update.broken) == (["held.mkv"], ["long.mp4", "short.mkv"], {})
+    assert opened().search("red") == library.search("red")
 
 
 def test_previews_have_a_cap_and_expire(opened, videos, monkeypatch):

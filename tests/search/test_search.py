@@ -25,11 +25,6 @@ from made_up_videos import colour_of, write_colour_encoder, write_scenes
 from tiny_encoders import write_encoder
 
 
-@pytest.fixture(scope="module")
-def encoder(tmp_path_factory):
-    return str(write_colour_encoder(tmp_path_factory.mktemp("colours")))
-
-
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
@@ -66,7 +61,8 @@ def best(library, query):
 def test_one_command_goes_from_a_folder_to_clips(search, videos, tmp_path):
     before = {path: path.stat().st_mtime_ns for path in (videos, *videos.rglob("*"))}
     found = json.loads(search("red", "--json", "--top_k=2", f"--clips={tmp_path / 'clips'}").out)
-    assert found[0] == {"video": "day1/cam.mp4", "start": 11, "end": 14, "score": ANY, "confident": True, "copies": []}
+    expected = {"video": "day1/cam.mp4", "start": 11, "end": 14, "score": ANY, "confident": True, "copies": []}
+    assert found[0] == expected | {"source": "picture"}
     assert found[0]["score"] > 0.6 > found[1]["score"], "a video without the event must not look as if it had one"
     clip, _ = sorted((tmp_path / "clips").iterdir())
     assert clip.name == "red_01_cam_11.0-14.0s.mp4"

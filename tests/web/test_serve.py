@@ -20,16 +20,11 @@ from caem_jax.readers.annotations import read_annotations
 pytest.importorskip("fastapi", reason="needs the web extra")
 
 import av
-from made_up_videos import colour_of, write_colour_encoder, write_scenes
+from made_up_videos import colour_of, write_scenes
 from PIL import Image
 from serving import TOKEN, client_of, rescan, serving, until, write_videos
 
 from caem_jax.web.server import access_token, listen
-
-
-@pytest.fixture(scope="module")
-def encoder(tmp_path_factory):
-    return str(write_colour_encoder(tmp_path_factory.mktemp("colours")))
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,8 @@ pytest.importorskip("fastapi", reason="needs the web extra")
 pytest.importorskip("playwright")
 
 import av
-from made_up_videos import colour_of, write_colour_encoder, write_scenes
+from made_up_speech import LECTURE, use_bag_of_words, use_transcriber, write_srt
+from made_up_videos import colour_of, write_scenes
 from playwright import sync_api as playwright
 from serving import TOKEN, rescan, serving, until, write_labelled_videos, write_videos
 
@@ -21,6 +22,7 @@ from caem_jax.readers.annotations import Query
 from caem_jax.search.location import open_index
 from caem_jax.search.store import Entry
 from caem_jax.search.video_files import stamp_of
+from caem_jax.video.decode import FrameReader
 from caem_jax.web.models import TEST_SHARE
 
 CHROMIUM = shutil.which("chromium")
@@ -39,11 +41,6 @@ HEADINGS_ARE_WHOLE = """() => [...document.querySelectorAll("th")].every(({ firs
         range.setEnd(text, index + word.length);
         return range.getClientRects().length === 1;
     }))"""
-
-
-@pytest.fixture(scope="module")
-def encoder(tmp_path_factory):
-    return str(write_colour_encoder(tmp_path_factory.mktemp("colours")))
 
 
 @pytest.fixture(scope="module")
@@ -557,3 +554,46 @@ def test_each_verdict_on_made_up_rows(page, tmp_path, encoder, asked, verdict):
         until(lambda: client.get("/api/status").json()["training"]["state"] not in ("idle", "running"), 600)
         expect(page.locator(".model .notice")).to_contain_text(verdict)
         expect(page.get_by_text("n = 24 labels in 8 held-out videos")).to_be_visible()
+
+
+def test_speech_is_transcribed_found_read_and_narrowed(page, tmp_path, encoder, monkeypatch):
+    use_bag_of_words(monkeypatch)
+    use_transcriber(monkeypatch)
+    videos = write_videos(tmp_path / "videos")
+    write_srt(videos / "other.srt", [(1, 3, "sugar &lt;img src=x onerror=alert(1)&gt;")])
+    with serving(tmp_path, encoder) as client:
+        page.goto(f"{client.base_url}/?q=okonkwo")
+        page.get_by_role("button", name="Transcribe").click()
+        until(lambda: client.get("/api/search?q=okonkwo").json()[0]["confident"])
+        page.get_by_role("button", name="Search", exact=True).click()
+        expect(first_result(page)).to_contain_text(LECTURE[2][2])
+        first_result(page).click()
+        expect(page.locator("#words .said")).to_contain_text("Okonkwo")
+        page.locator("video").evaluate("video => video.pause()")
+        page.locator("#words button").nth(1).click()
+        expect(page.locator("video")).to_have_js_property("currentTime", 4)
+
+        page.goto(f"{client.base_url}/?q=sugar")
+        page.get_by_text("Narrow the search").click()
+        page.get_by_label("But not").fill("DAY")
+        page.get_by_label("But not").press("Enter")
+        expect(page.locator("#summary")).to_contain_text("1 matching moment among 1 video")
+        expect(first_result(page).locator("q")).to_have_text("sugar <img src=x onerror=alert(1)>")
+
+
+def test_a_picture_and_a_moment_are_queries(page, site, server, tmp_path):
+    list(FrameReader(server[0] / "videos" / "other.mp4", 1).pictures())[6].save(tmp_path / "still.png")
+    page.goto(site)
+    page.locator("#picture").set_input_files({"name": "notes.png", "mimeType": "image/png", "buffer": b"text"})
+    expect_message(page, "notes.png")
+    dropped = page.evaluate_handle(
+        "bytes => { const held = new DataTransfer(); held.items.add(new File([new Uint8Array(bytes)], 'still.png')); "
+        "return held; }",
+        list((tmp_path / "still.png").read_bytes()),
+    )
+    page.dispatch_event("main", "drop", {"dataTransfer": dropped})
+    expect(first_result(page)).to_contain_text("0:04.0 – 0:10.0")
+    first_result(page).click()
+    page.get_by_role("button", name="More like this").click()
+    expect(page.locator("#summary")).to_contain_text("like other.mp4 at 0:04.0")
+    expect(page.locator("#results")).not_to_contain_text("0:04.0 – 0:10.0")

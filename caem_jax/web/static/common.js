@@ -41,7 +41,8 @@ export function withParameters(path, values) {
 }
 
 export async function request(method, path, body) {
-  const options = body ? { body: JSON.stringify(body), headers: { "Content-Type": "application/json" } } : {};
+  const asJson = body && !(body instanceof Blob);
+  const options = asJson ? { body: JSON.stringify(body), headers: { "Content-Type": "application/json" } } : { body };
   const response = await fetch(`/api/${path}`, { method, ...options }).catch(() => {
     throw new Error("The server does not answer. If caem serve has stopped, its terminal says why.");
   });

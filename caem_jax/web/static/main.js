@@ -1,13 +1,15 @@
 // Draws the page from the state: the header, the view that the address names, and the latest message.
 
+import { SearchBox } from "./asking.js";
 import { $, api, count, html, notice } from "./common.js";
 import { followLabels } from "./form.js";
 import { Improve } from "./improve.js";
 import { Labels } from "./labels.js";
-import { Found, SearchBox } from "./search.js";
+import { Found } from "./search.js";
 import { act, arrive, fetchedLabels, go, link, onChange, poll, set, situation, state, undo } from "./state.js";
 import { render } from "./vendor/preact.module.js";
 import { afterDrawing, Watch } from "./watch.js";
+import { followWords } from "./words.js";
 
 const VIEWS = new Map([["labels", Labels], ["improve", Improve]]);
 let lastSearch = "/"; // The Search tab leads back to it, player and all.
@@ -17,12 +19,13 @@ function roughly(seconds) {
   return seconds < 5400 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
 
-function indexText({ state: phase, videos, seconds, files_done, files_total, seconds_left, first_pass }) {
+function indexText({ state: phase, videos, seconds, files_done, files_total, seconds_left, first_pass, work }) {
   if (phase === "loading") return "Loading the encoder…";
   if (phase === "indexing" && !files_total) return "Looking for videos…";
   if (phase === "indexing") {
     const left = seconds_left == null ? "" : `, ${roughly(seconds_left)} left`;
-    return `${first_pass ? "Indexing" : "All searchable. Filling in"} ${Math.min(files_done + 1, files_total)} of ${files_total}${left}`;
+    const doing = { text: "Reading subtitles", sound: "Transcribing" }[work] ?? (first_pass ? "Indexing" : "All searchable. Filling in");
+    return `${doing} ${Math.min(files_done + 1, files_total)} of ${files_total}${left}`;
   }
   const remark = { elsewhere: " · another process is indexing", failed: " · indexing failed" }[phase] ?? "";
   return (videos ? `${count(videos, "video")}, ${roughly(seconds)}` : "No videos") + remark;
@@ -108,6 +111,7 @@ function draw() {
     isDrawing = false;
   }
   afterDrawing();
+  followWords();
 }
 
 onChange(draw);
@@ -126,7 +130,7 @@ addEventListener("click", (event) => {
   go(target.getAttribute("href"));
 }, true);
 addEventListener("keydown", (event) => {
-  if (event.key !== "/" || event.target.matches("input")) return;
+  if (event.key !== "/" || event.target.matches("input, select")) return;
   event.preventDefault();
   if (!$("query")) go(lastSearch);
   $("query").focus();

@@ -1,25 +1,26 @@
 // The results of the search in the address. Without a search, the videos themselves.
 
+import { asked, filters, isAsked, query } from "./asking.js";
 import { api, clock, count, empty, html, hundredths, notice, overlap, spanText, withParameters } from "./common.js";
 import { opened } from "./form.js";
-import { allLabels, allVideos, amend, fetched, fetchedVideos, go, link, set, setTyped, state } from "./state.js";
+import { allLabels, allVideos, amend, fetched, fetchedVideos, link, set, state } from "./state.js";
+import { transcription } from "./words.js";
 
 const PAGE = 12;
 const MOST_RESULTS = 100000;
 
 const shown = () => Math.max(Math.trunc(state.address.n) || 0, PAGE);
-const listAddress = ({ q, n, filter } = state.address) => ({ q, n, filter });
+const listAddress = ({ n, filter } = state.address) => ({ ...asked(), n, filter });
 export const playerLink = (values) => link({ ...listAddress(), ...values });
 export const resultLink = ({ video_id, start, end }) => playerLink({ video: video_id, start, end });
 export const isOpen = ({ video_id, start, end }) => state.address.video === video_id && (start == null || opened() === `${start}-${end}`);
 
 function fetchedAnswer() {
-  const { q } = state.address;
   const { model, indexing } = state.status;
-  if (!q || !indexing.videos) return {};
+  if (!isAsked() || !indexing.videos) return {};
   const topK = Math.min(shown(), MOST_RESULTS);
-  return fetched("answer", JSON.stringify([q, model.id]), topK, async () => {
-    const answer = await api("GET", withParameters("answer", { q, top_k: topK }));
+  return fetched("answer", JSON.stringify([query(), filters(), model.id]), topK, async () => {
+    const answer = await api("GET", withParameters("answer", { ...query(), ...filters(), top_k: topK }));
     const results = answer.results.map((result) => ({ ...result, start: hundredths(result.start), end: hundredths(result.end) }));
     return { ...answer, results, model, hasMore: results.length === topK && topK < MOST_RESULTS };
   });
@@ -52,6 +53,7 @@ function card(item, at, details, isLabelled) {
         <div class="caption">
           <div class="name" title=${item.video} dir="auto">${item.video}</div>
           <div class="row muted">${details.map((text) => html`<span>${text}</span>`)}</div>
+          ${item.source === "speech" && html`<q class="spoken" title=${item.text} dir="auto">${item.text}</q>`}
           ${item.copies?.length > 0 && html`<div class="name muted" title=${item.copies.join("\n")} dir="auto">Also at ${item.copies.join(", ")}</div>`}
           ${isLabelled && html`<div class="labelled">✓ Labelled</div>`}
         </div>
@@ -90,6 +92,12 @@ function videoList() {
   });
 }
 
+function whyNone({ videos, notes }) {
+  if (!videos) return "No video passes the filters. Widen them.";
+  if (notes.length || state.address.in === "speech" || state.address.like) return "Try another search.";
+  return "The indexed videos may have been moved. Press Rescan.";
+}
+
 function resultList() {
   const { value: answer, error, loading } = fetchedAnswer();
   if (error) return notice(error, "bad");
@@ -100,19 +108,19 @@ function resultList() {
   const isOld = !loading && answer.index_version !== state.status.indexing.version;
   const closest = answer.results.filter(isOnlyClose);
   const leading = answer.results.filter((result) => !isOnlyClose(result));
-  const cards = (some) => some.map((r) => card({ ...r, video: pathOf(r) }, r.peak, [spanText(r), r.score.toFixed(2)], isLabelled(r)));
+  const cards = (some) => some.map((r) => card({ ...r, video: pathOf(r) }, r.peak, [spanText(r), ...(state.status.indexing.with_text ? [r.source] : []), r.score.toFixed(2)], isLabelled(r)));
   const found = answer.results[0]?.confident == null
     ? count(leading.length, "moment")
     : count(leading.length, "matching moment") + (answer.hasMore && !closest.length ? " so far," : "");
   return list({
     verdict: !leading.length && closest.length > 0 && html`<h2 id="verdict">Nothing matches well</h2>`,
     summary: html`
-      ${found} among ${count(answer.videos, "video")} · ${answer.model.name}.
+      ${found}${state.address.like && ` like ${state.address.name ?? "the picture"}`} among ${count(answer.videos, "video")}${!state.address.like && ` · ${answer.model.name}`}.
       ${" "}Scores rank moments; they are not probabilities.
       ${isOld && html`<button class="quiet" onClick=${searchAgain}>The index has changed. Search again</button>`}`,
     notes: [
       answer.notes.map((text) => notice(text)),
-      !answer.results.length && empty("No moments were found", "The indexed videos may have been moved. Press Rescan."),
+      !answer.results.length && empty("No moments were found", whyNone(answer)),
     ],
     cards: [
       ...cards(leading),
@@ -131,23 +139,6 @@ function nothingYet({ indexing, folder }) {
 }
 
 export function Found() {
-  const content = !state.status.indexing.videos ? nothingYet(state.status) : state.address.q ? resultList() : videoList();
-  return html`<section id="found" aria-label="Results" tabindex="-1">${content}</section>`;
-}
-
-export function SearchBox() {
-  const { q = "", video } = state.address;
-  const text = state.typed.query ?? q;
-  const submit = (event) => {
-    event.preventDefault();
-    delete state.fetched.answer;
-    go(link({ q: text.trim().replace(/\s+/g, " ") }));
-  };
-  return html`
-    <form id="search-form" role="search" onSubmit=${submit}>
-      <input id="query" type="search" maxlength="1000" autocomplete="off" aria-label="Describe a moment" dir="auto"
-        placeholder="Describe a moment, such as “a car turns left”" value=${text} onInput=${(event) => setTyped("query", event.target.value)}/>
-      <button class="primary">Search</button>
-      ${(q || video) && html`<a class="quiet" href="/">All videos</a>`}
-    </form>`;
+  const content = !state.status.indexing.videos ? nothingYet(state.status) : isAsked() ? resultList() : videoList();
+  return html`<section id="found" aria-label="Results" tabindex="-1">${!state.address.video && transcription()}${content}</section>`;
 }

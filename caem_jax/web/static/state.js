@@ -5,8 +5,8 @@ import { api, withParameters } from "./common.js";
 const readAddress = () => Object.fromEntries(new URLSearchParams(location.search));
 
 export const state = {
-  // view; the search q, with n results shown; a list's filter; and in the player a video, a span from start to end,
-  // the span that it began `from`, and the label that is being edited.
+  // view; the search (see asking.js), with n results shown; a list's filter; and in the player a video, a span from
+  // start to end, the span that it began `from`, and the label that is being edited.
   address: readAddress(),
   visit: 0, // counts the steps in the browser's history
   status: null,

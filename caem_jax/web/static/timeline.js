@@ -14,9 +14,9 @@ export function frameAround(centre, duration, span) {
   return duration > 2 * width ? { from, to: from + width } : null;
 }
 
-function curvePath(video, q, { from, to }, share) {
-  if (!q) return null;
-  const path = withParameters(`videos/${video.id}/curve`, { q, start: from, end: to });
+function curvePath(video, query, { from, to }, share) {
+  if (!query.q && !query.like) return null;
+  const path = withParameters(`videos/${video.id}/curve`, { ...query, start: from, end: to });
   const { times = [], scores } = fetched("curve", path, "", () => api("GET", path)).value ?? {}; // The results show an error.
   if (!times.length) return null;
   const heights = scores.map((score) => 100 * (1 - score)); // One scale for every video and sentence.
@@ -39,7 +39,7 @@ function lane(id, marks, share) {
 
 const placed = ({ start, end }, share) => ({ left: `${100 * share(start)}%`, width: `${100 * (share(end) - share(start))}%` });
 
-export function Timeline({ video, q, hasLevel, span, results, labels, seek, moveEnd, onMoved }) {
+export function Timeline({ video, query, hasLevel, span, results, labels, seek, moveEnd, onMoved }) {
   const frame = state.frame ?? { from: 0, to: video.duration };
   const share = (seconds) => clamp((seconds - frame.from) / (frame.to - frame.from), 0, 1);
   const isInFrame = ({ start, end }) => end > frame.from && start < frame.to;
@@ -83,7 +83,7 @@ export function Timeline({ video, q, hasLevel, span, results, labels, seek, move
     <div id="timeline">
       <div id="track" onPointerDown=${drag}>
         <svg viewBox="0 0 1000 100" preserveAspectRatio="none" role="img" aria-label="Score over time">
-          <path id="curve" d=${curvePath(video, q, frame, share)}/>
+          <path id="curve" d=${curvePath(video, query, frame, share)}/>
           ${hasLevel && html`<path id="level" d="M0,50 H1000"/>`}
         </svg>
         ${span && isInFrame(span) && html`<div id="span" style=${placed(span, share)}>${handle("start", "Start")}${handle("end", "End")}</div>`}

@@ -1,10 +1,12 @@
 // The player, and the form that turns its span into a label.
 
+import { query, searchLike, searchWords } from "./asking.js";
 import { $, api, clamp, clock, html, hundredths, request, spanText, withParameters } from "./common.js";
 import { deleteLabel, Form, formFor, isAnotherMoment, opened, save, setDraft, type } from "./form.js";
 import { isOpen, pathOf, playerLink, resultLink, results } from "./search.js";
 import { act, allLabels, amend, fetched, fetchedLabels, go, set, state } from "./state.js";
 import { frameAround, Timeline } from "./timeline.js";
+import { Words } from "./words.js";
 
 const SHORTEST_SPAN = 0.1;
 const NEW_SPAN = 3;
@@ -96,9 +98,9 @@ function mark(side) {
 }
 
 function newSpan() {
-  const { query } = current().texts;
+  const typed = { query: current().texts.query };
   amend({ label: null, start: null, end: null, from: "new" });
-  setDraft(current().key, { typed: { query } });
+  setDraft(current().key, { typed });
   mark("start");
 }
 
@@ -117,6 +119,15 @@ const download = () => act("download", async () => {
   Object.assign(document.createElement("a"), { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60000);
 });
+
+// Of something said, it looks for the like in speech. Without a span, it takes the second at the playhead.
+function moreLikeThis() {
+  const { video, shown } = current();
+  const result = results().find(isOpen);
+  if (result?.source === "speech") return searchWords(result.text.replace(/["“”„«»]/g, ""));
+  const { start, end } = shown ?? { start: state.playhead, end: state.playhead + 1 };
+  searchLike([video.id, hundredths(start), hundredths(end)].join(), `${video.path} at ${clock(start)}`);
+}
 
 function step(by) {
   const next = results()[results().findIndex(isOpen) + by];
@@ -171,21 +182,23 @@ function tools(form) {
     ...result, href: resultLink(result),
     title: `${result.confident === false ? "Only close:" : "Result"} ${spanText(result)}, score ${result.score.toFixed(2)}`,
   }));
-  const labelMarks = allLabels().filter(here).map(({ id, start, end, query }) => ({
-    start, end, current: id === label?.id, title: `Label ${spanText({ start, end })}: ${query}`,
+  const labelMarks = allLabels().filter(here).map(({ id, start, end, query: text }) => ({
+    start, end, current: id === label?.id, title: `Label ${spanText({ start, end })}: ${text}`,
     href: playerLink({ video: video.id, start, end, label: id }),
   }));
   const asNew = isAnotherMoment(form);
   return html`
-    <${Timeline} video=${video} q=${label?.query ?? state.address.q} hasLevel=${results()[0]?.confident != null}
+    <${Timeline} video=${video} query=${label ? { q: label.query } : query()} hasLevel=${results()[0]?.confident != null}
       span=${shown} results=${resultMarks} labels=${labelMarks}
       seek=${seek} moveEnd=${moveEnd} onMoved=${keepSpanInAddress}/>
+    <${Words} video=${video} span=${shown} seek=${seek}/>
     <${Form} form=${form} onSubmit=${() => saveCurrent()} onTyped=${keepSpanInAddress}>
       <button class="primary">${asNew ? "Save label" : "Update label"}</button>
     <//>
     <div class="row actions">
       <button disabled=${!shown} onClick=${playSpan}>Play span</button>
       <button onClick=${newSpan}>New span</button>
+      <button onClick=${moreLikeThis}>More like this</button>
       <button disabled=${!shown} onClick=${download}>${state.pending.has("download") ? "Cutting…" : "Download clip"}</button>
       ${label && !asNew && html`<button onClick=${() => deleteLabel(label)}>Delete label</button>`}
       ${label && changed.length > 0 && html`
@@ -241,7 +254,7 @@ const LIST_KEYS = { n: () => step(1), p: () => step(-1), escape: close };
 addEventListener("keydown", (event) => {
   const key = event.key.toLowerCase();
   if (!$("watch") || event.ctrlKey || event.metaKey || event.altKey) return;
-  if (event.target.matches("input")) return key === "escape" && $("watch").focus();
+  if (event.target.matches("input, select")) return key === "escape" && $("watch").focus();
   if (key === " " ? event.target.matches("button, summary") : key.startsWith("arrow") && event.target.matches(".handle")) return;
   const action = LIST_KEYS[key] ?? ($("timeline") && PLAYER_KEYS[key]);
   if (!action) return;

@@ -1,0 +1,117 @@
+"""Brings the catalogue's timed text up to date, from subtitles beside and inside the videos, and from their sound."""
+
+import contextlib
+import functools
+import os
+import posixpath
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+from caem_jax import files
+from caem_jax.errors import CaemError, printable
+from caem_jax.search.filling import job_of
+from caem_jax.search.progress import Meter, Progress
+from caem_jax.search.ready import ReadyVideo
+from caem_jax.search.tracks import Tracks, Transcript
+from caem_jax.search.video_files import stamp_of
+from caem_jax.video import subtitles
+from caem_jax.video.source import BrokenVideo, UnreadableFile
+
+
+def read_changes(tracks: Tracks, videos: Sequence[ReadyVideo], stop: threading.Event) -> dict[str, str]:
+    """Reads the text of the videos for which it may have changed. It returns what cannot be read, by path."""
+    known = tracks.by_path()
+    transcripts = tracks.transcripts()
+    in_folder = functools.cache(subtitles.files_by_video)
+    problems: dict[str, str] = {}
+    for video in videos:
+        if stop.is_set():
+            break
+        path = video.video.path
+        transcript = transcripts.get(video.checksum)
+        try:
+            folder, name = os.path.split(video.file)
+            beside = in_folder(folder).get(name, [])
+            stamp = video.checksum + files.digest([transcript, [(file, stamp_of(file)) for file in beside]])
+        except OSError:  # It has gone since the folder was listed.
+            continue
+        # What failed is tried again, since a new mode or a drive that is back changes no stamp.
+        if path not in known or known[path].stamp != stamp or known[path].problems:
+            problems |= _read(tracks, video, beside, transcript, stamp)
+    return problems
+
+
+def _read(
+    tracks: Tracks, video: ReadyVideo, beside: Sequence[str], transcript: Transcript | None, stamp: str
+) -> dict[str, str]:
+    path = video.video.path
+    duration = video.video.duration
+    found = []
+    problems = {}
+    for file in beside:
+        try:
+            found.append(subtitles.read_file(file, duration))
+        except CaemError as error:
+            problems[posixpath.join(posixpath.dirname(path), os.path.basename(file))] = printable(error)
+    has_sound = False
+    try:
+        found += subtitles.embedded(video.file)
+        has_sound = subtitles.has_sound(video.file)
+    except UnreadableFile as error:
+        problems[path] = printable(error)
+    except BrokenVideo:  # The picture's pass names a damaged file.
+        pass
+    found = [cues for cues in (subtitles.within(cues, duration) for cues in found) if cues]
+    is_unheard = has_sound and not found and not (transcript and transcript.is_done)
+    if not found and (heard := subtitles.within(tracks.transcribed(video.checksum), duration)):
+        found = [heard]
+    tracks.record(path, stamp, duration, found, problems, is_unheard)
+    return problems
+
+
+def transcribe(
+    tracks: Tracks,
+    videos: Sequence[ReadyVideo],
+    name: str,
+    is_demanded: bool,
+    on_progress: Callable[[Progress], object],
+    stop: threading.Event,
+) -> Iterator[dict[str, str]]:
+    """Transcribes the videos that have sound and no text, each from where it was left.
+
+    After each video, and at a stop, it yields why those that have failed cannot be read. If this transcriber
+    `is_demanded` by name, the transcripts of any other are made again.
+    """
+    texts = tracks.by_path()
+    transcripts = tracks.transcripts()
+    waiting = {}
+    for video in videos:
+        text = texts.get(video.video.path)
+        begun = transcripts.get(video.checksum, Transcript(name))
+        if is_demanded and begun.transcriber != name:
+            waiting[video.checksum] = (job_of(video), Transcript(name))
+        elif text and text.is_unheard and not begun.is_done:
+            waiting[video.checksum] = (job_of(video), begun._replace(cues=tracks.transcribed(video.checksum)))
+    if not waiting:
+        return
+    from caem_jax.encoders.transcriber import Transcriber
+
+    problems: dict[str, str] = {}
+    meter = Meter([job for job, _ in waiting.values()], on_progress, problems, "sound")
+    transcriber = Transcriber(name)
+    for checksum, (job, transcript) in waiting.items():
+        windows = transcriber.transcribe(job.file, transcript.reached, transcript.language)
+        try:
+            with contextlib.closing(windows):
+                for cues, reached, language in windows:
+                    transcript = Transcript(name, reached, language, False, [*transcript.cues, *cues])
+                    tracks.keep_transcript(checksum, transcript)
+                    meter.advance(job, reached, False)
+                    if stop.is_set():
+                        yield problems
+                        return
+            tracks.keep_transcript(checksum, transcript._replace(is_done=True))
+        except BrokenVideo as error:
+            problems[job.path] = printable(error)
+        meter.advance(job, job.seconds, True)
+        yield problems

@@ -1,0 +1,245 @@
+"""Searches what is said: by meaning, in rows of the tracks' passages, and by exact words."""
+
+import collections
+import json
+import re
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from caem_jax import files
+from caem_jax.encoders import DEFAULT_SPEECH_ENCODER, spoken
+from caem_jax.encoders.spoken import SpeechExtractor
+from caem_jax.errors import CaemError
+from caem_jax.inference.moments import Curve
+from caem_jax.inference.presence import Scale
+from caem_jax.readers.features import unit_rows
+from caem_jax.search import asking
+from caem_jax.search.asking import Direction, Sentences, Wanted
+from caem_jax.search.filling import job_of
+from caem_jax.search.progress import Meter, Progress
+from caem_jax.search.ranking import Span
+from caem_jax.search.ready import ReadyVideo
+from caem_jax.search.store import Content, Entry, Store
+from caem_jax.search.tracks import Tracks
+
+if TYPE_CHECKING:
+    from caem_jax.inference.grounder import Grounder
+
+ENCODED_TRACKS = 3  # of a video. A film may have thirty languages, and the others are searched by their words alone.
+_FEWEST_TRACKS = 50  # in which exact words are looked up
+_QUOTED = re.compile('["“„«]([^"“”„«»]*\\w[^"“”„«»]*)["”“»]')
+_NOTE = "speech encoder"
+
+
+class _Meaning(NamedTuple):
+    extractor: SpeechExtractor
+    store: Store  # of rows by track, in a folder of the index
+    sentences: Sentences
+
+
+class Heard(NamedTuple):
+    span: Span  # Its video's number is among those that were searched.
+    track: str
+    is_exact: bool
+
+
+def quoted_phrases(query: str) -> list[str]:
+    return _QUOTED.findall(query)
+
+
+def names_and_numbers(query: str) -> list[str]:
+    """Words of three signs or more with a digit, or with a capital that does not merely open the sentence."""
+    words = query.split()
+    telling = [word for word in words[1:] if word[0].isupper()] + [word for word in words if re.search(r"\d", word)]
+    return [word for word in dict.fromkeys(telling) if len(re.findall(r"\w", word)) >= 3]
+
+
+class Speech:
+    """The timed text of one folder. Its encoder is opened, and downloaded, only once there is text."""
+
+    def __init__(self, store: Store, folder: str, encoder: str | None, revision: str | None = None) -> None:
+        self.tracks = Tracks(store, folder)
+        self._reason: str | None = None
+        self._store = store
+        self._given = encoder
+        self._revision = revision
+        self._opened: _Meaning | None = None
+        self._opening = threading.Lock()
+        self._contents: tuple[object, dict[str, Content]] = (object(), {})
+
+    def meaning(self) -> _Meaning | None:
+        with self._opening:
+            if self._opened is None and self._reason is None:
+                try:
+                    self._opened = self._open()
+                except CaemError as error:
+                    self._reason = str(error)
+            return self._opened
+
+    def required(self) -> _Meaning:
+        if meaning := self.meaning():
+            return meaning
+        raise CaemError(self._reason)
+
+    @property
+    def failure(self) -> str | None:
+        """What to tell if the encoder could not be opened."""
+        return self._reason and f"Speech is searched by its exact words alone, without its encoder. {self._reason}"
+
+    def _open(self) -> _Meaning:
+        """A hub model stays at the commit that the index has used, which also spares the network."""
+        last = json.loads(self._store.note(_NOTE) or "{}")
+        name = self._given or last.get("model", DEFAULT_SPEECH_ENCODER)
+        is_pinned = name == last.get("model") and not files.absolute(name).is_dir()
+        extractor = SpeechExtractor(name, self._revision or (last["revision"] if is_pinned else None))
+        if extractor.tower.description != last:
+            self._store.keep_note(_NOTE, json.dumps(extractor.tower.description).encode())
+        place = self._store.place / "speech" / files.digest(extractor.description | {"model": ""})
+        place.mkdir(parents=True, exist_ok=True)
+        store = Store(place, extractor.tower.width, spoken.RATE)
+        return _Meaning(extractor, store, Sentences(extractor.tower, store))
+
+    def tracks_of(self, video: ReadyVideo) -> list[str]:
+        return list(self._owners([video]))
+
+    def has_text(self, videos: Sequence[ReadyVideo]) -> bool:
+        return bool(self._owners(videos))
+
+    def encode(
+        self, videos: Sequence[ReadyVideo], on_progress: Callable[[Progress], object], stop: threading.Event
+    ) -> None:
+        """Makes the rows that these videos' tracks lack, and forgets the text that has gone."""
+        in_use = self.tracks.prune()
+        self._reason = None
+        meaning = self.meaning() if self.has_text(videos) else self._opened
+        if meaning is None:
+            return
+        owners = self._owners(videos, ENCODED_TRACKS)
+        held = meaning.store.contents(owners, check_again=True, drafts=False)
+        lacking = {track: videos[numbers[0]] for track, numbers in owners.items() if track not in held}
+        jobs = {track: job_of(video) for track, video in lacking.items()}
+        meter = Meter([*jobs.values()], on_progress if jobs else lambda _: None, {}, "text")
+        for track, job in jobs.items():
+            if stop.is_set():
+                break
+            self._add_rows(meaning, track)
+            meter.advance(job, job.seconds, True)
+        listed = meaning.store.entries("").keys()
+        meaning.store.forget("", listed - in_use)
+        meaning.store.record("", {track: Entry("", track, None) for track in in_use - listed})
+        meaning.store.prune()
+
+    def _add_rows(self, meaning: _Meaning, track: str) -> None:
+        cues, duration = self.tracks.cues(track)
+
+        def produce(write: Callable[[np.ndarray], object]) -> float:
+            write(meaning.extractor.rows(cues, duration))
+            return duration
+
+        meaning.store.add(track, produce)
+
+    def _owners(self, videos: Sequence[ReadyVideo], most: int | None = None) -> dict[str, list[int]]:
+        """The numbers of each track's videos. Text that was read for a file's former content does not count."""
+        texts = self.tracks.by_path()
+        owners: dict[str, list[int]] = {}
+        for number, video in enumerate(videos):
+            text = texts.get(video.video.path)
+            if text and text.stamp.startswith(video.checksum):
+                for track in text.tracks[:most]:
+                    owners.setdefault(track, []).append(number)
+        return owners
+
+    def _rows_by_track(self, meaning: _Meaning) -> dict[str, Content]:
+        version = (self._store.version(), meaning.store.version())
+        if version != self._contents[0]:
+            tracks = (track for text in self.tracks.by_path().values() for track in text.tracks[:ENCODED_TRACKS])
+            self._contents = (version, meaning.store.contents(tracks, drafts=False))
+        return self._contents[1]
+
+    def encoded_count(self) -> int:
+        return len(self._rows_by_track(self._opened)) if self._opened else 0
+
+    def content(self, video: ReadyVideo) -> Content | None:
+        """The rows of the video's first track, if it has one and the encoder is there."""
+        tracks = self.tracks_of(video)
+        meaning = self.meaning() if tracks else None
+        return self._rows_by_track(meaning).get(tracks[0]) if meaning else None
+
+    def curve(self, query: str, video: ReadyVideo, videos: Sequence[ReadyVideo]) -> Float[np.ndarray, " rows"] | None:
+        """The score of each second, on the scale of a search among `videos`."""
+        content = self.content(video)
+        if content is None:
+            return None
+        similarity = Curve.of(content.rows, self.required().sentences.one(query), 1 / spoken.RATE).by_row()
+        return self.scale(videos).score(similarity)
+
+    def scale(self, videos: Sequence[ReadyVideo]) -> Scale:
+        return self._scale(videos, self._owners(videos))
+
+    def _scale(self, videos: Sequence[ReadyVideo], owners: dict[str, list[int]]) -> Scale:
+        seconds = sum(videos[number].video.duration for number in {numbers[0] for numbers in owners.values()})
+        is_default = self._opened is not None and self._opened.extractor.is_default
+        return Scale.of_speech(seconds, is_default)
+
+    def search(self, query: str, videos: Sequence[ReadyVideo], wanted: Wanted, model: "Grounder | None") -> list[Heard]:
+        """Moments that may overlap, in no order. With a phrase in quotation marks, only those in which it is said."""
+        owners = self._owners(videos)
+        meaning = self.meaning() if owners else None
+        contents = self._rows_by_track(meaning) if meaning else {}
+        direction = meaning.sentences.one(_QUOTED.sub(r"\1", query)) if meaning else None
+        scale = self._scale(videos, owners)
+        phrases = quoted_phrases(query)
+        found = []
+        for together in filter(None, [phrases] if phrases else [[query], names_and_numbers(query)]):
+            most = None if wanted.all else max(_FEWEST_TRACKS, 2 * wanted.top_k)
+            for track, places in self.tracks.occurrences(together, owners, most).items():
+                scores = _scores_at(places, contents.get(track), direction, scale)
+                found += [
+                    Heard(Span(0, *place, score), track, True) for place, score in zip(places, scores, strict=True)
+                ]
+        if not phrases and direction is not None:
+            tracks = [track for track in owners if track in contents]
+
+            def is_there(number: int) -> bool:
+                return any(videos[owner].is_there() for owner in owners[tracks[number]])
+
+            rows = [contents[track] for track in tracks]
+            trained = (model, query) if model else None
+            spans = asking.moments(rows, direction, spoken.RATE, scale, wanted, is_there, trained)
+            found += [Heard(span, tracks[span.video], False) for span in spans]
+        return [each._replace(span=each.span._replace(video=owner)) for each in found for owner in owners[each.track]]
+
+    def words(self, found: Sequence[Heard]) -> dict[Heard, str]:
+        """What is said in each."""
+        by_track = collections.defaultdict(list)
+        for heard in found:
+            by_track[heard.track].append(heard)
+        words = {}
+        for track, own in by_track.items():
+            cues, _ = self.tracks.cues(track)
+            for heard in own:
+                _, start, end, _ = heard.span
+                near = [cue for cue in cues if cue.start < end and start < cue.end + spoken.PAUSE]
+                inside = [cue for cue in near if min(cue.end, end) - max(cue.start, start) >= _least_overlap(cue)]
+                words[heard] = " ".join(cue.text for cue in inside or near[-1:])
+        return words
+
+
+def _least_overlap(cue: tuple[float, float, str]) -> float:
+    """Rows are whole seconds, so a moment brushes its neighbours."""
+    return min(0.6 / spoken.RATE, (cue[1] - cue[0]) / 2)
+
+
+def _scores_at(
+    places: Sequence[tuple[float, float]], content: Content | None, direction: Direction | None, scale: Scale
+) -> list[float]:
+    """Exact words are a match whatever they mean, and their meaning ranks them within the upper half."""
+    if content is None or direction is None:
+        return [0.5] * len(places)
+    rows = content.rows
+    near = (rows[int(start * spoken.RATE) : int(end * spoken.RATE) + 1] for start, end in places)
+    return [float(1 + scale.score((unit_rows(own) @ direction).max(initial=-1))) / 2 for own in near]
