@@ -242,4 +242,5 @@ def _scores_at(
         return [0.5] * len(places)
     rows = content.rows
     near = (rows[int(start * spoken.RATE) : int(end * spoken.RATE) + 1] for start, end in places)
-    return [float(1 + scale.score((unit_rows(own) @ direction).max(initial=-1))) / 2 for own in near]
+    similarities = np.array([(unit_rows(own) @ direction).max(initial=-1) for own in near], float)
+    return ((1 + scale.score(similarities)) / 2).tolist()

@@ -91,12 +91,12 @@ def test_text_follows_its_files_and_is_encoded_once(library, videos):
     shutil.copy(videos / "week 1.en.srt", videos / "angle.SRT")
     library.update()
     assert BagOfWords.encoded == []
-    assert sorted(place[0] for place in places(library, "okonkwo")) == ["angle.mp4", "week 1.mp4"]
+    assert sorted(place[0] for place in places(library, "okonkwo", in_="speech")) == ["angle.mp4", "week 1.mp4"]
     (videos / "angle.SRT").write_text("1\n00:00:01,000 --> soon\nhello\n")
     write_srt(videos / "cam.srt", [(3601, 3605, "an hour late")])
     broken = library.update().broken
     assert sorted(broken) == ["angle.SRT", "cam.srt"] and "line 2" in broken["angle.SRT"]
-    assert [place[0] for place in places(library, "okonkwo")] == ["week 1.mp4"]
+    assert [place[0] for place in places(library, "okonkwo", in_="speech")] == ["week 1.mp4"]
 
 
 def test_subtitle_files_go_to_the_video_with_the_longest_name(tmp_path):
@@ -117,7 +117,8 @@ def test_the_encoder_waits_for_text_and_its_absence_stops_nothing(caem, videos, 
     where = [f"--videos={videos}", f"--encoder={encoder}", "--json"]
     output = caem("search", "Okonkwo", *where, "--speech_encoder=absent")
     assert "exact words alone" in output.err and "Could not download absent" in output.err
-    assert {"source": "speech", "text": LECTURE[2][2], "start": 9}.items() <= json.loads(output.out)[0].items()
+    said = [(moment["start"], moment["text"]) for moment in json.loads(output.out) if moment["source"] == "speech"]
+    assert said == [(9, LECTURE[2][2])]
     (videos / "talk.en.srt").unlink()
     output = caem("search", "red", *where)
     assert json.loads(output.out)[0]["video"] == "cam.mp4" and BagOfWords.opened == 0
@@ -136,7 +137,7 @@ def test_transcribing_resumes_and_yields_to_subtitles(library, videos, monkeypat
     library.transcribe()
     assert calls == [("openai/whisper-base", 0), ("openai/whisper-base", 9)]
     assert library.cues("talk.mp4") == LECTURE and library.untranscribed() == []
-    assert places(library, "okonkwo") == [("talk.mp4", 9, 12, "speech")]
+    assert places(library, "okonkwo", in_="speech") == [("talk.mp4", 9, 12, "speech")]
     VideoLibrary(videos, encoder=encoder, transcriber="larger").transcribe()
     assert calls[2:] == [("larger", 0)]
     write_srt(videos / "talk.vtt", [(1, 3, "corrected")])
