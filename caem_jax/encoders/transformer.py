@@ -1,6 +1,8 @@
 """The layers that the towers share, as pure functions of weights under their published names."""
 
+import contextlib
 import functools
+import pathlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,10 +12,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
+from caem_jax.devices import products_at
 from caem_jax.errors import CaemError
 
 Weights = dict[str, Any]
 
+_LONG = 1024  # With more tokens, one head attends at a time. Its logits then fit a cache, which is 3 times as quick.
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_new": jax.nn.gelu,
@@ -45,18 +49,44 @@ def dense(weights: Weights, name: str, x: Float[Array, "batch tokens inputs"]) -
 
 
 def project(x: Float[Array, "batch tokens inputs"], kernel: Any) -> Float[Array, "batch tokens outputs"]:
-    """The product runs in the kernel's type. Its sum, like everything between products, stays float32."""
-    if kernel.dtype != jnp.bfloat16:
+    """The product runs in the type that `Products` gave the kernel. Its sum, like all else, stays float32."""
+    if kernel.dtype != jnp.uint16:
         return jnp.einsum("bni,oi->bno", x, kernel)
-    flat = x.reshape(-1, x.shape[-1]).astype(kernel.dtype)
-    return jnp.matmul(flat, kernel, preferred_element_type=jnp.float32).reshape(*x.shape[:2], -1)
+    flat = x.reshape(-1, x.shape[-1]).astype(jnp.bfloat16)
+    return jnp.matmul(flat, kernel.view(jnp.bfloat16), preferred_element_type=jnp.float32).reshape(*x.shape[:2], -1)
 
 
-def as_rounded_kernels(
-    kernels: Float[np.ndarray, "layers outputs inputs"],
-) -> Float[np.ndarray, "layers inputs outputs"]:
-    """In bfloat16, and turned: on a CPU, XLA has a fast product only for two plain matrices."""
-    return np.ascontiguousarray(kernels.astype(jnp.bfloat16).swapaxes(1, 2))
+class Products:
+    """The type in which a tower multiplies. None asks for bfloat16 where the hardware has it, and else float32."""
+
+    def __init__(self, dtype: str | None) -> None:
+        self._dtype = dtype
+
+    @property
+    def are_exact(self) -> bool:
+        return jnp.dtype(self._dtype or ("bfloat16" if _has_bfloat16() else "float32")) == jnp.float32
+
+    def precision(self) -> contextlib.AbstractContextManager[None]:
+        """An accelerator would otherwise round the operands of float32 products."""
+        return products_at("highest" if self.are_exact else "default")
+
+    def with_kernels(self, weights: Weights) -> Weights:
+        """Only the layers' kernels are rounded. They hold nearly all of the work.
+
+        They are also turned, and kept as their bits. On a CPU, XLA has a fast product only for two plain matrices, and
+        it would widen a whole stack of bfloat16 to take one layer from it.
+        """
+        layers = weights["layers"]
+        for name in (name for name in layers if layers[name].ndim == 3 and not self.are_exact):
+            layers[name] = np.ascontiguousarray(layers[name].astype(jnp.bfloat16).swapaxes(1, 2)).view(np.uint16)
+        return weights
+
+
+@functools.cache
+def _has_bfloat16() -> bool:
+    """A processor without these instructions would only emulate them, which is slower than float32."""
+    processor = pathlib.Path("/proc/cpuinfo")
+    return jax.default_backend() != "cpu" or (processor.exists() and "avx512_bf16" in processor.read_text())
 
 
 def norm(
@@ -74,7 +104,19 @@ def mlp(
 
 def attend(q: Array, k: Array, v: Array, design: Design, mask: Array | None = None, causal: bool = False) -> Array:
     """Written out with the heads first, which takes half the time of `jax.nn.dot_product_attention` on a CPU."""
-    q, k, v = (x.reshape(*x.shape[:2], design.heads, -1).swapaxes(1, 2) for x in (q, k, v))
+    q, k, v = (by_heads(x, design) for x in (q, k, v))
+    if q.shape[2] <= _LONG:
+        return attend_by_heads(q, k, v, mask, causal)
+    heads = jax.tree.map(lambda x: x.swapaxes(0, 1)[:, :, None], (q, k, v))
+    mixed = jax.lax.map(lambda head: attend_by_heads(*head, mask=mask, causal=causal), heads)
+    return jnp.concatenate(mixed, axis=-1)
+
+
+def by_heads(x: Float[Array, "batch tokens hidden"], design: Design) -> Float[Array, "batch heads tokens head_width"]:
+    return x.reshape(*x.shape[:2], design.heads, -1).swapaxes(1, 2)
+
+
+def attend_by_heads(q: Array, k: Array, v: Array, mask: Array | None = None, causal: bool = False) -> Array:
     logits = (q * q.shape[-1] ** -0.5) @ k.swapaxes(2, 3)
     if mask is not None:
         logits = jnp.where(mask[:, None, None], logits, -jnp.inf)
