@@ -295,7 +295,10 @@ def export(
         with job.corpus.features:
             export_analysis(job, job.splits([split] if split else [])[-1], target)
     elif format == "model":
+        from caem_jax.evaluation.model_card import write_card
+
         save_model(saved.changed(overrides), target, overwrite)
+        write_card(saved.changed(overrides), target)
     else:
         writers = {"npz": exports.export_npz, "stablehlo": exports.export_stablehlo, "torch": exports.export_torch}
         writers[format](saved.changed(overrides), target)

@@ -23,7 +23,7 @@ from caem_jax.storage.outputs import EXPORTS
 
 
 @command(
-    text("model", "A run folder or a model folder."),
+    text("model", "A run folder, a model folder or hf://OWNER/NAME."),
     switch("zero_shot", "Score the rule that needs no labels, on the data of --config, in place of a model."),
     text("config", "With --zero_shot: FILE.py or a name such as charades_cd."),
     text("split", "Splits joined by commas. The default is every test split.", ""),
@@ -46,7 +46,7 @@ def evaluate(args: Arguments) -> None:
 
 
 @command(
-    text("model", "A run folder or a model folder. Without one, the answer is zero-shot."),
+    text("model", "A run folder, a model folder or hf://OWNER/NAME. Without one, the answer is zero-shot."),
     text("encoder", "Without --model: a CLIP or SigLIP model. The default is the features' own, or that of `search`."),
     positive("moment_seconds", "Without --model, a hint: how long a typical moment lasts."),
     text("query", "The sentence to find."),
@@ -77,7 +77,7 @@ def _describe(answer: dict[str, Any]) -> str:
 
 
 @command(
-    text("model", "A run folder or a model folder.", required=True),
+    text("model", "A run folder, a model folder or hf://OWNER/NAME.", required=True),
     text("output", "The folder or file to write.", required=True),
     choice("format", "What to write; see docs/files.md.", EXPORTS, "model"),
     integer("step", "Take this checkpoint of a run, instead of the one chosen on val."),

@@ -1,21 +1,22 @@
-"""Writes a search's results as a table, as WebVTT cues, or as clips in a folder that other files may share."""
+"""Writes a search's results as a table, WebVTT cues or a timeline, or as clips in a folder with other files."""
 
+import collections
 import csv
 import html
 import io
 import os
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tqdm import tqdm
 
 from caem_jax import files
 from caem_jax.errors import CaemError
 from caem_jax.readers.table import guarded, guarded_path
-from caem_jax.search import CAUTION
+from caem_jax.search import CAUTION, timelines
 from caem_jax.search.library import Match, VideoLibrary
-from caem_jax.storage.outputs import Kind
+from caem_jax.storage.outputs import TIMELINE, Kind
 from caem_jax.video import cut
 
 Answers = Mapping[str, Sequence[Match]]
@@ -50,13 +51,50 @@ def clock(seconds: float, decimals: int = 1) -> str:
 
 
 def kind_of(path: files.PathLike) -> Kind:
-    if not os.fspath(path).lower().endswith((".csv", ".vtt")):
-        raise CaemError(f"Results are written to a file that ends in .csv or .vtt, unlike {path}.")
-    return TABLE if os.fspath(path).lower().endswith(".csv") else CUES
+    kinds = {".csv": TABLE, ".vtt": CUES} | dict.fromkeys(timelines.SUFFIXES, TIMELINE)
+    kind = kinds.get(files.Path(path).suffix.lower())
+    if kind is None:
+        raise CaemError(
+            f"Results are written to a file that ends in .csv or .vtt, or as a timeline in .otio, .edl or .fcpxml, "
+            f"unlike {path}."
+        )
+    if kind is TIMELINE:
+        timelines.library()  # A missing extra is reported before the work.
+    return kind
 
 
-def write_results(path: files.PathLike, answers: Answers) -> None:
-    files.write_text(path, as_csv(answers) if kind_of(path) is TABLE else as_webvtt(answers))
+def outputs_of(path: files.PathLike, videos: Sequence[str]) -> list[tuple[files.Path, Kind]]:
+    """What to claim for `write_results`, before it is known which of these videos the results are in."""
+    target = files.absolute(path)
+    kind = kind_of(target)
+    names = {name for video in videos for name in _cue_names(target, video)} if kind is CUES else set()
+    return [(target, kind), *((file, kind) for file in _beside(target) if file.name in names)]
+
+
+def write_results(
+    path: files.PathLike, answers: Answers, file_of: Callable[[str], files.PathLike] = files.absolute
+) -> list[files.Path]:
+    """Returns the files that it wrote. `file_of` gives a video's own file, to which a timeline links."""
+    target = files.absolute(path)
+    kind = kind_of(target)
+    if kind is CUES:
+        return _write_cues(target, answers)
+    text = as_csv(answers) if kind is TABLE else timelines.as_timeline(as_clips(answers, file_of), target.suffix)
+    files.write_text(target, text)
+    return [target]
+
+
+def as_clips(answers: Answers, file_of: Callable[[str], files.PathLike]) -> list[timelines.Clip]:
+    """By query, and best first."""
+    return [
+        timelines.Clip(file_of(match.video), match.start, match.end, query, _details(match))
+        for query, matches in answers.items()
+        for match in matches
+    ]
+
+
+def _details(match: Match) -> str:
+    return f"{match.video}, {match.score:.2f}" + (f", said: {match.text}" if match.source == "speech" else "")
 
 
 def as_csv(answers: Answers) -> str:
@@ -72,13 +110,46 @@ def as_csv(answers: Answers) -> str:
     return text.getvalue()
 
 
-def as_webvtt(answers: Answers) -> str:
-    """Cues in the order of time, as the format demands. Each names its video."""
-    found = [(query, match) for query, matches in answers.items() for match in matches]
-    blocks = [_OPENING]
+def _cue_names(path: files.Path, video: str) -> tuple[str, str]:
+    """NAME.VIDEO.vtt, and a name for when another video of the results would get the same."""
+    start = f"{path.stem}.{_plain(posixpath.splitext(video)[0])}"
+    return start + path.suffix, f"{start}-{files.digest(video)[:8]}{path.suffix}"
+
+
+def _beside(path: files.Path) -> list[files.Path]:
+    return [file for file in path.parent.glob(f"*{path.suffix}") if file.name.startswith(f"{path.stem}.")]
+
+
+def _write_cues(path: files.Path, answers: Answers) -> list[files.Path]:
+    """A file of cues has one video's clock. Those that an earlier search wrote under this name are removed."""
+    by_video = collections.defaultdict(list)
+    for query, matches in answers.items():
+        for match in matches:
+            by_video[match.video].append((query, match))
+    part_of = f"NOTE One video of the results {files.digest(path.name)}"
+    if len(by_video) > 1:
+        names = {video: _cue_names(path, video) for video in by_video}
+        takers = collections.Counter(usual.casefold() for usual, _ in names.values())
+        texts = {
+            path.with_name(usual if takers[usual.casefold()] == 1 else unique): as_webvtt(by_video[video], part_of)
+            for video, (usual, unique) in names.items()
+        }
+    else:
+        texts = {path: as_webvtt(next(iter(by_video.values()), []))}
+    for file, text in texts.items():
+        files.write_text(file, text)
+    for file in _beside(path):
+        if file not in texts and CUES.wrote(file) and (file == path or part_of in file.read_text()):
+            file.unlink()
+    return list(texts)
+
+
+def as_webvtt(found: Sequence[tuple[str, Match]], *notes: str) -> str:
+    """Cues for queries and their matches in one video, in the order of time, as the format demands."""
+    blocks = [_OPENING, *notes]
     for query, match in sorted(found, key=lambda pair: pair[1].start):
         times = " --> ".join(clock(time, 3).zfill(12) for time in (match.start, match.end))
-        lines = (html.escape(" ".join(line.split()), False) for line in (query, f"{match.video}, {match.score:.2f}"))
+        lines = (html.escape(" ".join(line.split()), False) for line in (query, _details(match)))
         blocks.append("\n".join([times, *lines]))
     cues = "\n\n".join(blocks)
     return f"{cues}{_CLOSING}{files.digest(cues)}\n"

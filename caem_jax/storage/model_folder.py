@@ -23,7 +23,8 @@ from caem_jax.keys import class_name
 from caem_jax.models.build import Params, build_model, param_shapes
 from caem_jax.models.counterfactual import Counterfactual
 from caem_jax.readers.annotations import Query
-from caem_jax.storage.outputs import MODEL, MODEL_FILES, RUN
+from caem_jax.storage.hub import fetch_model, is_on_the_hub
+from caem_jax.storage.outputs import CARD, CARD_FILE, MODEL, MODEL_FILES, RUN
 
 FORMAT_VERSION = 2  # 2 added checksums, and the videos of each split
 _REMEDY = "Copy or export it again. For a run, its train command rebuilds it."
@@ -87,7 +88,7 @@ def save_model(model: SavedModel, folder: files.PathLike, overwrite: bool = Fals
     """Other files in the folder stay. `overwrite` lets it replace files of these names that are not a model of ours."""
     target = files.resolved(folder)
     present = {entry.name for entry in target.iterdir()} if target.is_dir() else set()
-    is_alone = present <= set(MODEL_FILES)
+    is_alone = present <= {*MODEL_FILES, *[CARD_FILE] * CARD.wrote(target / CARD_FILE)}
     if (target.exists() and not target.is_dir()) or (present and not overwrite and not MODEL.wrote(target)):
         raise CaemError(f"{target} holds something other than a model. Choose a new or empty folder.")
     with files.atomic_folder(target) if is_alone else contextlib.nullcontext(target) as partial:
@@ -120,15 +121,21 @@ def describe(model: SavedModel) -> dict[str, Any]:
 
 
 def load_model(folder: files.PathLike) -> SavedModel:
-    """Opens a model folder, or the chosen model of a run folder."""
-    path = _locate(files.absolute(folder))
+    """Opens a model folder, also on the hub, or the chosen model of a run folder."""
+    if not is_on_the_hub(folder):
+        return _load(_locate(files.absolute(folder)), _REMEDY)
+    path = fetch_model(folder, FORMAT_VERSION)
+    return _load(path, f"Delete {path.parent.parent} to fetch it anew. If that does not help, tell its owner.")
+
+
+def _load(path: files.Path, remedy: str) -> SavedModel:
     stored = files.read_versioned_json(path / DESCRIPTION, FORMAT_VERSION)
     spare = path / "spare.safetensors"
     try:
         for name in MODEL_FILES[1:] if stored["format_version"] > 1 else ():
             expected = stored["checksums"].get(name)
             if (expected or (path / name).exists()) and _checksum(path / name) != expected:
-                raise CaemError(f"{path / name} is damaged: its checksum is not the recorded one. {_REMEDY}")
+                raise CaemError(f"{path / name} is damaged: its checksum is not the recorded one. {remedy}")
         model = SavedModel(
             settings=Settings.from_stored(stored["config"]),
             sizes=_sizes(**stored["sizes"]),
@@ -143,10 +150,10 @@ def load_model(folder: files.PathLike) -> SavedModel:
         )
         if model.word_vectors.shape != (len(model.words), model.sizes.word_width):
             raise ValueError("its words and their vectors disagree")
-        _require_sound_weights(model, path, has_checksums=stored["format_version"] > 1)
+        _require_sound_weights(model, path, remedy, has_checksums=stored["format_version"] > 1)
         return model if stored["format_version"] > 1 else _from_format_1(model, path)
     except (KeyError, TypeError, ValueError, AttributeError, FileNotFoundError) as error:
-        raise CaemError(f"The model in {path} is damaged or incomplete ({error}). {_REMEDY}") from error
+        raise CaemError(f"The model in {path} is damaged or incomplete ({error}). {remedy}") from error
 
 
 def _sizes(footage: Mapping[str, Any] | None = None, **counts: Any) -> Sizes:
@@ -154,13 +161,13 @@ def _sizes(footage: Mapping[str, Any] | None = None, **counts: Any) -> Sizes:
     return Sizes(**{name: int(count) for name, count in counts.items()}, footage=measured)
 
 
-def _require_sound_weights(model: SavedModel, path: files.Path, has_checksums: bool) -> None:
+def _require_sound_weights(model: SavedModel, path: files.Path, remedy: str, has_checksums: bool) -> None:
     for name, array in (model.weights | {"the word vectors": model.word_vectors}).items():
         # Format 1 has no checksums. None of its networks has a kernel or a scale with many exact zeros.
         is_wiped = not has_checksums and name.endswith(("kernel", "scale")) and np.mean(array == 0) > 0.25
         if is_wiped or not np.isfinite(array).all():
             fault = "zeros where weights should be" if is_wiped else "values that are not finite"
-            raise CaemError(f"The model in {path} is damaged: there are {fault} in {name}. {_REMEDY}")
+            raise CaemError(f"The model in {path} is damaged: there are {fault} in {name}. {remedy}")
 
 
 def _from_format_1(model: SavedModel, path: files.Path) -> SavedModel:

@@ -135,7 +135,20 @@ def clear(folder: files.Path, kind: Kind) -> None:
 
 
 MODEL_FILES = ("model.json", "weights.safetensors", "words.json", "words.safetensors", "spare.safetensors")
+CARD_FILE = "README.md"
+SEAL = "caem-jax " + 16 * "0"
 _PLOT_MARK = b"Plotted by caem-jax "
+
+
+def sealed(text: str) -> str:
+    """Turns the `SEAL` in a text into the text's checksum, so that the file is the user's once they have edited it."""
+    return text.replace(SEAL, f"caem-jax {files.digest_bytes(text.encode(errors='replace'))}", 1)
+
+
+def _is_sealed(path: files.Path) -> bool:
+    text = path.read_bytes().decode()
+    seals = re.findall(r"caem-jax [0-9a-f]{16}", text)
+    return any(sealed(text.replace(seal, SEAL, 1)) == text for seal in seals)
 
 
 def _attributes(path: files.Path) -> dict[str, Any]:
@@ -213,6 +226,8 @@ TORCH = Kind("a state dict", _is_state_dict)
 EXPORTS = {"model": MODEL, "npz": NPZ, "stablehlo": STABLEHLO, "analysis": ANALYSIS, "torch": TORCH}
 FEATURES = Kind("a file of extracted features", lambda path: "caem_extractor" in _attributes(path))
 PICTURE = Kind("a plot", _is_plot)
+CARD = Kind("a model card", _is_sealed)
+TIMELINE = Kind("a timeline", _is_sealed)
 
 
 FORMAT_VERSION = 1
