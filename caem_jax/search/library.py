@@ -268,7 +268,7 @@ class VideoLibrary:
         in_: str | None = None,
         **narrowing: Any,
     ) -> list[Match]:
-        """The best moments in the videos that are ready, best first. No two overlap.
+        """The best moments in the videos that are ready, best first. No two of one source overlap.
 
         Args:
             query: A sentence that describes the moment or what is said, or what `picture` or `moment` gave.

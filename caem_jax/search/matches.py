@@ -100,7 +100,7 @@ class Searcher:
         heard = self._heard(query) if hears and isinstance(query, str) else {}
         if not heard:
             return [self._match(span, scale) for span in spans]
-        listed = self._wanted.listed(ranking.apart([*heard, *spans]), len(self._distinct), Scale(is_measured=True))
+        listed = self._wanted.listed([*ranking.apart(heard), *spans], len(self._distinct), Scale(is_measured=True))
         words = self._speech.words([heard[span] for span in listed if span in heard])
         speech_scale = self._speech.scale(self._videos)
         matches = []

@@ -73,7 +73,7 @@ def test_search_by_example(caem, library, videos, encoder, tmp_path):
     where = [f"--videos={videos}", f"--index={library.index}", "--json"]
     best = json.loads(caem("search", f"--image={tmp_path / 'still.png'}", *where).out)[0]
     assert (best["video"], best["start"], best["end"], best["confident"]) == ("c.mp4", 3, 8, True)
-    others = library.search(library.moment("Day 1/raw/b.mov", 0, 3), 2, per_video=1)
+    others = library.search(library.moment("Day 1/raw/b.mov", 0, 3), per_video=1, include="Day 1")
     assert sorted((match.start, match.end) for match in others) == [(4, 7), (9, 12)]
     assert "c.mp4" in caem("search", f"--image={videos / 'c.mp4'}", *where, status=2).err
     with pytest.raises(CaemError, match="The picture"):

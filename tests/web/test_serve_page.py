@@ -562,9 +562,9 @@ def test_speech_is_transcribed_found_read_and_narrowed(page, tmp_path, encoder, 
     videos = write_videos(tmp_path / "videos")
     write_srt(videos / "other.srt", [(1, 3, "sugar &lt;img src=x onerror=alert(1)&gt;")])
     with serving(tmp_path, encoder) as client:
-        page.goto(f"{client.base_url}/?q=okonkwo")
+        page.goto(f"{client.base_url}/?q=okonkwo&in=speech")
         page.get_by_role("button", name="Transcribe").click()
-        until(lambda: client.get("/api/search?q=okonkwo").json()[0]["confident"])
+        until(lambda: client.get("/api/search?q=okonkwo&in=speech").json()[0]["confident"])
         page.get_by_role("button", name="Search", exact=True).click()
         expect(first_result(page)).to_contain_text(LECTURE[2][2])
         first_result(page).click()
@@ -573,7 +573,7 @@ def test_speech_is_transcribed_found_read_and_narrowed(page, tmp_path, encoder, 
         page.locator("#words button").nth(1).click()
         expect(page.locator("video")).to_have_js_property("currentTime", 4)
 
-        page.goto(f"{client.base_url}/?q=sugar")
+        page.goto(f"{client.base_url}/?q=sugar&in=speech")
         page.get_by_text("Narrow the search").click()
         page.get_by_label("But not").fill("DAY")
         page.get_by_label("But not").press("Enter")
