@@ -3,7 +3,8 @@
     python -m caem_jax.profiling.search_recall --features=FILE --encoder=NAME ANNOTATIONS...
     python -m caem_jax.profiling.search_recall --videos=FOLDER ANNOTATIONS...
 
-Every video is searched for every query whose own video is among them.
+Every video is searched for every query whose own video is among them. With --speech, the videos' subtitles are
+searched too, and so is each query's own video alone.
 """
 
 import argparse
@@ -47,6 +48,14 @@ def searched(videos: Sequence[HeldVideo], directions: np.ndarray, rate: float, t
         yield [span[:3] for span in Scan(videos, direction, rate, usual_scale(means, direction)).best(top_k)]
 
 
+def with_speech(library: VideoLibrary, queries: Sequence[Query], top_k: int, alone: bool) -> Iterable[Found]:
+    paths = video_ids(video.path for video in library.videos())
+    numbers = {path: number for number, path in enumerate(paths.values())}
+    for query in queries:
+        matches = library.search(query.sentence, top_k, include=paths[query.video] if alone else None)
+        yield [(numbers[match.video], match.start, match.end) for match in matches]
+
+
 def recalls(
     answers: Iterable[Found], queries: Sequence[Query], names: Sequence[str], ranks: Sequence[int]
 ) -> list[float]:
@@ -68,9 +77,12 @@ def main() -> None:
     parser.add_argument("--encoder")
     parser.add_argument("--fps", type=float, default=1.0)
     parser.add_argument("--skip_still", action="store_true")
+    parser.add_argument("--speech", action="store_true")
     parser.add_argument("--quick", action="store_true", help="Search the first pass, unless the index has more.")
     parser.add_argument("--top_k", type=int, choices=RANKS, default=RANKS[-1], help="The length of a search's list.")
     args = parser.parse_args()
+    if args.speech and not args.videos:
+        parser.error("--speech needs --videos.")
     ranks = [rank for rank in RANKS if rank <= args.top_k]
 
     if args.videos:
@@ -90,13 +102,19 @@ def main() -> None:
         queries = [query for query in read_annotations(path).queries if query.video in rows]
         if not queries:
             parser.error(f"No query of {path} is on these videos. Leave that file out.")
-        sentences = encoder.sentence_vectors([query.sentence for query in queries])
-        centred = centring.encode([query.sentence for query in queries]).sentence
-        methods = {
-            "best frame": best_frames(videos, sentences, args.fps),
-            "best frame, centred": best_frames(videos, centred, args.fps),
-            "caem search": searched(videos, centred, args.fps, args.top_k),
-        }
+        if args.speech:
+            methods = {
+                "caem search": with_speech(library, queries, args.top_k, alone=False),
+                "in its own video": with_speech(library, queries, args.top_k, alone=True),
+            }
+        else:
+            sentences = encoder.sentence_vectors([query.sentence for query in queries])
+            centred = centring.encode([query.sentence for query in queries]).sentence
+            methods = {
+                "best frame": best_frames(videos, sentences, args.fps),
+                "best frame, centred": best_frames(videos, centred, args.fps),
+                "caem search": searched(videos, centred, args.fps, args.top_k),
+            }
         for method, answers in methods.items():
             scores = recalls(answers, queries, list(rows), ranks)
             table.append([path.rpartition("/")[2], method, str(len(queries)), *(f"{score:.1f}" for score in scores)])

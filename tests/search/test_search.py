@@ -217,7 +217,7 @@ def test_mistakes_get_one_clear_message(search, caem, videos, encoder, write, tm
     index = f"--index={tmp_path / 'index'}"
     search("red", index)
     other = write_encoder(tmp_path / "other", "siglip2")
-    newer = write("newer/caem-index.json", '{"format_version": 3}').parent
+    newer = write("newer/caem-index.json", '{"format_version": 99}').parent
     for words, message in [
         ([], "needs one sentence"),
         ([" ?"], "has no words"),
