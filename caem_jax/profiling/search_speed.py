@@ -2,7 +2,8 @@
 
     python -m caem_jax.profiling.search_speed --hours=100 --minutes_each=10
 
-The index is written to a temporary folder. With the default encoder it takes 14 MB for each hour.
+The index is written to a temporary folder. With the default encoder it takes 12 MB for each hour, and 6 more
+with --speech.
 """
 
 import argparse
@@ -19,30 +20,49 @@ import numpy as np
 
 from caem_jax import files
 from caem_jax.encoders import DEFAULT_ENCODER
+from caem_jax.readers.cues import Cue
+from caem_jax.search.hearing import text_stamp
 from caem_jax.search.library import VideoLibrary
 from caem_jax.search.location import open_index
-from caem_jax.search.store import Entry
+from caem_jax.search.speech import Speech
+from caem_jax.search.store import Entry, Store
 from caem_jax.search.video_files import stamp_of
 
 QUERIES = 7
 
 
+def _random_rows(store: Store, key: str, seconds: int, width: int) -> None:
+    def produce(write: Callable[[np.ndarray], object]) -> float:
+        write(np.random.default_rng(int(key, 16)).random((seconds, width), np.float32) - 0.5)
+        return float(seconds)
+
+    store.add(key, produce)
+
+
 def make_up_index(folder: files.Path, index: files.Path, encoder: str, videos: int, seconds: int) -> None:
     """Empty files stand for the videos. The index holds random rows for them, so they are never decoded."""
     store, extractor = open_index(index, encoder, 1.0)
-    random = np.random.default_rng(0)
     folder.mkdir(parents=True, exist_ok=True)
-
-    def produce(write: Callable[[np.ndarray], object]) -> float:
-        write(random.random((seconds, extractor.width), np.float32) - 0.5)
-        return float(seconds)
-
     for number in range(videos):
         file = folder / f"{number}.mp4"
         file.touch()
         checksum = files.digest(number) * 4
-        store.add(checksum, produce)
+        _random_rows(store, checksum, seconds, extractor.width)
         store.record(os.path.realpath(folder), {file.name: Entry(stamp_of(file), checksum, None)})
+
+
+def make_up_speech(folder: files.Path, index: files.Path, seconds: int) -> None:
+    """Each video gets 150 words a minute, as often as Zipf's law has them, and random rows for them."""
+    store, _ = open_index(index, None, None)
+    speech = Speech(store, os.path.realpath(folder), None)
+    meaning = speech.required()
+    random = np.random.default_rng(0)
+    for path, entry in store.entries(os.path.realpath(folder)).items():
+        words = random.zipf(1.2, (seconds // 4, 10)).tolist()
+        cues = [Cue(4 * n, 4 * n + 4, " ".join(map(str, line))) for n, line in enumerate(words)]
+        speech.tracks.record(path, text_stamp(entry.checksum or "", None, []), seconds, [cues], {}, False)
+    for track in speech.tracks.prune():
+        _random_rows(meaning.store, track, seconds, meaning.extractor.tower.width)
 
 
 def _timed(work: Callable[..., object], *arguments: object) -> tuple[float, float]:
@@ -58,11 +78,23 @@ def _show(name: str, times: list[tuple[float, float]]) -> None:
     print(f"{name}: {wall:.2f} s, {cpu:.2f} CPU s (medians of {len(times)})", flush=True)
 
 
+def _time_searches(folder: files.Path, index: files.Path) -> None:
+    library = VideoLibrary(folder, index=index)
+    library.search("a first query loads the encoder")
+    _show("A query", [_timed(library.search, f"car number {100 + n} turns left") for n in range(QUERIES)])
+    del library
+    gc.collect()  # The command needs the memory.
+    command = [sys.executable, "-m", "caem_jax.main", "search", "a dog", f"--videos={folder}", f"--index={index}"]
+    runs = [_timed(subprocess.check_output, command) for _ in range(4)]
+    _show("A whole command", runs[1:])  # The first fills the cache of compiled programs.
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--hours", type=float, default=100)
     parser.add_argument("--minutes_each", type=float, default=10)
     parser.add_argument("--encoder", default=DEFAULT_ENCODER)
+    parser.add_argument("--speech", action="store_true", help="Then time it again with a track of text.")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         folder = files.absolute(temporary) / "videos"
@@ -70,14 +102,11 @@ def main() -> None:
         videos = round(args.hours * 60 / args.minutes_each)
         make_up_index(folder, index, args.encoder, videos, round(args.minutes_each * 60))
         print(f"{args.hours:g} hours of made-up rows in {videos:,} videos", flush=True)
-        library = VideoLibrary(folder, index=index)
-        library.search("a first query loads the encoder")
-        _show("A query", [_timed(library.search, f"car number {n} turns left") for n in range(QUERIES)])
-        del library
-        gc.collect()  # The command needs the memory.
-        command = [sys.executable, "-m", "caem_jax.main", "search", "a dog", f"--videos={folder}", f"--index={index}"]
-        runs = [_timed(subprocess.check_output, command) for _ in range(4)]
-        _show("A whole command", runs[1:])  # The first fills the cache of compiled programs.
+        _time_searches(folder, index)
+        if args.speech:
+            make_up_speech(folder, index, round(args.minutes_each * 60))
+            print("With made-up speech too", flush=True)
+            _time_searches(folder, index)
 
 
 if __name__ == "__main__":

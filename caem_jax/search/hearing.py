@@ -32,13 +32,17 @@ def read_changes(tracks: Tracks, videos: Sequence[ReadyVideo], stop: threading.E
         try:
             folder, name = os.path.split(video.file)
             beside = in_folder(folder).get(name, [])
-            stamp = video.checksum + files.digest([transcript, [(file, stamp_of(file)) for file in beside]])
+            stamp = text_stamp(video.checksum, transcript, beside)
         except OSError:  # It has gone since the folder was listed.
             continue
         # What failed is tried again, since a new mode or a drive that is back changes no stamp.
         if path not in known or known[path].stamp != stamp or known[path].problems:
             problems |= _read(tracks, video, beside, transcript, stamp)
     return problems
+
+
+def text_stamp(checksum: str, transcript: Transcript | None, beside: Sequence[str]) -> str:
+    return checksum + files.digest([transcript, [(file, stamp_of(file)) for file in beside]])
 
 
 def _read(

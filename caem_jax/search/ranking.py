@@ -18,6 +18,7 @@ from caem_jax.readers.features import unit_rows
 
 SUMMARY_SECONDS = 4.0
 _CHUNKS_PER_BLOCK = 15
+_CHUNKS_AT_ONCE = 256
 _FEWEST_BLOCKS = 50
 _MOST_PER_VIDEO = 3
 _REPEAT = 0.98  # the factor on the score with which each further moment of one video competes for the list
@@ -71,8 +72,12 @@ def rows_per_chunk(rate: float) -> int:
 def summarise(rows: Float[np.ndarray, "rows width"], rate: float) -> Summary:
     """The mean unit row of every few seconds. Its product with a query is their mean similarity."""
     size = rows_per_chunk(rate)
-    chunks = (rows[first : first + size] for first in range(0, len(rows), size))
-    return np.stack([as_summary(unit_rows(chunk).mean(axis=0)) for chunk in chunks])
+    parts = []
+    for first in range(0, len(rows), size * _CHUNKS_AT_ONCE):
+        units = unit_rows(rows[first : first + size * _CHUNKS_AT_ONCE])
+        firsts = np.arange(0, len(units), size)
+        parts.append(as_summary(np.add.reduceat(units, firsts) / np.diff(firsts, append=len(units))[:, None]))
+    return np.concatenate(parts)
 
 
 def as_summary(means: Float[np.ndarray, "*shape"]) -> Int8[np.ndarray, "*shape"]:
