@@ -95,7 +95,7 @@ def main() -> None:
         each = ", ".join(f"{turn:.1f}" for turn in taken)
         print(
             f"{name}: {seconds / statistics.median(taken):.1f} times real time ({seconds:.0f} s of sound in {each} s, "
-            f"and {processor_times[name]:.1f} CPU seconds a turn), word error rate {errors[name] / words:.1%} of {words}"
+            f"and {processor_times[name]:.1f} CPU seconds each), word error rate {errors[name] / words:.1%} of {words}"
         )
 
 
