@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import re
 from collections.abc import Generator
 from typing import NamedTuple
 
@@ -27,7 +26,6 @@ _LEAST_TRUST = 0.28  # Music and household noise reached 0.19, and a few words o
 # A phrase is a loop once it has come so many times in a row, and these hold so many tokens.
 _LOOP_TIMES = 4
 _LOOP_TOKENS = 16
-_NO_WORDS = re.compile(r"(?:\[[^\]]*\]?|\([^)]*\)?|\*[^*]*\*|\W)*+")  # such as "[Music]" and "♪♪"
 
 
 class Heard(NamedTuple):
@@ -206,7 +204,7 @@ class Transcriber:
             start, end = ((first + time) / SAMPLE_RATE for time in times[opening : opening + 2])
             if cues and cues[-1].text == text:
                 cues[-1] = cues[-1]._replace(end=end)
-            elif start < end and not _NO_WORDS.fullmatch(text):
+            elif start < end and any(map(str.isalnum, text)):
                 cues.append(Cue(start, end, text))
         return cues, used
 

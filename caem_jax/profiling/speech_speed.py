@@ -21,7 +21,7 @@ from caem_jax import files
 from caem_jax.encoders import DEFAULT_TRANSCRIBER
 from caem_jax.encoders.transcriber import Transcriber
 from caem_jax.encoders.whisper import SAMPLE_RATE, WINDOW
-from caem_jax.search.video_files import videos_folder, videos_under
+from caem_jax.search.video_files import folder_of, videos_path, videos_under
 from caem_jax.video.sound import mono_samples
 from caem_jax.video.source import stated_duration
 from caem_jax.video.subtitles import read_file
@@ -71,8 +71,9 @@ def main() -> None:
     parser.add_argument("--transcriber", default=DEFAULT_TRANSCRIBER)
     parser.add_argument("--turns", type=int, default=2)
     args = parser.parse_args()
-    folder = videos_folder(args.videos)
-    subtitles = {folder / name: (folder / name).with_suffix(".srt") for name in videos_under(folder)}
+    place = videos_path(args.videos)
+    folder = folder_of(place)
+    subtitles = {folder / name: (folder / name).with_suffix(".srt") for name in videos_under(place)}
     said = {video: " ".join(cue.text for cue in read_file(path)) for video, path in subtitles.items() if path.exists()}
     if not said:
         parser.error(f"No video in {folder} has a NAME.srt beside it.")

@@ -74,6 +74,12 @@ def test_bfloat16_rows_point_the_same_way(tmp_path):
     assert b.dtype == np.float32 and (a != b).any() and a @ b / np.linalg.norm(a) / np.linalg.norm(b) > 0.999
 
 
+def test_bfloat16_sentences_point_the_same_way(tmp_path):
+    folder = str(write_encoder(tmp_path, "bert"))
+    a, b = (load_text_encoder(folder, dtype=d).sentence_vectors(["a dog"])[0] for d in ("float32", "bfloat16"))
+    assert (a != b).any() and a @ b / np.linalg.norm(a) / np.linalg.norm(b) > 0.999
+
+
 def test_weights_in_pytorchs_format_are_read(tmp_path):
     torch = pytest.importorskip("torch", reason="needs the torch extra")
     weights = write_encoder(tmp_path, "clip") / "model.safetensors"
