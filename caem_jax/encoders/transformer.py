@@ -108,7 +108,7 @@ def attend(q: Array, k: Array, v: Array, design: Design, mask: Array | None = No
     if q.shape[2] <= _LONG:
         return attend_by_heads(q, k, v, mask, causal)
     heads = jax.tree.map(lambda x: x.swapaxes(0, 1)[:, :, None], (q, k, v))
-    mixed = jax.lax.map(lambda head: attend_by_heads(*head, mask=mask, causal=causal), heads)
+    mixed = jax.lax.map(lambda head: attend_by_heads(head[0], head[1], head[2], mask, causal), heads)
     return jnp.concatenate(mixed, axis=-1)
 
 
