@@ -61,7 +61,7 @@ def test_a_long_clip_is_written_down_on_time_and_resumes_exactly(tiny):
     first, *rest = tiny.transcribe(CLIPS / "recipe.webm")
     cues = [cue for heard in (first, *rest) for cue in heard.cues]
     said = read_file(CLIPS / "recipe.srt")
-    assert word_errors(*(" ".join(cue.text for cue in text) for text in (said, cues))) <= 10  # of 111 words
+    assert word_errors(*(" ".join(cue.text for cue in text) for text in (said, cues))) <= 10  # of 112 words
     assert cues[-1].end == pytest.approx(said[-1].end, abs=1) and rest[-1].reached == pytest.approx(44.92, abs=0.02)
     assert first.language == "en" and first.reached == first.cues[-1].end < 30
     assert list(tiny.transcribe(CLIPS / "recipe.webm", first.reached, first.language)) == rest
