@@ -64,7 +64,7 @@ def search_videos(
         all: Likewise.
         quick: Answers after the sparse first pass, with only the frames around the best moments filled in.
         clips: A folder in which each moment becomes an MP4 file.
-        output: A CSV or WebVTT (.vtt) file for the moments.
+        output: A file for the moments: .csv, .vtt, or a timeline in .otio, .edl or .fcpxml.
         overwrite: Whether outputs that caem-jax did not write may be replaced.
         **library: Any other argument of `VideoLibrary`.
 
@@ -98,7 +98,9 @@ def search_videos(
         logger.warning("%s", remark)
     answers = dict(zip(queries, found, strict=True))
     if output:
-        results.write_results(output, answers)
+        files_written = results.write_results(output, answers, opened.file)
+        if len(files_written) > 1:
+            logger.info("Wrote the cues of each video apart: %s.", some_of(path.name for path in files_written))
     if clips:
         written = results.write_clips(opened, answers, files.absolute(clips))
         closest = sum(match.confident is False for matches in found for match in matches)
@@ -128,7 +130,7 @@ def _claim_outputs(
         raise no_videos(folder)
     outputs = []
     if output:
-        outputs.append((output, results.kind_of(output)))
+        outputs += results.outputs_of(output, names)
         refuse_inside(folder, output, "--output")
     if clips:
         refuse_inside(folder, clips, "--clips")

@@ -59,7 +59,7 @@ def library() -> Any:
 def as_timeline(clips: Sequence[Clip], suffix: str) -> str:
     """The content of a file with one of the `SUFFIXES`. A video that cannot be opened is a `BrokenVideo`."""
     media_of = functools.cache(_media)
-    cuts = [_cut(clip, media_of(clip.file)) for clip in clips]
+    cuts = [_cut(clip, media_of(os.fspath(clip.file))) for clip in clips]
     writer = {".otio": _as_otio, ".edl": _as_edl, ".fcpxml": _as_fcpxml}[suffix.lower()]
     return sealed(writer(cuts))
 

@@ -10,13 +10,13 @@ import numpy as np
 from caem_jax import files
 from caem_jax.errors import CaemError, import_extra
 from caem_jax.video import filters
+from caem_jax.video.sound import Mixer
 from caem_jax.video.source import FALLBACK_RATE, BrokenVideo, Source, open_video
 
 _TICK = fractions.Fraction(1, 90_000)
 _BT_709 = 1
 _LIMITED_RANGE = 1
 _SAMPLE_RATE = 48_000
-_JITTER = _SAMPLE_RATE // 50  # Sound that is within this many samples of its place is joined as it comes.
 _SOUND_LAG = 1.0  # Seconds by which the sound may be stored behind the picture.
 _BROWSER_CODECS = {
     ".mp4": {"h264", "aac", "mp3", "mp3float"},
@@ -156,37 +156,22 @@ class _Picture:
 
 
 class _Sound:
-    """Places each sample by its time, with silence in the gaps, so that the sound stays with the picture."""
+    """Encodes the sound between two times."""
 
     def __init__(self, container: Any, start: float, end: float) -> None:
         self._av = import_extra("av", "video", "Writing video")
         self._container = container
-        self._start = start
         self._limit = (end - start) * _SAMPLE_RATE
         self._stream = container.add_stream("aac", _SAMPLE_RATE, layout="stereo")
-        self._resampler: Any = None
-        self._kind: tuple[Any, ...] = ()
+        self._mixer = Mixer("stereo", _SAMPLE_RATE, start)
         self._waiting: list[Any] = []
         self._placed = 0
 
     def add(self, time: float, frame: Any) -> None:
-        if "ambisonic" in frame.layout.name:
-            frame = self._first_channel(frame)
-        kind = (frame.format.name, frame.layout.name, frame.sample_rate)
-        if kind != self._kind:
-            self._kind = kind
-            within_full_scale = {"rematrix_maxval": "1"}
-            self._resampler = self._av.AudioResampler("fltp", "stereo", _SAMPLE_RATE, options=within_full_scale)
-        frame.pts = None
-        gap = round((time - self._start) * _SAMPLE_RATE) - self._placed
-        if self._placed and abs(gap) <= _JITTER:
-            gap = 0
-        while gap > 0 and self._placed < self._limit:
-            silent = min(gap, _SAMPLE_RATE)
-            self._place(np.zeros((2, silent), np.float32))
-            gap -= silent
-        if parts := [part.to_ndarray() for part in self._resampler.resample(frame)]:
-            self._place(np.concatenate(parts, axis=1)[:, max(-gap, 0) :])
+        for samples in self._mixer.place(time, frame):
+            if self._placed >= self._limit:
+                break
+            self._place(samples)
 
     def write(self) -> None:
         """Sound waits for the first picture, whose size the file's header needs."""
@@ -197,14 +182,6 @@ class _Sound:
     def finish(self) -> None:
         self.write()
         self._container.mux(self._stream.encode(None))
-
-    def _first_channel(self, frame: Any) -> Any:
-        """FFmpeg cannot mix ambisonic sound down, but its first channel hears every direction."""
-        samples = frame.to_ndarray()
-        first = samples[:1] if frame.format.is_planar else samples[:, :: frame.layout.nb_channels]
-        mono = self._av.AudioFrame.from_ndarray(np.ascontiguousarray(first), frame.format.name, "mono")
-        mono.sample_rate = frame.sample_rate
-        return mono
 
     def _place(self, samples: np.ndarray) -> None:
         samples = samples[:, : int(min(samples.shape[1], max(self._limit - self._placed, 0)))]

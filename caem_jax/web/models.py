@@ -18,6 +18,7 @@ from caem_jax.errors import CaemError
 from caem_jax.metrics import PerQuery
 from caem_jax.readers.annotations import Query
 from caem_jax.search.library import VideoLibrary
+from caem_jax.storage import hub
 from caem_jax.web.footage import Videos
 from caem_jax.web.schemas import Comparison, Model, NotFound, SavedLabel, Score, Scores, Supply, counted, message_of
 
@@ -149,8 +150,8 @@ class Models:
         self._workdir = workdir
         self._choice_file = workdir / _CHOICE
         self._choosing = threading.Lock()
-        folder = given and files.absolute(given)
-        self._given = [Model(id="given", name=f"{folder.name} (--model)", folder=str(folder))] if folder else []
+        folder = given and os.fspath(given if hub.is_on_the_hub(given) else files.absolute(given))
+        self._given = [Model(id="given", name=f"{os.path.basename(folder)} (--model)", folder=folder)] if folder else []
         self.current = self._given[0] if self._given else ZERO_SHOT
         self.warning: str | None = None
 

@@ -27,6 +27,10 @@ def _gives(media_type: str) -> dict[str, Any]:
     return {"response_class": Response, "responses": {200: {"content": {media_type: {}}}}}
 
 
+def _download(text: str, name: str) -> Response:
+    return Response(text, 200, {"Content-Disposition": f'attachment; filename="{name}"'}, "text/plain")
+
+
 Service = Annotated[service.Service, Depends(_service)]
 VideoId = Annotated[str, Path(pattern=schemas.VIDEO_ID)]
 Sentence = Annotated[str, Query(max_length=MAX_QUERY_CHARACTERS, description="A sentence that describes the moment.")]
@@ -56,6 +60,12 @@ def search(service: Service, asked: Search) -> list[schemas.Result]:
 def answer(service: Service, asked: Search) -> schemas.Answer:
     """As /api/search, with how many videos were searched and any remarks."""
     return service.search(asked)
+
+
+@router.get("/timeline", **_gives("text/plain"))
+def results_timeline(service: Service, asked: Annotated[schemas.TimelineSearch, Query()]) -> Response:
+    """The results of /api/search as a timeline for an editor."""
+    return _download(service.results_timeline(asked), f"results.{asked.format}")
 
 
 @router.post("/pictures", status_code=201)
@@ -137,6 +147,12 @@ def clip(
 def list_labels(service: Service) -> schemas.Labels:
     """The labels in the file as it is now, and those that can be restored."""
     return service.labels.all()
+
+
+@router.get("/labels/timeline", **_gives("text/plain"))
+def labels_timeline(service: Service, format: schemas.TimelineFormat = "otio") -> Response:
+    """The labels whose videos are there, as a timeline for an editor."""
+    return _download(service.labels_timeline(format), f"labels.{format}")
 
 
 @router.post("/labels", status_code=201)

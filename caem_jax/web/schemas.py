@@ -1,6 +1,6 @@
 """What the API takes and gives, errors included. /openapi.json is made from these."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -79,6 +79,16 @@ class Search(Asked):
     exclude: list[str] = Field([], description="Globs of the videos to leave out.")
     after: str = Field("", description="Only videos from this date on, as in 2024-05-31.")
     before: str = Field("", description="Only videos from before this date.")
+
+    def narrowing(self) -> dict[str, Any]:
+        return self.model_dump(include={"include", "exclude", "after", "before"})
+
+
+TimelineFormat = Literal["otio", "edl", "fcpxml"]
+
+
+class TimelineSearch(Search):
+    format: TimelineFormat = "otio"
 
 
 class Stretch(Asked):

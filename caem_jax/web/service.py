@@ -17,7 +17,8 @@ from caem_jax.search.asking import Example
 from caem_jax.search.library import VideoLibrary
 from caem_jax.search.matches import Match
 from caem_jax.search.ready import IndexedVideo
-from caem_jax.search.results import clip_name
+from caem_jax.search.results import as_clips, clip_name
+from caem_jax.search.timelines import Clip, as_timeline
 from caem_jax.search.video_files import folder_of, refuse_inside, videos_path
 from caem_jax.storage.outputs import Kind, claim
 from caem_jax.web import MAX_CLIP_SECONDS, schemas
@@ -162,12 +163,11 @@ class Service:
     def search(self, asked: schemas.Search) -> schemas.Answer:
         library, indexer = self._require_opened()
         query = self._query(asked)
-        narrowing = asked.model_dump(include={"include", "exclude", "after", "before"})
         videos = self._indexed()
         version = indexer.version(videos)
         is_partial = indexer.status().state != "ready"
         coverage = library.coverage().remark() if is_partial else ""
-        matches = library.search(query, asked.top_k, all=asked.all, in_=asked.in_, **narrowing)
+        matches = self._matches(query, asked)
         indexer.fill_in_first(matches)
         cannot_tell = any(match.confident is None for match in matches)
         results = []
@@ -176,10 +176,23 @@ class Service:
             results.append(schemas.Result(**(vars(match) | names), peak=self._peak(query, match)))
         return schemas.Answer(
             results=results,
-            videos=len(library.narrowed(**narrowing)),
+            videos=len(library.narrowed(**asked.narrowing())),
             index_version=version,
             notes=library.remarks(query, asked.in_) + [NO_LEVEL] * cannot_tell + [coverage] * bool(coverage),
         )
+
+    def _matches(self, query: str | Example, asked: schemas.Search) -> list[Match]:
+        return self.library.search(query, asked.top_k, all=asked.all, in_=asked.in_, **asked.narrowing())
+
+    def results_timeline(self, asked: schemas.TimelineSearch) -> str:
+        answers = {"like a picture" if asked.like else asked.q: self._matches(self._query(asked), asked)}
+        return as_timeline(as_clips(answers, self.library.file), f".{asked.format}")
+
+    def labels_timeline(self, format: str) -> str:
+        library = self.library
+        usable = [label for label in self.labels.all().labels if label.video_id and not label.problem]
+        clips = [Clip(library.file(label.video_id or ""), label.start, label.end, label.query) for label in usable]
+        return as_timeline(clips, f".{format}")
 
     def _peak(self, query: str | Example, match: Match) -> float:
         try:

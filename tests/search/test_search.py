@@ -114,7 +114,7 @@ def test_a_file_of_queries_gives_json_csv_and_webvtt(search, write, tmp_path):
     assert "00:00:00.000 --> 00:00:05.000\ngreen\nday2/cam.avi" in cues and "=red &lt;b&gt; --&gt;" in cues
 
 
-@pytest.mark.parametrize("name", ["a.csv", "a.vtt", "clips/red_01_cam_11.0-14.0s.mp4"])
+@pytest.mark.parametrize("name", ["a.csv", "a.vtt", "a.edl", "clips/red_01_cam_11.0-14.0s.mp4"])
 def test_a_strangers_file_is_replaced_only_when_asked(name, search, write, tmp_path):
     mine = write(name, "video,start,end,query,score\nday1/cam.mp4,11,14,red,\n")
     flag, before = f"--clips={mine.parent}" if "/" in name else f"--output={mine}", mine.read_bytes()
@@ -128,9 +128,19 @@ def test_a_strangers_file_is_replaced_only_when_asked(name, search, write, tmp_p
 @pytest.mark.parametrize("name", ["a.csv", "a.vtt"])
 @pytest.mark.parametrize(("old", "new"), [(b"11.000", b"11.500"), (b"red", b"rose")])
 def test_results_that_someone_has_corrected_are_theirs(name, old, new, search, tmp_path):
-    search("red", flag := f"--output={(path := tmp_path / name)}")
+    path = tmp_path / name
+    flag = f"--output={path}"
+    search("red", flag, "--top_k=1")
     path.write_bytes(mine := path.read_bytes().replace(old, new, 1))
     assert "--overwrite" in search("red", flag, status=2).err and path.read_bytes() == mine
+
+
+def test_cues_of_several_videos_are_written_apart_and_replace_no_strangers(search, write, tmp_path):
+    mine = write("a.day1-cam.vtt", "WEBVTT\n")
+    flag = f"--output={tmp_path / 'a.vtt'}"
+    assert "--overwrite" in search("red", flag, status=2).err and mine.read_text() == "WEBVTT\n"
+    assert "a.day1-cam.vtt" in search("red", flag, "--overwrite").err
+    assert "11.000 -->" in mine.read_text() and not (tmp_path / "a.vtt").exists()
 
 
 def test_an_input_is_never_an_output(search, videos, write, tmp_path):

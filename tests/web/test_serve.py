@@ -369,3 +369,13 @@ def test_a_first_download_that_fails_or_is_cut_is_explained_and_made_again(share
             finally:
                 server.kill()
                 hub.shutdown()
+
+
+def test_labels_leave_as_a_timeline(tmp_path, encoder):
+    otio = pytest.importorskip("opentimelineio")
+    write_videos(tmp_path / "videos")
+    (tmp_path / "moments.csv").write_text("video,start,end,query\nother.mp4,4,9.5,<blue>\ngone.mp4,1,2,lost\n")
+    with serving(tmp_path, encoder) as client:
+        (clip,) = otio.adapters.read_from_string(client.get("/api/labels/timeline").text).find_clips()
+    span = clip.source_range
+    assert (clip.name, span.start_time.to_seconds(), span.duration.to_seconds()) == ("<blue>", 4, 5.5)

@@ -593,6 +593,9 @@ def test_a_picture_and_a_moment_are_queries(page, site, server, tmp_path):
     )
     page.dispatch_event("main", "drop", {"dataTransfer": dropped})
     expect(first_result(page)).to_contain_text("0:04.0 – 0:10.0")
+    with page.expect_download() as saved:
+        page.get_by_role("button", name="EDL").click()
+    assert "00:00:04:00 00:00:10:00" in saved.value.path().read_text()
     first_result(page).click()
     page.get_by_role("button", name="More like this").click()
     expect(page.locator("#summary")).to_contain_text("like other.mp4 at 0:04.0")

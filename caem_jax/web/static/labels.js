@@ -1,6 +1,7 @@
 // The list of labels: editing, deleting, restoring, undoing, and linking those whose video is missing.
 
 import { api, count, empty, html, notice, spanText } from "./common.js";
+import { timelineButtons } from "./downloads.js";
 import { deleteLabel, Form, formFor, save, setDraft, type } from "./form.js";
 import { act, allVideos, amend, fetchedLabels, link, setTyped, state, undo } from "./state.js";
 
@@ -107,7 +108,8 @@ export function Labels() {
         <h1>Labels</h1>
         <input type="search" aria-label="Filter the labels" placeholder="Filter" value=${filter} onInput=${(event) => amend({ filter: event.target.value })}/>
       </div>
-      <p class="muted">Each change is saved at once to <code>${state.status.labels_file}</code>.</p>
+      <p class="muted">Each change is saved at once to <code>${state.status.labels_file}</code>.
+        ${labels.length > 0 && timelineButtons("labels/timeline")}</p>
       ${last && html`<p><button class="undo" onClick=${() => undo(last.id)}>Undo ${last.description}</button></p>`}
       ${error && !state.status.warnings.includes(error) && notice(error, "bad")}
       <div>${notices.map(serverNotice)}</div>

@@ -2,6 +2,7 @@
 
 import { asked, filters, isAsked, query } from "./asking.js";
 import { api, clock, count, empty, html, hundredths, notice, overlap, spanText, withParameters } from "./common.js";
+import { timelineButtons } from "./downloads.js";
 import { opened } from "./form.js";
 import { allLabels, allVideos, amend, fetched, fetchedVideos, link, set, state } from "./state.js";
 import { transcription } from "./words.js";
@@ -117,7 +118,8 @@ function resultList() {
     summary: html`
       ${found}${state.address.like && ` like ${state.address.name ?? "the picture"}`} among ${count(answer.videos, "video")}${!state.address.like && ` · ${answer.model.name}`}.
       ${" "}Scores rank moments; they are not probabilities.
-      ${isOld && html`<button class="quiet" onClick=${searchAgain}>The index has changed. Search again</button>`}`,
+      ${isOld && html`<button class="quiet" onClick=${searchAgain}>The index has changed. Search again</button>`}
+      ${leading.length > 0 && !state.address.video && timelineButtons("timeline", { ...query(), ...filters(), top_k: leading.length })}`,
     notes: [
       answer.notes.map((text) => notice(text)),
       !answer.results.length && empty("No moments were found", whyNone(answer)),

@@ -1,10 +1,11 @@
 // The player, and the form that turns its span into a label.
 
 import { query, searchLike, searchWords } from "./asking.js";
-import { $, api, clamp, clock, html, hundredths, request, spanText, withParameters } from "./common.js";
+import { $, api, clamp, clock, html, hundredths, spanText, withParameters } from "./common.js";
+import { download } from "./downloads.js";
 import { deleteLabel, Form, formFor, isAnotherMoment, opened, save, setDraft, type } from "./form.js";
 import { isOpen, pathOf, playerLink, resultLink, results } from "./search.js";
-import { act, allLabels, amend, fetched, fetchedLabels, go, set, state } from "./state.js";
+import { allLabels, amend, fetched, fetchedLabels, go, set, state } from "./state.js";
 import { frameAround, Timeline } from "./timeline.js";
 import { Words } from "./words.js";
 
@@ -110,15 +111,11 @@ function saveCurrent(asNew = isAnotherMoment(current())) {
   if (!state.drafts[form.key]?.error) $("watch").focus({ preventScroll: true });
 }
 
-const download = () => act("download", async () => {
+function downloadClip() {
   const { video, shown, texts } = current();
   const rank = results().findIndex(isOpen) + 1 || null;
-  const response = await request("GET", withParameters(`videos/${video.id}/clip`, { ...shown, q: texts.query, rank }));
-  const name = decodeURIComponent(response.headers.get("Content-Disposition").match(/(?:="|'')([^"]+)/)[1]);
-  const href = URL.createObjectURL(await response.blob());
-  Object.assign(document.createElement("a"), { href, download: name }).click();
-  setTimeout(() => URL.revokeObjectURL(href), 60000);
-});
+  download(withParameters(`videos/${video.id}/clip`, { ...shown, q: texts.query, rank }));
+}
 
 // Of something said, it looks for the like in speech. Without a span, it takes the second at the playhead.
 function moreLikeThis() {
@@ -199,7 +196,7 @@ function tools(form) {
       <button disabled=${!shown} onClick=${playSpan}>Play span</button>
       <button onClick=${newSpan}>New span</button>
       <button onClick=${moreLikeThis}>More like this</button>
-      <button disabled=${!shown} onClick=${download}>${state.pending.has("download") ? "Cutting…" : "Download clip"}</button>
+      <button disabled=${!shown} onClick=${downloadClip}>${state.pending.has("download") ? "Cutting…" : "Download clip"}</button>
       ${label && !asNew && html`<button onClick=${() => deleteLabel(label)}>Delete label</button>`}
       ${label && changed.length > 0 && html`
         <button onClick=${() => saveCurrent(!asNew)}>${asNew ? `Replace ${spanText(label)} instead` : "Save as another label"}</button>`}
