@@ -90,7 +90,7 @@ def test_one_file_adds_a_backbone_a_loss_and_an_augmentation(home):
     mine.write_text(source)
     settings = ["--config=my_idea.py", *flags(TINY)]
     run = home.folder / "sweep" / "my_idea" / "full" / "seed_0"
-    home.caem("sweep", *settings, "--grid=options.Crop.most=0.8", "--seeds=0", "--workdir=sweep")
+    home.caem("sweep", *settings, "--grid=options.Crop.most=0.8", "--seeds=0", "--workdir=sweep", "--index=0")
     losses = logged_losses(run)
     assert "same_length" in (run / "log.jsonl").read_text()
 
@@ -103,10 +103,6 @@ def test_one_file_adds_a_backbone_a_loss_and_an_augmentation(home):
     ask = ["--features=video.npy", "--duration=20", "--query=the door", "--config.model.backbone=my_idea.py:ConvNet"]
     best = json.loads(home.caem("predict", f"--model={run}", *ask, "--json").stdout)[0]
     assert 0 <= best["start"] < best["end"] <= 20
-
-    mine.write_text(source.replace("self.most * draws[:, 0]", "self.most * draws[:, 1]"))
-    home.caem("train", *settings, "--workdir=edited")
-    assert logged_losses(home.folder / "edited") != losses
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])

@@ -94,6 +94,7 @@ def test_it_resumes_from_a_moved_file_and_an_edit_changes_the_next_run(caem, hom
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("blank_figures")
 def test_it_trains_seeds_together_on_the_host_and_sweeps_its_own_option(caem, home):
     caem(*TRAIN, *SMALL, "--workdir=runs/two", "--seeds=1,0", "--config.data.placement=host")
     np.testing.assert_allclose(logged_losses(home / "runs/two/seed_0"), logged_losses(home / "runs/mine"), atol=1e-3)

@@ -169,6 +169,7 @@ def files_only(write):
     ]
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_redoing_a_report_leaves_none_of_the_old_one_and_touches_nothing_else(files_only, write, tmp_path):
     (truth, paths), output = files_only, tmp_path / "report"
     write("report/index.html", "<title>caem-jax report</title><h2>demo</h2>")  # as the first release wrote it
@@ -202,6 +203,7 @@ def test_one_unreadable_run_is_left_out(copy_run, name):
     assert len(group.runs) == 1 and f"{bad} cannot be read" in warning
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_a_report_needs_none_of_a_users_classes_and_survives_cut_examples(caem, copy_run, tmp_path):
     def own_parts(config):
         config["data"]["benchmark"], config["model"]["backbone"] = "/x/my.py:Kitchen", "/x/my.py:Net"
