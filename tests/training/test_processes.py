@@ -157,7 +157,8 @@ def test_a_sigterm_and_a_kill_during_a_save_change_nothing(caem, start, long_alo
     assert logged_losses(tmp_path) == logged_losses(long_alone)
 
 
-def test_a_full_disk_loses_nothing(caem, start, long_alone, tmp_path):
+def test_a_full_disk_loses_nothing(caem, start, long_alone, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # Python would keep a cut file, and fail at every later import.
     run = shutil.copytree(long_alone, tmp_path / "run")
     for name in ("metrics.json", "log.jsonl"):
         (run / name).unlink()
