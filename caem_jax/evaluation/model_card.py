@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from caem_jax import __version__, files
+from caem_jax import files
 from caem_jax.config import parts
 from caem_jax.evaluation.report.tables import Cell, Estimate, Table
 from caem_jax.keys import class_name
@@ -24,7 +24,7 @@ tags: [temporal-sentence-grounding, moment-retrieval, jax]
 # A model that finds moments in videos
 
 Given a video's features and a sentence, it ranks the moments that the sentence describes.
-caem-jax {__version__} wrote it.
+It runs with caem-jax.
 
 ```python
 import caem_jax
