@@ -25,11 +25,6 @@ from made_up_videos import colour_of, write_colour_encoder, write_scenes
 from tiny_encoders import write_encoder
 
 
-@pytest.fixture(scope="module")
-def encoder(tmp_path_factory):
-    return str(write_colour_encoder(tmp_path_factory.mktemp("colours")))
-
-
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
@@ -66,7 +61,8 @@ def best(library, query):
 def test_one_command_goes_from_a_folder_to_clips(search, videos, tmp_path):
     before = {path: path.stat().st_mtime_ns for path in (videos, *videos.rglob("*"))}
     found = json.loads(search("red", "--json", "--top_k=2", f"--clips={tmp_path / 'clips'}").out)
-    assert found[0] == {"video": "day1/cam.mp4", "start": 11, "end": 14, "score": ANY, "confident": True, "copies": []}
+    expected = {"video": "day1/cam.mp4", "start": 11, "end": 14, "score": ANY, "confident": True, "copies": []}
+    assert found[0] == expected | {"source": "picture"}
     assert found[0]["score"] > 0.6 > found[1]["score"], "a video without the event must not look as if it had one"
     clip, _ = sorted((tmp_path / "clips").iterdir())
     assert clip.name == "red_01_cam_11.0-14.0s.mp4"
@@ -118,7 +114,7 @@ def test_a_file_of_queries_gives_json_csv_and_webvtt(search, write, tmp_path):
     assert "00:00:00.000 --> 00:00:05.000\ngreen\nday2/cam.avi" in cues and "=red &lt;b&gt; --&gt;" in cues
 
 
-@pytest.mark.parametrize("name", ["a.csv", "a.vtt", "clips/red_01_cam_11.0-14.0s.mp4"])
+@pytest.mark.parametrize("name", ["a.csv", "a.vtt", "a.edl", "clips/red_01_cam_11.0-14.0s.mp4"])
 def test_a_strangers_file_is_replaced_only_when_asked(name, search, write, tmp_path):
     mine = write(name, "video,start,end,query,score\nday1/cam.mp4,11,14,red,\n")
     flag, before = f"--clips={mine.parent}" if "/" in name else f"--output={mine}", mine.read_bytes()
@@ -132,9 +128,19 @@ def test_a_strangers_file_is_replaced_only_when_asked(name, search, write, tmp_p
 @pytest.mark.parametrize("name", ["a.csv", "a.vtt"])
 @pytest.mark.parametrize(("old", "new"), [(b"11.000", b"11.500"), (b"red", b"rose")])
 def test_results_that_someone_has_corrected_are_theirs(name, old, new, search, tmp_path):
-    search("red", flag := f"--output={(path := tmp_path / name)}")
+    path = tmp_path / name
+    flag = f"--output={path}"
+    search("red", flag, "--top_k=1")
     path.write_bytes(mine := path.read_bytes().replace(old, new, 1))
     assert "--overwrite" in search("red", flag, status=2).err and path.read_bytes() == mine
+
+
+def test_cues_of_several_videos_are_written_apart_and_replace_no_strangers(search, write, tmp_path):
+    mine = write("a.day1-cam.vtt", "WEBVTT\n")
+    flag = f"--output={tmp_path / 'a.vtt'}"
+    assert "--overwrite" in search("red", flag, status=2).err and mine.read_text() == "WEBVTT\n"
+    assert "a.day1-cam.vtt" in search("red", flag, "--overwrite").err
+    assert "11.000 -->" in mine.read_text() and not (tmp_path / "a.vtt").exists()
 
 
 def test_an_input_is_never_an_output(search, videos, write, tmp_path):
@@ -221,7 +227,7 @@ def test_mistakes_get_one_clear_message(search, caem, videos, encoder, write, tm
     index = f"--index={tmp_path / 'index'}"
     search("red", index)
     other = write_encoder(tmp_path / "other", "siglip2")
-    newer = write("newer/caem-index.json", '{"format_version": 3}').parent
+    newer = write("newer/caem-index.json", '{"format_version": 99}').parent
     for words, message in [
         ([], "needs one sentence"),
         ([" ?"], "has no words"),

@@ -20,16 +20,11 @@ from caem_jax.readers.annotations import read_annotations
 pytest.importorskip("fastapi", reason="needs the web extra")
 
 import av
-from made_up_videos import colour_of, write_colour_encoder, write_scenes
+from made_up_videos import colour_of, write_scenes
 from PIL import Image
 from serving import TOKEN, client_of, rescan, serving, until, write_videos
 
 from caem_jax.web.server import access_token, listen
-
-
-@pytest.fixture(scope="module")
-def encoder(tmp_path_factory):
-    return str(write_colour_encoder(tmp_path_factory.mktemp("colours")))
 
 
 @pytest.fixture(scope="module")
@@ -374,3 +369,13 @@ def test_a_first_download_that_fails_or_is_cut_is_explained_and_made_again(share
             finally:
                 server.kill()
                 hub.shutdown()
+
+
+def test_labels_leave_as_a_timeline(tmp_path, encoder):
+    otio = pytest.importorskip("opentimelineio")
+    write_videos(tmp_path / "videos")
+    (tmp_path / "moments.csv").write_text("video,start,end,query\nother.mp4,4,9.5,<blue>\ngone.mp4,1,2,lost\n")
+    with serving(tmp_path, encoder) as client:
+        (clip,) = otio.adapters.read_from_string(client.get("/api/labels/timeline").text).find_clips()
+    span = clip.source_range
+    assert (clip.name, span.start_time.to_seconds(), span.duration.to_seconds()) == ("<blue>", 4, 5.5)
