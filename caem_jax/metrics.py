@@ -240,7 +240,13 @@ def resampled_means(scores: PerQuery, videos: Sequence[str]) -> Float[np.ndarray
 def bootstrap(scores: PerQuery, videos: Sequence[str]) -> dict[str, list[float]]:
     """95% intervals of the means, over resamples of videos."""
     intervals = np.percentile(resampled_means(scores, videos), [2.5, 97.5], axis=0)
-    return dict(zip(scores, intervals.T.tolist(), strict=True))
+    return dict(zip(scores, _bounded(scores, intervals), strict=True))
+
+
+def _bounded(scores: PerQuery, intervals: Float[np.ndarray, "2 metrics"]) -> list[list[float]]:
+    """On a few queries, an AUROC's pseudo-values can put its interval past the ends of the scale."""
+    is_area = np.array([[name.startswith(PRESENCE) for name in scores]])
+    return np.where(is_area, intervals.clip(0, 100), intervals).T.tolist()
 
 
 def paired_difference(first: PerQuery, second: PerQuery) -> PerQuery:
@@ -286,7 +292,8 @@ def compare(first: Sequence[PerQuery], second: Sequence[PerQuery], videos: Seque
     draws = values + errors
     tail = np.minimum((draws <= metrics.TIE).sum(axis=0), (draws >= -metrics.TIE).sum(axis=0))
     p_values = np.minimum(2 * (tail + 1) / (len(draws) + 1), 1)
-    intervals = np.percentile(draws, [2.5, 97.5], axis=0).T.tolist()
+    ends = np.percentile(draws, [2.5, 97.5], axis=0)
+    intervals = ends.T.tolist() if second else _bounded(scores, ends)
     return dict(zip(scores, map(Outcome, values.tolist(), intervals, p_values.tolist()), strict=True))
 
 

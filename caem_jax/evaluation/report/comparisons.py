@@ -47,13 +47,16 @@ def usual_columns(groups: Sequence[Method], usual: Sequence[str]) -> list[str]:
     known = _metric_names(groups)
     queries = [query for split in groups[0].splits for query in groups[0].queries(split)]
     by_map = "mAP" in known and sum(len(query.windows) > 1 for query in queries) > len(queries) / 10
-    return groups[0].rules.columns(BY_MAP if by_map else usual)
+    if by_map:  # Differences are too wide for all five.
+        usual = [name for name in BY_MAP if usual != PAIRED or "mAP@" not in name]
+    return groups[0].rules.columns(usual)
 
 
 def task_columns(groups: Sequence[Method], task: str) -> list[str]:
     """None unless a row was scored on it. Every run has a presence AUROC, which alone is no such score."""
     names = [name for name in _metric_names(groups) if re.match(TASKS[task][1], name)]
-    return [] if names == [metrics.PRESENCE] else names
+    parted = {name.partition(",")[0] for name in names if "," in name}  # Sets of absent queries stand for their sum.
+    return [] if names == [metrics.PRESENCE] else [name for name in names if name not in parted]
 
 
 def chosen_columns(asked: Sequence[str], groups: Sequence[Method]) -> list[str]:

@@ -205,10 +205,10 @@ def _drawings(
             )
     yield "by_position", "Scores by the true moment's position and length", plots.scores_by_position(methods, splits)
     if groups := [method for method in methods if isinstance(method, Group)]:
-        bars = "(bars show the standard deviation over seeds)"
-        yield "phi", f"Scores by the chance φ of a counterfactual {bars}", plots.phi_curves(groups)
-        yield "lambda", f"Scores by the weight λ of the counterfactual branch {bars}", plots.lambda_curves(groups)
-        yield "learning", "Learning curves", plots.learning_curves(groups)
+        bars = ", with the standard deviation over seeds" * any(len(group.runs) > 1 for group in groups)
+        yield "phi", f"Scores by the chance φ of a counterfactual{bars}", plots.phi_curves(groups)
+        yield "lambda", f"Scores by the weight λ of the counterfactual branch{bars}", plots.lambda_curves(groups)
+        yield "learning", f"Learning curves{bars}", plots.learning_curves(groups)
     if isinstance(reference, Group):
         try:
             yield from _examples(reference, splits)
@@ -222,8 +222,7 @@ def _examples(group: Group, splits: Sequence[str]) -> Iterator[Drawing]:
     for split in examples["queries"]:
         if split in splits or not splits:
             caption = f"The best and worst queries on {as_printed(split)}, each above the scores of its proposals"
-            caption += ", in which crosses or shading mark the true moments"
-            yield f"cases_{split}", caption, plots.query_cases(examples, split)
+            yield f"cases_{split}", f"{caption} with the true moments marked", plots.query_cases(examples, split)
     caption = "The main feature components of a training video before and after TCA, with the label boxed"
     yield "tca", caption, plots.tca_pictures(examples)
 

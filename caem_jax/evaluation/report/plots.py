@@ -45,7 +45,7 @@ def _with_legend(figure: canvas.Figure) -> canvas.Figure:
 def densities(group: Method, splits: Sequence[str] = ()) -> canvas.Figure | None:
     """A row for each split: the training moments if known, the true ones and the predicted ones."""
     shown = [split for split in splits_of([group], splits) if group.has_positions(split)]
-    if not shown:
+    if not shown or group.rules.corpus:
         return None
     prior = {"train": every_moment(group.queries("train"))[0]} if group.has_positions("train") else {}
     side = canvas.COLUMN / (len(prior) + 2)
@@ -61,7 +61,8 @@ def densities(group: Method, splits: Sequence[str] = ()) -> canvas.Figure | None
             if len(moments):
                 density = positions.position_density(moments)
                 image = np.where(np.tri(len(density)), density.T, np.nan)
-                panel.imshow(image, origin="lower", extent=(0, 1, 0, 1), cmap="Blues", vmin=0)
+                drawn = panel.imshow(image, origin="lower", extent=(0, 1, 0, 1), cmap="Blues", vmin=0)
+                drawn.set_cmap(drawn.cmap.with_extremes(bad="white"))  # Some viewers fringe what is transparent.
             panel.set(title=title.replace("$", r"\$"), xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
             panel.xaxis.set_major_formatter("{x:g}")
         row[0].set_ylabel("end")

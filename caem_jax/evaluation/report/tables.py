@@ -64,6 +64,7 @@ def with_best_marked(rows: list[list[Cell]], columns: Iterable[int], lowest: Con
 
 
 _COLUMN_CHARACTERS = 70  # about what fits in one of a paper's two columns
+_NAME_CHARACTERS = 12
 _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -103,12 +104,18 @@ def latex(cell: Cell) -> str:
 
 def as_printed(name: str) -> str:
     """A metric or a split as papers spell it, such as R1@0.5 and test-ood."""
-    name = re.sub(r"R@(\d+),IoU=", r"R\1@", name.replace("highlight ", "").replace("false_", "false "))
+    name = re.sub(r"R@(\d+),IoU=", r"R\1@", re.sub("highlight |presence ", "", name).replace("false_", "false "))
     return re.sub(r",(\w.*)", r" (\1)", name).replace("_", "-")
 
 
 def _latex_row(cells: Iterable[str]) -> str:
     return " & ".join(cells) + r" \\"
+
+
+def _stacked(name: str) -> str:
+    """A long name of a column takes two lines."""
+    lines = re.split(r" (?=\(|after |rejection$)", name, maxsplit=1) if len(name) > _NAME_CHARACTERS else [name]
+    return latex(name) if len(lines) == 1 else rf"\shortstack[r]{{{latex(lines[0])}\\{latex(lines[1])}}}"
 
 
 def _latex_header(header: Sequence[str]) -> list[str]:
@@ -123,7 +130,7 @@ def _latex_header(header: Sequence[str]) -> list[str]:
         if upper:
             rules.append(rf"\cmidrule(lr){{{first}-{first + count - 1}}}")
         first += count
-    return [*([_latex_row(spans), " ".join(rules)] if rules else []), _latex_row(map(latex, lowers))]
+    return [*([_latex_row(spans), " ".join(rules)] if rules else []), _latex_row(map(_stacked, lowers))]
 
 
 class Table(NamedTuple):
