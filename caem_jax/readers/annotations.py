@@ -1,6 +1,7 @@
 """The one reader of annotations: any layout in, clean queries and an account of every change out."""
 
 import dataclasses
+import logging
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +18,8 @@ from caem_jax.readers.fields import VideoIds
 from caem_jax.readers.layouts import Ratings, Row, Window
 from caem_jax.readers.units import Unit
 from caem_jax.readers.word_vectors import tokenise
+
+logger = logging.getLogger(__name__)
 
 
 def is_durations_file(path: files.Path) -> bool:
@@ -178,12 +181,14 @@ def read_absent(paths: Sequence[files.Path], encoding: str = "") -> list[Query]:
     for path in paths:
         file = text.read_text(path, encoding)
         file.log_notes()
-        rows = [row for row in layouts.read_layout(file, {}, Unit("")).rows if tokenise(row.sentence)]
+        rows = layouts.read_layout(file, {}, Unit("")).rows
+        if wordless := [row.place for row in rows if not tokenise(row.sentence)]:
+            logger.warning("%s: queries without words are left out (%s).", path, some_of(wordless, 3))
         name = path.stem if stems.count(path.stem) == 1 else f"{path.parent.name}/{path.name}"
         own = [
             Query(f"{name}_{n}" if row.qid is None else row.qid, row.video, row.sentence, math.nan, (), absent=name)
             for n, row in enumerate(rows)
-            if set(row.windows or ()) <= {(0, 0)}
+            if tokenise(row.sentence) and set(row.windows or ()) <= {(0, 0)}
         ]
         if not own:
             raise CaemError(f"{path} holds no absent query. Give each a video and a sentence, and no moment.")

@@ -247,8 +247,8 @@ def _keys(qid: str | int | None, video: str | None, sentence: str | None) -> lis
     return keys
 
 
-def _ends(prediction: Prediction) -> list[tuple[float, float]]:
-    return [span[:2] for span in prediction.spans]
+def _ends(prediction: Prediction) -> list[object]:
+    return [*(span[:2] for span in prediction.spans), *prediction.videos]
 
 
 def _with_ids_in_place(

@@ -308,7 +308,7 @@ def _merge_ranks(predictions: list[Prediction], records: Sequence[Record], is_se
     """A table ranks several spans for a query by repeating the query with a rank, or its id with a score."""
     ranked = all("rank" in record.values for record in records)
     scored = all("score" in r.values and p.qid is not None for r, p in zip(records, predictions, strict=True))
-    is_search = is_search and all(p.qid is not None or p.sentence for p in predictions)
+    is_search = is_search and any(p.qid is not None or p.sentence for p in predictions)
     if not is_search and (not (ranked or scored) or any(len(p.spans) > 1 for p in predictions)):
         return predictions
     groups: list[dict[float, Prediction]] = []

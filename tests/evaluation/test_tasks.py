@@ -160,6 +160,7 @@ def tvr(**tasks):
 CORPUS_FILES = {
     "tvr": tvr(VCMR=RANKINGS),
     "search's table": as_csv({query: found[::-1] for query, found in zip(SENTENCES, FOUND, strict=True)}),
+    "search's table, from a spreadsheet": as_csv(dict(zip(SENTENCES, FOUND, strict=True))) + "Total,80,152,,6.8,\r\n",
     "search's JSON": json.dumps(
         [{"query": query, "moments": list(map(vars, found))} for query, found in zip(SENTENCES, FOUND, strict=True)]
     ),
