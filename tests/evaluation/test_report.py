@@ -79,7 +79,7 @@ def test_text_stays_text_in_every_format():
     assert list(csv.reader(io.StringIO(table.csv()))) == [["name", "score", "score sd"], ["'" + HOSTILE, "-1.0", "0.5"]]
 
 
-@pytest.mark.parametrize(("study", "count"), list(zip(STUDIES, (3, 5, 5, 18, 2, 6, 7, 8), strict=True)))
+@pytest.mark.parametrize(("study", "count"), list(zip(STUDIES, (3, 5, 5, 18, 2, 6, 3, 7, 8), strict=True)))
 def test_studies_have_their_runs(study, count):
     runs = plan_sweep("charades_cd:small", {}, "sweep", study, {}, None, [0, 1])
     assert len({run.folder.path for run in runs}) == 2 * count
