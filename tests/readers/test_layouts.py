@@ -170,7 +170,11 @@ def test_fields(write, content, fields):
         (UNKNOWN["flat"], {"fields": "movie=film"}, "ROLE is one of rows, video"),
         (UNKNOWN["flat"], {"fields": "rows=[["}, "not a JSONPath"),
         (UNKNOWN["flat"], {"unit": "frames:0"}, "not a unit of time"),
-        ("1\n00:00:01,000 --> 00:00:02,000\nx\n\n2\n00:00:03,000 --> soon\ny\n", {}, "line 6: the times .* cannot be read"),
+        (
+            "1\n00:00:01,000 --> 00:00:02,000\nx\n\n2\n00:00:03,000 --> soon\ny\n",
+            {},
+            "line 6: the times .* cannot be read",
+        ),
     ],
     ids=range(14),
 )
