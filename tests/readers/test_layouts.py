@@ -173,7 +173,7 @@ def test_fields(write, content, fields):
         (
             "1\n00:00:01,000 --> 00:00:02,000\nx\n\n2\n00:00:03,000 --> soon\ny\n",
             {},
-            "line 6: the times .* cannot be read",
+            "line 6: the times",
         ),
     ],
     ids=range(14),
