@@ -94,7 +94,7 @@ _HIGHLIGHTS: dict[str, Any] = {
     "model.context": True,
     "model.hit_iou": 0.7,
     "train.select": "mAP",
-    # Edits and presence each cost mAP on QVHighlights' captions. Without them the branches are a plain ensemble.
+    # Edits and presence cost mAP on QVHighlights' captions. Without them the branches are a plain ensemble.
     "tca.probability": 0.0,
     "tca.surround": 0.0,
     "tca.absent": 0.0,
