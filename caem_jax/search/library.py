@@ -341,7 +341,8 @@ class VideoLibrary:
         # The picture's remarks are also given as warnings, and these are not.
         if not self._speech.has_text(self._ready.all()):
             return [NO_TEXT] * (in_ == "speech")
-        return [ONLY_SAID] * bool(quoted_phrases(query) and not in_) + [*filter(None, [self._speech.failure])]
+        is_unsaid = quoted_phrases(query) and not in_ and not self._speech.is_said(query, self._ready.all())
+        return [ONLY_SAID] * bool(is_unsaid) + [*filter(None, [self._speech.failure])]
 
     def cues(self, video: str) -> list[Cue]:
         """The `start`, `end` and `text` of what is said in the video, from its first subtitles or its transcript."""

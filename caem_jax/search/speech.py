@@ -185,6 +185,10 @@ class Speech:
         is_default = self._opened is not None and self._opened.extractor.is_default
         return Scale.of_speech(seconds, is_default)
 
+    def is_said(self, query: str, videos: Sequence[ReadyVideo]) -> bool:
+        """Whether its phrases in quotation marks are."""
+        return bool(self.tracks.occurrences(quoted_phrases(query), self._owners(videos), 1))
+
     def search(self, query: str, videos: Sequence[ReadyVideo], wanted: Wanted, model: "Grounder | None") -> list[Heard]:
         """Moments that may overlap, in no order. With a phrase in quotation marks, only those in which it is said."""
         owners = self._owners(videos)
