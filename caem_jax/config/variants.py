@@ -13,8 +13,8 @@ from caem_jax.config.settings import Settings, declared_keys
 from caem_jax.data.benchmarks import BENCHMARKS
 from caem_jax.errors import CaemError
 
-BACKBONE_VARIANTS = ("release", "tan2d", "vslnet", "curves")
-VARIANTS = (*BACKBONE_VARIANTS, "small", "robust", "aligned", "clip")
+BACKBONE_VARIANTS = ("release", "tan2d", "vslnet", "curves", "detr")
+VARIANTS = (*BACKBONE_VARIANTS, "small", "robust", "aligned", "highlights", "clip")
 
 _BACKBONES: dict[str, dict[str, Any]] = {
     "matcher": {},
@@ -73,8 +73,34 @@ _BACKBONES: dict[str, dict[str, Any]] = {
         "train.weight_decay": 0.1,
         "train.keep_initial": True,
     },
+    "detr": {
+        "model.layers": 2,
+        "model.clips": 75,
+        "model.feed_forward": 1024,
+        "loss.word": 0.0,
+        "train.epochs": 200,
+        "train.batch_size": 32,
+        "train.learning_rate": 1e-4,
+        "train.weight_decay": 1e-4,
+        "train.clip_norm": 0.1,
+        "eval.nms": 0.7,
+    },
 }
 _ALIGNED = {"model.aligned": True, "data.text_unit": "direction"}
+_HIGHLIGHTS: dict[str, Any] = {
+    "model.clips": 75,
+    "model.layers": 3,
+    "model.dilation": 2,
+    "model.context": True,
+    "model.hit_iou": 0.7,
+    "train.select": "mAP",
+    # Edits and presence each cost mAP on QVHighlights' captions. Without them the branches are a plain ensemble.
+    "tca.probability": 0.0,
+    "tca.surround": 0.0,
+    "tca.absent": 0.0,
+    "loss.presence": 0.0,
+    "data.excerpts": False,
+}
 # X-CLIP's text tower is CLIP ViT-B/32's, in a format that needs no PyTorch.
 _CLIP = {"data.clip_subset": True, "data.skip_missing": True, "data.text_encoder": "microsoft/xclip-base-patch32"}
 
@@ -97,6 +123,17 @@ _SMALL_TRANSFORMER = {
 _SMALL_MODELS: dict[str, dict[str, Any]] = {
     "curves": _BACKBONES["curves"] | {"model.hidden": 64, "model.clips": 32, "data.center": False},
     "matcher": _SMALL_TRANSFORMER | {"train.learning_rate": 3e-3, "model.dropout": 0.2},
+    "detr": {
+        "model.hidden": 64,
+        "model.heads": 4,
+        "model.feed_forward": 128,
+        "model.clips": 32,
+        "model.layers": 1,
+        "model.query_gate": True,
+        "model.input_dropout": 0.2,
+        "train.batch_size": 32,
+        "train.learning_rate": 2e-3,
+    },
     "release": _SMALL_TRANSFORMER | {"model.word_classes": 0},
     "tan2d": {
         "model.hidden": 32,
@@ -146,7 +183,8 @@ def base_config() -> ConfigDict:
 def is_preset(name: str, value: Any) -> bool:
     """Whether a config may have this value without the user's asking for it."""
     keys = declared_keys()
-    presets = [*_BACKBONES.values(), *_SMALL_MODELS.values(), _SMALL_TRAINING, _ROBUST, _SMALL_ROBUST, _ALIGNED]
+    presets = [*_BACKBONES.values(), *_SMALL_MODELS.values(), _SMALL_TRAINING, _ROBUST, _SMALL_ROBUST]
+    presets += [_ALIGNED, _HIGHLIGHTS]
     return (name in keys and keys[name].default == value) or any(preset.get(name) == value for preset in presets)
 
 
@@ -156,7 +194,7 @@ def benchmark_config(benchmark: str, variant: str = "", values: Mapping[str, Any
     if unknown := sorted(asked - set(VARIANTS)):
         raise CaemError(f"There is no variant {unknown[0]!r}. Choose among {', '.join(VARIANTS)}.")
     backbones = [name for name in BACKBONE_VARIANTS if name in asked]
-    if "aligned" in asked and "curves" not in asked:
+    if "aligned" in asked and not asked & {"curves", "detr"}:
         backbones.append("aligned")
     if len(backbones) > 1:
         raise CaemError(f"The variants {' and '.join(backbones)} each choose a backbone. Give one of them.")
@@ -164,9 +202,11 @@ def benchmark_config(benchmark: str, variant: str = "", values: Mapping[str, Any
         raise CaemError(
             f"The variant robust changes the paper's matcher, which {backbones[0]} replaces. Give one of them."
         )
+    if "highlights" in asked and backbones not in (["curves"], ["aligned"]):
+        raise CaemError("The variant highlights changes the curves backbone. Add the variant aligned or curves.")
     if "clip" in asked and not benchmark.startswith("charades"):
         raise CaemError("The variant clip brings features of Charades' videos. Use it as in charades_cd:small,clip.")
-    backbone = "curves" if "aligned" in asked else next(iter(backbones), "matcher")
+    backbone = "curves" if backbones == ["aligned"] else next(iter(backbones), "matcher")
 
     values = {**(values or {}), "data.benchmark": benchmark, "model.backbone": backbone} | _BACKBONES[backbone]
     if known := BENCHMARKS.get(benchmark):
@@ -175,6 +215,8 @@ def benchmark_config(benchmark: str, variant: str = "", values: Mapping[str, Any
         values |= _SMALL_TRAINING | {"data.center": backbone != "release"} | _SMALL_MODELS[backbone]
     if "aligned" in asked:
         values |= _ALIGNED
+    if "highlights" in asked:
+        values |= _HIGHLIGHTS
     if "clip" in asked:
         values |= _CLIP
     if "robust" in asked:

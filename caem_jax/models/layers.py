@@ -161,6 +161,15 @@ def layer_norm(x: Float[Array, "*shape hidden"], name: str, epsilon: float = 1e-
     return nn.LayerNorm(epsilon=epsilon, dtype=x.dtype, name=name)(x)
 
 
+def query_gate(words: Float[Array, "batch words hidden"], length: Int[Any, " batch"]) -> Float[Array, "batch 1 hidden"]:
+    """A factor for each channel, from the mean word. Attention alone needs much data to learn such a product.
+
+    For use inside a compact method.
+    """
+    mean = jnp.mean(words, axis=1, where=length_mask(length, words.shape[1])[..., None])
+    return Dense(words.shape[2], name="gate")(layer_norm(mean, "gate_norm"))[:, None]
+
+
 class Mlp(nn.Module):
     """Dense, ReLU, dropout, dense."""
 
@@ -197,6 +206,25 @@ class Attention(nn.Module):
         weights = Dropout(self.dropout)(weights, tuple(k.shape[2] for _, k, _ in split))
         mixed = (weights.astype(values.dtype) @ values).swapaxes(1, 2)
         return mixed.reshape(*mixed.shape[:2], -1)
+
+
+class TransformerLayer(nn.Module):
+    """Self-attention and a feed-forward network, each after its norm."""
+
+    heads: int
+    feed_forward: int
+    dropout: float
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "batch places hidden"], mask: Bool[Array, "batch places"]
+    ) -> tuple[Float[Array, "batch places hidden"], None]:
+        hidden = x.shape[-1]
+        qkv = Dense(3 * hidden, name="qkv")(layer_norm(x, "attention_norm"))
+        mixed = Attention(self.heads, self.dropout, name="attention")([jnp.split(qkv, 3, axis=-1)], mask)
+        x += Dropout(self.dropout)(Dense(hidden, name="attention_output")(mixed))
+        wide = nn.gelu(Dense(self.feed_forward, name="expand")(layer_norm(x, "feed_forward_norm")))
+        return x + Dropout(self.dropout)(Dense(hidden, name="contract")(wide)), None
 
 
 class DepthwiseConvolution(nn.Module):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from caem_jax import files
-from caem_jax.errors import CaemError, quoted
+from caem_jax.errors import CaemError, quoted, some_of
 from caem_jax.readers import advice, documents, fields, known, selection, text, times, units
 from caem_jax.readers.documents import Document
 from caem_jax.readers.fields import BadValue
@@ -18,7 +18,9 @@ from caem_jax.readers.units import Unit
 ROLES = ("rows", "video", "query", "start", "end", "windows", "duration", "qid", "split", "fps", "frames")
 UNIT_FLAG = "--unit={} (data.unit in a config)"
 MAX_WORDS = 2_000
+ABSENT = "annotations"  # the set of the absent queries that stand among the others
 Window = tuple[float, float]
+Ratings = tuple[tuple[int, tuple[float, ...]], ...]  # for each rated clip, its number and each rater's rating
 
 
 class Row(NamedTuple):
@@ -29,6 +31,8 @@ class Row(NamedTuple):
     duration: float | None
     windows: tuple[Window, ...] | None  # None: unlabelled. Empty: a label with a blank time
     split: str = ""
+    saliency: Ratings | None = ()  # None where the row has ratings that cannot be read
+    absent: str = ""  # for a query that is said to have no moment, the name of its set
 
 
 @contextlib.contextmanager
@@ -110,6 +114,11 @@ def read_layout(file: text.Text, given: Mapping[str, str], unit: Unit) -> Readin
     rows, notes = _settle_durations(rows, records, clock.unit)
     if found.layout.note and "video" not in given:
         notes.insert(0, f"It is read as {found.layout.name}. {found.layout.note}")
+    if unread := [row.place for row in rows if row.saliency is None]:
+        notes.append(
+            f"The saliency of {len(unread):,} rows is left out ({some_of(unread, 3)}). "
+            "Give saliency_scores one list of ratings for each of relevant_clip_ids, which count from 0."
+        )
     if all(row.sentence.isdecimal() for row in rows):
         notes.append(f"Every query is a number. If the text lies elsewhere, give {advice.fields_flag('query=PATH')}.")
     return Reading(rows, found.layout.name, file.notes + notes)
@@ -157,7 +166,8 @@ def rows_of(record: Record, place: str, clock: times.Clock) -> Iterator[Row]:
         labels = None if spans is None else windows(spans)
         # Ego4D has moments without a query. They are dropped and named, as a table's blank cell is.
         words = "" if words is None and "queries" not in values else words
-        yield Row(place, query_id(values.get("qid")), video, sentence(words), duration, labels, split)
+        row = Row(place, query_id(values.get("qid")), video, sentence(words), duration, labels, split, _ratings(record))
+        yield row._replace(absent=_absent_set(record, labels))
         return
     if spans is not None and (not isinstance(spans, list) or len(spans) != len(words)):
         raise BadValue(
@@ -166,7 +176,39 @@ def rows_of(record: Record, place: str, clock: times.Clock) -> Iterator[Row]:
         )
     for index, each in enumerate(words):
         labels = None if spans is None else windows(spans[index])
-        yield Row(f"sentence {index + 1}", None, video, sentence(each), duration, labels, split)
+        absent = ABSENT if spans is not None and _is_empty(spans[index]) else ""
+        yield Row(f"sentence {index + 1}", None, video, sentence(each), duration, labels, split, absent=absent)
+
+
+def _is_empty(value: Any) -> bool:
+    return all(map(_is_empty, value)) if isinstance(value, list) else fields.is_blank(value)
+
+
+def _absent_set(record: Record, labels: tuple[Window, ...] | None) -> str:
+    """A row has no moment if all its times are blank, or if its `relevant_windows` are [[0, 0]]."""
+    stated = [record.values[role] for role in ("start", "end", "windows") if role in record.values]
+    is_zero = record.names.get("windows") == "relevant_windows" and labels == ((0, 0),)
+    if not (is_zero or (stated and _is_empty(stated))):
+        return ""
+    name = record.node.value.get("absent_set") if isinstance(record.node.value, dict) else None
+    return name if name and isinstance(name, str) else ABSENT
+
+
+def _ratings(record: Record) -> Ratings | None:
+    """QVHighlights' `saliency_scores`, which has the ratings of each of its `relevant_clip_ids`."""
+    row = record.node.value
+    if not isinstance(row, dict) or not row.get("relevant_clip_ids") or not row.get("saliency_scores"):
+        return ()
+    try:
+        clips = np.array(row["relevant_clip_ids"], float)
+        ratings = np.array(row["saliency_scores"], float)
+    except (ValueError, TypeError, OverflowError):
+        return None
+    if clips.ndim != 1 or ratings.ndim > 2 or ratings.shape[:1] != clips.shape or not ratings.size:
+        return None
+    if not (np.isfinite(ratings).all() and (clips == clips.clip(0, text.MAX_ROWS).round()).all()):
+        return None
+    return tuple(zip(map(int, clips), map(tuple, ratings.reshape(len(clips), -1).tolist()), strict=True))
 
 
 def _settle_durations(rows: list[Row], records: Sequence[Record], unit: Unit) -> tuple[list[Row], list[str]]:

@@ -17,7 +17,11 @@ from caem_jax.storage.outputs import MODEL, RUN, Kind, has_keys
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2  # 2 added config keys and fingerprints, which format 1 does without
-_FINGERPRINTS = {"splits": "the split of each video in data.annotations", "code": "the code of your own classes"}
+_FINGERPRINTS = {
+    "saliency": "the saliency in data.annotations",
+    "splits": "the split of each video in data.annotations",
+    "code": "the code of your own classes",
+}
 
 
 class RunFolder:
@@ -29,6 +33,7 @@ class RunFolder:
         self.log_file = self.path / "log.jsonl"
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
+        self.submission = self.path / "submission"
         self.assets = self.path / "assets"  # a model folder without weights, to export any checkpoint
 
     def predictions(self, split: str) -> files.Path:

@@ -98,11 +98,13 @@ class Run(NamedTuple):
         model = dataclasses.replace(blank, weights=flat_weights(weights), scores=summary["splits"], origin=origin)
         save_model(model, self.folder.model, overwrite=True)
         results.write_predictions(self.folder)
-        for split, queries in corpus.splits.items():
-            files.write_json_lines(self.folder.truth(split), truth_lines(queries))
+        results.write_submission(self.folder)
+        for split in corpus.splits:
+            files.write_json_lines(self.folder.truth(split), truth_lines(corpus.asked(split)))
+        cells = evaluator.model.backbone.cells
         for_report = {
             "format_version": FORMAT_VERSION,
-            "cells": evaluator.model.backbone.cells.tolist(),
+            "cells": None if cells is None else cells.tolist(),
             "queries": extremes,
             "tca": examples.tca_examples(batches),
         }

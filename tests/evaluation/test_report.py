@@ -79,7 +79,7 @@ def test_text_stays_text_in_every_format():
     assert list(csv.reader(io.StringIO(table.csv()))) == [["name", "score", "score sd"], ["'" + HOSTILE, "-1.0", "0.5"]]
 
 
-@pytest.mark.parametrize(("study", "count"), list(zip(STUDIES, (3, 5, 5, 18, 2, 6, 7, 8), strict=True)))
+@pytest.mark.parametrize(("study", "count"), list(zip(STUDIES, (3, 5, 5, 18, 2, 6, 3, 7, 8), strict=True)))
 def test_studies_have_their_runs(study, count):
     runs = plan_sweep("charades_cd:small", {}, "sweep", study, {}, None, [0, 1])
     assert len({run.folder.path for run in runs}) == 2 * count
@@ -180,7 +180,11 @@ def test_redoing_a_report_leaves_none_of_the_old_one_and_touches_nothing_else(fi
     tables, _ = write_report([], output, rows={"seeds": paths, "one": paths[0]}, annotations=truth, train=truth)
     assert str(tables[0].rows[0][-2]) == "60.0 ± 28.3" and "mine_audit" in [table.name for table in tables]
     write_report(paths[0], output, annotations=truth)
-    assert sorted(path.name for path in output.glob("tables/*.csv")) == ["demo_mine.csv", "mine_scores.csv"]
+    assert sorted(path.name for path in output.glob("tables/*.csv")) == [
+        "demo_mine.csv",
+        "mine_intervals.csv",
+        "mine_scores.csv",
+    ]
     assert not old.exists() and all(path.read_text() == "mine" for path in own)
 
 
