@@ -9,5 +9,3 @@ NO_LEVEL = "No level for a match is known for this encoder, so it cannot tell wh
 UNKNOWN_WORDS = "The encoder knows few of these words, so only a very close picture counts as a match. Try other words."
 NO_TEXT = "None of these videos has subtitles or a transcript, so there is no speech to search."
 ONLY_SAID = "Words in quotation marks must be said, and these are not. To search more widely, leave the marks out."
-    "Words in quotation marks must be said, and these are not. For the picture or their meaning, leave the marks out."
-)
