@@ -93,5 +93,6 @@ def _scores(model: SavedModel) -> str:
         values = (scores.get(name) for scores in splits.values())
         rows.append([name, *("" if value is None else Estimate(value, digits=2) for value in values)])
     notes = [f"These are of one run, with seed {model.settings.seed}. Val chose the weights, so its scores flatter."]
+    notes += ["An IoU that equals a threshold counts as a hit."] * model.settings.scoring.rules.inclusive
     notes += model.origin.get("notes", [])
     return Table("scores", "Scores in percent", ["Metric", *splits], rows, notes).markdown()

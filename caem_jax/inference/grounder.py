@@ -128,10 +128,14 @@ class Grounder:
 
     @functools.cached_property
     def _extractor(self) -> Any:
+        from caem_jax.encoders import spoken
         from caem_jax.encoders.extractor import Extractor
 
+        made_by = self.saved.features["extractor"]
         moved_to = self.saved.settings.data.video_encoder
-        return Extractor.from_description(self.saved.features["extractor"], moved_to or None)
+        if made_by["kind"] == spoken.KIND:
+            return spoken.SpeechExtractor(moved_to or made_by["model"], made_by["revision"])
+        return Extractor.from_description(made_by, moved_to or None)
 
     def ground(
         self,

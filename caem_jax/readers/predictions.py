@@ -291,17 +291,21 @@ def rival_sources(path: files.PathLike, sources: Sequence[Source], reason: str) 
 def _spans(record: Record, clock: times.Clock) -> list[Span]:
     values = record.values
     if "start" in values or "end" in values:
-        spans = clock.spans(record, "start", times.paired(values))
+        spans = clock.spans(record, "start", times.paired(values), blanks=True)
     elif not isinstance(record.node.value, dict) and "predicted" not in values:
         raise BadValue(f"expected a prediction, not {quoted(record.node.value)}")
     elif is_blank(answer := values.get("predicted")):
         return []
     else:
         text = _text_of(answer)
-        spans = clock.spans(record, "predicted", answer if text is None else text)
+        spans = clock.spans(record, "predicted", answer if text is None else text, blanks=True)
     scores = values["score"] if isinstance(values.get("score"), list) else [values.get("score")]
     scores = scores if len(scores) == len(spans) else [None] * len(spans)
-    return [(start, end, _score([*rest, score])) for (start, end, rest), score in zip(spans, scores, strict=True)]
+    read = [(start, end, _score([*rest, score])) for (start, end, rest), score in zip(spans, scores, strict=True)]
+    while read and math.isnan(read[-1][0]):
+        read.pop()
+    # A blank span before others keeps its rank, as one that can hit nothing.
+    return [(0.0, 0.0, span[2]) if math.isnan(span[0]) else span for span in read]
 
 
 def _merge_ranks(predictions: list[Prediction], records: Sequence[Record], is_search: bool) -> list[Prediction]:

@@ -1,6 +1,7 @@
 """Turns the raw times of selected rows into seconds, or into shares of the video."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -85,9 +86,9 @@ class Clock:
         return Unit("frames", 1 / rate)
 
     def spans(
-        self, record: Record, role: str, value: Any, offsets: tuple[int, int] | None = None
+        self, record: Record, role: str, value: Any, offsets: tuple[int, int] | None = None, blanks: bool = False
     ) -> list[tuple[float, float, list[Any]]]:
-        """The start, the end and what follows them, for each span that has both ends."""
+        """The start, the end and what follows them, for each span. One that lacks an end is NaN, with `blanks`."""
         roles = ("start", "end") if role == "start" else (role, role)
         units = [self.unit_of(record, role) for role in roles]
         if isinstance(value, str):
@@ -98,6 +99,8 @@ class Clock:
             if not (fields.is_blank(span[0]) or fields.is_blank(span[1])):
                 start, end = (self._edge(record, roles[n], span[n], units[n], offsets[n]) for n in (0, 1))
                 spans.append((start, end, span[2:]))
+            elif blanks:
+                spans.append((math.nan, math.nan, span[2:]))
         return spans
 
     def _edge(self, record: Record, role: str, value: Any, unit: Unit, offset: int) -> float:

@@ -61,6 +61,14 @@ def test_ways_to_match(score, lines, method):
     assert (result["mIoU"], result["matched_by"]) == (100, method)
 
 
+def test_a_blank_span_keeps_its_rank(score):
+    lines = [right(n, "qid") for n in range(4)]
+    for line in lines:
+        line["pred_relevant_windows"] = [[None, None], *line["pred_relevant_windows"]]
+    result = score(lines)
+    assert (result["R@1,IoU=0.5"], result["R@5,IoU=0.5"]) == (0, 100)
+
+
 def test_foreign_ids_are_not_taken_for_row_numbers(score):
     result = score([right(n, "vid", "query") | {"qid": 3 - n} for n in range(4)], truth=WITHOUT_IDS)
     assert (result["mIoU"], result["matched_by"]) == (100, "video and sentence")
