@@ -65,9 +65,9 @@ def scan_features(features: Features, videos: Iterable[str]) -> Scan:
             held.append(video)
         content.update(f"{video}{rows.shape}".encode())
         content.update(np.ascontiguousarray(rows).data)
-    scan = Scan(
-        width, counts, content.hexdigest()[:16], features.repairs() + _doubts(features.name, width, counts, blank, held)
-    )
+    # `caem extract` neither pads nor transposes, and its rows of zeros are silence.
+    doubts = [] if features.extractor else _doubts(features.name, width, counts, blank, held)
+    scan = Scan(width, counts, content.hexdigest()[:16], features.repairs() + doubts)
     files.write_bytes(memo, json.dumps(dataclasses.asdict(scan)).encode(), private=True)
     return scan
 
