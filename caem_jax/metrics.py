@@ -24,12 +24,13 @@ CLIP_SECONDS = 2  # Saliency is rated and predicted for clips of this length.
 LENGTHS = {"short": (0, 10), "middle": (10, 30), "long": (30, 150)}  # QVHighlights' bands, in seconds
 
 PerQuery = dict[str, Float[np.ndarray, " queries"]]  # NaN where a metric does not apply to a query
-Numbers = str | Sequence[float]  # as text, they are joined by commas
+Numbers = str | Sequence[float] | np.ndarray  # as text, they are joined by commas
 
 
 def _numbers(given: Numbers, name: str, most: float, whole: bool) -> tuple[Any, ...]:
     try:
-        values = sorted({float(each) for each in (given.split(",") if isinstance(given, str) else np.ravel(given))})
+        parts = given.split(",") if isinstance(given, str) else np.ravel(given)
+        values = sorted({round(float(each), 6) for each in parts})  # They name metrics, so a float's error must go.
     except (TypeError, ValueError):
         values = []
     if not values or not all(0 < value <= most and (value.is_integer() or not whole) for value in values):
@@ -54,8 +55,8 @@ class Rules(NamedTuple):
     def changed(self, ious: Numbers | None = None, ranks: Numbers | None = None, **others: Any) -> "Rules":
         """With a user's values, where None leaves a rule as it is."""
         given = {name: value for name, value in others.items() if value is not None}
-        if not np.isfinite(given.get("reject_below", 0)):
-            raise CaemError("--reject_below must be a finite number, such as 0.5.")
+        if not 0 <= given.get("reject_below", 0) <= 1:
+            raise CaemError("--reject_below (eval.reject_below in a config) is a presence from 0 to 1, such as 0.5.")
         if ious is not None:
             given["ious"] = _numbers(ious, "ious", 1, whole=False)
         if ranks is not None:

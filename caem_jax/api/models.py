@@ -99,7 +99,7 @@ def evaluate(
 
     Args:
         model: A run folder or a model folder.
-        splits: The splits to score. The default is every test split.
+        splits: The splits to score. The default is every test split, and val too if none of them has labels.
         overrides: Config keys that need no retraining, such as `data.annotations`, and any class of your own.
         shift: For DCM's test, the seconds of noise to put in front of each video.
         among: Hides each video among others of its split, so that there are this many in a row.

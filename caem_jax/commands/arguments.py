@@ -1,6 +1,7 @@
 """A command's absl flags, with `--config.KEY=VALUE` overrides beside them."""
 
 import dataclasses
+import difflib
 import functools
 import json
 import textwrap
@@ -115,6 +116,10 @@ class Command:
         values = self._defined()
         try:
             _, *positional = values(["caem", *rest])
+        except absl.UnrecognizedFlagError as error:
+            close = difflib.get_close_matches(error.flagname, list(values), 1)
+            remedy = f"Did you mean --{close[0]}? {see_help}" if close else see_help
+            raise CaemError(f"Unknown command line flag {error.flagname!r}. {remedy}") from None
         except absl.Error as error:
             raise CaemError(f"{str(error).rstrip('.')}. {see_help}") from None
         if positional and not self.positional:

@@ -27,7 +27,7 @@ from caem_jax.storage.outputs import EXPORTS
     text("model", "A run folder, a model folder or hf://OWNER/NAME."),
     switch("zero_shot", "Score the rule that needs no labels, on the data of --config, in place of a model."),
     text("config", "With --zero_shot: FILE.py or a name such as charades_cd."),
-    text("split", "Splits joined by commas. The default is every test split.", ""),
+    text("split", "Splits joined by commas. The default is every test split, and val if none has labels.", ""),
     text("output", "A folder for metrics.json and predictions/. By default nothing is written."),
     positive("shift", "DCM's test: put this many seconds of noise in front of each test video."),
     integer("among", "Hide each test video among others of its split, so that there are this many in a row.", 1),

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 RULES = (
     text("ious", "The thresholds of R@k, as in 0.1,0.3,0.5. The default is the run's, or else 0.3,0.5,0.7."),
     text("ranks", "The ranks k of R@k, as in 1,5,10. The default is the run's, or else 1,5."),
-    switch("inclusive", "An IoU equal to the threshold is a hit.", None),
+    switch("inclusive", "An IoU equal to the threshold is a hit, as on QVHighlights.", None),
     texts("absent", "A file of queries that are not in their video, which adds rejection to the scores."),
     positive(
         "reject_below", "The presence below which a query counts as rejected. The default is the run's, or else 0.5."

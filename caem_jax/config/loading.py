@@ -57,7 +57,7 @@ def warn_of_unused(settings: Settings, chosen: Iterable[str]) -> None:
         warnings.warn(message, stacklevel=4)
 
 
-def _bundled_configs() -> dict[str, pathlib.Path]:
+def bundled_configs() -> dict[str, pathlib.Path]:
     package = pathlib.Path(__file__).parent.parent
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.py"))}
@@ -67,7 +67,7 @@ def _run_config_file(spec: str) -> dict[str, Any]:
     name, _, variant = spec.partition(":")
     path = pathlib.Path(name).expanduser()
     if not path.is_file():
-        bundled = _bundled_configs()
+        bundled = bundled_configs()
         if path.stem not in bundled or str(path.parent) not in (".", "configs"):
             raise CaemError(f"There is no config {name!r}. Give a Python file, or one of {', '.join(bundled)}.")
         path = bundled[path.stem]

@@ -134,6 +134,7 @@ class Benchmark:
         is_made_up: Whether every score must say that the data is made up.
         has_long_moments: Whether `evaluate --shift` leaves out moments of half the video or more, as DCM does.
         submission: The name of a split's file for a test server in QVHighlights' manner, with `{split}` in it.
+        sizes: How many queries its published splits have, by which a report tells a subset.
     """
 
     title: str = "your benchmark"
@@ -147,6 +148,7 @@ class Benchmark:
     is_made_up: bool = False
     has_long_moments: bool = False
     submission: str = ""
+    sizes: Mapping[str, int] = dataclasses.field(default_factory=dict, hash=False)
 
     def files(self) -> Mapping[str, PathLike]:
         """Paths under any of "annotations", "features" and "word_vectors", for the `data` keys that are not set."""
@@ -212,6 +214,7 @@ BENCHMARKS = {
                 "a73847ada163bfcbbad2f616311098e6139b63ca6f93f537ca41b01b81961166",
             ),
         ),
+        sizes={"test_iid": 823, "test_ood": 3375},
     ),
     "anet_cd": Benchmark(
         "ActivityNet-CD",
@@ -232,6 +235,7 @@ BENCHMARKS = {
                 "a374c9992b1c8940070e00aec0e5d9e12fe3888e03ccc60d2db41c4baec8b5da",
             ),
         ),
+        sizes={"test_iid": 3443, "test_ood": 13_578},
         **_ACTIVITYNET,
     ),
     "charades_cg": Benchmark(
@@ -256,6 +260,7 @@ BENCHMARKS = {
                 "f3ccd59c9f18e221028138faaf9bdddb5215e2550215ca62c8f24659168eb7f3",
             ),
         ),
+        sizes={"test_trivial": 3096, "novel_composition": 3442, "novel_word": 703},
     ),
     "anet_cg": Benchmark(
         "ActivityNet-CG",
@@ -279,6 +284,7 @@ BENCHMARKS = {
                 "74e071738ece6d75ab1237c04a9a8cdebc939d3d65b015181596a84ae14f782c",
             ),
         ),
+        sizes={"test_trivial": 15_712, "novel_composition": 12_028, "novel_word": 3944},
         **_ACTIVITYNET,
     ),
     "charades_sta": Benchmark(
@@ -287,12 +293,14 @@ BENCHMARKS = {
         I3D,
         manual_annotations="a folder with charades_sta_train.txt, charades_sta_test.txt and, for the durations, "
         "Charades_v1_train.csv and Charades_v1_test.csv (see third_party/README.md)",
+        sizes={"test": 3720},
     ),
     "anet_captions": Benchmark(
         "ActivityNet Captions",
         ("test",),
         C3D,
         manual_annotations="a folder with train.json, val_1.json and val_2.json (see third_party/README.md)",
+        sizes={"test": 17_031},
         **_ACTIVITYNET,
     ),
     "qvhighlights": Benchmark(
@@ -317,6 +325,7 @@ BENCHMARKS = {
             "curves": {"model.clips": 75},
         },
         submission="hl_{split}_submission.jsonl",
+        sizes={"val": 1550, "test": 1542},
     ),
     "tacos": Benchmark(
         "TACoS",

@@ -59,7 +59,6 @@ class Reevaluation:
         return cls(saved, corpus, evaluator, jax.device_put(params, placement.replicated), notes, shift)
 
     def splits(self, asked: Sequence[str]) -> list[str]:
-        """The asked splits, or else every test split."""
         return chosen_splits(self.corpus, asked, self.shift)
 
     def evaluate(self, asked: Sequence[str] = ()) -> Results:

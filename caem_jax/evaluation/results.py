@@ -19,6 +19,7 @@ from caem_jax.evaluation.audit import blind_windows, score_window
 from caem_jax.evaluation.evaluator import Evaluator
 from caem_jax.evaluation.shifts import NO_SHIFT, Answer, Shift, across_videos, elsewhere
 from caem_jax.inference.ranking import window_weights
+from caem_jax.models.backbone import Backbone
 from caem_jax.models.build import Params
 from caem_jax.readers.annotations import Query
 from caem_jax.storage import outputs, run_folder
@@ -104,12 +105,19 @@ def evaluate_splits(
         "lambda": weight if has_two_branches else None,
         "precision": describe_precision(evaluator.model.dtype, evaluator.model.backbone.precision),
     }
+    if not _has_learnt_presence(evaluator.model.backbone) and any("rejection" in s for s in summary["splits"].values()):
+        summary["notes"].append("This model has not learnt presence, so its rejection means little. Read the AUROC.")
     beside = [] if shift.corpus else list(summary["splits"])
     if baseline := beside and zero_shot.zero_shot_baseline(settings, corpus, evaluator.text, beside):
         summary["zero_shot"] = baseline
     if grid:
         summary["by_lambda"] = curves
     return results
+
+
+def _has_learnt_presence(backbone: Backbone) -> bool:
+    """A user's backbone that defines its own presence is taken at its word."""
+    return bool(backbone.loss_weights.get("presence", type(backbone).presence is not Backbone.presence))
 
 
 def evaluate_zero_shot(settings: Settings, corpus: Corpus, splits: list[str], shift: Shift = NO_SHIFT) -> Results:
@@ -127,7 +135,7 @@ def evaluate_zero_shot(settings: Settings, corpus: Corpus, splits: list[str], sh
 
 
 def chosen_splits(corpus: Corpus, asked: Sequence[str], shift: Shift = NO_SHIFT) -> list[str]:
-    """The asked splits, or else every test split."""
+    """The asked splits, or else every test split, and val too if none of them has labels."""
     known = corpus.splits
     tests = corpus.tests
     if "test" not in known and len(lone := [split for split in tests if split.startswith("test")]) == 1:
@@ -137,6 +145,8 @@ def chosen_splits(corpus: Corpus, asked: Sequence[str], shift: Shift = NO_SHIFT)
             raise CaemError(f"This data has no split {split!r}. Choose among {', '.join(known)}.")
         if shift.changes_videos and split == "train":
             raise CaemError("--shift and --among leave train as it is, for the blind baselines. Choose another split.")
+    if "val" in known and not any(known[split][0].windows for split in tests):
+        tests = ["val", *tests]
     return list(asked) or tests or [list(known)[-1]]
 
 

@@ -21,6 +21,10 @@ from caem_jax.readers.predictions import UNIT_FLAG, Prediction, PredictionFile, 
 _TOO_GOOD = 98  # a mean IoU in percent, which people labelling the same moments do not reach
 
 
+class NeverAsked(CaemError):
+    """The predictions have no line for a whole set of absent queries."""
+
+
 @dataclasses.dataclass(frozen=True)
 class ScoredFile:
     spans: Ranked  # of the queries that have a moment
@@ -77,9 +81,9 @@ def _counted(
         if not has_line[own].any():
             remedy = "Add a line for each, with its video and its sentence, and with no span if it is rejected."
             if not any(query.absent == name for query in annotations.rows):
-                raise CaemError(
-                    f"{path} has no line for any of the absent queries of {name}. {remedy} "
-                    "For a model of caem-jax, `caem evaluate --absent=FILE --output=FOLDER` writes them."
+                raise NeverAsked(
+                    f"{path} has no line for any of the absent queries of {name}. {remedy} For a model of caem-jax, "
+                    "`caem evaluate --model=RUN --absent=FILE --output=FOLDER` writes them into FOLDER/predictions/."
                 )
             counted[own] = False
             notes.append(f"No absent query of {name} has a line, so they are not scored. {remedy}")
@@ -104,6 +108,9 @@ def _notes_on_lists(queries: Sequence[Query], found: Sequence[Prediction], rules
         notes.append("Warning: spans in other videos were taken out of each ranking. With --corpus they are misses.")
     if rules.corpus and not elsewhere:
         notes.append("Warning: every span is in its query's own video. Check that the system was not told the video.")
+    rated = [own for query, own in pairs if query.saliency and own.place]
+    if 0 < (lacking := sum(not own.saliency for own in rated)) < len(rated):
+        notes.append(f"Warning: {lacking:,} of {len(rated):,} predictions have no saliency, and score 0 on highlights.")
     if unfit := sum(
         abs(len(own.saliency) - q.clips) > 1 for q, own in pairs if q.saliency and q.duration > 0 and own.saliency
     ):
@@ -157,13 +164,19 @@ def score_predictions(
         notes.append(
             "Warning: nearly every prediction is its true moment. Check that this file does not hold the truth."
         )
+    ties = metrics.count_ties(scores, rules.ious)
+    if any(ties.values()) and not rules.inclusive and any(query.saliency for query in queries):
+        notes.append(
+            "An IoU equal to the threshold counts as a miss here, which lowers R@1. These labels look like "
+            "QVHighlights', whose own scorer counts it as a hit. To compare with its figures, give --inclusive."
+        )
     account = {
         "predictions": str(path),
         "matched_by": matching.method,
         "missing": int((~answered).sum()),
         "unreadable": len(file.unreadable),
         "unused": matching.unused,
-        "ties": metrics.count_ties(scores, rules.ious),
+        "ties": ties,
         "notes": notes,
     }
     if "mAP" in scores:

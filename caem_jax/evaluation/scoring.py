@@ -4,14 +4,14 @@ import dataclasses
 import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from caem_jax import files, metrics
 from caem_jax.data.splits import split_named
-from caem_jax.errors import CaemError, aligned, some_of
+from caem_jax.errors import CaemError, aligned, quoted, some_of
 from caem_jax.evaluation.audit import Audit, describe_audit
 from caem_jax.evaluation.scored_file import ScoredFile, read_for, score_predictions, with_absent
 from caem_jax.readers.annotations import Annotations, Query, read_absent, read_annotations
@@ -20,7 +20,10 @@ Paths = files.PathLike | Sequence[files.PathLike]
 
 
 def path_list(paths: Paths) -> list[files.Path]:
-    return [files.absolute(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    listed = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str | os.PathLike) else [paths]
+    if others := [path for path in listed if not isinstance(path, str | os.PathLike)]:
+        raise CaemError(f"{quoted(others[0])} is not a path. Write the rows to a file of JSON lines, and give that.")
+    return [files.absolute(path) for path in listed]
 
 
 def only_split(annotations: Annotations, split: str) -> Annotations:

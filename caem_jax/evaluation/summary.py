@@ -86,7 +86,7 @@ def run_summary(summary: dict[str, Any]) -> str:
         if "intervals" in summary:
             rows.append((split, "  95% interval", summary["intervals"][split]))
         rows += _baseline_rows(summary, split)
-    lines = [_table(summary, rows), "", *_other_tasks([summary])]
+    lines = [_table(summary, rows), "", *_other_tasks([summary])] if rows else []
     for split, ratios in summary["discount_ratio"].items():
         if ratios[metrics.HEADLINE] is not None:
             lines.append(f"Discount ratio of {metrics.HEADLINE} on {split}: {ratios[metrics.HEADLINE]:.3f}")

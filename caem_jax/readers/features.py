@@ -1,6 +1,7 @@
 """The one reader of video features: rows by video id, from any store, with several streams joined."""
 
 import contextlib
+import difflib
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -137,7 +138,9 @@ class Features(contextlib.AbstractContextManager["Features"]):
     def read(self, video: str) -> Float[np.ndarray, "rows width"]:
         names = self._names(video)
         if names is None:
-            raise CaemError(f"{self.location} has no video {video!r}. It has {some_of(self.videos) or 'none'}.")
+            close = [name for name in self.videos if video in name] or difflib.get_close_matches(video, self.videos)
+            held = f"Did you mean {some_of(close)}?" if close else f"It has {some_of(self.videos) or 'none'}."
+            raise CaemError(f"{self.location} has no video {video!r}. {held}")
         return self._joined(video, names)
 
     def read_only_video(self) -> Float[np.ndarray, "rows width"]:

@@ -1,6 +1,7 @@
 """QVHighlights and TACoS from their published layouts, with made-up content, and the ceiling of a grid."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -81,6 +82,30 @@ def test_evaluate_across_a_corpus_writes_what_score_reads(qv_run, tmp_path):
     result = caem_jax.score(qv_run / "truth/val.jsonl", tmp_path / "predictions/val.jsonl", inclusive=True, **rules)
     assert {name: result[name] for name in scores} == pytest.approx(scores) and scores["video R@4"] == 100
     assert len(set(read_lines(tmp_path / "predictions/val.jsonl")[0]["span_videos"])) > 1
+
+
+@pytest.mark.usefixtures("blank_figures")
+def test_a_report_that_lacks_answers_to_absent_queries_gives_commands_that_work(caem, qv_run, write, tmp_path):
+    absent = write("eagles.jsonl", json_lines(*(query(n, qid=n % 4, query="an eagle") for n in range(8, 12))))
+    common = [f"--absent={absent}", f"--output={tmp_path / 'report'}"]
+    advice = caem("report", f"--row=Ours={qv_run}", *common, status=2).err
+    first, second = re.findall("`(.*?)`", advice.replace("FILE", str(absent)).replace("FOLDER", str(tmp_path / "ev")))
+    printed = caem(*first.split()[1:]).out
+    assert "Rejection on val" in printed and "has not learnt presence" in printed  # Its test split has no labels.
+    assert "ev/predictions/val.jsonl" in caem("report", tmp_path / "ev", *common, status=2).err
+    assert "is a hit" in caem("report", *second.split(), *common).out
+    assert "Results on QVHighlights" in (tmp_path / "report/tables/qvhighlights_compact.tex").read_text()
+
+
+@pytest.mark.usefixtures("blank_figures")
+def test_a_report_on_a_subset_says_so_and_keeps_a_runs_examples_beside_a_file(qv_run, write, tmp_path):
+    theirs = write("theirs.jsonl", json_lines(*(query(n, pred_relevant_windows=[[2, 6, 1]]) for n in range(8, 18))))
+    tables, _ = caem_jax.write_report([], tmp_path / "r", "Theirs", rows={"Ours (new)": qv_run, "Theirs": theirs})
+    assert all("There are 4 queries in val." in table.caption and "subset" in table.caption for table in tables)
+    assert any("6 of the 10 predictions in theirs.jsonl" in note for note in tables[0].notes)
+    figures = {path.stem.removeprefix("qvhighlights_"): path.read_text() for path in tmp_path.glob("r/figures/*.tex")}
+    assert all("Ours (new)" in figures[name] for name in ("cases_val", "densities_ours_new"))
+    assert "Theirs" in figures["densities_theirs"]
 
 
 def test_every_true_moment_is_drawn_and_so_are_the_spans_of_a_backbone_without_a_grid(qv_run):

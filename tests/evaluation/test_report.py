@@ -55,8 +55,9 @@ def test_a_report_names_both_feature_sets_and_warns(caem, copy_run, tmp_path):
     assert {
         f"demo_{table}.{kind}" for table in ("scores", "paired", "lambda") for kind in ("md", "csv", "tex")
     } <= names
-    figures = ("densities", "lambda", "learning", "cases_test_ood", "tca")
+    figures = ("lambda", "learning", "cases_test_ood", "tca")
     assert {f"demo_{figure}.{kind}" for figure in figures for kind in ("png", "pdf")} <= names
+    assert any(name.startswith("demo_densities_demo") for name in names)
 
 
 def test_phi_curves_hold_the_runs_scores(copy_run):
@@ -182,6 +183,7 @@ def test_redoing_a_report_leaves_none_of_the_old_one_and_touches_nothing_else(fi
     write_report(paths[0], output, annotations=truth)
     assert sorted(path.name for path in output.glob("tables/*.csv")) == [
         "demo_mine.csv",
+        "mine_compact.csv",
         "mine_intervals.csv",
         "mine_scores.csv",
     ]

@@ -218,6 +218,40 @@ def test_annotations_in_milliseconds_do_not_put_the_blame_on_the_predictions(sco
     assert all(part in note for part in ("/mine", "/truth", "--unit=", "--prediction_unit="))
 
 
+RATED = [line | {"relevant_clip_ids": [5], "saliency_scores": [[4]]} for line in TRUTH]
+TIED = [answer(line, [10, 15, 1]) for line in TRUTH]  # IoU 0.5
+
+
+@pytest.mark.usefixtures("blank_figures")
+@pytest.mark.parametrize(
+    ("folder", "inclusive", "recall"), [("qvhighlights", None, 100), ("qvhighlights", False, 0), ("mine", None, 0)]
+)
+def test_a_report_takes_the_rules_of_the_benchmark_that_it_names(write, tmp_path, folder, inclusive, recall):
+    truth, mine = write(f"{folder}/val.jsonl", json_lines(*TRUTH)), write("mine.jsonl", json_lines(*TIED))
+    (table, *_), _ = caem_jax.write_report(mine, tmp_path / "out", annotations=truth, inclusive=inclusive)
+    assert table.rows[0][table.header.index("R@1,IoU=0.5")].value == recall
+    assert any(f"threshold is a {'hit' if recall else 'miss'}" in note for note in table.notes)
+
+
+def test_score_suggests_inclusive_for_ties_on_rated_labels(score):
+    results = (score(TIED, RATED), score(TIED, RATED, inclusive=True), score(TIED, TRUTH))
+    assert ["--inclusive" in " ".join(result["notes"]) for result in results] == [True, False, False]
+    assert results[0]["R@1,IoU=0.5"] == 0
+
+
+def test_lines_without_saliency_are_counted(score):
+    result = score([TIED[0] | {"pred_saliency_scores": [float(n == 5) for n in range(50)]}, *TIED[1:]], RATED)
+    assert result["highlight mAP,good"] == 25 and "3 of 4 predictions have no saliency" in " ".join(result["notes"])
+
+
+def test_rules_and_paths_from_python_are_checked(score):
+    assert metrics.USUAL.changed(ious=np.arange(0.5, 0.7, 0.05)).ious == (0.5, 0.55, 0.6, 0.65)
+    with pytest.raises(CaemError, match="from 0 to 1"):
+        score(TIED, reject_below=50)
+    with pytest.raises(CaemError, match="is not a path"):
+        caem_jax.score("truth.jsonl", TIED)
+
+
 def test_a_report_of_files_is_ready_for_a_paper(caem, write, tmp_path):
     truth = [TRUTH[0] | {"qid": n, "vid": f"v{n}", "duration": None} for n in range(30)]
     absent = [line | {"query": "an eagle dives", "relevant_windows": []} for line in truth]

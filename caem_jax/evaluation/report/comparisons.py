@@ -25,6 +25,7 @@ TASKS = {
 }
 _OF_ABSENT = re.compile(rf"{metrics.PRESENCE}|.*rejection")
 _MARKS = {0.01: "‡", 0.05: "†"}
+_WHOLE = 0.95  # of a published split's queries, since some are unusable and copies differ
 _AUDITED = {
     "common": "common",
     "rare": "rare",
@@ -76,7 +77,8 @@ def chosen_columns(asked: Sequence[str], groups: Sequence[Method]) -> list[str]:
 
 
 def _notes(groups: Sequence[Method]) -> list[str]:
-    notes = []
+    tie, flag = ("hit", "--noinclusive") if groups[0].rules.inclusive else ("miss", "--inclusive")
+    notes = [f"For R@k, an IoU equal to the threshold is a {tie}. {flag} changes that."]
     if names := dict.fromkeys(feature_name(group.features) for group in groups if group.features):
         notes.append(f"Features: {' and '.join(names)}.")
     if unknown := [group.label for group in groups if not group.features]:
@@ -150,16 +152,26 @@ def _mean(group: Method, split: str, metric: str, differences: Differences | Non
     return Estimate.over_seeds(scores)._replace(mark=differences.mark(group, split, metric) if differences else "")
 
 
-def _caption(subject: str, groups: Sequence[Method], *sentences: str) -> str:
+def _counts(groups: Sequence[Method], split: str) -> list[int]:
+    return list(dict.fromkeys(int(group.scores(split, "n")[0]) for group in groups if split in group.splits))
+
+
+def _caption(subject: str, groups: Sequence[Method], splits: Sequence[str], *sentences: str) -> str:
     """What a paper's reader needs, with no file, key or advice in it."""
     known = BENCHMARKS.get(groups[0].benchmark)
     where = f" on {known.title}" if known and (known.tests or known.is_made_up) else ""
     rules = groups[0].rules
+    counts = {split: _counts(groups, split) for split in splits_of(groups, splits)}
+    sizes = [f"{' or '.join(f'{n:,}' for n in own)} queries in {as_printed(split)}" for split, own in counts.items()]
+    is_subset = any("queries have features" in note for note in _notes(groups)) or any(
+        min(own) < _WHOLE * known.sizes.get(split, 0) for split, own in counts.items() if known
+    )
     facts = {
+        f"There are {' and '.join(sizes)}.": bool(sizes),
         "The answer is sought in all videos of the split.": rules.corpus,
         "An IoU equal to the threshold is a hit.": rules.inclusive and not subject.startswith(("Highl", "Retr")),
         "The data is made up.": "made-up" not in where and any(group.is_made_up for group in groups),
-        "Only a subset of the benchmark is used.": any("queries have features" in note for note in _notes(groups)),
+        "Only a subset of the benchmark is used.": is_subset,
     }
     return " ".join(
         [f"{subject}{where}, in percent.", *filter(None, sentences), *(fact for fact in facts if facts[fact])]
@@ -171,6 +183,7 @@ def _of_means(
     title: str,
     subject: str,
     groups: Sequence[Method],
+    splits: Sequence[str],
     header: list[str],
     rows: list[list[Cell]],
     notes: list[str],
@@ -189,9 +202,9 @@ def _of_means(
         marks = "† and ‡ mark a difference from {} at p < 0.05 and p < 0.01, by a paired bootstrap."
         notes = [marks.format(differences.reference.label), *notes]
         reference = "" if differences.reference.is_named else differences.reference.label
-        caption = _caption(subject, groups, *legend, marks.format(differences.name))
+        caption = _caption(subject, groups, splits, *legend, marks.format(differences.name))
     else:
-        caption = _caption(subject, groups, *legend)
+        caption = _caption(subject, groups, splits, *legend)
     return Table(
         name, title, header, rows, [" ".join(["Percent.", *legend]), *notes, *_notes(groups)], caption, reference
     )
@@ -204,10 +217,6 @@ def _figure(scores: dict[str, float], metric: str) -> Cell:
 def _lowest(columns: Sequence[str], first: int) -> list[int]:
     """The places of the metrics of which less is better."""
     return [place for place, name in enumerate(columns, first) if name == "false_rejection"]
-
-
-def _count(group: Method, split: str) -> str:
-    return str(group.scores(split, "n")[0])
 
 
 def score_table(
@@ -223,7 +232,7 @@ def score_table(
         measured: list[list[Cell]] = []
         untrained: list[list[Cell]] = []
         for group in (group for group in groups if split in group.splits):
-            count = _count(group, split)
+            count = str(group.scores(split, "n")[0])
             seeds = str(len(group.scores(split, "n")))
             start = [split, group.label, group.features.get("name", "unknown"), count, seeds]
             measured.append(
@@ -248,7 +257,7 @@ def score_table(
     notes += _computation_notes(groups)
     header = ["split", "method", "features", "queries", "seeds", *columns, "discount ratio"]
     table = _of_means(
-        f"{benchmark}_scores", f"Scores on {benchmark}", "Results", groups, header, rows, notes, differences
+        f"{benchmark}_scores", f"Scores on {benchmark}", "Results", groups, splits, header, rows, notes, differences
     )
     if has_ratio:
         table = table._replace(
@@ -273,14 +282,16 @@ def compact_table(
     rows: list[list[Cell]] = [[group.label, *(_mean(group, *at, differences) for at in places)] for group in groups]
     notes = []
     for split in splits:
-        counts = dict.fromkeys(_count(group, split) for group in groups if split in group.splits)
+        counts = list(map(str, _counts(groups, split)))
         rivals = ", so its rows do not all compare" if len(counts) > 1 else ""
         notes.append(f"{split} has {' or '.join(counts)} queries{rivals}.")
     header = ["method", *(f"{split}\n{metric}" for split, metric in places)]
     rows = with_best_marked(rows, range(1, len(header)), _lowest([metric for _, metric in places], 1))
     subject = TASKS[task][0] if task else "Results"
     title = f"{subject if task else 'Scores'} on {benchmark}, by method"
-    return _of_means(f"{benchmark}_{task or 'compact'}", title, subject, groups, header, rows, notes, differences)
+    return _of_means(
+        f"{benchmark}_{task or 'compact'}", title, subject, groups, splits, header, rows, notes, differences
+    )
 
 
 def interval_table(
@@ -298,7 +309,7 @@ def interval_table(
     name = "_".join(filter(None, [benchmark, task, "intervals"]))
     title = f"{subject if task else 'Scores'} on {benchmark}, with intervals"
     header = ["split", "method", *columns]
-    return Table(name, title, header, rows, [legend, *_notes(groups)], _caption(subject, groups, legend))
+    return Table(name, title, header, rows, [legend, *_notes(groups)], _caption(subject, groups, splits, legend))
 
 
 def paired_table(benchmark: str, groups: Sequence[Method], differences: Differences, columns: Sequence[str]) -> Table:
@@ -311,8 +322,10 @@ def paired_table(benchmark: str, groups: Sequence[Method], differences: Differen
     legend = "The 95% intervals and two-sided p-values resample both videos and seeds."
     limits = "A method with one seed shows nothing of how its seeds differ. No p-value is corrected for the other rows."
     header = ["split", "method", *(name for metric in columns for name in (f"{metric}\ndifference", f"{metric}\np"))]
-    notes = [f"{legend} {limits}", *differences.notes, *_notes(groups)]
-    caption = _caption(f"Differences from {differences.name}", groups, legend)
+    edge = "† and ‡ follow p, which is a little stricter: an interval may just exclude 0 while p is just above 0.05."
+    splits = list(dict.fromkeys(split for split, _ in differences.outcomes))
+    notes = [f"{legend} {limits}", edge, *differences.notes, *_notes(groups)]
+    caption = _caption(f"Differences from {differences.name}", groups, splits, legend)
     return Table(f"{benchmark}_paired", f"Difference from {differences.reference.label}", header, rows, notes, caption)
 
 
@@ -342,7 +355,7 @@ def audit_table(benchmark: str, groups: Sequence[Method], splits: Sequence[str] 
         "overlap those of training, and how many moments hit the best fixed window."
     )
     header = ["split", "method", metrics.HEADLINE, *_AUDITED.values()]
-    caption = _caption("Bias audit", groups, legend.replace(metrics.HEADLINE, as_printed(metrics.HEADLINE)))
+    caption = _caption("Bias audit", groups, splits, legend.replace(metrics.HEADLINE, as_printed(metrics.HEADLINE)))
     notes = [
         legend,
         "Where one of those two exceeds that of the true moments, a method leans on the prior.",
@@ -364,7 +377,7 @@ def lambda_table(benchmark: str, group: Group) -> Table:
         [f"{weight:g}", *(curve[weight] for curve in curves.values())] for weight in next(iter(curves.values()))
     ]
     notes = [f"{len(group.runs)} seed(s), with no retraining. Choose λ on val only.", *_notes([group])]
-    caption = _caption(f"{as_printed(metrics.HEADLINE)} by the weight λ of the counterfactual branch", [group])
+    caption = _caption(f"{as_printed(metrics.HEADLINE)} by the weight λ of the counterfactual branch", [group], ())
     return Table(
         f"{benchmark}_lambda", f"{metrics.HEADLINE} by λ for {group.label}", ["λ", *curves], rows, notes, caption
     )

@@ -70,7 +70,8 @@ def write_report(
         prediction_fields: As `fields`, for the files of predictions.
         prediction_unit: As `unit`, for the files of predictions.
         encoding: The encoding of the files that are not UTF, such as "windows-1250". The default is a guess.
-        ious: The thresholds of R@k. This and the next rules default to those of the first run, or else of `score`.
+        ious: The thresholds of R@k. This and the next rules default to those of the first run, or else of the
+            benchmark that the annotations' folder is named after, or else of `score`.
         ranks: The ranks k.
         inclusive: Whether an IoU equal to the threshold is a hit.
         absent: Files of queries that are not in their video. Each counts with the split that holds its video.
@@ -175,8 +176,7 @@ def _tables(methods: list[Method], reference: Method, columns: Sequence[str], sp
         return columns or comparisons.usual_columns(methods, usual)
 
     yield comparisons.score_table(benchmark, methods, shown(comparisons.COLUMNS), splits, differences)
-    if len(methods) > 1 or columns:
-        yield comparisons.compact_table(benchmark, methods, shown(comparisons.COMPACT), splits, differences)
+    yield comparisons.compact_table(benchmark, methods, shown(comparisons.COMPACT), splits, differences)
     yield comparisons.interval_table(benchmark, methods, shown(comparisons.COMPACT), splits)
     if len(methods) > 1:
         yield comparisons.paired_table(benchmark, methods, differences, shown(comparisons.PAIRED))
@@ -188,19 +188,24 @@ def _tables(methods: list[Method], reference: Method, columns: Sequence[str], sp
     audit = comparisons.audit_table(benchmark, methods, splits)
     if audit.rows and not reference.rules.corpus:  # Blind baselines are told the video.
         yield audit
-    if isinstance(reference, Group) and reference.lambda_splits:
-        yield comparisons.lambda_table(benchmark, reference)
+    if swept := [group for group in _runs_from(reference, methods) if group.lambda_splits]:
+        yield comparisons.lambda_table(benchmark, swept[0])
+
+
+def _runs_from(reference: Method, methods: list[Method]) -> list[Group]:
+    """The rows that are runs, with the reference first."""
+    return [row for row in sorted(methods, key=lambda row: row is not reference) if isinstance(row, Group)]
 
 
 def _drawings(
     methods: list[Method], reference: Method, named: list[str], splits: Sequence[str], warnings: list[str]
 ) -> Iterator[Drawing]:
-    for number, method in enumerate(methods, 1):
+    stems = [re.sub(r"\W+", "_", method.label).strip("_")[:100].lower() for method in methods]
+    for number, (method, stem) in enumerate(zip(methods, stems, strict=True), 1):
         if method is reference or method.label in named or not isinstance(method, Group):
-            name = "densities" if method is reference else f"densities_{number}"
             yield (
-                name,
-                "Starts and ends of the true and the predicted moments, as shares of the video",
+                f"densities_{stem}" + f"_{number}" * (stems.count(stem) > 1),
+                f"Starts and ends of the true moments and of those from {method.label}, as shares of the video",
                 plots.densities(method, splits),
             )
     yield "by_position", "Scores by the true moment's position and length", plots.scores_by_position(methods, splits)
@@ -209,11 +214,12 @@ def _drawings(
         yield "phi", f"Scores by the chance φ of a counterfactual{bars}", plots.phi_curves(groups)
         yield "lambda", f"Scores by the weight λ of the counterfactual branch{bars}", plots.lambda_curves(groups)
         yield "learning", f"Learning curves{bars}", plots.learning_curves(groups)
-    if isinstance(reference, Group):
+    for group in _runs_from(reference, methods):
         try:
-            yield from _examples(reference, splits)
+            yield from list(_examples(group, splits))
+            break
         except UNREADABLE as error:
-            path = reference.runs[0].folder.examples_file
+            path = group.runs[0].folder.examples_file
             warnings.append(f"{path} cannot be read ({error}), so its examples are not drawn.")
 
 
@@ -221,8 +227,11 @@ def _examples(group: Group, splits: Sequence[str]) -> Iterator[Drawing]:
     examples = group.runs[0].examples()
     for split in examples["queries"]:
         if split in splits or not splits:
-            caption = f"The best and worst queries on {as_printed(split)}, each above the scores of its proposals"
-            yield f"cases_{split}", f"{caption} with the true moments marked", plots.query_cases(examples, split)
+            caption = f"The best and worst queries of {group.label} on {as_printed(split)}"
+            caption += ", each above the scores of its proposals with the true moments marked"
+            figure = plots.query_cases(examples, split)
+            figure.supxlabel(canvas.literal(f"predicted by {group.label}"), fontsize="medium")
+            yield f"cases_{split}", caption, figure
     caption = "The main feature components of a training video before and after TCA, with the label boxed"
     yield "tca", caption, plots.tca_pictures(examples)
 

@@ -50,7 +50,7 @@ def densities(group: Method, splits: Sequence[str] = ()) -> canvas.Figure | None
     prior = {"train": every_moment(group.queries("train"))[0]} if group.has_positions("train") else {}
     side = canvas.COLUMN / (len(prior) + 2)
     figure, axes = canvas.grid(
-        len(shown), len(prior) + 2, (side, side + 0.6 / len(shown) + 0.15), sharex=True, sharey=True
+        len(shown), len(prior) + 2, (side, side + 1.0 / len(shown) + 0.15), sharex=True, sharey=True
     )
     for row, split in zip(axes, shown, strict=True):
         queries = group.queries(split)
@@ -60,14 +60,16 @@ def densities(group: Method, splits: Sequence[str] = ()) -> canvas.Figure | None
             moments = moments[moments[:, 1] > moments[:, 0]]
             if len(moments):
                 density = positions.position_density(moments)
-                image = np.where(np.tri(len(density)), density.T, np.nan)
-                drawn = panel.imshow(image, origin="lower", extent=(0, 1, 0, 1), cmap="Blues", vmin=0)
+                image = np.where(np.tri(len(density)), density.T / density.max(), np.nan)
+                drawn = panel.imshow(image, origin="lower", extent=(0, 1, 0, 1), cmap="Blues", vmin=0, vmax=1)
                 drawn.set_cmap(drawn.cmap.with_extremes(bad="white"))  # Some viewers fringe what is transparent.
             panel.set(title=title.replace("$", r"\$"), xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
             panel.xaxis.set_major_formatter("{x:g}")
         row[0].set_ylabel("end")
     for panel in axes[-1]:
         panel.set_xlabel("start")
+    scale = "density, as a share of the panel's peak"
+    figure.colorbar(axes[0, -2].images[0], ax=axes, label=scale, location="bottom", shrink=0.6, aspect=35)
     figure.supxlabel(canvas.literal(f"predicted by {group.label}", 60), fontsize="medium")
     return figure
 
@@ -212,6 +214,7 @@ def query_cases(examples: dict[str, Any], split: str) -> canvas.Figure:
         bars: Any = [("truth", *truth, canvas.TRUTH), ("answer", *case["prediction"], canvas.PREDICTION)]
         draw_bars(timeline, bars, case["duration"])
         timeline.set_xlabel("")
+        timeline.xaxis.set_major_formatter("{x:g} s")
         timeline.set_title(canvas.literal(f"{case['kind']}, IoU {case['iou']:.2f}: “{case['query']}”", 48), loc="left")
         for branch, panel in enumerate(panels):
             name = f", {('factual', 'counterfactual')[branch]}" if branches == 2 else ""
@@ -238,7 +241,8 @@ def tca_pictures(examples: dict[str, Any]) -> canvas.Figure | None:
             panel.imshow(
                 np.transpose(tokens), aspect="auto", extent=(0, 1, 0, 1), cmap="viridis", vmin=-limit, vmax=limit
             )
-            panel.axvspan(*moment, fill=False, edgecolor="white", linewidth=2.5)
+            for colour, width in (("black", 3), ("white", 1.5)):  # Inset and over the frame, to show on a whole video.
+                panel.axvspan(*moment, 0.08, 0.92, fill=False, edgecolor=colour, lw=width, clip_on=False, zorder=3)
             panel.set(ylabel=name, yticks=[])
         column[0].set_title(canvas.literal(f"“{example['query']}”", 54))
     axes[-1, 0].set_xlabel("share of the video")

@@ -1,21 +1,24 @@
 """Gathers a report's rows from run folders and files of predictions, under the names and in the order asked for."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from caem_jax import files, metrics
+from caem_jax.config.loading import bundled_configs, read_settings
 from caem_jax.data.splits import split_files, split_named
 from caem_jax.errors import CaemError
 from caem_jax.evaluation.audit import blind_label, blind_scores
-from caem_jax.evaluation.report.runs import Group, Method, load_groups
+from caem_jax.evaluation.report.runs import UNREADABLE, Group, Method, Run, load_groups
 from caem_jax.evaluation.report.tables import Estimate
 from caem_jax.evaluation.scored_file import ScoredFile, read_for, score_predictions, with_absent
 from caem_jax.evaluation.scoring import only_split, training_queries
 from caem_jax.readers.annotations import Annotations, Query
 from caem_jax.readers.documents import per_video_files
 from caem_jax.readers.fields import VideoIds
+from caem_jax.storage.run_folder import RunFolder
 
 
 def read_splits(paths: Sequence[files.Path], read: Callable[[files.Path], Annotations]) -> dict[str, Annotations]:
@@ -78,7 +81,14 @@ class Truth:
         known, likeliest = max(errors, key=lambda each: each[0], default=(0, CaemError()))
         if not scored or (max(shares.values()) < 0.5 and known > len(videos) / 2):
             raise likeliest
-        return {split: scored[split] for split in scored if shares[split] >= min(0.5, max(shares.values()))}
+        kept = {split: scored[split] for split in scored if shares[split] >= min(0.5, max(shares.values()))}
+        total = len(file.predictions)
+        if (unused := total - sum(total - own.account["unused"] for own in kept.values())) > 0:
+            for own in kept.values():
+                own.account["notes"].append(
+                    f"{unused:,} of the {total:,} predictions in {path.name} are for other queries, and go unused."
+                )
+        return kept
 
 
 class FileMethod(Method):
@@ -154,10 +164,10 @@ def load_truth(
     annotations: Sequence[files.Path],
     train: files.Path | None,
     read: Callable[[files.Path], Annotations],
-    rules: metrics.Rules,
+    asked: Mapping[str, Any],
     absent: Sequence[Query],
 ) -> Truth:
-    """The annotations that were given, or else those that the runs kept."""
+    """The annotations that were given, or else those that the runs kept. `asked` changes their rules."""
     benchmarks = list(dict.fromkeys(group.benchmark for group in groups))
     if len(benchmarks) > 1:
         raise CaemError(f"The runs are on {' and '.join(benchmarks)}. Report files of predictions beside those of one.")
@@ -177,8 +187,20 @@ def load_truth(
     if train:
         prior = training_queries(read(train))
     if groups:
-        return Truth(benchmarks[0], splits, prior, rules, groups[0].is_made_up)
-    return Truth((annotations[0] if annotations[0].is_dir() else annotations[0].parent).name, splits, prior, rules)
+        return Truth(benchmarks[0], splits, prior, groups[0].rules, groups[0].is_made_up)
+    benchmark, rules, is_made_up = _benchmark_in(annotations[0] if annotations[0].is_dir() else annotations[0].parent)
+    return Truth(benchmark, splits, prior, rules.changed(**asked), is_made_up)
+
+
+def _benchmark_in(folder: files.Path) -> tuple[str, metrics.Rules, bool]:
+    """Its name, its rules and whether it is made up: by the run whose truth the folder is, or else by its name."""
+    with contextlib.suppress(*UNREADABLE):
+        run = Run(RunFolder(folder.parent))
+        if run.folder.truth("val").parent == folder:
+            group = Group("", [run], run.settings.scoring.rules)
+            return group.benchmark, group.rules, group.is_made_up
+    config = bundled_configs().get(folder.name)
+    return folder.name, read_settings(str(config)).scoring.rules if config else metrics.USUAL, False
 
 
 def load_rows(
@@ -191,7 +213,7 @@ def load_rows(
 ) -> tuple[list[Method], list[str]]:
     """The named rows in their order, then the other runs, then the other files; and warnings about them.
 
-    `asked` are the user's changes to the rules of scoring, which are otherwise those of the runs.
+    `asked` are the user's changes to the rules of scoring, which are otherwise those of the runs or the benchmark.
     """
     paths = list(dict.fromkeys([*(path for row in named.values() for path in row), *others]))
     folders = [path for path in paths if not is_file(path)]
@@ -204,8 +226,7 @@ def load_rows(
     for group in groups:
         group.rules = group.rules.changed(**asked)
         group.absent = tuple(absent)
-    rules = groups[0].rules if groups else metrics.USUAL.changed(**asked)
-    truth = truth_for(groups, rules=rules, absent=absent) if len(folders) < len(paths) else None
+    truth = truth_for(groups, asked=asked, absent=absent) if len(folders) < len(paths) else None
     rows: list[Method] = []
     for name, row in named.items():
         own = [group for group in groups if any(holds(group, path) for path in row)]

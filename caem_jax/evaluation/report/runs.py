@@ -17,7 +17,7 @@ from caem_jax.data.benchmarks import USUAL_SHIFTS
 from caem_jax.errors import CaemError
 from caem_jax.evaluation.audit import blind_label, score_window
 from caem_jax.evaluation.report.tables import Estimate
-from caem_jax.evaluation.scored_file import ScoredFile, read_for, score_predictions, with_absent
+from caem_jax.evaluation.scored_file import NeverAsked, ScoredFile, read_for, score_predictions, with_absent
 from caem_jax.keys import class_name
 from caem_jax.metrics import over_seeds
 from caem_jax.readers.annotations import Annotations, Query, read_annotations
@@ -154,7 +154,16 @@ class Run:
     def _scored(self, split: str, rules: metrics.Rules, absent: tuple[Query, ...]) -> ScoredFile:
         truth = with_absent(self.truth(split), absent, own_videos=True)
         path = self.folder.predictions(split)
-        return score_predictions(truth, read_for(truth, path, unit="seconds"), path, rules)
+        try:
+            return score_predictions(truth, read_for(truth, path, unit="seconds"), path, rules)
+        except NeverAsked:
+            shown = [name for name in self.kept_splits if name != "val"] or ["val"]
+            written = ",".join(f"FOLDER/predictions/{name}.jsonl" for name in shown)
+            raise CaemError(
+                f"The run in {self.folder.path} was never asked these absent queries. Run `caem evaluate "
+                f"--model={self.folder.path} --absent=FILE --output=FOLDER`. Then, in place of the run, give report "
+                f"`--row=NAME={written} --annotations={truth.path.parent}`."
+            ) from None
 
     def examples(self) -> dict[str, Any]:
         return json.loads(self.folder.examples_file.read_bytes())
@@ -280,6 +289,11 @@ def load_groups(paths: Sequence[files.PathLike]) -> tuple[list[Group], list[str]
     folders: dict[files.Path, RunFolder] = {}
     for path in map(files.absolute, paths):
         found = list(_run_folders(path, SEARCH_DEPTH)) if path.is_dir() else []
+        if not found and (written := sorted(map(str, path.glob("predictions/*.jsonl")))):
+            raise CaemError(
+                f"{path} is no run, but it holds predictions. Give those of the labelled splits among "
+                f"{', '.join(written)}, with the run's truth/ as --annotations."
+            )
         if not found:
             raise CaemError(
                 f"There is no run in {path}. Give folders that `train` or `sweep` wrote, or files of predictions."
