@@ -86,7 +86,7 @@ def test_evaluate_across_a_corpus_writes_what_score_reads(qv_run, tmp_path):
 
 @pytest.mark.usefixtures("blank_figures")
 def test_a_report_that_lacks_answers_to_absent_queries_gives_commands_that_work(caem, qv_run, write, tmp_path):
-    absent = write("eagles.jsonl", json_lines(*(query(n, qid=n % 4, query="an eagle") for n in range(8, 12))))
+    absent = write("other.jsonl", json_lines(*(query(n, vid=query(n + 8)["vid"]) for n in range(4))))
     common = [f"--absent={absent}", f"--output={tmp_path / 'report'}"]
     advice = caem("report", f"--row=Ours={qv_run}", *common, status=2).err
     first, second = re.findall("`(.*?)`", advice.replace("FILE", str(absent)).replace("FOLDER", str(tmp_path / "ev")))
