@@ -326,7 +326,7 @@ def _extract_speech(library: VideoLibrary, output: files.Path, transcribe: bool,
         return Extraction([], [], [])
     update = _update(library, quick=True, transcribe=transcribe)
     silent = [video.path for video in library.videos() if not library.cues(video.path)]
-    remedy = "Put subtitles beside them, or add --transcribe."
+    remedy = "Put subtitles beside them" + (", or add --transcribe." if library.untranscribed() else ".")
     if len(silent) == len(library.videos()):
         raise CaemError(f"None of the videos in {library.folder} has any text. {remedy}")
     if silent:

@@ -43,8 +43,8 @@ class SpeechExtractor:
         """The rows of a video's first subtitles, beside it or inside it, and its duration."""
         place = files.absolute(video)
         duration = stated_duration(place)
-        beside = subtitles.files_by_video(place.parent).get(place.name)
-        tracks = [subtitles.read_file(beside[0], duration)] if beside else subtitles.embedded(place)
+        beside = subtitles.files_by_video(place.parent).get(place.name, [])
+        tracks = [*filter(None, (subtitles.read_file(file, duration) for file in beside))] or subtitles.embedded(place)
         if not tracks:
             raise CaemError(
                 f"{place} has no subtitles, and this model was trained on speech. Put a .srt file beside it, or give "

@@ -69,6 +69,7 @@ class TextTower(SentenceEncoder):
         """Only words of plain Latin letters are judged, since other scripts take more tokens."""
         words = re.findall(r"\w+", sentence)
         unknown = [word for word in words if word.isascii() and word.isalpha() and self._is_spelt_out(word)]
+        unknown += filter(str.isdecimal, words)  # A bare number describes no picture, and comes close to many.
         return 2 * sum(map(len, unknown)) <= sum(map(len, words))
 
     def _is_spelt_out(self, word: str) -> bool:

@@ -8,4 +8,4 @@ CAUTION = "The score ranks moments. It is not a probability, and does not prove 
 NO_LEVEL = "No level for a match is known for this encoder, so it cannot tell whether a moment is there at all."
 UNKNOWN_WORDS = "The encoder knows few of these words, so only a very close picture counts as a match. Try other words."
 NO_TEXT = "None of these videos has subtitles or a transcript, so there is no speech to search."
-ONLY_SAID = "Words in quotation marks must be said, and these are not. To search more widely, leave the marks out."
+ONLY_SAID = "No subtitle or transcript has the words in quotation marks. To search more widely, leave the marks out."

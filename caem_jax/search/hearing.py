@@ -56,7 +56,8 @@ def _read(
         try:
             found.append(subtitles.read_file(file, duration))
         except CaemError as error:
-            problems[posixpath.join(posixpath.dirname(path), os.path.basename(file))] = printable(error)
+            name = os.path.relpath(file, os.path.dirname(video.file))
+            problems[posixpath.join(posixpath.dirname(path), name)] = printable(error)
     has_sound = False
     try:
         found += subtitles.embedded(video.file)

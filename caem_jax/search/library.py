@@ -364,6 +364,7 @@ class VideoLibrary:
         said = self._speech.curve(str(query), ready, self._ready.all()) if is_said else None
         if said is not None:
             at_times = said[np.minimum(times * spoken.RATE, len(said) - 1).astype(int)]
+            scores *= not quoted_phrases(str(query))
             scores = np.maximum(scores, [as_listed(score) for score in at_times])
         return times, scores
 

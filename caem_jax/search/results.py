@@ -94,7 +94,8 @@ def as_clips(answers: Answers, file_of: Callable[[str], files.PathLike]) -> list
 
 
 def _details(match: Match) -> str:
-    return f"{match.video}, {match.score:.2f}" + (f", said: {match.text}" if match.source == "speech" else "")
+    score = f"{match.score:.2f}" + " (only the closest)" * (match.confident is False)
+    return f"{match.video}, {score}" + (f", said: {match.text}" if match.source == "speech" else "")
 
 
 def as_csv(answers: Answers) -> str:

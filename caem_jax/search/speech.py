@@ -2,9 +2,10 @@
 
 import collections
 import json
+import math
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from caem_jax.encoders import DEFAULT_SPEECH_ENCODER, spoken
 from caem_jax.encoders.spoken import SpeechExtractor
 from caem_jax.errors import CaemError
 from caem_jax.inference.moments import Curve
-from caem_jax.inference.presence import Scale
+from caem_jax.inference.presence import CONFIDENT, Scale
 from caem_jax.readers.features import unit_rows
 from caem_jax.search import asking
 from caem_jax.search.asking import Direction, Sentences, Wanted
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 ENCODED_TRACKS = 3  # of a video. A film may have thirty languages, and the others are searched by their words alone.
 _FEWEST_TRACKS = 50  # in which exact words are looked up
 _QUOTED = re.compile('["“„«]([^"“”„«»]*\\w[^"“”„«»]*)["”“»]')
+_TELLING = 0.9  # the least score of exact words, but for one or two plain ones, which may be said in passing
 _NOTE = "speech encoder"
 
 
@@ -54,7 +56,8 @@ def quoted_phrases(query: str) -> list[str]:
 def names_and_numbers(query: str) -> list[str]:
     """Words of three signs or more with a digit, or with a capital that does not merely open the sentence."""
     words = query.split()
-    telling = [word for word in words[1:] if word[0].isupper()] + [word for word in words if re.search(r"\d", word)]
+    names = [word for word in words[1:] or words if word[0].isupper()]
+    telling = names + [word for word in words if re.search(r"\d", word)]
     return [word for word in dict.fromkeys(telling) if len(re.findall(r"\w", word)) >= 3]
 
 
@@ -174,8 +177,15 @@ class Speech:
         content = self.content(video)
         if content is None:
             return None
-        similarity = Curve.of(content.rows, self.required().sentences.one(query), 1 / spoken.RATE).by_row()
-        return self.scale(videos).score(similarity)
+        meaning = self.required()
+        direction = meaning.sentences.one(_QUOTED.sub(r"\1", query))
+        scale = self.scale(videos)
+        scores = scale.score(Curve.of(content.rows, direction, 1 / spoken.RATE).by_row()) * (not quoted_phrases(query))
+        for heard in self._exact(query, self.tracks_of(video), None, self._rows_by_track(meaning), direction, scale):
+            _, start, end, score = heard.span
+            said = scores[int(start * spoken.RATE) : math.ceil(end * spoken.RATE)]
+            np.maximum(said, score, out=said)
+        return scores
 
     def scale(self, videos: Sequence[ReadyVideo]) -> Scale:
         return self._scale(videos, self._owners(videos))
@@ -196,16 +206,9 @@ class Speech:
         contents = self._rows_by_track(meaning) if meaning else {}
         direction = meaning.sentences.one(_QUOTED.sub(r"\1", query)) if meaning else None
         scale = self._scale(videos, owners)
-        phrases = quoted_phrases(query)
-        found = []
-        for together in filter(None, [phrases] if phrases else [[query], names_and_numbers(query)]):
-            most = None if wanted.all else max(_FEWEST_TRACKS, 2 * wanted.top_k)
-            for track, places in self.tracks.occurrences(together, owners, most).items():
-                scores = _scores_at(places, contents.get(track), direction, scale)
-                found += [
-                    Heard(Span(0, *place, score), track, True) for place, score in zip(places, scores, strict=True)
-                ]
-        if not phrases and direction is not None:
+        most = None if wanted.all else max(_FEWEST_TRACKS, 2 * wanted.top_k)
+        found = self._exact(query, owners, most, contents, direction, scale)
+        if not quoted_phrases(query) and direction is not None:
             tracks = [track for track in owners if track in contents]
 
             def is_there(number: int) -> bool:
@@ -216,6 +219,27 @@ class Speech:
             spans = asking.moments(rows, direction, spoken.RATE, scale, wanted, is_there, trained)
             found += [Heard(span, tracks[span.video], False) for span in spans]
         return [each._replace(span=each.span._replace(video=owner)) for each in found for owner in owners[each.track]]
+
+    def _exact(
+        self,
+        query: str,
+        tracks: Container[str],
+        most: int | None,
+        contents: dict[str, Content],
+        direction: Direction | None,
+        scale: Scale,
+    ) -> list[Heard]:
+        """Exact words are a match whatever they mean, and their meaning ranks them above their floor."""
+        phrases = quoted_phrases(query)
+        telling = names_and_numbers(query)
+        floor = _TELLING if phrases or telling or len(query.split()) > 2 else CONFIDENT
+        found = []
+        for together in filter(None, [phrases] if phrases else [[query], telling]):
+            for track, places in self.tracks.occurrences(together, tracks, most).items():
+                scores = floor + (1 - floor) * _meaning_at(places, contents.get(track), direction, scale)
+                for place, score in zip(places, scores.tolist(), strict=True):
+                    found.append(Heard(Span(0, *place, score), track, True))
+        return found
 
     def words(self, found: Sequence[Heard]) -> dict[Heard, str]:
         """What is said in each."""
@@ -238,13 +262,12 @@ def _least_overlap(cue: tuple[float, float, str]) -> float:
     return min(0.6 / spoken.RATE, (cue[1] - cue[0]) / 2)
 
 
-def _scores_at(
+def _meaning_at(
     places: Sequence[tuple[float, float]], content: Content | None, direction: Direction | None, scale: Scale
-) -> list[float]:
-    """Exact words are a match whatever they mean, and their meaning ranks them within the upper half."""
+) -> Float[np.ndarray, " places"]:
     if content is None or direction is None:
-        return [0.5] * len(places)
+        return np.zeros(len(places))
     rows = content.rows
     near = (rows[int(start * spoken.RATE) : int(end * spoken.RATE) + 1] for start, end in places)
     similarities = np.array([(unit_rows(own) @ direction).max(initial=-1) for own in near], float)
-    return ((1 + scale.score(similarities)) / 2).tolist()
+    return scale.score(similarities)

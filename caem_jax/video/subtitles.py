@@ -22,9 +22,11 @@ from caem_jax.video.source import _decoding, open_video
 logger = logging.getLogger(__name__)
 
 SUFFIXES = (".srt", ".vtt", ".ass", ".ssa")
+_FOLDERS = ("subs", "subtitles")
 MAX_BYTES = 32 << 20  # Automatic captions, the wordiest kind, take about half a megabyte an hour.
 _UNSTATED_SECONDS = 2.0  # for a cue that does not end after it starts
 _ROLLING_GAP = 0.1  # A cue that follows within these seconds may carry over what was on screen.
+_OUR_RESULTS = re.compile(r"^NOTE checksum [0-9a-f]{16}", re.MULTILINE)
 _DRAWING = re.compile(rb"\{[^{}]*\\p[1-9]")
 _INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069]")
 
@@ -37,9 +39,11 @@ def files_by_video(folder: files.PathLike) -> dict[str, list[str]]:
         if name.lower().endswith(VIDEO_SUFFIXES):
             videos[files.folded(name)].append(name)
             videos[files.folded(os.path.splitext(name)[0])].append(name)
+    for inner in [name for name in names if name.lower() in _FOLDERS and os.path.isdir(os.path.join(folder, name))]:
+        names += sorted(os.path.join(inner, name) for name in os.listdir(os.path.join(folder, inner)))
     found = collections.defaultdict(list)
     for name in sorted((name for name in names if name.lower().endswith(SUFFIXES)), key=len):
-        stem = files.folded(name)
+        stem = files.folded(os.path.basename(name))
         while "." in stem and stem not in videos:
             stem = stem.rpartition(".")[0]
         for video in videos.get(stem, ()):
@@ -64,6 +68,8 @@ def read_file(path: files.PathLike, duration: float = math.inf) -> list[Cue]:
         read = text.read_text(place)
     except OSError as error:
         raise CaemError(f"{place} cannot be read ({error.strerror}). Check the drive and the permissions.") from error
+    if _OUR_RESULTS.search(read.content):  # Players load them from beside a video, but they are not what is said.
+        return []
     if read.notes:
         logger.warning("%s is read as %s. If that garbles it, save it as UTF-8.", place, read.encoding)
     cues = _as_said(parse(place, read.content))

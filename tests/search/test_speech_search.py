@@ -15,6 +15,7 @@ from made_up_videos import write_scenes
 
 from caem_jax.encoders.spoken import SpeechExtractor
 from caem_jax.readers.cues import Cue
+from caem_jax.search.results import write_results
 from caem_jax.video.subtitles import files_by_video
 
 
@@ -73,7 +74,7 @@ def test_exact_words(library, query, span):
 
 def test_a_quoted_phrase_must_be_said_unless_nothing_is(library, videos):
     assert library.search('"red"') == []
-    assert "must be said" in library.remarks('"red"')[0]
+    assert "leave the marks out" in library.remarks('"red"')[0]
     write_srt(videos / "talk.en.srt", [(2, 5, "今日は東京タワーに行きます")])
     library.update()
     assert [match.text for match in library.search('"東京"')] == ["今日は東京タワーに行きます"]
@@ -100,10 +101,11 @@ def test_text_follows_its_files_and_is_encoded_once(library, videos):
 
 
 def test_subtitle_files_go_to_the_video_with_the_longest_name(tmp_path):
-    for name in ("a.mp4", "a.mkv", "a.2.mp4", "a.srt", "a.2.de.vtt", "a.mkv.ass", "ab.srt", "._a.srt"):
+    for name in ("a.mp4", "a.mkv", "a.2.mp4", "a.srt", "a.2.de.vtt", "a.mkv.ass", "ab.srt", "._a.srt", "Subs/a.2.srt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     found = {video: [path.rpartition("/")[2] for path in paths] for video, paths in files_by_video(tmp_path).items()}
-    assert found == {"a.mp4": ["a.srt"], "a.mkv": ["a.srt", "a.mkv.ass"], "a.2.mp4": ["a.2.de.vtt"]}
+    assert found == {"a.mp4": ["a.srt"], "a.mkv": ["a.srt", "a.mkv.ass"], "a.2.mp4": ["a.2.de.vtt", "a.2.srt"]}
 
 
 def test_rows_hold_a_passage_and_are_zero_in_a_pause(videos):
@@ -156,6 +158,17 @@ def test_extract_writes_the_rows_of_speech(caem, videos, encoder, tmp_path):
         np.testing.assert_array_equal(file["talk"][()], SpeechExtractor("any").features(videos / "talk.mp4")[0])
         np.testing.assert_array_equal(file["talk"][5], BagOfWords("any").sentence_vectors([LECTURE[1][2]])[0])
     assert "not of the picture" in caem("extract", f"--videos={videos}", *where, status=2).err
+
+
+def test_a_name_leads_the_list_and_shows_in_the_curve(library):
+    assert library.search("Okonkwo", in_="speech")[0].score >= 0.9 > library.search("lecture", in_="speech")[0].score
+    times, scores = library.curve('"Okonkwo"', "talk.mp4")
+    assert times[scores > 0].tolist() == [9.5, 10.5, 11.5]
+
+
+def test_results_beside_a_video_are_not_its_subtitles(library, videos):
+    write_results(videos / "cam.vtt", {"red": library.search("red", 1)})
+    assert not library.update().broken and library.cues("cam.mp4") == []
 
 
 def test_a_picture_is_not_looked_for_in_speech(library):

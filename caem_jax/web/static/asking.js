@@ -21,7 +21,7 @@ function search(values) {
 }
 
 export const searchLike = (like, name) => search({ like, name, in: null });
-export const searchWords = (q) => search({ q: q.slice(0, 1000), in: "speech" });
+export const searchWords = (q) => search({ q: q.slice(0, 1000) });
 
 const searchPicture = (file) => act("picture", async () => {
   if (file.size > MOST_BYTES) throw new Error(`${file.name} is larger than the limit of ${MOST_BYTES >> 20} MB. Give a smaller picture.`);
@@ -45,6 +45,7 @@ function Narrow() {
   const field = (name, title, type) => html`
     <label>${title}<input id="narrow-${name}" key=${values[name]} type=${type} defaultValue=${values[name] ?? ""}
       onBlur=${(event) => event.target.value.trim() !== (values[name] ?? "") && change(name)(event)}
+      onChange=${(event) => type === "date" && event.target.value >= "1900" && event.target.blur()}
       onKeyDown=${(event) => event.key === "Enter" && event.target.blur()}/></label>`;
   const set = Object.values(values).filter(Boolean).length;
   return html`

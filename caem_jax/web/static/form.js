@@ -47,7 +47,7 @@ function mistakeIn({ texts, span, video, changed }) {
   if (span.start >= video?.duration && SIDES.some((side) => changed.includes(side))) {
     return `The span starts at ${clock(span.start)}, and the video ends at ${clock(video.duration)}.`;
   }
-  return null;
+  return texts.query.trim() ? null : "The sentence is missing. Describe the moment in it.";
 }
 
 // Only the fields that were changed are sent, so the others keep every digit.

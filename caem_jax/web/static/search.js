@@ -44,6 +44,7 @@ const isOnlyClose = (result) => result.confident === false;
 
 function card(item, at, details, isLabelled) {
   const src = withParameters(`/api/videos/${item.video_id}/thumbnail`, { at: hundredths(at) });
+  const nameAt = item.video.lastIndexOf("/") + 1;
   const lost = `${src} ${state.status.indexing.version}`;
   return html`
     <li key=${`${item.video} ${item.start}`}>
@@ -52,7 +53,7 @@ function card(item, at, details, isLabelled) {
           ? html`<div class="no-picture muted">No picture</div>`
           : html`<img loading="lazy" src=${src} alt="" onError=${() => set({ lostPictures: state.lostPictures.add(lost) })}/>`}
         <div class="caption">
-          <div class="name" title=${item.video} dir="auto">${item.video}</div>
+          <div class="name path" title=${item.video}><span>${item.video.slice(0, nameAt)}</span><span dir="auto">${item.video.slice(nameAt)}</span></div>
           <div class="row muted">${details.map((text) => html`<span>${text}</span>`)}</div>
           ${item.source === "speech" && html`<q class="spoken" title=${item.text} dir="auto">${item.text}</q>`}
           ${item.copies?.length > 0 && html`<div class="name muted" title=${item.copies.join("\n")} dir="auto">Also at ${item.copies.join(", ")}</div>`}
@@ -109,7 +110,8 @@ function resultList() {
   const isOld = !loading && answer.index_version !== state.status.indexing.version;
   const closest = answer.results.filter(isOnlyClose);
   const leading = answer.results.filter((result) => !isOnlyClose(result));
-  const cards = (some) => some.map((r) => card({ ...r, video: pathOf(r) }, r.peak, [spanText(r), ...(state.status.indexing.with_text ? [r.source] : []), r.score.toFixed(2)], isLabelled(r)));
+  const hasSources = state.status.indexing.with_text > 0 && !state.address.like;
+  const cards = (some) => some.map((r) => card({ ...r, video: pathOf(r) }, r.peak, [spanText(r), `${hasSources ? `${r.source} ` : ""}${r.score.toFixed(2)}`], isLabelled(r)));
   const found = answer.results[0]?.confident == null
     ? count(leading.length, "moment")
     : count(leading.length, "matching moment") + (answer.hasMore && !closest.length ? " so far," : "");

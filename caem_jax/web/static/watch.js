@@ -22,7 +22,7 @@ function current() {
   const [start, end] = [state.address.start, state.address.end].map((text) => (text >= 0 ? Number(text) : null));
   const key = label ?? `${video_id} ${opened()} ${q ?? ""}`;
   const isLabel = allLabels().some(({ id }) => id === key) || state.drafts[key]?.base;
-  const form = formFor(key, { video_id, ...(start < end && { start, end }), ...(!isLabel && { query: q }) });
+  const form = formFor(key, { video_id, ...(start < end && { start, end }), ...(!isLabel && { query: q?.replace(/^["“„«](.*)["”“»]$/, "$1") }) });
   const shown = { start: Math.max(form.span.start, 0), end: Math.min(form.span.end, form.video?.duration) };
   return { ...form, shown: shown.start < shown.end ? shown : null };
 }
@@ -117,7 +117,7 @@ function downloadClip() {
   download(withParameters(`videos/${video.id}/clip`, { ...shown, q: texts.query, rank }));
 }
 
-// Of something said, it looks for the like in speech. Without a span, it takes the second at the playhead.
+// Of something said, it looks for its words. Without a span, it takes the second at the playhead.
 function moreLikeThis() {
   const { video, shown } = current();
   const result = results().find(isOpen);
