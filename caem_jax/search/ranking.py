@@ -1,10 +1,12 @@
 """Ranks moments across videos. A scan of their summaries decides which rows the zero-shot rule gets to read."""
 
 import collections
+import concurrent.futures
 import functools
 import heapq
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -19,6 +21,8 @@ from caem_jax.readers.features import unit_rows
 SUMMARY_SECONDS = 4.0
 _CHUNKS_PER_BLOCK = 15
 _CHUNKS_AT_ONCE = 256
+_VIDEOS_AT_ONCE = 250
+_MOST_THREADS = 4
 _FEWEST_BLOCKS = 50
 _MOST_PER_VIDEO = 3
 _REPEAT = 0.98  # the factor on the score with which each further moment of one video competes for the list
@@ -131,6 +135,18 @@ def _claim(place: int, span: Span, scale: Scale) -> tuple[bool, float]:
     return scale.is_confident(span.score) is False, -span.score * _REPEAT**place
 
 
+def _chunk_similarities(
+    videos: Sequence[Searchable], direction: Float[np.ndarray, " width"]
+) -> list[Float[np.ndarray, " chunks"]]:
+    per_unit = (direction / _UNIT).astype(np.float32)
+
+    def of_part(first: int) -> list[Float[np.ndarray, " chunks"]]:
+        return [video.summary.astype(np.float32) @ per_unit for video in videos[first : first + _VIDEOS_AT_ONCE]]
+
+    with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        return list(itertools.chain.from_iterable(pool.map(of_part, range(0, len(videos), _VIDEOS_AT_ONCE))))
+
+
 class Scan:
     """One query's pass over the summaries. The spans that it gives never overlap.
 
@@ -158,8 +174,7 @@ class Scan:
         self._scale = scale
         self._hint = hint
         self._is_there = is_there
-        per_unit = (direction / _UNIT).astype(np.float32)
-        self._coarse = [video.summary.astype(np.float32) @ per_unit for video in videos]
+        self._coarse = _chunk_similarities(videos, direction)
 
     def best(self, top_k: int, per_video: int | None = None) -> list[Span]:
         """The `shortlist` of all moments. Only those that could be on it have their ends worked out."""
