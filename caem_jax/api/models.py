@@ -320,8 +320,9 @@ def export(
     elif format == "model":
         from caem_jax.evaluation.model_card import write_card
 
-        save_model(saved.changed(overrides), target, overwrite)
-        write_card(saved.changed(overrides), target)
+        changed = saved.changed(overrides)
+        save_model(changed, target, overwrite)
+        write_card(changed, target)
     else:
         writers = {"npz": exports.export_npz, "stablehlo": exports.export_stablehlo, "torch": exports.export_torch}
         writers[format](saved.changed(overrides), target)

@@ -91,9 +91,7 @@ def corpus_for(saved: SavedModel, trained_on: DataSettings) -> Corpus:
     settings = saved.settings.data
     corpus = load_corpus(settings, whole_file=True)
     recorded = saved.origin.get("videos", {})
-    is_own = settings.annotations == trained_on.annotations or corpus.fingerprints()["annotations"] == saved.origin.get(
-        "fingerprints", {}
-    ).get("annotations")
+    is_own = settings.annotations == trained_on.annotations or _has_trained_labels(saved, corpus)
     if not is_own or "imported_from" in saved.origin:
         return corpus
     pooled = ["all"] if "all" in corpus.splits else ["train", *corpus.carved]
@@ -110,10 +108,14 @@ def corpus_for(saved: SavedModel, trained_on: DataSettings) -> Corpus:
     return dataclasses.replace(corpus, splits=in_order(regrouped), carved=carved)
 
 
+def _has_trained_labels(saved: SavedModel, corpus: Corpus) -> bool:
+    return corpus.fingerprints()["annotations"] == saved.origin.get("fingerprints", {}).get("annotations")
+
+
 def notes_on_data(saved: SavedModel, corpus: Corpus, trained_on: DataSettings) -> list[str]:
     notes = []
     own = {video for videos in saved.origin.get("videos", {}).values() for video in videos}
-    same_labels = corpus.fingerprints()["annotations"] == saved.origin.get("fingerprints", {}).get("annotations")
+    same_labels = _has_trained_labels(saved, corpus)
     same_place = saved.settings.data.annotations == trained_on.annotations
     if same_place and own == {query.video for query in corpus.queries()} and not same_labels:
         notes.append("The annotations have changed since training.")

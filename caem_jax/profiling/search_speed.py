@@ -32,11 +32,8 @@ QUERIES = 7
 
 
 def _random_rows(store: Store, key: str, seconds: int, width: int) -> None:
-    def produce(write: Callable[[np.ndarray], object]) -> float:
-        write(np.random.default_rng(int(key, 16)).random((seconds, width), np.float32) - 0.5)
-        return float(seconds)
-
-    store.add(key, produce)
+    rows = np.random.default_rng(int(key, 16)).random((seconds, width), np.float32) - 0.5
+    store.add(key, [rows], float(seconds))
 
 
 def make_up_index(folder: files.Path, index: files.Path, encoder: str, videos: int, seconds: int) -> None:

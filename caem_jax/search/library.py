@@ -199,11 +199,16 @@ class VideoLibrary:
         unheard = {path for path, text in self._speech.tracks.by_path().items() if text.is_unheard}
         return [video for video in self.videos() if video.path in unheard]
 
-    def text_state(self) -> tuple[int, str]:
-        # How many videos have text, and a version that differs after any of it has changed.
+    def count_with_text(self) -> int:
+        return len(self._tracks_by_video())
+
+    def text_version(self) -> str:
+        # It differs after any of the text has changed, or got its rows.
+        return files.digest([self._tracks_by_video(), self._speech.encoded_count()])
+
+    def _tracks_by_video(self) -> list[list[str]]:
         texts = self._speech.tracks.by_path()
-        tracks = [text.tracks for video in self.videos() if (text := texts.get(video.path)) and text.tracks]
-        return len(tracks), files.digest([tracks, self._speech.encoded_count()])
+        return [text.tracks for video in self.videos() if (text := texts.get(video.path)) and text.tracks]
 
     def _report(self, on_progress: Callable[[Progress], object], progress: Progress) -> None:
         self.progress = progress

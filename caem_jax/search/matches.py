@@ -102,11 +102,10 @@ class Searcher:
             return [self._match(span, scale) for span in spans]
         listed = self._wanted.listed([*ranking.apart(heard), *spans], len(self._distinct), Scale(is_measured=True))
         words = self._speech.words([heard[span] for span in listed if span in heard])
-        speech_scale = self._speech.scale(self._videos)
         matches = []
         for span in listed:
             if span in heard:
-                match = self._match(span, Scale(is_measured=True) if heard[span].is_exact else speech_scale)
+                match = self._match(span, Scale(is_measured=heard[span].has_level))
                 matches.append(dataclasses.replace(match, source="speech", text=words[heard[span]]))
             else:
                 matches.append(self._match(span, scale))

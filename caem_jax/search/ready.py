@@ -71,10 +71,6 @@ class ReadyVideos:
         self.all()
         return self._distinct
 
-    def copies(self, video: ReadyVideo) -> list[ReadyVideo]:
-        """The files with this content that are still there."""
-        return [copy for copy in self._by_name.get(video.video.id, ()) if copy.is_there()]
-
     def find(self, video: str) -> ReadyVideo:
         """By its id or its path. Of several copies, it is one that is still there."""
         self.all()

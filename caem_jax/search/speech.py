@@ -46,7 +46,7 @@ class _Meaning(NamedTuple):
 class Heard(NamedTuple):
     span: Span  # Its video's number is among those that were searched.
     track: str
-    is_exact: bool
+    has_level: bool  # whether its score tells a match, as that of exact words always does
 
 
 def quoted_phrases(query: str) -> list[str]:
@@ -118,10 +118,10 @@ class Speech:
         """Makes the rows that these videos' tracks lack, and forgets the text that has gone."""
         in_use = self.tracks.prune()
         self._reason = None
-        meaning = self.meaning() if self.has_text(videos) else self._opened
+        owners = self._owners(videos, ENCODED_TRACKS)
+        meaning = self.meaning() if owners else self._opened
         if meaning is None:
             return
-        owners = self._owners(videos, ENCODED_TRACKS)
         held = meaning.store.contents(owners, check_again=True, drafts=False)
         lacking = {track: videos[numbers[0]] for track, numbers in owners.items() if track not in held}
         jobs = {track: job_of(video) for track, video in lacking.items()}
@@ -129,21 +129,13 @@ class Speech:
         for track, job in jobs.items():
             if stop.is_set():
                 break
-            self._add_rows(meaning, track)
+            cues, duration = self.tracks.cues(track)
+            meaning.store.add(track, [meaning.extractor.rows(cues, duration)], duration)
             meter.advance(job, job.seconds, True)
         listed = meaning.store.entries("").keys()
         meaning.store.forget("", listed - in_use)
         meaning.store.record("", {track: Entry("", track, None) for track in in_use - listed})
         meaning.store.prune()
-
-    def _add_rows(self, meaning: _Meaning, track: str) -> None:
-        cues, duration = self.tracks.cues(track)
-
-        def produce(write: Callable[[np.ndarray], object]) -> float:
-            write(meaning.extractor.rows(cues, duration))
-            return duration
-
-        meaning.store.add(track, produce)
 
     def _owners(self, videos: Sequence[ReadyVideo], most: int | None = None) -> dict[str, list[int]]:
         """The numbers of each track's videos. Text that was read for a file's former content does not count."""
@@ -179,16 +171,13 @@ class Speech:
             return None
         meaning = self.required()
         direction = meaning.sentences.one(_QUOTED.sub(r"\1", query))
-        scale = self.scale(videos)
+        scale = self._scale(videos, self._owners(videos))
         scores = scale.score(Curve.of(content.rows, direction, 1 / spoken.RATE).by_row()) * (not quoted_phrases(query))
         for heard in self._exact(query, self.tracks_of(video), None, self._rows_by_track(meaning), direction, scale):
             _, start, end, score = heard.span
             said = scores[int(start * spoken.RATE) : math.ceil(end * spoken.RATE)]
             np.maximum(said, score, out=said)
         return scores
-
-    def scale(self, videos: Sequence[ReadyVideo]) -> Scale:
-        return self._scale(videos, self._owners(videos))
 
     def _scale(self, videos: Sequence[ReadyVideo], owners: dict[str, list[int]]) -> Scale:
         seconds = sum(videos[number].video.duration for number in {numbers[0] for numbers in owners.values()})
@@ -217,7 +206,7 @@ class Speech:
             rows = [contents[track] for track in tracks]
             trained = (model, query) if model else None
             spans = asking.moments(rows, direction, spoken.RATE, scale, wanted, is_there, trained)
-            found += [Heard(span, tracks[span.video], False) for span in spans]
+            found += [Heard(span, tracks[span.video], scale.is_measured) for span in spans]
         return [each._replace(span=each.span._replace(video=owner)) for each in found for owner in owners[each.track]]
 
     def _exact(

@@ -13,7 +13,7 @@ import shutil
 import sqlite3
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -163,13 +163,8 @@ class Store:
         draft = self.draft(checksum)
         if draft is None or not draft.is_finished:
             return
-
-        def produce(write: Callable[[np.ndarray], object]) -> float:
-            for first in range(0, draft.count, _ROWS_AT_ONCE):
-                write(draft.rows(first, first + _ROWS_AT_ONCE))
-            return draft.duration
-
-        self.add(checksum, produce)
+        blocks = (draft.rows(first, first + _ROWS_AT_ONCE) for first in range(0, draft.count, _ROWS_AT_ONCE))
+        self.add(checksum, blocks, draft.duration)
         self.drop_draft(checksum)
 
     def drop_draft(self, checksum: str) -> None:
@@ -188,11 +183,12 @@ class Store:
             with self.catalogue(write=True) as db:
                 db.executemany("DELETE FROM unchecked WHERE checksum = ?", zip(is_wrong))
 
-    def add(self, checksum: str, produce: Callable[[Callable[[np.ndarray], object]], float]) -> None:
-        """`produce` hands batches of rows to its argument, and returns the duration. They go straight to disk."""
+    def add(self, checksum: str, blocks: Iterable[Float[np.ndarray, "rows width"]], duration: float) -> None:
+        """Each block of rows goes straight to disk."""
         file = self._rows_file(checksum)
         with files.atomic_file(file, private=True, tidy=False) as partial, open(partial, "wb") as output:
-            duration = produce(lambda rows: output.write(rows.astype("<f4").tobytes()))
+            for rows in blocks:
+                output.write(rows.astype("<f4").tobytes())
         summary = summarise(np.asarray(np.memmap(file, "<f4", "r")).reshape(-1, self._width), self._rate).tobytes()
         values = [checksum, duration, _crc(file), zlib.crc32(summary), summary]
         with self.catalogue(write=True) as db:

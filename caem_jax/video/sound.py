@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from caem_jax import files
 from caem_jax.errors import import_extra
-from caem_jax.video.source import _decoding, open_video
+from caem_jax.video.source import decoding, open_video
 
 logger = logging.getLogger(__name__)
 
@@ -69,17 +69,17 @@ def mono_samples(video: files.PathLike, rate: int) -> Generator[Float[np.ndarray
     mixer = Mixer("mono", rate)
     expected = 0.0
     damaged = 0
-    with open_video(video) as source, _decoding(source.path):
+    with open_video(video) as source, decoding(source.path):
         if source.sound is None:
             return
-        for packet in source._packets():
+        for packet in source.packets():
             try:
                 frames = packet.decode() if packet.stream is source.sound else []
             except av.FFmpegError:
                 damaged += 1
                 continue
             for frame in frames:
-                time = source._time_of(frame, source.sound, expected)
+                time = source.time_of(frame, source.sound, expected)
                 expected = time + frame.samples / frame.sample_rate
                 yield from (samples[0] for samples in mixer.place(time, frame))
     if damaged:

@@ -43,7 +43,7 @@ def open_video(path: files.PathLike) -> Iterator["Source"]:
     if place.is_dir():
         raise BrokenVideo(f"{place} is a folder. Give one video file, or search the folder with `caem search`.")
     with contextlib.ExitStack() as stack:
-        with _decoding(place):
+        with decoding(place):
             # As a file object, so that a name is never taken for a URL or a pattern.
             file = stack.enter_context(place.open("rb"))
             # Before version 19, which needs Python 3.12, PyAV refuses a file whose tags are not UTF-8.
@@ -54,7 +54,7 @@ def open_video(path: files.PathLike) -> Iterator["Source"]:
 
 
 @contextlib.contextmanager
-def _decoding(path: files.Path) -> Iterator[None]:
+def decoding(path: files.Path) -> Iterator[None]:
     av = import_extra("av", "video", "Reading video")
     try:
         yield
@@ -145,7 +145,7 @@ class Source:
         wanted = {self.picture, self.sound} if with_sound else {self.picture}
         ends = dict.fromkeys(wanted, 0.0)
         pictures = skipped = 0
-        with _decoding(self.path):
+        with decoding(self.path):
             for packet in self._from_key_frame(start):
                 if packet.stream not in wanted or _is_repeat(packet):
                     continue
@@ -155,7 +155,7 @@ class Source:
                     skipped += packet.stream is self.picture
                     continue
                 for frame in decoded:
-                    time = self._time_of(frame, packet.stream, ends[packet.stream])
+                    time = self.time_of(frame, packet.stream, ends[packet.stream])
                     if packet.stream is self.picture:
                         pictures += 1
                         ends[self.picture] = time + self.shown_for(frame)
@@ -173,10 +173,10 @@ class Source:
         due = -math.inf
         decoder = self.picture.codec_context
         decoder.thread_type = "SLICE"
-        with _decoding(self.path):
-            for packet in self._packets():
+        with decoding(self.path):
+            for packet in self.packets():
                 is_key = packet.stream is self.picture and packet.is_keyframe and packet.size
-                time = self._time_of(packet, self.picture, math.nan) if is_key else math.nan
+                time = self.time_of(packet, self.picture, math.nan) if is_key else math.nan
                 if not time >= due:
                     continue
                 try:
@@ -208,7 +208,7 @@ class Source:
         scale = min(most_height / self.shape(frame)[1], 1)
         stored = (frame.width * float(self.picture.sample_aspect_ratio or 1), frame.height)
         width, height = (max(round(side * scale), 1) for side in stored)
-        with _decoding(self.path):
+        with decoding(self.path):
             image = filters.as_image(frame, width, height)
         if self._is_mirrored(frame):
             image = image.transpose(import_extra("PIL.Image", "video", "Reading video").Transpose.FLIP_TOP_BOTTOM)
@@ -228,7 +228,7 @@ class Source:
             )
         return self._mirrored
 
-    def _time_of(self, frame: Any, stream: Any, expected: float) -> float:
+    def time_of(self, frame: Any, stream: Any, expected: float) -> float:
         # AVI stores no presentation times, and FFmpeg's guesses at them are out of order where there are B-frames.
         stamp = frame.dts if self.container.format.name == "avi" and stream is self.picture else frame.pts
         if stamp is None:
@@ -239,13 +239,13 @@ class Source:
 
     def _from_key_frame(self, start: float) -> Iterator[Any]:
         if start <= _LEAD or self._origin is None:
-            yield from self._packets()
+            yield from self.packets()
             return
         goal = self._origin + start - _LEAD
         if not self._may_restart:  # Such a file can only be read through, but that is quick without decoding.
             self.container.seek(int(goal / self.picture.time_base), stream=self.picture)
         held: list[Any] = []
-        packets = self._packets()
+        packets = self.packets()
         for packet in packets:
             is_picture = packet.stream is self.picture
             has_arrived = is_picture and (packet.dts is None or packet.dts * packet.time_base > goal)
@@ -257,7 +257,7 @@ class Source:
         yield from held
         yield from packets
 
-    def _packets(self) -> Iterator[Any]:
+    def packets(self) -> Iterator[Any]:
         """Packets in the file's order. The parts of a joined file are moved so that each follows the last."""
         offsets = [0.0]
         parts: dict[Any, int] = {}

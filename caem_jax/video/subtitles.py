@@ -17,7 +17,7 @@ from caem_jax.errors import CaemError, import_extra
 from caem_jax.readers import text
 from caem_jax.readers.cues import Cue, parse
 from caem_jax.readers.fields import VIDEO_SUFFIXES
-from caem_jax.video.source import _decoding, open_video
+from caem_jax.video.source import decoding, open_video
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ def read_file(path: files.PathLike, duration: float = math.inf) -> list[Cue]:
 def embedded(video: files.PathLike) -> list[list[Cue]]:
     """The cues of each subtitle stream that has text. Those of DVDs and Blu-ray discs are pictures, and have none."""
     av = import_extra("av", "video", "Reading video")
-    with open_video(video) as source, _decoding(source.path):
+    with open_video(video) as source, decoding(source.path):
         container = source.container
         shown: dict[Any, list[Cue]] = {stream: [] for stream in container.streams.subtitles if _has_text(stream)}
         if not shown:

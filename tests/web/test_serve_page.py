@@ -542,7 +542,7 @@ def test_each_verdict_on_made_up_rows(page, tmp_path, encoder, asked, verdict):
         start = 2 + number % 13
         made_up = np.array([colours[start <= second < start + 6] for second in range(30)])
         (file := tmp_path / "videos" / f"{name}.mp4").touch()
-        store.add(checksum := files.digest(name) * 4, lambda write, rows=made_up: (write(rows), 30.0)[1])
+        store.add(checksum := files.digest(name) * 4, [made_up], 30.0)
         store.record(str(file.parent.resolve()), {file.name: Entry(stamp_of(file), checksum, None)})
         kind = asked[held_out.index(name) % len(asked)] if name in held_out else "long"
         lines += [f"{file.name},{start},{start + (12 if kind == 'long' else 6)},red{'!' * n}" for n in range(3)]
