@@ -131,6 +131,22 @@ def tiny_run(tmp_path_factory, private_folders):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def tiny_run_stays_unchanged(request):
+    """Otherwise a later test would fail, and only when the same worker happens to run both."""
+    if "tiny_run" not in request.fixturenames:
+        yield
+        return
+    folder = request.getfixturevalue("tiny_run")
+
+    def written():
+        return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
+
+    before = written()
+    yield
+    assert written() == before, "Work on a copy of tiny_run."
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if not os.environ.get("CAEM_TEST_DATA"):

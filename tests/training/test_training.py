@@ -40,7 +40,7 @@ def unfinished(tiny_run, tmp_path):
 
 
 @pytest.mark.usefixtures("blank_figures")
-def test_a_run_folder_holds_what_is_promised(caem, tiny_run):
+def test_a_run_folder_holds_what_is_promised(caem, tiny_run, tmp_path):
     metrics = read_json(tiny_run / "metrics.json")
     assert (
         list(metrics["splits"]) == ["val", "test_iid", "test_ood"]
@@ -58,7 +58,7 @@ def test_a_run_folder_holds_what_is_promised(caem, tiny_run):
         == read_json(tiny_run / "config.json")["model"]
     )
     assert list(tiny_run.glob("tensorboard/events.*")) and len(logged_losses(tiny_run)) == 12
-    again = caem(*train_flags(tiny_run))
+    again = caem(*train_flags(shutil.copytree(tiny_run, tmp_path / "run")))
     assert "already finished" in again.err
     assert all(
         part in again.out for part in ("whole video", "best fixed window", "made up", "Answer:", "report/index.html")
