@@ -5,7 +5,7 @@ import fractions
 import av
 import numpy as np
 from safetensors.numpy import load_file, save_file
-from tiny_encoders import write_encoder
+from tiny_encoders import write_clip_with_colours_apart
 
 from caem_jax.encoders.loading import load_frame_encoder, load_text_encoder
 from caem_jax.encoders.protocols import Directions
@@ -59,16 +59,16 @@ def colour_of(pixels):
 def write_colour_encoder(folder, has_level=True):
     """A tiny CLIP folder for which the queries "red", "green" and "blue" match those scenes of `write_scenes`.
 
-    Its weights are random, but for the last projection of frames, which is solved for that. With `has_level`, it bears
+    Its weights are random, but for the last projections, which are solved for that. With `has_level`, it bears
     the marks by which the default encoder is known.
     """
-    weights = load_file(write_encoder(folder, "clip") / "model.safetensors")
+    weights = load_file(write_clip_with_colours_apart(folder) / "model.safetensors")
     if has_level:
         scale, bias = np.array(next(iter(MATCH_LEVELS)), np.float32)[:, None]
         weights |= {"logit_scale": scale, "logit_bias": bias}
     text, names = load_text_encoder(str(folder)), ["red", "green", "blue", "grey"]
     queries = Directions(text).encode(names[:3]).sentence
-    answers = np.linalg.pinv(queries).T * 0.1  # Each has a product with its own query only.
+    answers = np.linalg.pinv(queries).T * 0.3  # Each has a product with its own query only.
     rows = np.vstack([answers, 0 * answers[0]]) + np.linalg.svd(queries)[2][-1]
     save_file(weights | {"visual_projection.weight": np.eye(WIDTH, dtype=np.float32)}, folder / "model.safetensors")
     sample = write_scenes(folder / "sample.mp4", [(name, 1) for name in names])

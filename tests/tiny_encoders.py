@@ -4,7 +4,10 @@ import json
 import string
 
 import numpy as np
+from safetensors.numpy import load_file, save_file
 
+from caem_jax.encoders.loading import load_text_encoder
+from caem_jax.encoders.protocols import GENERIC_SENTENCES
 from caem_jax.profiling.recorded import write_checkpoint
 
 KINDS = ("clip", "siglip", "siglip2", "bert", "distilbert", "roberta")
@@ -47,6 +50,17 @@ def write_encoder(folder, kind, seed=0):
     if kind == "siglip2":
         (folder / "preprocessor_config.json").write_text(json.dumps({"resample": 2}))
     _write_tokenizer(folder, kind)
+    return folder
+
+
+def write_clip_with_colours_apart(folder):
+    """Random weights make all sentences nearly alike, so the last projection is solved to part the three colours."""
+    path = write_encoder(folder, "clip") / "model.safetensors"
+    sentences = load_text_encoder(str(folder)).sentence_vectors(["red", "green", "blue", GENERIC_SENTENCES[0]])
+    apart = np.linalg.lstsq(sentences, np.eye(*sentences.shape))[0].T
+    weights = load_file(path)
+    weights["text_projection.weight"] = (apart @ weights["text_projection.weight"]).astype(np.float32)
+    save_file(weights, path)
     return folder
 
 

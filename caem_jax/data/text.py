@@ -94,6 +94,18 @@ class StoredText(SentenceEncoder):
         return arrays[0], arrays[-1].mean(axis=0)
 
 
+# Models that were stored without their generic sentences learnt with these.
+_FORMER_GENERIC_SENTENCES = tuple(
+    f"{someone} {does}"
+    for someone in ("a person", "someone")
+    for does in (
+        *(f"{verb} something" for verb in ("does", "holds", "looks at", "uses", "takes", "touches", "has")),
+        *("puts something somewhere", "starts doing something", "is doing a thing", "moves", "goes somewhere"),
+        *("is somewhere", "is there", "is in a place", "is seen"),
+    )
+)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TextSettings:
     benchmark: Part[Benchmark] = same_as("data.benchmark")
@@ -121,7 +133,15 @@ class TextSettings:
     generic_sentences: str = key(
         "data.generic_sentences",
         "; ".join(GENERIC_SENTENCES),
-        "Sentences that say nothing, joined by semicolons. A direction is a sentence's vector less their mean.",
+        "Sentences that say nothing, joined by semicolons. A direction is a sentence's vector without their mean.",
+        formerly="; ".join(_FORMER_GENERIC_SENTENCES),
+    )
+    generic_part: str = key(
+        "data.generic_part",
+        "own",
+        "How much of that mean is taken out: as much as the sentence has of it, or the whole.",
+        choices=("own", "whole"),
+        formerly="whole",
     )
     tokeniser: str = key(
         "data.tokeniser",
@@ -246,7 +266,7 @@ def _whole_sentences(
     generic = [each.strip() for each in settings.generic_sentences.split(";") if each.strip() and description["model"]]
 
     def in_unit(encoder: SentenceEncoder) -> SentenceEncoder:
-        return Directions(encoder, generic) if settings.unit == "direction" else encoder
+        return Directions(encoder, generic, settings.generic_part) if settings.unit == "direction" else encoder
 
     text = WholeSentences(lambda: in_unit(make_encoder()), settings.max_words, width)
     sentences = [query.sentence for query in queries]
@@ -255,6 +275,7 @@ def _whole_sentences(
             text.keep(sentences, encoder=in_unit(stored))
     elif sentences:
         # Nothing tells when a user's encoder has changed, so its vectors are not kept on disk.
-        text.keep(sentences, None if settings.encoder.is_own else [description["revision"], settings.unit, generic])
+        cache_key = [description["revision"], settings.unit, generic, settings.generic_part]
+        text.keep(sentences, None if settings.encoder.is_own else cache_key)
         warn_of_cut(text.too_long, sentences)
     return text

@@ -65,24 +65,28 @@ class FrameEncoder(abc.ABC):
         """Encodes prepared frames. A frame's row must not depend on the others."""
 
 
-# Some frames are close to every sentence. Subtracting the mean of sentences that say nothing takes that lead away.
-GENERIC_SENTENCES = tuple(
-    f"{someone} {does}"
-    for someone in ("a person", "someone")
-    for does in (
-        *(f"{verb} something" for verb in ("does", "holds", "looks at", "uses", "takes", "touches", "has")),
-        *("puts something somewhere", "starts doing something", "is doing a thing", "moves", "goes somewhere"),
-        *("is somewhere", "is there", "is in a place", "is seen"),
-    )
+# Some frames are close to every sentence. Taking out what sentences that say nothing have in common removes that lead.
+GENERIC_SENTENCES = (
+    *("someone does something", "someone holds something", "someone goes somewhere"),
+    *("a person is there", "a person uses something", "a person looks at something"),
+    *("something happens", "something moves", "something is there"),
+    *("a thing is in a place", "a place is seen", "a view of something"),
 )
 
 
 class Directions(SentenceEncoder):
-    """Gives another encoder's sentence vectors, less their generic part and at unit length, and no tokens."""
+    """Gives another encoder's sentence vectors, less their generic part and at unit length, and no tokens.
 
-    def __init__(self, encoder: SentenceEncoder, generic: Sequence[str] = GENERIC_SENTENCES) -> None:
+    Args:
+        encoder: Gives the vectors.
+        generic: Sentences that say nothing.
+        part: "own" takes out as much of their mean as the sentence has, and "whole" subtracts all of it.
+    """
+
+    def __init__(self, encoder: SentenceEncoder, generic: Sequence[str] = GENERIC_SENTENCES, part: str = "own") -> None:
         self.encoder = encoder
         self._generic_sentences = generic
+        self._part = part
 
     def _unit_vectors(self, sentences: Sequence[str]) -> Float[np.ndarray, "batch width"]:
         return _unit(np.asarray(self.encoder.encode(sentences).sentence, np.float32))
@@ -108,7 +112,9 @@ class Directions(SentenceEncoder):
     def encode(self, sentences: Sequence[str]) -> EncodedSentences:
         vectors = self._unit_vectors(sentences)
         if self._generic_sentences:
-            vectors = _unit(vectors - self.generic_vector)
+            generic = self.generic_vector[None]
+            shares = vectors @ generic.T / np.sum(generic**2) if self._part == "own" else 1
+            vectors = _unit(vectors - shares * generic)
         return EncodedSentences(vectors[:, None][:, :0], np.zeros((len(vectors), 0), bool), vectors)
 
 

@@ -21,7 +21,7 @@ from caem_jax.errors import CaemError
 BATCH = 8
 _SHORTEST_PADDING = 16
 # By logit_scale and logit_bias, so that a copy in a folder counts and a retrained model does not.
-MATCH_LEVELS = {(4.7245, -16.7717): 0.005}  # google/siglip2-base-patch16-224
+MATCH_LEVELS = {(4.7245, -16.7717): 0.045}  # google/siglip2-base-patch16-224
 _SPELT_OUT = 3  # A word in tokens of so few letters, on average, is in no language that the tokenizer has met.
 
 

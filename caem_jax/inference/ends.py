@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 from caem_jax.models.evidence import agreement
 from caem_jax.spans import span_iou, suppress
 
-STEPS_PER_MOMENT = 9
+STEPS_PER_MOMENT = 8
 REACH = 150  # the steps on each side of a peak that are looked at
 
 _LEAST_SPREAD = 0.008  # of similarities. Smaller differences are no evidence.
@@ -18,6 +18,7 @@ _LEVEL_SPREADS = 1.4
 _LEVEL_MARGIN = 0.035
 _LIKENESS_LEVEL = 0.27
 _LENGTH_SPREAD = 0.2  # of the prior, where the curve is faint
+_CHANCE_STEPS = 3  # Some span fits so few steps by chance.
 _MOST_DOUBT = 5.0  # the most that an unusual length can cost
 
 # The weights of a span's evidence.
@@ -25,9 +26,10 @@ _HEIGHT = 0.08
 _FIT = 3.4
 _LIKENESS = 0.65
 _CHANGE = 0.4
-_CUT = 2.6
+_CUT = 1.8
 _IN_STATIC = 2.0
 
+_SHARPEST_EDGES = 4
 _VOTERS = 100
 _OTHER_READINGS = 3
 
@@ -57,7 +59,7 @@ class Evidence:
         cuts: From 0 to 1 for each edge of a step: whether the picture jumps there.
         peak: The step that every span covers.
         height: The smoothed similarity there.
-        typical_steps: The length on which the prior is centred.
+        typical_steps: The length on which the prior is centred, unless the footage is shorter.
         length_spread: The prior's spread, if the user gave one.
 
     Attributes:
@@ -78,7 +80,8 @@ class Evidence:
     ) -> None:
         self._peak = peak
         self._cuts = cuts
-        self._typical_steps = typical_steps
+        self._rises = np.pad(np.diff(similarity), 1)
+        self._typical_steps = min(typical_steps, len(shows))
         self._step_weight = STEPS_PER_MOMENT / typical_steps
         mean = similarity[shows].mean()
         spread = math.sqrt(similarity[shows].var() + _LEAST_SPREAD**2)
@@ -108,8 +111,10 @@ class Evidence:
         gains, activity, deviations, inside = self._sums[:, None, ends] - self._sums[:, starts, None]
         steps = ends[None] - starts[:, None]
         # How well a step of this shape correlates with the curve. A clear event thereby keeps its own length.
-        correlation = deviations / np.sqrt(np.maximum(inside * (self._sums[-1, -1] - inside), 1))
-        fit = -np.log1p(-(correlation.clip(0, 0.999) ** 2))
+        shown = self._sums[-1, -1]
+        correlation = deviations / np.sqrt(np.maximum(inside * (shown - inside), 1))
+        trust = max(1 - _CHANCE_STEPS / shown, 0)
+        fit = -trust * np.log1p(-(correlation.clip(0, 0.999) ** 2))
         unusual = np.log(steps / self._typical_steps) / self._length_spread
         prior = np.logaddexp(-(unusual**2) / 2, -_MOST_DOUBT)
         at_cuts = self._cuts[starts, None] + self._cuts[None, ends]
@@ -117,21 +122,16 @@ class Evidence:
 
     def voted(self, room: tuple[int, int], overlap: float | None) -> list[tuple[int, int, float]]:
         """The span that agrees best with the likely ones, and with `overlap` others, each with its share of votes."""
-        starts = np.unique(np.maximum(self._peak - _OFFSETS, room[0]))
-        ends = np.unique(np.minimum(self._peak + 1 + _OFFSETS, room[1]))
+        starts = _edges(self._peak, room[0], self._rises)
+        ends = _edges(self._peak + 1, room[1], -self._rises)
         logits = self.logits(starts, ends)
         chances = (np.exp(logits - logits.max()) * _widths(starts)[:, None] * _widths(ends)[None]).ravel()
         voters = np.argsort(-chances, kind="stable")[:_VOTERS]
         spans = np.column_stack([starts[voters // len(ends)], ends[voters % len(ends)]])
         votes = chances[voters] @ agreement(span_iou(spans[:, None], spans[None]))
-        start, end = spans[votes.argmax()]
-        between = _between(starts, start)
-        start = between[self.logits(between, end[None]).argmax()]
-        between = _between(ends, end)
-        end = between[self.logits(start[None], between).argmax()]
         if overlap is None:
-            return [(int(start), int(end), 1.0)]
-        spans[votes.argmax()] = start, end
+            start, end = spans[votes.argmax()].tolist()
+            return [(start, end, 1.0)]
         kept = suppress(spans[None].astype(float), votes[None] / votes.max(), overlap, 1 + _OTHER_READINGS)[0]
         return [(int(start), int(end), share) for start, end, share in kept[~np.isnan(kept[:, 0])].tolist()]
 
@@ -148,6 +148,9 @@ def _widths(edges: Edges) -> Float[np.ndarray, " edges"]:
     return np.gradient(edges) if len(edges) > 1 else np.ones(1)
 
 
-def _between(edges: Edges, edge: int | np.integer) -> Int[np.ndarray, " between"]:
-    """Every step that lies between the edge's neighbours."""
-    return np.arange(edges[edges < edge].max(initial=edges[0] - 1) + 1, edges[edges > edge].min(initial=edges[-1] + 1))
+def _edges(nearest: int, furthest: int, jumps: Float[np.ndarray, " every_edge"]) -> Edges:
+    """Where a span may end on one side of its peak: at the offsets, and wherever the curve jumps the most."""
+    every = np.arange(min(nearest, furthest), max(nearest, furthest) + 1)
+    sharpest = every[np.argsort(-jumps[every], kind="stable")[:_SHARPEST_EDGES]]
+    spaced = nearest + np.sign(furthest - nearest) * _OFFSETS
+    return np.union1d(spaced.clip(every[0], every[-1]), sharpest)

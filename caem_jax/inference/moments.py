@@ -1,6 +1,6 @@
 """The zero-shot rule: from rows and a sentence's direction to a curve, and from the curve to moments. NumPy alone.
 
-The curve's peaks say where moments are, and rank them by a similarity that nothing rescales. Each moment's ends then
+The curve's peaks say where moments are, and rank them by a height that nothing rescales. Each moment's ends then
 come from the footage near its peak alone. docs/method.md explains the terms, and how their weights were chosen.
 """
 
@@ -15,8 +15,14 @@ from jaxtyping import Bool, Float, Int
 from caem_jax.inference.ends import REACH, STEPS_PER_MOMENT, Evidence, Steps
 from caem_jax.spans import span_iou
 
-USUAL_SECONDS = 9.0
+USUAL_SECONDS = 8.0
 _SHORTEST_REST = 3  # Fewer steps than this beside a moment are only its fringe.
+
+# What a peak's height gains. The limit keeps that small where similarities differ widely, as those of texts do.
+MOST_BONUS = 0.05
+_BEST_STEP_SHARE = 0.7
+_BEST_STEP_REACH = 2
+_CHANGE_SHARE = 0.05
 
 _STATIC = 1.32  # Unit rows so far apart have next to nothing in common.
 _CUT_RATIO = 1.4  # of a change to the changes around it
@@ -46,7 +52,7 @@ class Found(NamedTuple):
 
     start: int
     end: int
-    similarity: float
+    height: float
 
 
 class Curve:
@@ -62,7 +68,7 @@ class Curve:
 
     Attributes:
         rows: As given.
-        best: The similarity of the best moment.
+        best: The height of the best moment.
     """
 
     def __init__(
@@ -91,9 +97,11 @@ class Curve:
         # Where the rows flicker, as captions do, a single one is worth less, so a peak must last longer.
         flicker = _mean_around(around[1:] ** 2, self._shows, np.ones(_FLICKER_STEPS))
         share = np.clip(flicker - _STEADY, 0, 0.5)
-        lasting = (1 - share) * self._smoothed(1) + share * self._smoothed(3)
+        lasting = (1 - share) * self._smoothed(self._similarity, 1) + share * self._smoothed(self._similarity, 3)
         self._lasting = np.where(self._shows, lasting, lasting[self._shows].min())
-        self.best = float(self._lasting.max())
+        heights = self._lasting + self._bonus()
+        self._heights = np.where(self._shows, heights, heights[self._shows].min())
+        self.best = float(self._heights.max())
 
     @classmethod
     def of(
@@ -106,8 +114,8 @@ class Curve:
         return cls(lambda first, last: rows[first:last], len(rows), direction, row_seconds, hint)
 
     def by_row(self) -> Float[np.ndarray, " rows"]:
-        """The similarity that a moment would have if its peak lay at each row."""
-        return np.repeat(self._lasting, self._size)[: self.rows]
+        """The height that a moment would have if its peak lay at each row."""
+        return np.repeat(self._heights, self._size)[: self.rows]
 
     def moments(self, overlap: float | None = None) -> Iterator[Found]:
         """Best first, and apart. With `overlap`, other readings of their ends join them, up to that IoU."""
@@ -121,12 +129,12 @@ class Curve:
                 yield found
 
     def _in_order(self, overlap: float | None) -> Iterator[Found]:
-        free = np.ones(len(self._lasting), bool)
+        free = np.ones(len(self._heights), bool)
         waiting: list[tuple[float, int, int]] = []
         for peak in self._peaks():
             if not free[peak]:
                 continue
-            while waiting and -waiting[0][0] > self._lasting[peak]:
+            while waiting and -waiting[0][0] > self._heights[peak]:
                 yield self._found(*heapq.heappop(waiting))
             near = slice(max(peak - REACH, 0), min(peak + REACH + 1, len(free)))
             room = _room(free[near], peak - near.start)
@@ -155,20 +163,28 @@ class Curve:
     def _bell(self, distances: Int[np.ndarray, " steps"], width: float) -> Steps:
         return np.exp(-0.5 * (distances / (width * max(self._typical_steps / STEPS_PER_MOMENT, 1))) ** 2)
 
-    def _smoothed(self, width: int) -> Steps:
+    def _smoothed(self, values: Steps, width: int) -> Steps:
         bell = self._bell(np.arange(-4 * width, 4 * width + 1), width)
-        return _mean_around(self._similarity, self._shows, bell)
+        return _mean_around(values, self._shows, bell)
+
+    def _bonus(self) -> Steps:
+        """An action often shows clearly in one frame only, and where more moves than before and after."""
+        shown = np.pad(np.where(self._shows, self._similarity, -1), _BEST_STEP_REACH, mode="edge")
+        best_step = np.max([shown[first : first + len(self._shows)] for first in range(2 * _BEST_STEP_REACH + 1)], 0)
+        stir = self._smoothed(self._change, 2) - self._smoothed(self._change, 15)
+        bonus = _BEST_STEP_SHARE * (best_step - self._lasting) + _CHANGE_SHARE * stir
+        return bonus.clip(-MOST_BONUS, MOST_BONUS)
 
     def _peaks(self) -> list[int]:
-        padded = np.concatenate([[-np.inf], self._lasting, [-np.inf]])
-        peaks = np.flatnonzero((self._lasting >= np.maximum(padded[2:], padded[:-2]) - 1e-9) & self._shows)
-        return peaks[np.argsort(-self._lasting[peaks], kind="stable")].tolist()
+        padded = np.concatenate([[-np.inf], self._heights, [-np.inf]])
+        peaks = np.flatnonzero((self._heights >= np.maximum(padded[2:], padded[:-2]) - 1e-9) & self._shows)
+        return peaks[np.argsort(-self._heights[peaks], kind="stable")].tolist()
 
     def _readings(
         self, near: slice, peak: int, room: tuple[int, int], overlap: float | None
     ) -> list[tuple[float, int, int]]:
-        """Spans over the peak, best first, each after its negated similarity. `peak` and `room` count within `near`."""
-        height = float(self._lasting[near][peak])
+        """Spans over the peak, best first, each after its negated height. `peak` and `room` count within `near`."""
+        height = float(self._heights[near][peak])
         evidence = Evidence(
             self._similarity[near],
             self._change[near],
@@ -176,7 +192,7 @@ class Curve:
             self._shows[near],
             self._cuts[near.start : near.stop + 1],
             peak,
-            height,
+            float(self._lasting[near][peak]),
             self._typical_steps,
             self._hint.spread,
         )

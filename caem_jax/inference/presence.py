@@ -12,12 +12,12 @@ CONFIDENT = 0.5
 _WIDTH = 0.05  # the lead in similarity that scores 0.85
 _SHORT_CLIP_SECONDS = 15
 # The best of more frames is higher by chance. The rise stops at the most footage on which it was checked.
-_RISE = 0.008
+_RISE = 0.01
 _MOST_CLIPS = 300
 _UNKNOWN_WORDS_RISE = 0.2  # Nonsense lies close to the generic sentences, so its direction points anywhere.
 # For the default encoders. docs/results.md says how these were chosen.
-_EXAMPLE_LEVEL = 0.8
-_SPEECH_LEVEL = 0.33  # in five minutes of talk
+_EXAMPLE_LEVEL = 0.82
+_SPEECH_LEVEL = 0.48  # in five minutes of talk
 _SPEECH_RISE = 0.02
 _MOST_TALKS = 120
 

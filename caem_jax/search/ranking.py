@@ -204,7 +204,7 @@ class Scan:
     def matches(self) -> list[Span]:
         """Every span that reaches the scale's level."""
         found: list[Span] = []
-        floor = self._scale.level - _DILUTION
+        floor = self._scale.level - _DILUTION - moments.MOST_BONUS
         for number in self._promising(floor):
             spans = self._spans(number, self._curves(number, self._blocks(number) >= floor))
             found += itertools.takewhile(lambda span: span.score >= CONFIDENT, spans)
@@ -246,10 +246,10 @@ class Scan:
         video = self._videos[number]
 
         def in_seconds(first: int, curve: moments.Curve) -> Iterator[Span]:
-            for start, end, similarity in curve.moments():
+            for start, end, height in curve.moments():
                 is_last = (first + end + 0.5) / self._rate >= video.duration
                 until = video.duration if is_last else (first + end) / self._rate
-                yield Span(number, (first + start) / self._rate, until, float(self._scale.score(similarity)))
+                yield Span(number, (first + start) / self._rate, until, float(self._scale.score(height)))
 
         return heapq.merge(*itertools.starmap(in_seconds, curves.items()), key=lambda span: -span.score)
 

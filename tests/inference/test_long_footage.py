@@ -136,4 +136,5 @@ def test_a_stored_aligned_model_keeps_the_sentences_and_constants_of_its_release
     """If a default is to change, give its key `formerly`."""
     settings = load_model(FIXTURES / "format_2" / "aligned_model").settings
     assert hashlib.sha256(settings.text.generic_sentences.encode()).hexdigest()[:8] == "3b84e03a"
+    assert settings.text.generic_part == "whole"
     assert [settings.model.backbone.values[name] for name in ("change_share", "temperature")] == [0.5, 0.78]

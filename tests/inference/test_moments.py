@@ -52,17 +52,34 @@ def test_each_repeat_is_a_moment_of_its_own():
     assert sorted(spans(footage(32, events), 3)) == events
 
 
-def test_a_short_video_of_one_scene_is_one_moment():
-    rows = footage(3, [(0, 3)])
+@pytest.mark.parametrize("seconds", [2, 3, 4, 5, 6])
+def test_a_short_video_of_one_scene_is_one_moment(seconds):
+    rows = footage(seconds, [(0, seconds)])
     rows[0, 0] += 0.003
-    assert spans(rows, 5) == [(0, 3)]
+    assert spans(rows, 5) == [(0, seconds)]
 
 
 def test_distant_footage_changes_neither_span_nor_similarity():
     own = footage(400, [(200, 212)], lift=0.02)
     reel = np.concatenate([footage(1000, scene=2, seed=1), own, footage(50, scene=3, seed=2)])
     alone, among = (next(Curve.of(rows, QUERY, 1.0).moments()) for rows in (own, reel))
-    assert among == (alone.start + 1000, alone.end + 1000, pytest.approx(alone.similarity))
+    assert among == (alone.start + 1000, alone.end + 1000, pytest.approx(alone.height))
+
+
+def test_an_event_in_a_short_video_keeps_its_own_ends():
+    assert spans(footage(7, [(2, 5)])) == [(2, 5)]
+
+
+def test_one_clear_frame_raises_a_peak_but_only_so_much():
+    def height(clearest):
+        similarities = np.array([0.1] * 100 + [clearest] + [0.1] * 100)
+        rows = np.column_stack([similarities, np.sqrt(1 - similarities**2)])
+        return Curve.of(rows, np.array([1.0, 0.0]), 1.0).best
+
+    assert height(0.1) == pytest.approx(0.1)
+    # Smoothing keeps 39.9% of the lead of 0.05, and 70% of the rest comes back. The change adds 0.0004.
+    assert height(0.15) == pytest.approx(0.1 + 0.05 * (0.399 + 0.7 * 0.601) + 0.0004, abs=1e-4)
+    assert height(0.3) == pytest.approx(0.1 + 0.2 * 0.399 + 0.05, abs=1e-4)
 
 
 def test_neither_static_nor_a_cut_is_an_event():
@@ -77,9 +94,9 @@ def test_readings_are_in_order_and_overlap_no_more_than_asked(rows, row_seconds,
     vectors = np.random.default_rng(seed).normal(seed % 3, seed % 4, (rows, 4)).astype(np.float32)
     curve = Curve.of(vectors, QUERY[:4], row_seconds, Hint(seconds))
     found = list(curve.moments(0.5))
-    assert found[0].similarity == pytest.approx(curve.best) and all(0 <= a < b <= rows for a, b, _ in found)
+    assert found[0].height == pytest.approx(curve.best) and all(0 <= a < b <= rows for a, b, _ in found)
     for a, b in itertools.combinations(found, 2):
-        assert a.similarity >= b.similarity and span_iou(np.array(a[:2]), np.array(b[:2])) <= 0.5
+        assert a.height >= b.height and span_iou(np.array(a[:2]), np.array(b[:2])) <= 0.5
 
 
 class Measured(SentenceEncoder):
@@ -92,7 +109,7 @@ class Measured(SentenceEncoder):
 
 def test_the_level_rises_with_the_footage_up_to_a_limit_and_for_nonsense():
     levels = [Scale.of(Measured(), "a car", seconds).level for seconds in (3, 150, 4_500, 1e7)]
-    assert levels == pytest.approx([0.01, 0.0284, 0.0556, 0.0556], abs=1e-4)
+    assert levels == pytest.approx([0.01, 0.0330, 0.0670, 0.0670], abs=1e-4)
     assert Scale.of(Measured(), "asdfgh", 3).level == pytest.approx(0.21)
     scale = Scale.of(Measured(), "a car", 3)
     assert scale.score(np.array([-0.04, 0.01, 0.06])) == pytest.approx([0.1464, 0.5, 0.8536], abs=1e-4)

@@ -10,6 +10,7 @@ from helpers import flags, random_rows, read_json, read_lines, write_hdf5
 import caem_jax
 from caem_jax import CaemError, EncodedSentences, Grounder, SentenceEncoder, ZeroShot
 from caem_jax.config.loading import read_settings
+from caem_jax.encoders.protocols import Directions
 
 EVENTS, WIDTH = ("red", "green", "blue"), 8
 QUICK = {"train.epochs": 2, "train.batch_size": 8, "model.hidden": 8, "data.test_fraction": 0.25}
@@ -51,15 +52,14 @@ def write_data(folder, looks=None):
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
     pytest.importorskip("tokenizers")
-    from tiny_encoders import write_encoder
+    from tiny_encoders import write_clip_with_colours_apart
 
-    return write_encoder(tmp_path_factory.mktemp("encoder") / "clip", "clip")
+    return write_clip_with_colours_apart(tmp_path_factory.mktemp("encoder") / "clip")
 
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory, encoder):
     from caem_jax.encoders.loading import load_text_encoder
-    from caem_jax.encoders.protocols import Directions
 
     directions = Directions(load_text_encoder(str(encoder))).encode(EVENTS).sentence
     rows = np.vstack([np.linalg.pinv(directions).T, np.linalg.svd(directions)[2][-1]])
@@ -70,6 +70,16 @@ def data(tmp_path_factory, encoder):
 def run(tmp_path_factory, data, encoder):
     config = caem_jax.load_config("custom:small,aligned", QUICK | data | {"data.text_encoder": encoder})
     return caem_jax.train(config, tmp_path_factory.mktemp("aligned") / "run")
+
+
+@pytest.mark.parametrize(("part", "expected"), [("own", [0, 1]), ("whole", [-0.4472, 0.8944])])
+def test_a_direction_is_without_its_generic_part(part, expected):
+    class Table(SentenceEncoder):
+        def encode(self, sentences):
+            vectors = np.array([{"something": [2.0, 0.0], "a car": [3.0, 4.0]}[each] for each in sentences])
+            return EncodedSentences(vectors[:, None], np.ones((len(vectors), 1), bool), vectors)
+
+    assert Directions(Table(), ["something"], part).encode(["a car"]).sentence[0] == pytest.approx(expected, abs=1e-4)
 
 
 def test_each_query_finds_its_own_event():

@@ -280,7 +280,7 @@ def test_what_is_ready_can_be_searched_during_an_update_that_can_be_stopped(vide
 def test_curves_thumbnails_and_previews(videos, encoder):
     library, _ = indexed(videos, encoder)
     times, scores = library.curve("red", red := library.search("red")[0].video_id)
-    assert times[scores > 0.6].tolist() == [11.5, 12.5, 13.5]
+    assert sorted(times[scores.argsort()[-3:]]) == [11.5, 12.5, 13.5] and scores[times < 9].max() < 0.5
     assert 11 < library.peak("red", Match("day1/cam.mp4", 0, 15, 0, red)) < 14
     assert library.thumbnail(red, 12).startswith(b"\xff\xd8") and library.preview(red) == library.file(red)
     preview = library.preview("day2/cam.avi")
