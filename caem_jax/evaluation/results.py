@@ -105,14 +105,19 @@ def evaluate_splits(
         "lambda": weight if has_two_branches else None,
         "precision": describe_precision(evaluator.model.dtype, evaluator.model.backbone.precision),
     }
-    if not _has_learnt_presence(evaluator.model.backbone) and any("rejection" in s for s in summary["splits"].values()):
-        summary["notes"].append("This model has not learnt presence, so its rejection means little. Read the AUROC.")
+    if not _has_learnt_presence(evaluator.model.backbone):
+        _doubt_rejection(summary, "This model has not learnt presence")
     beside = [] if shift.corpus else list(summary["splits"])
     if baseline := beside and zero_shot.zero_shot_baseline(settings, corpus, evaluator.text, beside):
         summary["zero_shot"] = baseline
     if grid:
         summary["by_lambda"] = curves
     return results
+
+
+def _doubt_rejection(summary: dict[str, Any], reason: str) -> None:
+    if any("rejection" in scores for scores in summary["splits"].values()):
+        summary["notes"].append(f"{reason}, so its rejection means little. Read the AUROC.")
 
 
 def _has_learnt_presence(backbone: Backbone) -> bool:
@@ -131,6 +136,8 @@ def evaluate_zero_shot(settings: Settings, corpus: Corpus, splits: list[str], sh
     }
     results = _scored(settings, corpus, answers, answer, shift)
     results.metrics.update({"name": "zero-shot", "lambda": None} | shift.record())
+    if not zero_shot.has_level(settings, directions):
+        _doubt_rejection(results.metrics, "No level of a match is known for this encoder")
     return results
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from caem_jax import metrics
 from caem_jax.config.settings import Settings
@@ -15,8 +16,9 @@ from caem_jax.data.text import load_sentences
 from caem_jax.data.vocabulary import QueryVectors, WholeSentences
 from caem_jax.encoders.loading import text_tower
 from caem_jax.encoders.pretrained import Pretrained
+from caem_jax.encoders.protocols import SentenceEncoder
 from caem_jax.errors import CaemError
-from caem_jax.evaluation.answers import Answers, score_answers, with_saliency
+from caem_jax.evaluation.answers import Answers, score_answers
 from caem_jax.inference.moments import Curve, Hint
 from caem_jax.inference.presence import Scale
 from caem_jax.inference.zero_shot import best_moments
@@ -40,9 +42,11 @@ def answer_zero_shot(
 ) -> Answers:
     hint = Hint(settings.length_prior.moment_seconds or None, settings.length_prior.moment_spread or None)
     vectors = directions.sentence_vectors([query.sentence for query in queries])
-    encoder = None if settings.text.features else directions.make_encoder()
+    encoder = _encoder(settings, directions)
     depth = settings.scoring.rules.depth
     ranked = np.full((len(queries), depth, 3), np.nan)
+    wants_saliency = corpus.has_highlights
+    saliency: list[list[float]] = [[] for _ in queries]
     by_video = collections.defaultdict(list)
     for number, query in enumerate(queries):
         by_video[query.video, query.duration].append(number)
@@ -53,7 +57,24 @@ def answer_zero_shot(
             scale = Scale.of(encoder, queries[number].sentence, duration) if encoder else Scale()
             moments = best_moments(curve, duration, scale, depth, settings.ranking.nms)
             ranked[number, : len(moments)] = moments
-    return Answers(ranked, presence=ranked[:, 0, 2])
+            if wants_saliency:
+                saliency[number] = scale.score(_by_clip(curve, queries[number])).tolist()
+    return Answers(ranked, presence=ranked[:, 0, 2], saliency=saliency if wants_saliency else None)
+
+
+def has_level(settings: Settings, directions: WholeSentences) -> bool:
+    encoder = _encoder(settings, directions)
+    return encoder is not None and encoder.match_level is not None
+
+
+def _encoder(settings: Settings, directions: WholeSentences) -> SentenceEncoder | None:
+    return None if settings.text.features else directions.make_encoder()
+
+
+def _by_clip(curve: Curve, query: Query) -> Float[np.ndarray, " clips"]:
+    """The curve at the middle of each clip."""
+    row_middles = (np.arange(curve.rows) + 0.5) * query.duration / curve.rows
+    return np.interp((np.arange(query.clips) + 0.5) * metrics.CLIP_SECONDS, row_middles, curve.by_row())
 
 
 def zero_shot_baseline(settings: Settings, corpus: Corpus, text: QueryVectors, splits: Sequence[str]) -> dict[str, Any]:
@@ -68,9 +89,7 @@ def zero_shot_baseline(settings: Settings, corpus: Corpus, text: QueryVectors, s
     for split in splits:
         queries = corpus.splits[split]
         answers = answer_zero_shot(settings, corpus, directions, queries)
-        scores[split] = metrics.summarise(
-            score_answers(with_saliency(answers, queries), queries, settings.scoring.rules)
-        )
+        scores[split] = metrics.summarise(score_answers(answers, queries, settings.scoring.rules))
     return scores
 
 

@@ -235,3 +235,20 @@ def test_cross_validation_scores_every_query_once_and_no_test_split(caem, text_f
     first, second = ({line["qid"] for line in read_lines(run / "predictions/val.jsonl")} for run in runs)
     assert not first & second and len(first | second) == 45 and not list(tmp_path.rglob("test.jsonl"))
     assert table.splitlines()[1].split()[:4] == ["custom:small,aligned", "45", "1", "100.0"]
+
+
+def test_its_saliency_is_its_curve_and_it_says_that_it_has_no_level(caem, data, encoder, write, tmp_path):
+    rated = {"relevant_clip_ids": [1, 2, 3, 4], "saliency_scores": [[4]] * 4}
+    lines = [
+        {"qid": 0, "vid": "v0", "query": "red", "duration": 32, "relevant_windows": [[2, 10]]} | rated,
+        {"qid": 1, "vid": "v0", "query": "a door opens", "duration": 32, "relevant_windows": []},
+    ]
+    labels = write("rated.jsonl", "\n".join(map(json.dumps, lines)))
+    where = flags(data | {"data.annotations": labels, "data.text_encoder": encoder})
+    found = json.loads(
+        caem("evaluate", "--zero_shot", "--config=custom", *where, f"--output={tmp_path / 'out'}", "--json").out
+    )
+    saliency = np.array(read_lines(tmp_path / "out/predictions/all.jsonl")[0]["pred_saliency_scores"])
+    assert len(saliency) == 16 and sorted(saliency.argsort()[-4:]) == [1, 2, 3, 4]
+    assert found["splits"]["all"]["highlight mAP,very good"] == 100
+    assert any("No level of a match is known" in note for note in found["notes"])
