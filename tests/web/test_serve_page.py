@@ -406,6 +406,7 @@ def test_long_lists_renames_and_missing_videos(page, tmp_path, encoder):
         button(page, "Show more").click()
         cards, opened = page.locator(".card"), page.locator(".card[aria-current]")
         cards.nth(14).click()
+        field(page, "Start").fill("0")
         field(page, "End").fill("2,75")
         page.evaluate("sessionStorage.clear()")
         page.reload()
