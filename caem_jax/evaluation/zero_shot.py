@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
 
 from caem_jax import metrics
 from caem_jax.config.settings import Settings
@@ -21,7 +20,7 @@ from caem_jax.errors import CaemError
 from caem_jax.evaluation.answers import Answers, score_answers
 from caem_jax.inference.moments import Curve, Hint
 from caem_jax.inference.presence import Scale
-from caem_jax.inference.zero_shot import best_moments
+from caem_jax.inference.zero_shot import best_moments, clip_scores
 from caem_jax.models import evidence
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.features import unit_rows
@@ -58,7 +57,7 @@ def answer_zero_shot(
             moments = best_moments(curve, duration, scale, depth, settings.ranking.nms)
             ranked[number, : len(moments)] = moments
             if wants_saliency:
-                saliency[number] = scale.score(_by_clip(curve, queries[number])).tolist()
+                saliency[number] = clip_scores(curve, duration, scale, queries[number].clips).tolist()
     return Answers(ranked, presence=ranked[:, 0, 2], saliency=saliency if wants_saliency else None)
 
 
@@ -69,12 +68,6 @@ def has_level(settings: Settings, directions: WholeSentences) -> bool:
 
 def _encoder(settings: Settings, directions: WholeSentences) -> SentenceEncoder | None:
     return None if settings.text.features else directions.make_encoder()
-
-
-def _by_clip(curve: Curve, query: Query) -> Float[np.ndarray, " clips"]:
-    """The curve at the middle of each clip."""
-    row_middles = (np.arange(curve.rows) + 0.5) * query.duration / curve.rows
-    return np.interp((np.arange(query.clips) + 0.5) * metrics.CLIP_SECONDS, row_middles, curve.by_row())
 
 
 def zero_shot_baseline(settings: Settings, corpus: Corpus, text: QueryVectors, splits: Sequence[str]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from caem_jax.errors import CaemError, quoted, some_of
 from caem_jax.inference.ranking import (
     TOP_K,
     merged,
+    require_duration,
     require_queries,
     require_seconds,
     saliency_of_clips,
@@ -267,7 +268,7 @@ class Grounder:
 
     def _encoded(self, features: Any, duration: float | None, window: float | None) -> EncodedVideo:
         if not isinstance(features, EncodedVideo):
-            return self.encode(features, require_seconds(duration, "duration"), window=window)
+            return self.encode(features, require_duration(features, duration), window=window)
         if window is not None:
             raise CaemError("This video is already encoded. Give the window to encode() instead.")
         return features

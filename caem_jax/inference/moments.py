@@ -117,18 +117,21 @@ class Curve:
         """The height that a moment would have if its peak lay at each row."""
         return np.repeat(self._heights, self._size)[: self.rows]
 
-    def moments(self, overlap: float | None = None) -> Iterator[Found]:
-        """Best first, and apart. With `overlap`, other readings of their ends join them, up to that IoU."""
+    def moments(self, overlap: float | None = None, ceiling: float = math.inf) -> Iterator[Found]:
+        """Best first, and apart. With `overlap`, other readings of their ends join them, up to that IoU.
+
+        Those readings stay below the `ceiling`, so that they never push out a moment above it.
+        """
         if overlap is None:
-            yield from self._in_order(None)
+            yield from self._in_order(None, ceiling)
             return
         given = np.zeros((0, 2))
-        for found in self._in_order(overlap):
+        for found in self._in_order(overlap, ceiling):
             if span_iou(given, np.array([found[:2]], float)).max(initial=0) <= overlap:
                 given = np.vstack([given, found[:2]])
                 yield found
 
-    def _in_order(self, overlap: float | None) -> Iterator[Found]:
+    def _in_order(self, overlap: float | None, ceiling: float) -> Iterator[Found]:
         free = np.ones(len(self._heights), bool)
         waiting: list[tuple[float, int, int]] = []
         for peak in self._peaks():
@@ -140,12 +143,11 @@ class Curve:
             room = _room(free[near], peak - near.start)
             if room[1] - room[0] < _SHORTEST_REST and not free[near].all():
                 continue
-            readings = self._readings(near, peak - near.start, room, overlap)
-            _, start, end = readings[0]
+            (_, start, end), *others = self._readings(near, peak - near.start, room, overlap)
             free[start:end] = False
-            yield self._found(*readings[0])
-            for reading in readings[1:]:
-                heapq.heappush(waiting, reading)
+            yield self._found(-self._heights[peak], start, end)
+            for loss, start, end in others:
+                heapq.heappush(waiting, (loss - min(self._heights[peak], ceiling), start, end))
         yield from (self._found(*reading) for reading in sorted(waiting))
 
     def _found(self, negated: float, start: int, end: int) -> Found:
@@ -183,8 +185,7 @@ class Curve:
     def _readings(
         self, near: slice, peak: int, room: tuple[int, int], overlap: float | None
     ) -> list[tuple[float, int, int]]:
-        """Spans over the peak, best first, each after its negated height. `peak` and `room` count within `near`."""
-        height = float(self._heights[near][peak])
+        """Spans over the peak, best first, each after the height that it loses. `peak` and `room` count in `near`."""
         evidence = Evidence(
             self._similarity[near],
             self._change[near],
@@ -197,10 +198,7 @@ class Curve:
             self._hint.spread,
         )
         spans = evidence.voted(room, overlap)
-        return [
-            (-(height - (1 - share) * evidence.lead), near.start + start, near.start + end)
-            for start, end, share in spans
-        ]
+        return [((1 - share) * evidence.lead, near.start + start, near.start + end) for start, end, share in spans]
 
     def _likeness(self, near: slice, peak: int) -> Steps:
         """How much each step looks like those at the peak."""

@@ -1,6 +1,7 @@
 """The one place where the branches' proposals are fused and ranked, and a caller's request is checked."""
 
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -96,9 +97,17 @@ def require_seconds(value: Any, name: str) -> float:
     return float(value)
 
 
+def require_duration(features: Any, duration: float | None) -> float:
+    if isinstance(features, str | os.PathLike):
+        raise CaemError(f"{features} is a name, and no feature rows. For a video file, give encode_file(NAME).")
+    return require_seconds(duration, "duration")
+
+
 def require_queries(queries: Sequence[Any], top_k: int) -> None:
-    if top_k < 1 or isinstance(queries, str):
-        raise CaemError("Give a list of queries, and a top_k of 1 or more.")
+    if isinstance(queries, str):
+        raise CaemError("Give a list of queries, not one string.")
+    if top_k < 1:
+        raise CaemError("Give a top_k of 1 or more.")
 
 
 def require_sentences(queries: Sequence[str]) -> None:

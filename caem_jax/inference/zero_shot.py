@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from caem_jax import files
 from caem_jax.batch import Video
@@ -15,7 +17,8 @@ from caem_jax.errors import CaemError
 from caem_jax.inference.grounder import EncodedVideo, Moment
 from caem_jax.inference.moments import Curve, Hint
 from caem_jax.inference.presence import Scale
-from caem_jax.inference.ranking import require_queries, require_seconds, require_sentences
+from caem_jax.inference.ranking import require_duration, require_queries, require_seconds, require_sentences
+from caem_jax.metrics import CLIP_SECONDS
 from caem_jax.readers.stores import as_rows
 
 
@@ -23,14 +26,21 @@ def best_moments(
     curve: Curve, duration: float, scale: Scale, top_k: int, nms: float = RankingSettings.nms
 ) -> list[Moment]:
     """In seconds. Other readings of a moment's ends follow it, as long as they overlap it by no more than `nms`."""
+    found = curve.moments(nms, scale.level if scale.is_measured else math.inf)
     return [
         Moment(start * duration / curve.rows, min(end * duration / curve.rows, duration), float(scale.score(height)))
-        for start, end, height in itertools.islice(curve.moments(nms), top_k)
+        for start, end, height in itertools.islice(found, top_k)
     ]
 
 
+def clip_scores(curve: Curve, duration: float, scale: Scale, clips: int) -> Float[np.ndarray, " clips"]:
+    """The curve at the middle of each clip."""
+    row_middles = (np.arange(curve.rows) + 0.5) * duration / curve.rows
+    return scale.score(np.interp((np.arange(clips) + 0.5) * CLIP_SECONDS, row_middles, curve.by_row()))
+
+
 class ZeroShot:
-    """Answers queries about videos with no labels and no training. Its methods are those of `Grounder`.
+    """Answers queries about videos with no labels and no training. It has the methods of `Grounder` but `analyse`.
 
     Args:
         encoder: The CLIP, SigLIP or SigLIP 2 model that made the features, as a hub name or a folder, or a
@@ -90,7 +100,7 @@ class ZeroShot:
         return Extractor(self._pretrained[0], revision=self._pretrained[1])
 
     def ground(self, features: Any, query: str, duration: float | None = None, top_k: int = 5) -> list[Moment]:
-        """The best moments for a query, best first.
+        """The best moments for a query, best first. Other readings of a moment's ends may overlap it.
 
         Args:
             features: [rows, width], or a video that `encode` or `encode_file` gave.
@@ -108,10 +118,23 @@ class ZeroShot:
         video = self._encoded(features, duration)
         return [best_moments(curve, video.duration, scale, top_k) for curve, scale in self._curves(video, queries)]
 
+    def ground_across(self, videos: Sequence[EncodedVideo], query: str, top_k: int = 5) -> list[list[Moment]]:
+        """As `ground`, for several `videos` that `encode` gave. The scores of all their moments can be compared."""
+        require_queries([query], top_k)
+        (direction,) = self._directions_of([query])
+        scale = Scale.of(self._directions, query, sum(video.duration for video in videos))
+        return [best_moments(self._curve(video, direction), video.duration, scale, top_k) for video in videos]
+
+    def saliency(self, features: Any, query: str, duration: float | None = None) -> Float[np.ndarray, " clips"]:
+        """How well each whole clip of 2 seconds shows the query. The arguments are those of `ground`."""
+        video = self._encoded(features, duration)
+        ((curve, scale),) = self._curves(video, [query])
+        return clip_scores(curve, video.duration, scale, max(int(video.duration // CLIP_SECONDS), 1))
+
     def presence(self, features: Any, query: str, duration: float | None = None) -> float:
         """From 0 to 1: how likely the video holds the moment at all. The arguments are those of `ground`.
 
-        If the encoder `has_level`, 0.5 and more means that it is there. Otherwise the value only ranks videos.
+        If the encoder `has_level`, 0.5 and more is a match. Otherwise it only ranks videos. It is not calibrated.
         """
         ((curve, scale),) = self._curves(self._encoded(features, duration), [query])
         return float(scale.score(curve.best))
@@ -124,13 +147,17 @@ class ZeroShot:
     def _encoded(self, features: Any, duration: float | None) -> EncodedVideo:
         if isinstance(features, EncodedVideo):
             return features
-        return self.encode(features, require_seconds(duration, "duration"))
+        return self.encode(features, require_duration(features, duration))
 
     def _curves(self, video: EncodedVideo, queries: Sequence[str]) -> Iterator[tuple[Curve, Scale]]:
+        for query, direction in zip(queries, self._directions_of(queries), strict=True):
+            yield self._curve(video, direction), Scale.of(self._directions, query, video.duration)
+
+    def _directions_of(self, queries: Sequence[str]) -> list[Float[np.ndarray, " width"]]:
         require_sentences(queries)
         warn_of_cut(self._directions.too_long, queries)
+        return list(self._directions.encode(queries).sentence) if len(queries) else []
+
+    def _curve(self, video: EncodedVideo, direction: Float[np.ndarray, " width"]) -> Curve:
         rows = np.asarray(video.inputs.tokens[0])
-        directions = self._directions.encode(queries).sentence if len(queries) else ()
-        for query, direction in zip(queries, directions, strict=True):
-            curve = Curve.of(rows, direction, video.duration / len(rows), self._hint)
-            yield curve, Scale.of(self._directions, query, video.duration)
+        return Curve.of(rows, direction, video.duration / len(rows), self._hint)

@@ -90,6 +90,27 @@ def test_each_query_finds_its_own_event():
     assert ZeroShot(Axes()).ground(rows, "red", 32) == red
 
 
+def test_every_match_comes_before_other_readings_of_the_best():
+    class Measured(Axes):
+        match_level = 0.1
+
+    rows = showing({"red": (2, 10)})
+    rows[20:26, 0] += 0.25
+    matches = [moment for moment in ZeroShot(Measured()).ground(rows, "red", 32) if moment.score >= 0.5]
+    assert len(matches) == 2 and hits(matches[0], 2, 10) and hits(matches[1], 20, 26)
+
+
+def test_it_compares_videos_and_rates_clips_as_a_model_does():
+    zero_shot = ZeroShot(Axes())
+    blue, red = (zero_shot.encode(showing({name: (4, 12)}), 32) for name in ("blue", "red"))
+    (wrong,), (right,) = zero_shot.ground_across([blue, red], "red", top_k=1)
+    assert hits(right, 4, 12) and right.score > 0.9 and wrong.score < 0.7
+    saliency = zero_shot.saliency(red, "red")
+    assert len(saliency) == 16 and sorted(saliency.argsort()[-4:]) == [2, 3, 4, 5]
+    with pytest.raises(CaemError, match="encode_file"):
+        zero_shot.ground("a.mp4", "red")
+
+
 def test_a_short_event_is_found_in_a_video_of_three_hours():
     rows = showing({"red": (7_000, 7_008), "blue": (90, 98)}, seconds=10_800)
     assert hits(ZeroShot(Axes()).ground(rows, "red", 10_800)[0], 7_000, 7_008)
