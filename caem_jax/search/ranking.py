@@ -141,7 +141,8 @@ def _chunk_similarities(
     per_unit = (direction / _UNIT).astype(np.float32)
 
     def of_part(first: int) -> list[Float[np.ndarray, " chunks"]]:
-        return [video.summary.astype(np.float32) @ per_unit for video in videos[first : first + _VIDEOS_AT_ONCE]]
+        part = videos[first : first + _VIDEOS_AT_ONCE]
+        return [np.dot(video.summary.astype(np.float32), per_unit) for video in part]  # On threads it beats `@`.
 
     with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
         return list(itertools.chain.from_iterable(pool.map(of_part, range(0, len(videos), _VIDEOS_AT_ONCE))))
