@@ -163,6 +163,11 @@ def average_precision(
     return result
 
 
+def whole_clips(duration: float) -> int:
+    """How many clips of `CLIP_SECONDS` a video has. A shorter video is one."""
+    return max(int(duration // CLIP_SECONDS), 1)
+
+
 def saliency_from_spans(top: Float[np.ndarray, "ranks 3"], clips: int) -> Float[np.ndarray, " clips"]:
     """A clip gets the score of each span that covers it: all of it at the span's middle, and half at its ends."""
     start, end, score = top[top[:, 1] > top[:, 0]].T[..., None]

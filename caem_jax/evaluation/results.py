@@ -130,10 +130,10 @@ def evaluate_zero_shot(settings: Settings, corpus: Corpus, splits: list[str], sh
     zero_shot.warn_of_different_spaces(settings, corpus, directions)
     corpus = shift.applied(corpus)
     answer = functools.partial(zero_shot.answer_zero_shot, settings, corpus, directions)
-    answers = {
-        split: across_videos(answer, corpus.splits[split]) if shift.corpus else answer(corpus.asked(split))
-        for split in splits
-    }
+    if shift.corpus:
+        answers = {split: across_videos(answer, corpus.splits[split]) for split in splits}
+    else:
+        answers = {split: answer(corpus.asked(split), with_saliency=corpus.has_highlights) for split in splits}
     results = _scored(settings, corpus, answers, answer, shift)
     results.metrics.update({"name": "zero-shot", "lambda": None} | shift.record())
     if not zero_shot.has_level(settings, directions):

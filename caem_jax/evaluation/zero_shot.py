@@ -37,14 +37,17 @@ def directions_of(settings: Settings, corpus: Corpus) -> WholeSentences:
 
 
 def answer_zero_shot(
-    settings: Settings, corpus: Corpus, directions: WholeSentences, queries: Sequence[Query]
+    settings: Settings,
+    corpus: Corpus,
+    directions: WholeSentences,
+    queries: Sequence[Query],
+    with_saliency: bool = False,
 ) -> Answers:
     hint = Hint(settings.length_prior.moment_seconds or None, settings.length_prior.moment_spread or None)
     vectors = directions.sentence_vectors([query.sentence for query in queries])
     encoder = _encoder(settings, directions)
     depth = settings.scoring.rules.depth
     ranked = np.full((len(queries), depth, 3), np.nan)
-    wants_saliency = corpus.has_highlights
     saliency: list[list[float]] = [[] for _ in queries]
     by_video = collections.defaultdict(list)
     for number, query in enumerate(queries):
@@ -56,9 +59,9 @@ def answer_zero_shot(
             scale = Scale.of(encoder, queries[number].sentence, duration) if encoder else Scale()
             moments = best_moments(curve, duration, scale, depth, settings.ranking.nms)
             ranked[number, : len(moments)] = moments
-            if wants_saliency:
+            if with_saliency:
                 saliency[number] = clip_scores(curve, duration, scale, queries[number].clips).tolist()
-    return Answers(ranked, presence=ranked[:, 0, 2], saliency=saliency if wants_saliency else None)
+    return Answers(ranked, presence=ranked[:, 0, 2], saliency=saliency if with_saliency else None)
 
 
 def has_level(settings: Settings, directions: WholeSentences) -> bool:
@@ -81,7 +84,7 @@ def zero_shot_baseline(settings: Settings, corpus: Corpus, text: QueryVectors, s
     scores = {}
     for split in splits:
         queries = corpus.splits[split]
-        answers = answer_zero_shot(settings, corpus, directions, queries)
+        answers = answer_zero_shot(settings, corpus, directions, queries, with_saliency=corpus.has_highlights)
         scores[split] = metrics.summarise(score_answers(answers, queries, settings.scoring.rules))
     return scores
 

@@ -26,7 +26,7 @@ from caem_jax.inference.ranking import (
     window_weights,
 )
 from caem_jax.inference.windows import EncodedVideo, Windowing, batch_of
-from caem_jax.metrics import CLIP_SECONDS, saliency_from_spans
+from caem_jax.metrics import CLIP_SECONDS, saliency_from_spans, whole_clips
 from caem_jax.models.counterfactual import analyse_batch, attention_weights, mixed
 from caem_jax.readers.stores import as_rows
 from caem_jax.storage.model_folder import SavedModel, load_model, restore_model
@@ -205,7 +205,7 @@ class Grounder:
         video = self._encoded(features, duration, None)
         (found,) = self._answer([video], [query], TOP_K)
         weights = window_weights(found.presence)
-        clips = max(int(video.duration // CLIP_SECONDS), 1)
+        clips = whole_clips(video.duration)
         if found.saliency is None:
             return saliency_from_spans(merged(found.tops, weights, video, self._ranking.nms, TOP_K), clips)
         return saliency_of_clips(found.saliency, weights, video, CLIP_SECONDS * np.arange(clips + 1.0))

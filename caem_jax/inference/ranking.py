@@ -103,16 +103,19 @@ def require_duration(features: Any, duration: float | None) -> float:
     return require_seconds(duration, "duration")
 
 
-def require_queries(queries: Sequence[Any], top_k: int) -> None:
+def _require_list(queries: Sequence[Any]) -> None:
     if isinstance(queries, str):
         raise CaemError("Give a list of queries, not one string.")
+
+
+def require_queries(queries: Sequence[Any], top_k: int) -> None:
+    _require_list(queries)
     if top_k < 1:
         raise CaemError("Give a top_k of 1 or more.")
 
 
 def require_sentences(queries: Sequence[str]) -> None:
-    if isinstance(queries, str):
-        raise CaemError("Give a list of queries, not one string.")
+    _require_list(queries)
     for query in queries:
         if not isinstance(query, str) or not any(character.isalnum() for character in query):
             raise CaemError(f"The query {quoted(query)} has no words. Describe the moment in a sentence.")

@@ -18,7 +18,7 @@ from caem_jax.inference.grounder import EncodedVideo, Moment
 from caem_jax.inference.moments import Curve, Hint
 from caem_jax.inference.presence import Scale
 from caem_jax.inference.ranking import require_duration, require_queries, require_seconds, require_sentences
-from caem_jax.metrics import CLIP_SECONDS
+from caem_jax.metrics import CLIP_SECONDS, whole_clips
 from caem_jax.readers.stores import as_rows
 
 
@@ -129,7 +129,7 @@ class ZeroShot:
         """How well each whole clip of 2 seconds shows the query. The arguments are those of `ground`."""
         video = self._encoded(features, duration)
         ((curve, scale),) = self._curves(video, [query])
-        return clip_scores(curve, video.duration, scale, max(int(video.duration // CLIP_SECONDS), 1))
+        return clip_scores(curve, video.duration, scale, whole_clips(video.duration))
 
     def presence(self, features: Any, query: str, duration: float | None = None) -> float:
         """From 0 to 1: how likely the video holds the moment at all. The arguments are those of `ground`.

@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from caem_jax import files
 from caem_jax.errors import CaemError, quoted, some_of
-from caem_jax.metrics import CLIP_SECONDS
+from caem_jax.metrics import whole_clips
 from caem_jax.readers import documents, fields, known, layouts, selection, text, times, units
 from caem_jax.readers.fields import VideoIds
 from caem_jax.readers.layouts import Ratings, Row, Window
@@ -61,8 +61,7 @@ class Query(NamedTuple):
 
     @property
     def clips(self) -> int:
-        """How many whole clips of `CLIP_SECONDS` the video has."""
-        return int(min(max(self.duration // CLIP_SECONDS, 1), text.MAX_ROWS))
+        return min(whole_clips(self.duration), text.MAX_ROWS)
 
     def clip_ratings(self) -> Float[np.ndarray, "clips raters"]:
         """From 0 to 4, and 0 where a clip has none. An unrated query has no raters."""
