@@ -1,4 +1,4 @@
-"""What the docs and the help of version 0.2 showed keeps working. The fixture lists it, and never loses an entry."""
+"""What the docs and the help of each release showed keeps working. The fixture lists it, and never loses an entry."""
 
 import inspect
 import pkgutil

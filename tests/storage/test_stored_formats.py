@@ -17,6 +17,7 @@ from caem_jax.storage.run_folder import RunFolder
 
 FORMAT_1 = FIXTURES / "format_1"
 FORMAT_2 = FIXTURES / "format_2"
+RUNS_0_3 = FIXTURES / "release_0_3" / "runs"
 EXPECTED = read_json(FORMAT_2 / "expected.json")
 SITTING = np.load(FORMAT_1 / "features" / "v0.npy"), "a person sits", 10
 
@@ -189,3 +190,33 @@ def test_stored_labels_keep_their_history_and_their_chosen_model(stored, no_fram
         model = client.get("/api/status").json()["model"]
         assert model["id"] == "model_1" and model["comparison"]["held_out_labels"] == 5
         assert client.get("/api/search?q=blue").json()
+
+
+@pytest.mark.parametrize(
+    ("name", "own_flags", "runs"),
+    [
+        ("detr", "--config=custom:small,detr", ["detr"]),
+        (
+            "seeds",
+            "--config=custom:small --seeds=0,1 --config.model.head_hidden=8 --config.model.embedding=4",
+            ["seeds/seed_0", "seeds/seed_1"],
+        ),
+    ],
+    ids=["detr", "seeds"],
+)
+def test_a_run_of_0_3_resumes_to_what_that_release_reached(caem, tmp_path, name, own_flags, runs):
+    """They stopped in their second epoch. Their data lay in /tmp/caem/runs, and has moved."""
+    shutil.copytree(RUNS_0_3 / name, tmp_path / name)
+    given = {"model.hidden": 8, "model.layers": 1, "model.heads": 2, "model.feed_forward": 8, "model.clips": 8}
+    given |= {"train.batch_size": 4, "train.epochs": 3, "train.log_every": 1}
+    given |= {"data.annotations": RUNS_0_3 / "moments.jsonl", "data.features": FORMAT_1 / "features"}
+    given |= {"data.word_vectors": FORMAT_1 / "vectors.txt"}
+    messages = caem(*own_flags.split(), *flags(given), f"--workdir={tmp_path / name}").err
+    assert messages.count("Resuming from step 5 of 12") == len(runs) and "other code" not in messages
+    for run in runs:
+        expected = read_json(RUNS_0_3 / "expected.json")[run]
+        assert logged_losses(tmp_path / run) == pytest.approx(expected["losses"], abs=1e-4)
+        scores = read_json(tmp_path / run / "metrics.json")["splits"]["test"]
+        assert scores["mIoU"] == pytest.approx(expected["mIoU"], abs=0.01)
+        best = [line["pred_relevant_windows"][0] for line in read_lines(tmp_path / run / "predictions/test.jsonl")]
+        np.testing.assert_allclose(best, expected["best_moments"], atol=1e-3)
