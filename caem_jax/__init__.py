@@ -2,7 +2,7 @@
 
 from etils import epy
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Loaded on first use, so that commands without a model never import JAX.
 with epy.lazy_api_imports(globals()):
