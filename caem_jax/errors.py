@@ -89,5 +89,5 @@ def aligned(rows: Sequence[Sequence[str]], left: int = 1) -> str:
 
 
 def printable(problem: object) -> str:
-    """A file's name may hold bytes that are not UTF-8, and JSON and SQLite cannot."""
-    return str(problem).encode(errors="backslashreplace").decode()
+    """A file's name may hold bytes that are not UTF-8, and JSON and SQLite cannot. Each is spelt as in \\xe9."""
+    return str(problem).encode(errors="backslashreplace").decode().replace("\\udc", "\\x")

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from tqdm import tqdm
 
 from caem_jax import files
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, printable
 from caem_jax.readers.table import guarded, guarded_path
 from caem_jax.search import CAUTION, timelines
 from caem_jax.search.library import Match, VideoLibrary
@@ -95,7 +95,7 @@ def as_clips(answers: Answers, file_of: Callable[[str], files.PathLike]) -> list
 
 def _details(match: Match) -> str:
     score = f"{match.score:.2f}" + " (only the closest)" * (match.confident is False)
-    return f"{match.video}, {score}" + (f", said: {match.text}" if match.source == "speech" else "")
+    return f"{files.shown(match.video)}, {score}" + (f", said: {match.text}" if match.source == "speech" else "")
 
 
 def as_csv(answers: Answers) -> str:
@@ -103,8 +103,8 @@ def as_csv(answers: Answers) -> str:
     rows = []
     for query, matches in answers.items():
         for match in matches:
-            video = guarded_path(match.video)
-            words = guarded(query.strip())
+            video = guarded_path(files.shown(match.video))
+            words = guarded(printable(query).strip())
             rows.append([video, f"{match.start:.3f}", f"{match.end:.3f}", words, f"{match.score:.4f}"])
     text = io.StringIO()
     csv.writer(text).writerows(_with_checksum(rows))
@@ -150,7 +150,7 @@ def as_webvtt(found: Sequence[tuple[str, Match]], *notes: str) -> str:
     blocks = [_OPENING, *notes]
     for query, match in sorted(found, key=lambda pair: pair[1].start):
         times = " --> ".join(clock(time, 3).zfill(12) for time in (match.start, match.end))
-        lines = (html.escape(" ".join(line.split()), False) for line in (query, _details(match)))
+        lines = (html.escape(" ".join(line.split()), False) for line in (printable(query), _details(match)))
         blocks.append("\n".join([times, *lines]))
     cues = "\n\n".join(blocks)
     return f"{cues}{_CLOSING}{files.digest(cues)}\n"

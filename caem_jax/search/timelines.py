@@ -3,6 +3,7 @@
 import fractions
 import functools
 import logging
+import math
 import os
 import pathlib
 import re
@@ -19,9 +20,8 @@ logger = logging.getLogger(__name__)
 
 SUFFIXES = (".otio", ".edl", ".fcpxml")
 _TITLE = f"Moments {SEAL}"
-_USUAL_RATES = (24, 25, 30, 50, 60)
-_NTSC_RATES = tuple(fractions.Fraction(1000 * rate, 1001) for rate in (24, 30, 60))
-_DROP_RATES = _NTSC_RATES[1:]
+_NTSC = fractions.Fraction(1000, 1001)
+_USUAL_RATES = (*map(fractions.Fraction, (24, 25, 30, 50, 60)), *(rate * _NTSC for rate in (24, 30, 60)))
 
 
 class Clip(NamedTuple):
@@ -32,15 +32,46 @@ class Clip(NamedTuple):
     note: str = ""
 
 
+class _Counting(NamedTuple):
+    """How timecode numbers the frames of a rate."""
+
+    rate: fractions.Fraction
+    drops_frames: bool = False
+
+    @property
+    def base(self) -> int:
+        """The frames in a second of timecode. As in FFmpeg, a half is rounded up."""
+        return max(int(self.rate + 0.5), 1)
+
+    @property
+    def usual_rate(self) -> fractions.Fraction | None:
+        """Files also spell 30000/1001 as 2997/100."""
+        return next((rate for rate in _USUAL_RATES if math.isclose(rate, self.rate, rel_tol=1e-5)), None)
+
+    def frame_at(self, timecode: fractions.Fraction) -> int:
+        """The frames from midnight to a timecode, which is given as the seconds that it reads."""
+        minutes = timecode // 60
+        # Drop-frame timecode skips two of every 30 numbers at each minute that is not a tenth one.
+        skipped = self.base // 15 * (minutes - minutes // 10) if self.drops_frames else 0
+        return round(timecode * self.base) - skipped
+
+
 class _Media(NamedTuple):
     url: str
     name: str
-    rate: fractions.Fraction
-    first: int  # the frames from midnight to its start timecode
+    counting: _Counting
+    timecode: fractions.Fraction  # of its first frame
     frames: int  # 0 if the file does not say
-    drops_frames: bool
     has_sound: bool
-    size: tuple[int, int]
+    size: tuple[int, int]  # on screen
+
+    @property
+    def rate(self) -> fractions.Fraction:
+        return self.counting.rate
+
+    @property
+    def first(self) -> int:
+        return self.counting.frame_at(self.timecode)
 
 
 class _Cut(NamedTuple):
@@ -75,20 +106,18 @@ def _media(file: files.PathLike) -> _Media:
         holders = (source.picture, source.container, *source.container.streams)
         tags = (value for own in holders for name, value in own.metadata.items() if name.lower() == "timecode")
         timecode = re.fullmatch(r"(\d+):(\d+):(\d+)([:;.])(\d+)", next(tags, ""))
-        drops_frames = timecode is not None and timecode[4] != ":" and rate in _DROP_RATES
         hours, minutes, seconds, frames = map(int, timecode.group(1, 2, 3, 5)) if timecode else (0, 0, 0, 0)
-        minutes += 60 * hours
-        # Drop-frame timecode skips two of every 30 numbers at each minute that is not a tenth one.
-        skipped = drops_frames * round(rate / 15) * (minutes - minutes // 10)
+        base = _Counting(rate).base
+        _, picture = next(source.frames())  # Only a frame tells how it is turned.
+        width, height = source.shape(picture)
         return _Media(
             url=os.fspath(file) if files.is_remote(file) else pathlib.Path(source.path).as_uri(),
             name=_one_line(files.shown(source.path.name)),
-            rate=rate,
-            first=(60 * minutes + seconds) * round(rate) + frames - skipped,
+            counting=_Counting(rate, drops_frames=timecode is not None and timecode[4] != ":" and base % 30 == 0),
+            timecode=3600 * hours + 60 * minutes + seconds + fractions.Fraction(frames, base),
             frames=max(round((source.container.duration or 0) / 1e6 * rate), 0),
-            drops_frames=drops_frames,
             has_sound=source.sound is not None,
-            size=(source.picture.codec_context.width, source.picture.codec_context.height),
+            size=(round(width), round(height)),
         )
 
 
@@ -118,20 +147,35 @@ def _as_otio(cuts: Sequence[_Cut]) -> str:
     return library().adapters.write_to_string(schema.Timeline(_TITLE, [picture, sound]))
 
 
+def _leader(cuts: Sequence[_Cut]) -> tuple[_Counting, tuple[int, int]]:
+    """The timeline's own timecode and size, which are those of the first video with a usual rate."""
+    for media, *_ in cuts:
+        if rate := media.counting.usual_rate:
+            return media.counting._replace(rate=rate), media.size
+    return _Counting(fractions.Fraction(30)), cuts[0].media.size if cuts else (1920, 1080)
+
+
 def _as_edl(cuts: Sequence[_Cut]) -> str:
-    """An EDL has one kind of timecode, which is that of the first video. The others' are converted to it."""
-    # Timecode that drops no frames counts whole seconds. The adapter drops frames at any other rate.
-    rates = [cut.media.rate if cut.media.drops_frames else max(round(cut.media.rate), 1) for cut in cuts]
-    rate = next((own for own in rates if own in _USUAL_RATES + _DROP_RATES), 30)
-    if set(rates) - {rate}:
-        logger.warning("This EDL counts %.4g frames a second, unlike some videos. .otio and .fcpxml are exact.", rate)
-    heading = f"TITLE: {_TITLE}\nFCM: {'DROP' if rate in _DROP_RATES else 'NON-DROP'} FRAME\n\n"
+    """An EDL has one kind of timecode. A video of another keeps its start timecode, and exact seconds from there."""
+    counting, _ = _leader(cuts)
+
+    def counts_alike(own: _Counting) -> bool:
+        return bool(own.usual_rate) and (own.base, own.drops_frames) == (counting.base, counting.drops_frames)
+
+    if not all(counts_alike(cut.media.counting) for cut in cuts):
+        message = "This EDL counts %.4g frames a second, unlike some videos. .otio and .fcpxml are exact."
+        logger.warning(message, counting.rate)
+    heading = f"TITLE: {_TITLE}\nFCM: {'DROP' if counting.drops_frames else 'NON-DROP'} FRAME\n\n"
     if not cuts:
         return heading
+    rate = counting.base * (_NTSC if counting.drops_frames else 1)  # By this the adapter knows whether to drop frames.
     schema = library().schema
     track = schema.Track()
-    for cut, own_rate in zip(cuts, rates, strict=True):
-        span = _range(round(cut.first * rate / own_rate), max(round(cut.frames * rate / own_rate), 1), rate)
+    for cut in cuts:
+        scale = 1 if counts_alike(cut.media.counting) else counting.rate / cut.media.rate
+        start = (cut.first - cut.media.first) * scale
+        frames = max(round(start + cut.frames * scale) - round(start), 1)
+        span = _range(counting.frame_at(cut.media.timecode) + round(start), frames, rate)
         details = {"reel": "AX", "comments": [f"COMMENT: {text}" for text in (cut.name, cut.note) if text]}
         # Editors find a file by the clip's name.
         track.append(schema.Clip(cut.media.name, schema.ExternalReference(cut.media.url), span, {"cmx_3600": details}))
@@ -149,11 +193,11 @@ def _as_fcpxml(cuts: Sequence[_Cut]) -> str:
     def add_format(name: str, rate: fractions.Fraction, size: tuple[int, int]) -> None:
         add(resources, "format", id=name, frameDuration=f"{1 / rate}s", width=size[0], height=size[1])
 
-    leader = next((cut.media for cut in cuts if cut.media.rate in _USUAL_RATES + _NTSC_RATES), None)
-    rate = leader.rate if leader else fractions.Fraction(30)
+    counting, size = _leader(cuts)
+    rate = counting.rate
     root = ElementTree.Element("fcpxml", version="1.8")
     resources = add(root, "resources")
-    add_format("timeline", rate, leader.size if leader else (1920, 1080))
+    add_format("timeline", rate, size)
     numbers = {media: number for number, media in enumerate(dict.fromkeys(cut.media for cut in cuts))}
     for media, number in numbers.items():
         add_format(f"format{number}", media.rate, media.size)
@@ -167,8 +211,8 @@ def _as_fcpxml(cuts: Sequence[_Cut]) -> str:
     for media, first, frames, name, note in cuts:
         length = max(frames * rate // media.rate, 1) / rate  # A cut must fall between two of the timeline's frames.
         times = {"offset": f"{offset}s", "start": f"{first / media.rate}s", "duration": f"{length}s"}
-        counting = "DF" if media.drops_frames else "NDF"
-        clip = add(spine, "asset-clip", ref=f"video{numbers[media]}", name=name, tcFormat=counting, **times)
+        mode = "DF" if media.counting.drops_frames else "NDF"
+        clip = add(spine, "asset-clip", ref=f"video{numbers[media]}", name=name, tcFormat=mode, **times)
         if note:
             add(clip, "marker", start=times["start"], duration=f"{1 / media.rate}s", value=note)
         offset += length

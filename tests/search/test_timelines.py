@@ -1,8 +1,10 @@
 """Results as timelines and as cues, read back as an editor or a player would."""
 
 import fractions
+import math
 import os
 import re
+import shutil
 import urllib.parse
 from xml.etree import ElementTree
 
@@ -11,7 +13,9 @@ import pytest
 pytest.importorskip("av", reason="needs the video extra")
 
 import av
+import hypothesis
 import opentimelineio as otio
+from hypothesis import strategies as st
 from made_up_videos import write_scenes
 
 from caem_jax.errors import CaemError
@@ -25,13 +29,15 @@ HOSTILE = 'it\'s <b>"é" & ]]>\n002  AX V C\x00\r* FROM CLIP: x'
 AS_TEXT = 'it\'s <b>"é" & ]]> 002 AX V C * FROM CLIP: x'
 
 
-def write_video(path, rate, timecode):
-    """Four seconds of black."""
+def write_video(path, rate, timecode, frames=None, degrees=0, pixel=1):
+    """Black, 32 by 16 pixels as stored, for four seconds. Given its `frames`, only those at its ends are written."""
     with av.open(str(path), "w") as container:
         container.metadata["timecode"] = timecode
-        stream = container.add_stream("libx264", rate, width=16, height=16)
-        for number in range(round(4 * rate)):
-            frame = av.VideoFrame(16, 16, "yuv420p")
+        stream = container.add_stream("libx264", rate, width=32, height=16, options={"preset": "ultrafast"})
+        stream.codec_context.sample_aspect_ratio = fractions.Fraction(pixel)
+        stream.set_display_rotation(degrees)
+        for number in [*range(30), frames - 1] if frames else range(round(4 * rate)):
+            frame = av.VideoFrame(32, 16, "yuv420p")
             frame.pts = number
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
@@ -119,6 +125,64 @@ def test_fcpxml_keeps_each_files_rate_and_cuts_between_the_timelines_frames(vide
     assert [read[n].source_range.start_time.value for n in (0, 3)] == pytest.approx([900_030, 10], abs=1)
 
 
+USUAL = ["24", "25", "30", "50", "60", "24000/1001", "30000/1001", "60000/1001", "2997/100", "2997/125", "2997/50"]
+UNUSUAL = ["25/2", "15000/1001", "15/2", "49/2", "10", "1", "48", "120"]
+TIMECODES = st.tuples(st.integers(0, 21), st.integers(0, 59), st.integers(1, 59), st.integers(0, 119), st.booleans())
+
+
+def seconds_in(element, name):
+    return fractions.Fraction(element.get(name).removesuffix("s"))
+
+
+@pytest.mark.parametrize("rate", USUAL + UNUSUAL)
+@hypothesis.settings(max_examples=6)
+@hypothesis.given(
+    timecode=TIMECODES,
+    degrees=st.sampled_from([0, 90, 180, 270]),
+    pixel=st.sampled_from(["1", "3/2"]),
+    start=st.integers(0, 3000),
+    length=st.integers(1, 500),
+)
+@hypothesis.example(timecode=(14, 21, 5, 10, True), degrees=90, pixel="3/2", start=3000, length=25)
+def test_each_format_holds_to_the_files_own_frames(tmp_path_factory, rate, timecode, degrees, pixel, start, length):
+    """The first frame's number is the one that FFmpeg wrote into the file's timecode track."""
+    is_usual, rate = rate in USUAL, fractions.Fraction(rate)
+    hours, minutes, seconds, frames, drops = timecode
+    base = math.floor(rate + 0.5)
+    drops = drops and base % 30 == 0
+    text = f"{hours:02}:{minutes:02}:{seconds:02}{';' if drops else ':'}{frames % base:02}"
+    path = write_video(tmp_path_factory.mktemp("own") / "a.mov", rate, text, round(3550 * rate), degrees, pixel)
+    with av.open(str(path)) as container:
+        origin = int.from_bytes(bytes(next(container.demux(container.streams.data[0]))))
+    first, stop = round(start * rate), round((start + length) * rate)
+    clips = [Clip(path, float(first / rate), float(stop / rate), "x")]
+
+    span = otio.adapters.read_from_string(as_timeline(clips, ".otio")).tracks[0][0].source_range
+    assert (span.start_time.value, span.duration.value) == (origin + first, stop - first)
+    assert span.duration.rate == pytest.approx(float(rate), rel=1e-12)
+
+    root = ElementTree.fromstring(as_timeline(clips, ".fcpxml"))
+    (asset,), (clip,), (timeline, own) = (root.iter(tag) for tag in ("asset", "asset-clip", "format"))
+    assert seconds_in(own, "frameDuration") == 1 / rate
+    assert (seconds_in(asset, "start"), seconds_in(clip, "start")) == (origin / rate, (origin + first) / rate)
+    lasts = seconds_in(clip, "duration") / seconds_in(timeline, "frameDuration")
+    assert lasts == (stop - first if is_usual else (stop - first) / rate * 30 // 1)
+    assert clip.get("tcFormat") == ("DF" if drops else "NDF")
+    shape = (48 if pixel == "3/2" else 32, 16)[:: -1 if degrees % 180 else 1]
+    assert {(int(each.get("width")), int(each.get("height"))) for each in (timeline, own)} == {shape}
+
+    edl = as_timeline(clips, ".edl")
+    ends = re.search(r"(?m)^001  AX +V +C +(\S+) (\S+)", edl).groups()
+    if is_usual:
+        assert ("FCM: DROP" in edl) == drops == (";" in ends[0])
+        numbers = [otio.opentime.from_timecode(end, base * 1000 / 1001 if drops else base).value for end in ends]
+        assert numbers == [origin + first, origin + stop]
+    else:
+        opening = 3600 * hours + 60 * minutes + seconds + frames % base / base
+        times = [otio.opentime.from_timecode(end, 30).to_seconds() for end in ends]
+        assert times == pytest.approx([opening + first / rate, opening + stop / rate], abs=1 / 30)
+
+
 def test_a_clip_stays_within_its_file_and_lasts_a_frame(videos):
     clips = [Clip(videos["pal"], start, end, "x") for start, end in [(3, 9), (7, 9), (0, 0.001)]]
     read = otio.adapters.read_from_string(as_timeline(clips, ".otio")).tracks[0]
@@ -185,3 +249,14 @@ def test_each_video_gets_its_own_cues_and_an_earlier_searchs_go(write, tmp_path)
         claim_all(path, ["a.mp4"])
     cues_for(path)
     assert set(os.listdir(tmp_path)) == others | {path.name, alike[0].name}
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".vtt", *SUFFIXES])
+def test_a_name_that_is_not_utf_8_is_spelt_out_and_the_next_run_replaces_the_file(videos, tmp_path, suffix):
+    name = os.fsdecode(b"caf\xe9.mov")
+    shutil.copy(videos["pal"], tmp_path / name)
+    answers = {os.fsdecode(b"th\xe9"): [Match(name, 1, 3, 0.5, "id")]}
+    (path,) = results.write_results(tmp_path / f"a{suffix}", answers, tmp_path.joinpath)
+    claim_all(path)
+    assert "caf\\xe9.mov" in path.read_text().replace("\\\\", "\\")
+    assert suffix not in SUFFIXES or "/caf%E9.mov" in path.read_text()
