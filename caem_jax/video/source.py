@@ -21,6 +21,8 @@ FALLBACK_RATE = 25
 # Where a format allows timestamps to start anew, a step further back or forward than these seconds is such a join.
 _JOIN_BACK = 0.5
 _JOIN_FORWARD = 10.0
+# A camera that records on motion may rest for a night. A longer gap is a clock that was set, and not footage.
+_LONGEST_GAP = 24 * 3600
 # Decoding starts this many seconds early, since sound and reordered frames may be stored ahead of their time.
 _LEAD = 2.0
 # A picture that starts later or ends earlier than its file by more seconds than this is meant so. Less is a delay.
@@ -135,6 +137,7 @@ class Source:
         self._origin = None if container.start_time is None else container.start_time / 1e6
         self._reached = 0.0  # by any track, on the file's own clock
         self._played = -math.inf  # by the picture or the sound, with joined parts moved
+        self._last_picture = (-math.inf, 0.0)  # when the latest so far is shown, and for how long
         self._mirrored: bool | None = None
 
     def frames(self, start: float = 0.0, with_sound: bool = False) -> Iterator[tuple[float, Any]]:
@@ -191,7 +194,7 @@ class Source:
 
     def end(self, last_frame_end: float) -> float:
         """When the video ends, once it has been read through. Its last frame is held while the sound goes on."""
-        played = self._played - (self._origin or 0)
+        played = max(self._played, sum(self._last_picture)) - (self._origin or 0)
         return played if played > last_frame_end + SLACK else last_frame_end
 
     def shown_for(self, frame: Any) -> float:
@@ -282,8 +285,20 @@ class Source:
                     packet.dts, packet.pts = (None if t is None else t + shift for t in (packet.dts, packet.pts))
                     time += offsets[part]
                 if stream in (self.picture, self.sound):
-                    self._played = max(self._played, time + length)
+                    self._note_played(packet, time, length)
             yield packet
+
+    def _note_played(self, packet: Any, time: float, length: float) -> None:
+        before = time if self._played == -math.inf else self._played
+        if time + length - before > _LONGEST_GAP:
+            raise BrokenVideo(
+                f"{self.path} has a clock that jumps by {(time + length - before) / 3600:,.0f} hours after "
+                f"{before - (self._origin or 0):.1f} s. Cut it in two there, or encode it again with new timestamps."
+            )
+        self._played = max(self._played, time + length)
+        # Reordered frames are shown a few frames after they are decoded, which in a slideshow is many seconds.
+        if packet.stream is self.picture and packet.pts is not None:
+            self._last_picture = max(self._last_picture, (float(packet.pts * packet.time_base), length))
 
     def _refuse_if_cut_short(self, picture_end: float) -> None:
         if self._may_restart:

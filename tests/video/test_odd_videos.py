@@ -1,6 +1,8 @@
 """Times are the player's times: each odd file has a white marker at a known time, and it must be found there."""
 
+import fractions
 import io
+import itertools
 
 import numpy as np
 import pytest
@@ -147,3 +149,36 @@ def test_a_clip_past_the_end_is_refused_and_leaves_nothing(tmp_path):
 def test_a_folder_is_no_video(tmp_path):
     with pytest.raises(CaemError, match=r"is a folder\. Give one video file"):
         marker(tmp_path)
+
+
+def write_frames_at(path, times, rate):
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", rate, width=16, height=16)
+        for time in times:
+            frame = av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8))
+            frame.pts = round(time * rate)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".mkv"])
+@pytest.mark.parametrize("seconds", [5, 20])
+def test_a_slideshow_with_reordered_frames_lasts_to_its_end_in_both_passes(suffix, seconds, tmp_path):
+    video = write_frames_at(tmp_path / f"a{suffix}", range(0, 60, seconds), fractions.Fraction(1, seconds))
+    sparse, full = FrameReader(video, 1), FrameReader(video, 1)
+    assert list(sparse.sparse_pictures(60)) and len(list(full.pictures())) == 60
+    assert (sparse.duration, full.duration) == (60, 60)
+
+
+@pytest.mark.parametrize(("suffix", "rate"), [(".mkv", 5), (".mov", 1)])
+def test_a_clock_that_jumps_by_days_is_refused_at_the_jump_and_a_nights_rest_is_not(suffix, rate, tmp_path):
+    def resting(hours):
+        times = [*range(10), *range(hours * 3600 + 10, hours * 3600 + 20)]
+        return FrameReader(write_frames_at(tmp_path / f"{hours}{suffix}", times, rate), 1)
+
+    for pictures in (resting(30).pictures(), resting(30).sparse_pictures(8)):
+        with pytest.raises(CaemError, match=r"has a clock that jumps by 30 hours after \d+\.\d s\. Cut it in two"):
+            list(itertools.islice(pictures, 20))
+    night = resting(10)
+    assert list(night.sparse_pictures(36_000)) and night.duration == pytest.approx(36_020, abs=1)
