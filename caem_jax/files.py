@@ -170,8 +170,8 @@ def atomic_file(path: PathLike, private: bool = False, tidy: bool = True) -> Ite
                 os.fsync(written.fileno())
         partial.replace(target)
     except OSError as error:
-        if error.errno and error.filename in (None, str(partial)):
-            error.filename = str(target)
+        if error.errno and (error.filename is None or partial.name in str(error.filename)):
+            raise OSError(error.errno, error.strerror, str(target)) from error
         raise
     finally:
         partial.unlink(missing_ok=True)
@@ -207,8 +207,8 @@ def atomic_folder(path: PathLike) -> Iterator[Path]:
             target.rename(old)
         partial.rename(target)
     except OSError as error:
-        if error.errno and isinstance(error.filename, str):
-            error.filename = error.filename.replace(str(partial), str(target))
+        if error.errno:
+            error.filename = str(error.filename or partial).replace(str(partial), str(target))
         raise
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -1,5 +1,6 @@
 """Named arrays in safetensors and PyTorch files. The only module that imports torch."""
 
+import io
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,5 +48,6 @@ def load_torch(path: files.Path) -> Any:
 
 def save_torch(path: files.PathLike, arrays: Mapping[str, np.ndarray]) -> None:
     torch = import_extra("torch", "torch", f"Writing {path}")
-    with files.atomic_file(path) as partial, partial.open("wb") as file:
-        torch.save({name: torch.from_numpy(np.array(array, order="C")) for name, array in arrays.items()}, file)
+    content = io.BytesIO()  # Writing to a full disk itself, torch would report only an "unexpected pos".
+    torch.save({name: torch.from_numpy(np.array(array, order="C")) for name, array in arrays.items()}, content)
+    files.write_bytes(path, content.getvalue())
