@@ -11,7 +11,6 @@ from typing import Any
 
 from caem_jax import files
 from caem_jax.errors import CaemError
-from caem_jax.files import shown
 from caem_jax.search.indexing import Update
 from caem_jax.search.library import VideoLibrary
 from caem_jax.search.matches import Match
@@ -106,9 +105,9 @@ class BackgroundIndexer:
             files_done=progress.files_done,
             files_total=progress.files_total,
             fraction=min(progress.seconds_done / (progress.seconds_total or 1), 1),
-            current=progress.current and shown(progress.current),
+            current=progress.current,
             seconds_left=progress.seconds_left,
-            problems=[message_of(CaemError(problem)) for problem in progress.broken],
+            problems=list(progress.broken),
         )
 
     def _run(self) -> None:
@@ -166,7 +165,7 @@ class BackgroundIndexer:
             if [message_of(error)] != self._status.problems:
                 logger.error("%s", message_of(error), exc_info=not isinstance(error, CaemError | OSError))
             return Indexing(state="failed", problems=[message_of(error)])
-        problems = [message_of(CaemError(problem)) for problem in (update.broken | self._unheard).values()]
+        problems = list((update.broken | self._unheard).values())
         return Indexing(state="elsewhere" if update.busy else "ready", problems=problems)
 
 

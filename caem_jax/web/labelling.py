@@ -17,9 +17,10 @@ from caem_jax.web.history import Kept, Step
 from caem_jax.web.labels import LabelFile
 from caem_jax.web.ledger import Ledger
 from caem_jax.web.schemas import Conflict, NotFound, counted, message_of
-from caem_jax.web.sheet import Row
+from caem_jax.web.sheet import Label, Row
 
 _MOST_MESSAGES = 3
+_FEWEST_FRACTIONS = 10  # Fewer labels may well all lie in a video's first second.
 
 
 class Labelling:
@@ -63,10 +64,16 @@ class Labelling:
             if "query" in values:
                 values["query"] = _sentence(values["query"])
             video = _indexed(ledger, change.video_id) if change.video_id else _video_of(ledger, row)
-            if change.video_id or values.keys() & {"start", "end"}:
-                _refuse_doubtful_times(ledger)
-                wanted = row.label._replace(**values)
-                span = checked_span(wanted.start, wanted.end, video.duration if video else math.inf)
+            wanted = row.label._replace(**values)
+            if video and change.video_id:
+                others = ledger.others_of_its_video(row) if change.whole_video else []
+                _refuse_shorter_video(video, [wanted, *(other.label for other in others)])
+            if values.keys() & {"start", "end"}:
+                duration = video.duration if video else math.inf
+                mends_its_end = row.label.start < duration < row.label.end
+                if not mends_its_end:
+                    _refuse_doubtful_times(ledger)
+                span = checked_span(wanted.start, wanted.end, duration)
                 values |= {role: time for role, time in zip(("start", "end"), span, strict=True) if role in values}
             return _saved(ledger, ledger.change(row, values, change.video_id, change.whole_video))
 
@@ -125,6 +132,15 @@ def checked_span(start: float, end: float, duration: float) -> tuple[float, floa
     return abs(span[0]), span[1]  # JSON allows -0.0.
 
 
+def _refuse_shorter_video(video: Video, labels: list[Label]) -> None:
+    late = [f"{quoted(label.query)} at {label.start:g} s" for label in labels if label.start >= video.duration]
+    if late:
+        raise CaemError(
+            f"Nothing was linked, since {video.path} ends at {video.duration:g} s, before "
+            f"{counted(len(late), 'label')}: {some_of(late)}. Choose another video, or first change or delete those."
+        )
+
+
 def _sentence(query: str) -> str:
     query = " ".join(query.replace("\ufeff", "").split())
     if not any(map(str.isalnum, query)) or {"Cc", "Cs"} & set(map(unicodedata.category, query)):
@@ -168,12 +184,19 @@ def _doubt_about_times(ledger: Ledger) -> str | None:
     rows = ledger.sheet.rows.values()
     if unsure := next((row for row in rows if isinstance(row.read, fields.AmbiguousNumber)), None):
         return f"{ledger.sheet.path.name}, line {unsure.place.line}, {unsure.read}."
-    timed = [(row.label.end, _video_of(ledger, row)) for row in rows if row.is_label]
-    ends = np.array([end for end, _ in timed], float)
-    doubt = units.doubt_about(ends, np.array([video.duration if video else math.nan for _, video in timed], float))
-    if doubt and (doubt.certain or doubt.likely == "ms") and not ledger.sheet.options.unit:
-        return f"{ledger.sheet.path.name}: {doubt.message(layouts.UNIT_FLAG)}"
-    return None
+    timed = [(row.label, _video_of(ledger, row)) for row in rows if row.is_label]
+    ends = np.array([label.end for label, _ in timed], float)
+    durations = np.array([video.duration if video else math.nan for _, video in timed], float)
+    doubt = units.doubt_about(ends, durations)
+    if doubt is None or ledger.sheet.options.unit:
+        return None
+    if doubt.likely == "fraction":
+        from_elsewhere = {label for label, _ in timed} - {kept.label for kept in ledger.history.kept}
+        is_strong = len(from_elsewhere) >= _FEWEST_FRACTIONS
+    else:  # Another unit shows in most labels, and a slip of the hand in a few.
+        is_most = np.sum(ends > units.FAR_PAST * durations) > np.sum(durations > 0) / 2
+        is_strong = is_most and (doubt.certain or doubt.likely == "ms")
+    return f"{ledger.sheet.path.name}: {doubt.message(layouts.UNIT_FLAG)}" if is_strong else None
 
 
 def _refuse_doubtful_times(ledger: Ledger) -> None:

@@ -57,6 +57,7 @@ class LabelFile:
                 with contextlib.suppress(OSError), self._among_servers():
                     ledger = self._open(videos)
                     self._links.write(ledger.links)
+                ledger = self._open(videos)  # With links of its own, so that a trial change leaves the stored ones.
             self._share_like_the_file()
         return ledger
 

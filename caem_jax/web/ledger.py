@@ -66,10 +66,13 @@ class Ledger:
         if (changed.label, changed.footage) == (row.label, own):
             return row
         wishes: list[Wish] = [(row, changed)]
-        for other in self.sheet.rows.values() if whole_video and changed.footage != own else ():
-            if other is not row and (other.label.video, self.footage(other)) == (row.label.video, own):
-                wishes.append((other, Kept(other.label, footage)))
+        if whole_video and changed.footage != own:
+            wishes += [(other, Kept(other.label, footage)) for other in self.others_of_its_video(row)]
         return self._do(wishes)[0]
+
+    def others_of_its_video(self, row: Row) -> list[Row]:
+        named = (other for other in self.sheet.rows.values() if other.label.video == row.label.video)
+        return [other for other in named if other is not row and self.footage(other) == self.footage(row)]
 
     def delete(self, name: str) -> None:
         self._do([(self.row(name), None)])

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer
 
 from caem_jax.errors import CaemError, printable
+from caem_jax.files import shown
 from caem_jax.web import MAX_QUERY_CHARACTERS, MAX_RESULTS
 
 
@@ -50,6 +51,7 @@ def counted(number: int, noun: str) -> str:
 VIDEO_ID = r"^[0-9a-f]{16}$"
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Sentence = Annotated[str, Field(min_length=1, max_length=MAX_QUERY_CHARACTERS)]
+Shown = Annotated[str, PlainSerializer(shown, str)]  # It may hold a file's name, whose bytes need not be UTF-8.
 
 
 class Problem(BaseModel):
@@ -58,7 +60,7 @@ class Problem(BaseModel):
 
 class Video(BaseModel):
     id: str = Field(description="From the file's content, so it survives a new name.")
-    path: str = Field(description="Relative to the folder.")
+    path: Shown = Field(description="Relative to the folder.")
     duration: float
 
 
@@ -107,13 +109,13 @@ class Cue(BaseModel):
 
 
 class Result(BaseModel):
-    video: str
+    video: Shown
     video_id: str
     start: float
     end: float
     score: float = Field(description="From 0 to 1. It ranks moments, and is not a probability.")
     confident: bool | None = Field(description="False if it is only the closest. Null if the encoder cannot tell.")
-    copies: list[str] = Field(description="The paths of other files with the very same content.")
+    copies: list[Shown] = Field(description="The paths of other files with the very same content.")
     source: Literal["picture", "speech"]
     text: str | None = Field(description="For speech, the words that are said.")
     peak: float = Field(description="The time of the span's best frame, for a thumbnail.")
@@ -123,7 +125,7 @@ class Answer(BaseModel):
     results: list[Result]
     videos: int = Field(description="How many were searched.")
     index_version: str = Field(description="As in the status, when the search began.")
-    notes: list[str]
+    notes: list[Shown]
 
 
 class Curve(BaseModel):
@@ -171,7 +173,7 @@ class RemovedLabel(SavedLabel):
 
 
 class Notice(BaseModel):
-    text: str
+    text: Shown
     dismissible: bool = False
 
 
@@ -226,10 +228,10 @@ class Comparison(BaseModel):
 
 class Model(BaseModel):
     id: str
-    name: str
-    folder: str | None = None
+    name: Shown
+    folder: Shown | None = None
     comparison: Comparison | None = None
-    problem: str | None = None
+    problem: Shown | None = None
 
 
 class ModelChoice(BaseModel):
@@ -257,17 +259,17 @@ class Indexing(BaseModel):
     files_done: int = 0
     files_total: int = 0
     fraction: float | None = None
-    current: str | None = None
+    current: Shown | None = None
     seconds_left: float | None = None
-    problems: list[str] = []
+    problems: list[Shown] = []
 
 
 class Status(BaseModel):
-    folder: str
-    labels_file: str
+    folder: Shown
+    labels_file: Shown
     labels_version: str = Field(description="Differs after every change to the labels, by any program.")
     models_version: str
-    warnings: list[str]
+    warnings: list[Shown]
     model: Model = Field(description="The one that searches.")
     indexing: Indexing
     training: Training

@@ -4,14 +4,12 @@ import math
 import re
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import cachetools
 import numpy as np
 
 from caem_jax import files
 from caem_jax.errors import CaemError
-from caem_jax.files import shown
 from caem_jax.search import NO_LEVEL
 from caem_jax.search.asking import Example
 from caem_jax.search.library import VideoLibrary
@@ -27,7 +25,7 @@ from caem_jax.web.footage import Videos
 from caem_jax.web.labelling import Labelling, checked_span
 from caem_jax.web.labels import LabelFile
 from caem_jax.web.models import Models
-from caem_jax.web.schemas import Gone, NotFound, NotReady, message_of
+from caem_jax.web.schemas import Gone, NotFound, NotReady
 from caem_jax.web.sheet import Options
 from caem_jax.web.training_job import TrainingJob
 
@@ -119,11 +117,11 @@ class Service:
         self._forget_a_mended_failure()
         warnings = (*self._file.warnings(), self.models.warning)
         return schemas.Status(
-            folder=shown(self.folder),
-            labels_file=shown(self._file.path),
+            folder=str(self.folder),
+            labels_file=str(self._file.path),
             labels_version=self._file.version(),
             models_version=self.models.version(),
-            warnings=[message_of(CaemError(warning)) for warning in warnings if warning],
+            warnings=[warning for warning in warnings if warning],
             model=self.models.current,
             indexing=indexing,
             training=self.training_job.status,
@@ -170,12 +168,8 @@ class Service:
         matches = self._matches(query, asked)
         indexer.fill_in_first(matches)
         cannot_tell = any(match.confident is None for match in matches)
-        results = []
-        for match in matches:
-            names: dict[str, Any] = {"video": shown(match.video), "copies": [shown(path) for path in match.copies]}
-            results.append(schemas.Result(**(vars(match) | names), peak=self._peak(query, match)))
         return schemas.Answer(
-            results=results,
+            results=[schemas.Result(**vars(match), peak=self._peak(query, match)) for match in matches],
             videos=len(library.narrowed(**asked.narrowing())),
             index_version=version,
             notes=library.remarks(query, asked.in_) + [NO_LEVEL] * cannot_tell + [coverage] * bool(coverage),
@@ -275,4 +269,4 @@ class Service:
 
 
 def _described(video: IndexedVideo) -> schemas.Video:
-    return schemas.Video(id=video.id, path=shown(video.path), duration=video.duration)
+    return schemas.Video(id=video.id, path=video.path, duration=video.duration)

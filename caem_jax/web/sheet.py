@@ -218,8 +218,11 @@ class Sheet:
             meant[place] = edit.label
             places.append(place)
         expected = sorted((place, label) for place, label in meant.items() if label)
+        content = b"".join(pieces)
+        if self._codec == "utf-8" and self.content.isascii() and not content.isascii():
+            content = codecs.BOM_UTF8 + content  # Else Excel takes it for its own code page, and adds rows in that.
         try:
-            after = Sheet(self.path, b"".join(pieces), self.options._replace(encoding=self.encoding), self)
+            after = Sheet(self.path, content, self.options._replace(encoding=self.encoding), self)
         except CaemError as error:
             raise self._spoilt(f"the file could not be read ({error})") from None
         if len(after.rows) != len(expected):

@@ -45,6 +45,7 @@ def improve(folder: files.Path, encoder: str, report: Callable[[Training], objec
         lines = [line | {"split": split} for split, queries in splits.items() for line in truth_lines(queries)]
         files.write_json_lines(annotations, lines)
         data = {"data.annotations": annotations, "data.features": folder / FEATURES, "data.text_encoder": encoder}
+        data["data.unit"] = "seconds"
         config = load_config("custom:small,aligned", {name: str(value) for name, value in data.items()})
         epochs = config["train.epochs"]
 

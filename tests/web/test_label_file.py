@@ -536,3 +536,61 @@ def test_a_round_trip_through_a_spreadsheet_loses_nothing(write, tmp_path):
     assert labels.all().labels == before and labels.all().removed == []
     labels.undo(None)
     assert [query for *_, query in as_trained(path)] == [label.query for label in before[:-1]]
+
+
+@pytest.mark.parametrize("before", [None, HEADER + "b.mp4,1,2,plain\n"])
+def test_the_first_accent_marks_the_file_as_utf_8(write, tmp_path, before):
+    labels = Labels(path := write("l.csv", before) if before else tmp_path / "l.csv")
+    for query in ("un café", "a 猫"):
+        labels.save(query=query)
+    assert path.read_bytes() == f"\ufeff{before or HEADER}a.mp4,2.5,9,un café\na.mp4,2.5,9,a 猫\n".encode()
+    assert as_trained(path)[-1] == ("a.mp4", 2.5, 9, "a 猫")
+    for _ in range(2):
+        Labels(path).undo(None)
+    assert path.read_text("utf-8-sig") == (before or HEADER)
+
+
+def test_a_given_code_page_gets_no_mark(write):
+    Labels(path := write("l.csv", HEADER), encoding="cp1252").save(query="un café")
+    assert path.read_bytes() == f"{HEADER}a.mp4,2.5,9,un café\n".encode("cp1252")
+
+
+@pytest.mark.parametrize("ends", [(450, 60000, 20, 30), (45000, 60000, 20, 30), (1, 0.9, 0.5, 1)])
+def test_a_few_odd_ends_keep_no_time_from_being_saved(write, ends):
+    labels = Labels(path := write("l.csv", HEADER + "".join(f"a.mp4,0,{end},x{n}\n" for n, end in enumerate(ends))))
+    labels.save(B, 3, 9, "y")
+    labels.edit(0, end=45)
+    assert path.read_text().splitlines()[1::4] == ["a.mp4,0,45,x0", "b.mp4,3,9,y"]
+
+
+def test_a_mistyped_end_can_be_mended_even_if_all_are_mistyped(write):
+    labels = Labels(write("l.csv", HEADER + "a.mp4,40,45000,x\na.mp4,50,60000,y\n"))
+    labels.edit(0, end=45)
+    labels.edit(1, end=60)
+    assert labels.listed("end") == [(45,), (60,)] and not labels.notices()
+
+
+def test_many_times_up_to_1_are_fractions_unless_they_were_saved_here(write, tmp_path):
+    typed = Labels(write("typed.csv", HEADER + "".join(f"a.mp4,0.{n},1,x\n" for n in range(10))))
+    with pytest.raises(CaemError, match="may be in fraction"):
+        typed.save()
+    labels = Labels(tmp_path / "l.csv")
+    for n in range(11):
+        labels.save(A, 0, 1, f"x{n}")
+    assert len(labels.ids()) == 11
+
+
+def test_linking_to_a_shorter_video_names_every_label_that_lies_past_its_end(write):
+    rows = "gone.mp4,1,2,early\ngone.mp4,120,130,late\ngone.mp4,100,101,at the end\nelse.mp4,200,201,other\n"
+    labels = Labels(path := write("l.csv", HEADER + rows))
+    with pytest.raises(CaemError, match=r"a\.mp4 ends at 100 s, before 2 labels: 'late' at 120 s, 'at the end' at 100"):
+        labels.edit(0, video_id=A, whole_video=True)
+    assert path.read_text() == HEADER + rows
+    assert labels.edit(0, video_id=A).video == "a.mp4"
+
+
+def test_labels_follow_a_move_that_is_seen_together_with_a_spreadsheets_edit(write):
+    labels = Labels(path := write("l.csv", HEADER + "a.mp4,1,2,x\nb.mp4,3,4,y\n"))
+    path.write_text(HEADER + "a.mp4,1,2,x\n")
+    labels.rescan({"day1/a.mp4": A})
+    assert path.read_text() == HEADER + "day1/a.mp4,1,2,x\n"

@@ -379,3 +379,38 @@ def test_labels_leave_as_a_timeline(tmp_path, encoder):
         (clip,) = otio.adapters.read_from_string(client.get("/api/labels/timeline").text).find_clips()
     span = clip.source_range
     assert (clip.name, span.start_time.to_seconds(), span.duration.to_seconds()) == ("<blue>", 4, 5.5)
+
+
+def test_every_route_answers_where_no_name_is_utf_8(tmp_path, encoder):
+    name = os.fsdecode(b"caf\xe9")
+    (videos := tmp_path / name / "videos").mkdir(parents=True)
+    for copy in ("", "2"):
+        shutil.copy(
+            write_scenes(tmp_path / "a.avi", [("grey", 3), ("red", 3)], codec="mpeg4"), videos / f"{name}{copy}.avi"
+        )
+    (videos / f"{name}.mp4").write_text("no video")
+    (tmp_path / name / "moments.csv.caem" / "model_1").mkdir(parents=True)
+    (tmp_path / name / "moments.csv.caem" / "model_1" / "comparison.json").write_text("{")
+    with serving(tmp_path / name, encoder) as client:
+        result = best(client, "red")
+        assert (result["video"], result["copies"]) == ("caf\\xe9.avi", ["caf\\xe92.avi"])
+        assert client.post("/api/labels", json=label_for(client, start=3)).json()["video"] == result["video"]
+        routes = [
+            f"videos/{result['video_id']}{part}" for part in ("", "/curve", "/words", "/thumbnail", "/media", "/clip")
+        ]
+        for route in (*routes, "status", "answer", "videos", "labels", "models", "timeline", "labels/timeline"):
+            assert client.get(f"/api/{route}?q=red&start=1&end=2").status_code == 200, route
+        assert "caf\\xe9.mp4" in client.get("/api/status").json()["indexing"]["problems"][0]
+
+
+@pytest.mark.parametrize("huge", ["1e300", "1.7e308", "9" * 30])
+def test_a_huge_number_gets_an_answer_or_a_message(client, labels, huge):
+    video = f"/api/videos/{best(client, 'red')['video_id']}"
+    for route in ("/api/answer", "/api/timeline", f"{video}/curve", f"{video}/thumbnail", f"{video}/clip"):
+        for name in ("length", "top_k", "at", "start", "end", "rank"):
+            answer = client.get(route, params={"q": "red", "start": 19, "end": 20} | {name: huge})
+            assert answer.status_code in (200, 400, 422), (route, name)
+    labels.write_text(before := "video,start_ms,end_ms,query\ngone.mp4,1000,2000,x\n")
+    (label,) = client.get("/api/labels").json()["labels"]
+    assert client.patch(f"/api/labels/{label['id']}", json={"end": float(huge)}).status_code in (400, 422)
+    assert labels.read_text() == before

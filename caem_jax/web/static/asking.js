@@ -8,6 +8,8 @@ const MOST_BYTES = 32 << 20;
 const narrowing = ({ in: source, only, not, after, before } = state.address) => ({ in: source, only, not, after, before });
 export const asked = ({ q, like, name } = state.address) => ({ q, like, name, ...narrowing() });
 export const isAsked = () => Boolean(state.address.q || state.address.like);
+// The query as a label's sentence. Marks around the whole of it only said how to search.
+export const askedSentence = () => state.address.q?.replace(/^["“„«]([^"“”„«»]*)["”“»]$/, "$1");
 
 // A part of a name is enough, unless it is written as a glob.
 const glob = (text) => text && (/[*?]/.test(text) ? text : `*${text.replaceAll("[", "[[]")}*`);

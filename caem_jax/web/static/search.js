@@ -1,6 +1,6 @@
 // The results of the search in the address. Without a search, the videos themselves.
 
-import { asked, filters, isAsked, query } from "./asking.js";
+import { asked, askedSentence, filters, isAsked, query } from "./asking.js";
 import { api, clock, count, empty, html, hundredths, notice, overlap, spanText, withParameters } from "./common.js";
 import { timelineButtons } from "./downloads.js";
 import { opened } from "./form.js";
@@ -104,7 +104,7 @@ function resultList() {
   const { value: answer, error, loading } = fetchedAnswer();
   if (error) return notice(error, "bad");
   if (!answer) return list({ summary: "Searching…", cards: skeletons(), loading });
-  const labels = allLabels().filter(({ query }) => query === state.address.q);
+  const labels = allLabels().filter(({ query }) => query === askedSentence());
   const isLabelled = (result) => labels.some((label) => label.video_id === result.video_id && overlap(label, result));
   // Results must not move under the user's hand, so a newer search is only offered.
   const isOld = !loading && answer.index_version !== state.status.indexing.version;

@@ -1,6 +1,6 @@
 // The player, and the form that turns its span into a label.
 
-import { query, searchLike, searchWords } from "./asking.js";
+import { askedSentence, query, searchLike, searchWords } from "./asking.js";
 import { $, api, clamp, clock, html, hundredths, spanText, withParameters } from "./common.js";
 import { download } from "./downloads.js";
 import { deleteLabel, Form, formFor, isAnotherMoment, opened, save, setDraft, type } from "./form.js";
@@ -22,7 +22,7 @@ function current() {
   const [start, end] = [state.address.start, state.address.end].map((text) => (text >= 0 ? Number(text) : null));
   const key = label ?? `${video_id} ${opened()} ${q ?? ""}`;
   const isLabel = allLabels().some(({ id }) => id === key) || state.drafts[key]?.base;
-  const form = formFor(key, { video_id, ...(start < end && { start, end }), ...(!isLabel && { query: q?.replace(/^["“„«](.*)["”“»]$/, "$1") }) });
+  const form = formFor(key, { video_id, ...(start < end && { start, end }), ...(!isLabel && { query: askedSentence() }) });
   const shown = { start: Math.max(form.span.start, 0), end: Math.min(form.span.end, form.video?.duration) };
   return { ...form, shown: shown.start < shown.end ? shown : null };
 }
