@@ -122,9 +122,9 @@ def _media(file: files.PathLike) -> _Media:
 
 
 def _cut(clip: Clip, media: _Media) -> _Cut:
-    stop = round(clip.end * media.rate)
+    stop = round(fractions.Fraction(clip.end) * media.rate)
     stop = max(min(stop, media.frames or stop), 1)
-    start = min(round(clip.start * media.rate), stop - 1)
+    start = min(round(fractions.Fraction(max(clip.start, 0)) * media.rate), stop - 1)
     return _Cut(media, media.first + start, stop - start, _one_line(clip.name), _one_line(clip.note))
 
 

@@ -4,7 +4,7 @@ import secrets
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.responses import JSONResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from caem_jax.web import MAX_ADDRESS_BYTES, MAX_BODY_BYTES, MAX_PICTURE_BYTES
@@ -82,14 +82,15 @@ class Guard:
         bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
         if self._is_token(bearer) or self._is_token(request.cookies.get(cookie, "")):
             return None
-        return refusal(401, "This server needs its token. Open the whole address that `caem serve` printed.")
+        message = "This server needs its token. Open the whole address that `caem serve` printed."
+        return PlainTextResponse(message, 401) if request.scope["path"] == "/" else refusal(401, message)
 
     def _is_token(self, given: str) -> bool:
         return secrets.compare_digest(given.encode(), self._token.encode())
 
 
 async def _read_body(request: Request) -> tuple[bytes, Response | None]:
-    limit = MAX_PICTURE_BYTES if request.scope["path"] == "/api/pictures" else MAX_BODY_BYTES
+    limit = MAX_PICTURE_BYTES if request.scope["path"] in ("/api/pictures", "/api/timeline") else MAX_BODY_BYTES
     too_large = b"", refusal(413, f"The request is larger than the limit of {limit >> 10:,} KB.")
     if int(request.headers.get("content-length", 0)) > limit:
         return too_large

@@ -17,6 +17,7 @@ from caem_jax.data.splits import carve
 from caem_jax.errors import CaemError
 from caem_jax.metrics import PerQuery
 from caem_jax.readers.annotations import Query
+from caem_jax.search.extraction import video_ids
 from caem_jax.search.library import VideoLibrary
 from caem_jax.storage import hub
 from caem_jax.web.footage import Videos
@@ -44,11 +45,16 @@ def supply(labels: Sequence[SavedLabel], videos: Videos) -> Supply:
     notes = []
     if count < FEWEST_TO_TRAIN:
         notes.append(f"Training needs labels in at least {FEWEST_TO_TRAIN} videos.")
+    try:
+        video_ids(paths)
+    except CaemError as error:
+        notes.append(f"Training knows a video by its name without the suffix. {message_of(error)}")
+    can_start = not notes
     if needs:
         notes.append(f"To tell whether a model beats zero-shot, you need {', and '.join(needs)}.")
     for problem, number in collections.Counter(label.problem for label in labels if label.problem).items():
         notes.append(f"Left out: {counted(number, 'label')} ({problem}).")
-    return Supply(labels=len(paths), videos=count, enough=count >= FEWEST_TO_TRAIN, notes=notes)
+    return Supply(labels=len(paths), videos=count, enough=can_start, notes=notes)
 
 
 def compare(trained: PerQuery, zero_shot: PerQuery, held_out: Sequence[Query], every: Sequence[Query]) -> Comparison:

@@ -65,7 +65,14 @@ def answer(service: Service, asked: Search) -> schemas.Answer:
 @router.get("/timeline", **_gives("text/plain"))
 def results_timeline(service: Service, asked: Annotated[schemas.TimelineSearch, Query()]) -> Response:
     """The results of /api/search as a timeline for an editor."""
-    return _download(service.results_timeline(asked), f"results.{asked.format}")
+    found = schemas.Listed(q="" if asked.like else asked.q, results=service.search(asked).results)
+    return timeline_of(service, found, asked.format)
+
+
+@router.post("/timeline", **_gives("text/plain"))
+def timeline_of(service: Service, listed: schemas.Listed, format: schemas.TimelineFormat = "otio") -> Response:
+    """Results that a search gave before, as a timeline for an editor. Nothing is searched again."""
+    return _download(service.results_timeline(listed, format), f"results.{format}")
 
 
 @router.post("/pictures", status_code=201)

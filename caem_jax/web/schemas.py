@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PlainSerializer
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PlainSerializer
 
 from caem_jax.errors import CaemError, printable
 from caem_jax.files import shown
@@ -111,14 +111,19 @@ class Cue(BaseModel):
 class Result(BaseModel):
     video: Shown
     video_id: str
-    start: float
-    end: float
+    start: FiniteFloat
+    end: FiniteFloat
     score: float = Field(description="From 0 to 1. It ranks moments, and is not a probability.")
     confident: bool | None = Field(description="False if it is only the closest. Null if the encoder cannot tell.")
     copies: list[Shown] = Field(description="The paths of other files with the very same content.")
     source: Literal["picture", "speech"]
     text: str | None = Field(description="For speech, the words that are said.")
     peak: float = Field(description="The time of the span's best frame, for a thumbnail.")
+
+
+class Listed(BaseModel):
+    q: str = Field("", max_length=MAX_QUERY_CHARACTERS, description="The sentence that found them, if one did.")
+    results: list[Result] = Field(max_length=MAX_RESULTS)
 
 
 class Answer(BaseModel):

@@ -165,22 +165,26 @@ class Service:
         version = indexer.version(videos)
         is_partial = indexer.status().state != "ready"
         coverage = library.coverage().remark() if is_partial else ""
-        matches = self._matches(query, asked)
+        matches = library.search(query, asked.top_k, all=asked.all, in_=asked.in_, **asked.narrowing())
         indexer.fill_in_first(matches)
         cannot_tell = any(match.confident is None for match in matches)
+        notes = library.remarks(query, asked.in_)
+        if any(match.source == "picture" for match in matches):
+            notes += [note for note in library.remarks(query, "picture") if note not in notes]
         return schemas.Answer(
             results=[schemas.Result(**vars(match), peak=self._peak(query, match)) for match in matches],
             videos=len(library.narrowed(**asked.narrowing())),
             index_version=version,
-            notes=library.remarks(query, asked.in_) + [NO_LEVEL] * cannot_tell + [coverage] * bool(coverage),
+            notes=notes + [NO_LEVEL] * cannot_tell + [coverage] * bool(coverage),
         )
 
-    def _matches(self, query: str | Example, asked: schemas.Search) -> list[Match]:
-        return self.library.search(query, asked.top_k, all=asked.all, in_=asked.in_, **asked.narrowing())
-
-    def results_timeline(self, asked: schemas.TimelineSearch) -> str:
-        answers = {"like a picture" if asked.like else asked.q: self._matches(self._query(asked), asked)}
-        return as_timeline(as_clips(answers, self.library.file), f".{asked.format}")
+    def results_timeline(self, listed: schemas.Listed, format: str) -> str:
+        matches = [Match(**result.model_dump(exclude={"peak", "copies"})) for result in listed.results]
+        # A video that was renamed since is found by its id.
+        paths = {(video.id, files.shown(video.path)): video.path for video in self.library.videos()}
+        own = {match.video: paths.get((match.video_id, match.video), match.video_id) for match in matches}
+        clips = as_clips({listed.q or "like a picture": matches}, lambda video: self.library.file(own[video]))
+        return as_timeline(clips, f".{format}")
 
     def labels_timeline(self, format: str) -> str:
         library = self.library

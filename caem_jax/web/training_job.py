@@ -15,7 +15,7 @@ from caem_jax import files
 from caem_jax.errors import CaemError
 from caem_jax.files import shown
 from caem_jax.search.library import VideoLibrary
-from caem_jax.web.models import is_finished, last_number, numbered_folders
+from caem_jax.web.models import FEWEST_TO_TRAIN, is_finished, last_number, numbered_folders
 from caem_jax.web.schemas import Conflict, Labels, SavedLabel, Training, message_of
 from caem_jax.web.sheet import ROLES
 
@@ -38,7 +38,9 @@ class TrainingJob:
 
     def start(self, library: VideoLibrary, labels: Labels) -> Training:
         if not labels.supply.enough:
-            raise CaemError(f"There are too few labels to train. {' '.join(labels.supply.notes)}")
+            is_few = labels.supply.videos < FEWEST_TO_TRAIN
+            opening = "There are too few labels to train." if is_few else "Training cannot start."
+            raise CaemError(f"{opening} {' '.join(labels.supply.notes)}")
         usable = [label for label in labels.labels if not label.problem]
         with self._lock:
             if self.status.state == "running":

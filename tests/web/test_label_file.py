@@ -594,3 +594,9 @@ def test_labels_follow_a_move_that_is_seen_together_with_a_spreadsheets_edit(wri
     path.write_text(HEADER + "a.mp4,1,2,x\n")
     labels.rescan({"day1/a.mp4": A})
     assert path.read_text() == HEADER + "day1/a.mp4,1,2,x\n"
+
+
+def test_videos_that_share_a_stem_are_named_before_training(write):
+    names = {"cam.mp4": A, "cam.mov": B, "c.mp4": C, "d.mp4": "d" * 16}
+    supply = Labels(write("l.csv", HEADER + "".join(f"{name},1,2,x\n" for name in names)), names).all().supply
+    assert not supply.enough and "cam.mp4 and cam.mov would both be the video 'cam'. Rename one." in supply.notes[0]

@@ -414,3 +414,15 @@ def test_a_huge_number_gets_an_answer_or_a_message(client, labels, huge):
     (label,) = client.get("/api/labels").json()["labels"]
     assert client.patch(f"/api/labels/{label['id']}", json={"end": float(huge)}).status_code in (400, 422)
     assert labels.read_text() == before
+
+
+def test_a_timeline_holds_the_results_that_it_is_given(client):
+    otio = pytest.importorskip("opentimelineio")
+    results = [best(client, "blue") | {"start": 1, "end": 1e308}, best(client, "red") | {"video": "renamed.mp4"}]
+    timeline = otio.adapters.read_from_string(client.post("/api/timeline", json={"q": "x", "results": results}).text)
+    clips = [(clip.media_reference.target_url, clip.source_range) for clip in timeline.tracks[0]]
+    spans = [
+        (url.rpartition("/videos/")[2], *(t.to_seconds() for t in (span.start_time, span.duration)))
+        for url, span in clips
+    ]
+    assert spans == [("other.mp4", 1, 9), ("day1/cam.mp4", 11, 3)]

@@ -256,6 +256,7 @@ def test_the_printed_address_opens_the_page_and_so_does_a_bookmark(browser, site
     with browser.new_context() as context:
         page = context.new_page()
         assert page.goto(site).status == 401
+        expect(page.locator("body")).to_have_text(re.compile("^This server needs its token"))
         page.goto(f"{site}/?token={TOKEN}")
         assert page.url == f"{site}/" and context.cookies()[0]["expires"] > 0
         page.goto(f"{site}/?q=red")
@@ -426,7 +427,11 @@ def test_long_lists_renames_and_missing_videos(page, tmp_path, encoder):
         page.get_by_label("Filter the videos by name").fill("ZEB")
         button(page, "Rescan").click()
         expect(cards).to_have_text([re.compile("zebra.mp4")])
+        shutil.copy(tmp_path / "videos" / "01.mp4", tmp_path / "videos" / "twin.mp4")
         rescan(client)
+        page.get_by_label("Filter the videos by name").fill("twin")
+        page.get_by_role("link", name="twin.mp4").click()
+        expect(page.get_by_role("heading", name="twin.mp4")).to_be_visible()
 
         tab(page, "Labels")
         expect(page.get_by_text("00.mp4 is now zebra.mp4")).to_be_visible()
@@ -574,6 +579,9 @@ def test_speech_is_transcribed_found_read_and_narrowed(page, tmp_path, encoder, 
         page.locator("#words button").nth(1).click()
         expect(page.locator("video")).to_have_js_property("currentTime", 4)
 
+        (note,) = client.get("/api/answer", params={"q": "red " * 20}).json()["notes"]
+        assert "its end was ignored" in note
+
         page.goto(f"{client.base_url}/?q=sugar&in=speech")
         page.get_by_text("Narrow the search").click()
         page.get_by_label("But not").fill("DAY")
@@ -601,3 +609,77 @@ def test_a_picture_and_a_moment_are_queries(page, site, server, tmp_path):
     page.get_by_role("button", name="More like this").click()
     expect(page.locator("#summary")).to_contain_text("like other.mp4 at 0:04.0")
     expect(page.locator("#results")).not_to_contain_text("0:04.0 – 0:10.0")
+
+
+def test_more_results_go_below_those_on_show_and_those_are_what_is_downloaded(page, site, server):
+    answer = server[1].get("/api/answer?q=red").json()
+    moments = [answer["results"][0] | {"start": start, "end": start + 1} for start in range(14)]
+    answers = [{"json": answer | {"results": moments[2:]}}, {"status": 500}, {"json": answer | {"results": moments}}]
+    page.route("**/api/answer?*", lambda route: route.fulfill(**answers.pop(0)))
+    page.goto(f"{site}/?q=red")
+    button(page, "Show more").click()
+    expect(page.get_by_text("status 500")).to_be_visible()
+    expect(page.locator(".card")).to_have_count(12)
+    button(page, "Show more").click()
+    starts = [*range(2, 14), 0, 1]
+    expect(page.locator(".card")).to_have_text([re.compile(f"0:{start:02}.0 –") for start in starts])
+    expect(page.get_by_text("14 moments for an editor")).to_be_visible()
+    with page.expect_download() as saved:
+        button(page, "EDL").click()
+    assert list(map(int, re.findall(r" C +00:00:(\d\d)", saved.value.path().read_text()))) == starts
+
+
+def test_an_edit_that_is_not_saved_is_marked_and_has_a_way_back(page, site):
+    open_red(page, site)
+    field(page, "End").fill("18")
+    button(page, "Close").click()
+    expect(first_result(page)).to_contain_text("Edited, and not saved")
+    first_result(page).click()
+    button(page, "Back to 0:11.0 – 0:14.0").click()
+    expect(field(page, "End")).to_have_value("0:14.0")
+    expect(first_result(page)).not_to_contain_text("Edited")
+    expect(page.locator("#watch")).to_be_focused()
+
+
+def test_a_clip_can_be_asked_for_while_another_is_cut_and_space_stays_the_players(page, site):
+    held, names = [], []
+    open_red(page, site)
+    page.route("**/clip?*", lambda route: held.append(route))
+    page.on("download", lambda download: names.append(download.suggested_filename))
+    for end in ("12", "13"):
+        field(page, "End").fill(end)
+        button(page, "Download clip").click()
+        expect(button(page, "Cutting…")).to_be_visible()
+    expect(page.locator("#watch")).to_be_focused()
+    until(lambda: page.title() and len(held) == 2)
+    for route in held:
+        route.continue_()
+    until(lambda: page.title() and len(names) == 2)
+    assert sorted(names) == ["red_01_cam_11.0-12.0s.mp4", "red_01_cam_11.0-13.0s.mp4"]
+
+
+@pytest.mark.parametrize(("query", "sentence"), [('"red"', "red"), ('"red" and "red"', '"red" and "red"')])
+def test_a_quoted_query_is_labelled(page, site, query, sentence):
+    page.goto(f"{site}/?q={query}")
+    first_result(page).click()
+    button(page, "Save label").click()
+    expect_message(page, f"“{sentence}”")
+    expect(first_result(page)).to_contain_text("Labelled")
+
+
+def test_a_retyped_date_counts_once_it_is_whole_and_back_drops_half_a_query(page, site):
+    page.goto(f"{site}/?q=red&after=2020-03-03")
+    page.get_by_text("Narrow the search").click()
+    page.get_by_label("From the date").press_sequentially("11112021")
+    page.keyboard.press("Enter")
+    expect(page).to_have_url(f"{site}/?q=red&after=2021-11-11")
+    page.get_by_label("Describe a moment").fill("half a")
+    page.go_back()
+    expect(page.get_by_label("Describe a moment")).to_have_value("red")
+
+
+def test_the_oldest_of_many_labels_can_be_reached(page, site, table):
+    table.write_text("video,start,end,query\n" + "".join(f"other.mp4,1,2,label {n}\n" for n in range(201)))
+    page.goto(f"{site}/?view=labels")
+    button(page, "Show more").click()
+    expect(page.locator("#labels li").last).to_contain_text("label 0")

@@ -41,14 +41,20 @@ for (const [kind, holder] of [["drop", "dataTransfer"], ["paste", "clipboardData
   });
 }
 
+let isTyping = false; // A date is valid after each digit, so only one from the calendar counts at once.
+
 function Narrow() {
   const values = narrowing();
   const change = (name) => (event) => go(link({ ...asked(), [name]: event.target.value.trim() }));
+  const onKeyDown = ({ key, target }) => {
+    isTyping = true;
+    if (key === "Enter") target.blur();
+  };
   const field = (name, title, type) => html`
     <label>${title}<input id="narrow-${name}" key=${values[name]} type=${type} defaultValue=${values[name] ?? ""}
       onBlur=${(event) => event.target.value.trim() !== (values[name] ?? "") && change(name)(event)}
-      onChange=${(event) => type === "date" && event.target.value >= "1900" && event.target.blur()}
-      onKeyDown=${(event) => event.key === "Enter" && event.target.blur()}/></label>`;
+      onChange=${(event) => type === "date" && !isTyping && event.target.blur()}
+      onPointerDown=${() => (isTyping = false)} onKeyDown=${onKeyDown}/></label>`;
   const set = Object.values(values).filter(Boolean).length;
   return html`
     <details id="narrow">

@@ -81,6 +81,8 @@ export const deleteLabel = ({ id }) =>
   });
 
 export const opened = ({ from, start = "", end = "" } = state.address) => from ?? `${start}-${end}`;
+export const draftKey = (video, span) => `${video} ${span} ${state.address.q ?? ""}`;
+export const hasOtherTimes = (draft) => SIDES.some((side) => draft?.typed?.[side] != null);
 const watch = ({ id, start, end }) => amend({ label: id, start, end, from: opened() });
 
 // A label's id changes with its values. When it goes, its form moves to the new row that is most like it.

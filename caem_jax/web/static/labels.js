@@ -5,7 +5,10 @@ import { timelineButtons } from "./downloads.js";
 import { deleteLabel, Form, formFor, save, setDraft, type } from "./form.js";
 import { act, allVideos, amend, fetchedLabels, link, setTyped, state, undo } from "./state.js";
 
-const MOST_ROWS = 200;
+const PAGE = 200;
+
+const shown = () => Math.max(Math.trunc(state.address.n) || 0, PAGE);
+const showMore = (total) => total > shown() && html`<button class="more" onClick=${() => amend({ n: shown() + PAGE })}>Show more</button>`;
 
 function about({ query, video, ...label }, remark) {
   return html`
@@ -85,7 +88,7 @@ function missingVideos(labels) {
     <details class="box">
       <summary>Link the labels of ${count(groups.size, "missing video")}</summary>
       <datalist id="paths">${allVideos().map(({ path }) => html`<option value=${path}/>`)}</datalist>
-      <ul class="list">${[...groups].slice(0, MOST_ROWS).map(linkRow)}</ul>
+      <ul class="list">${[...groups].slice(0, shown()).map(linkRow)}</ul>${showMore(groups.size)}
     </details>`;
 }
 
@@ -100,7 +103,7 @@ export function Labels() {
   const { filter = "" } = state.address;
   const matches = (label) => `${label.query} ${label.video}`.toLowerCase().includes(filter.toLowerCase());
   const matching = labels.filter(matches);
-  const listed = matching.slice(-MOST_ROWS).reverse();
+  const listed = matching.slice(-shown()).reverse();
   const unlisted = Object.values(state.drafts).map(({ base }) => base).filter((base) => base && !listed.some(({ id }) => id === base.id));
   return html`
     <section class="narrow" tabindex="-1">
@@ -109,19 +112,18 @@ export function Labels() {
         <input type="search" aria-label="Filter the labels" placeholder="Filter" value=${filter} onInput=${(event) => amend({ filter: event.target.value })}/>
       </div>
       <p class="muted">Each change is saved at once to <code>${state.status.labels_file}</code>.
-        ${labels.length > 0 && timelineButtons("labels/timeline")}</p>
+        ${labels.length > 0 && timelineButtons("For an editor", "labels/timeline")}</p>
       ${last && html`<p><button class="undo" onClick=${() => undo(last.id)}>Undo ${last.description}</button></p>`}
       ${error && !state.status.warnings.includes(error) && notice(error, "bad")}
       <div>${notices.map(serverNotice)}</div>
       ${missingVideos(matching)}
-      ${matching.length > MOST_ROWS && notice(`These are the last ${MOST_ROWS} of ${count(matching.length, "label")}. Use the filter to find others.`)}
       ${value && !labels.length && !notices.length && empty("No labels yet", "Open a result, adjust its ends if need be, and press Save label.")}
       ${labels.length > 0 && !matching.length && empty("No label matches", "Try other words in the filter.")}
-      <ul id="labels" class="list">${[...unlisted, ...listed].map(row)}</ul>
+      <ul id="labels" class="list">${[...unlisted, ...listed].map(row)}</ul>${showMore(matching.length)}
       ${removed.length > 0 && html`
         <details class="box">
           <summary>Removed (${removed.length})</summary>
-          <ul class="list">${removed.filter(matches).slice(0, MOST_ROWS).map(removedRow)}</ul>
+          <ul class="list">${removed.filter(matches).slice(0, shown()).map(removedRow)}</ul>${showMore(removed.filter(matches).length)}
         </details>`}
     </section>`;
 }

@@ -115,7 +115,10 @@ function draw() {
 }
 
 onChange(draw);
-addEventListener("popstate", arrive);
+addEventListener("popstate", () => {
+  delete state.typed.query;
+  arrive();
+});
 document.addEventListener("visibilitychange", poll);
 addEventListener("click", (event) => {
   // The second click of a double click would land on whatever has taken the button's place.

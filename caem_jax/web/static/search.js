@@ -3,7 +3,7 @@
 import { asked, askedSentence, filters, isAsked, query } from "./asking.js";
 import { api, clock, count, empty, html, hundredths, notice, overlap, spanText, withParameters } from "./common.js";
 import { timelineButtons } from "./downloads.js";
-import { opened } from "./form.js";
+import { draftKey, hasOtherTimes, opened } from "./form.js";
 import { allLabels, allVideos, amend, fetched, fetchedVideos, link, set, state } from "./state.js";
 import { transcription } from "./words.js";
 
@@ -13,7 +13,7 @@ const MOST_RESULTS = 100000;
 const shown = () => Math.max(Math.trunc(state.address.n) || 0, PAGE);
 const listAddress = ({ n, filter } = state.address) => ({ ...asked(), n, filter });
 export const playerLink = (values) => link({ ...listAddress(), ...values });
-export const resultLink = ({ video_id, start, end }) => playerLink({ video: video_id, start, end });
+export const resultLink = ({ video_id, video, start, end }) => playerLink({ video: video_id, start, end, path: start == null ? video : null });
 export const isOpen = ({ video_id, start, end }) => state.address.video === video_id && (start == null || opened() === `${start}-${end}`);
 
 function fetchedAnswer() {
@@ -21,9 +21,14 @@ function fetchedAnswer() {
   if (!isAsked() || !indexing.videos) return {};
   const topK = Math.min(shown(), MOST_RESULTS);
   return fetched("answer", JSON.stringify([query(), filters(), model.id]), topK, async () => {
+    const earlier = state.fetched.answer.value;
     const answer = await api("GET", withParameters("answer", { ...query(), ...filters(), top_k: topK }));
-    const results = answer.results.map((result) => ({ ...result, start: hundredths(result.start), end: hundredths(result.end) }));
-    return { ...answer, results, model, hasMore: results.length === topK && topK < MOST_RESULTS };
+    const found = answer.results.map((result) => ({ ...result, start: hundredths(result.start), end: hundredths(result.end) }));
+    // A longer list is ranked anew, but the cards on show keep their places.
+    const kept = earlier?.results ?? [];
+    const isNew = (result) => !kept.some((old) => old.video_id === result.video_id && old.source === result.source && overlap(old, result));
+    const hasMore = found.length === topK && topK < MOST_RESULTS;
+    return { ...answer, ...earlier, results: [...kept, ...found.filter(isNew)], model, hasMore };
   });
 }
 
@@ -57,6 +62,7 @@ function card(item, at, details, isLabelled) {
           <div class="row muted">${details.map((text) => html`<span>${text}</span>`)}</div>
           ${item.source === "speech" && html`<q class="spoken" title=${item.text} dir="auto">${item.text}</q>`}
           ${item.copies?.length > 0 && html`<div class="name muted" title=${item.copies.join("\n")} dir="auto">Also at ${item.copies.join(", ")}</div>`}
+          ${hasOtherTimes(state.drafts[draftKey(item.video_id, `${item.start}-${item.end}`)]) && html`<div class="muted remark">Edited, and not saved</div>`}
           ${isLabelled && html`<div class="labelled">✓ Labelled</div>`}
         </div>
       </a>
@@ -72,7 +78,7 @@ function list({ verdict, summary, notes, cards, hasMore, loading }) {
     ${notes}
     <div class="scroller">
       <ol id="results" aria-busy=${loading ? "true" : null}>${cards}</ol>
-      ${hasMore && html`<button id="more" onClick=${() => amend({ n: shown() + PAGE })}>Show more</button>`}
+      ${hasMore && html`<button class="more" onClick=${() => amend({ n: shown() + PAGE })}>Show more</button>`}
     </div>`;
 }
 
@@ -96,13 +102,14 @@ function videoList() {
 
 function whyNone({ videos, notes }) {
   if (!videos) return "No video passes the filters. Widen them.";
+  if (Object.values(filters()).some(Boolean)) return "Try another search, or widen the filters.";
   if (notes.length || state.address.in === "speech" || state.address.like) return "Try another search.";
   return "The indexed videos may have been moved. Press Rescan.";
 }
 
 function resultList() {
   const { value: answer, error, loading } = fetchedAnswer();
-  if (error) return notice(error, "bad");
+  if (error && !answer) return notice(error, "bad");
   if (!answer) return list({ summary: "Searching…", cards: skeletons(), loading });
   const labels = allLabels().filter(({ query }) => query === askedSentence());
   const isLabelled = (result) => labels.some((label) => label.video_id === result.video_id && overlap(label, result));
@@ -121,8 +128,9 @@ function resultList() {
       ${found}${state.address.like && ` like ${state.address.name ?? "the picture"}`} among ${count(answer.videos, "video")}${!state.address.like && ` · ${answer.model.name}`}.
       ${" "}Scores rank moments; they are not probabilities.
       ${isOld && html`<button class="quiet" onClick=${searchAgain}>The index has changed. Search again</button>`}
-      ${leading.length > 0 && !state.address.video && timelineButtons("timeline", { ...query(), ...filters(), top_k: leading.length })}`,
+      ${leading.length > 0 && !state.address.video && timelineButtons(`${count(leading.length, "moment")} for an editor`, "timeline", { q: state.address.q, results: leading })}`,
     notes: [
+      error && notice(error, "bad"),
       answer.notes.map((text) => notice(text)),
       !answer.results.length && empty("No moments were found", whyNone(answer)),
     ],

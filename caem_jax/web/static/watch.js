@@ -3,7 +3,7 @@
 import { askedSentence, query, searchLike, searchWords } from "./asking.js";
 import { $, api, clamp, clock, html, hundredths, spanText, withParameters } from "./common.js";
 import { download } from "./downloads.js";
-import { deleteLabel, Form, formFor, isAnotherMoment, opened, save, setDraft, type } from "./form.js";
+import { deleteLabel, draftKey, Form, formFor, hasOtherTimes, isAnotherMoment, opened, save, setDraft, type } from "./form.js";
 import { isOpen, pathOf, playerLink, resultLink, results } from "./search.js";
 import { allLabels, amend, fetched, fetchedLabels, go, set, state } from "./state.js";
 import { frameAround, Timeline } from "./timeline.js";
@@ -18,9 +18,9 @@ let begun = null; // the visit whose span has been played
 
 // The form of what the address has open, with its span as `shown` if that lies in the video.
 function current() {
-  const { video: video_id, label, q } = state.address;
+  const { video: video_id, label } = state.address;
   const [start, end] = [state.address.start, state.address.end].map((text) => (text >= 0 ? Number(text) : null));
-  const key = label ?? `${video_id} ${opened()} ${q ?? ""}`;
+  const key = label ?? draftKey(video_id, opened());
   const isLabel = allLabels().some(({ id }) => id === key) || state.drafts[key]?.base;
   const form = formFor(key, { video_id, ...(start < end && { start, end }), ...(!isLabel && { query: askedSentence() }) });
   const shown = { start: Math.max(form.span.start, 0), end: Math.min(form.span.end, form.video?.duration) };
@@ -111,10 +111,15 @@ function saveCurrent(asNew = isAnotherMoment(current())) {
   if (!state.drafts[form.key]?.error) $("watch").focus({ preventScroll: true });
 }
 
-function downloadClip() {
-  const { video, shown, texts } = current();
+function backTo(result) {
+  const { key, texts } = current();
+  setDraft(key, { typed: { query: texts.query } });
+  go(resultLink(result));
+}
+
+function clipPath({ video, shown, texts }) {
   const rank = results().findIndex(isOpen) + 1 || null;
-  download(withParameters(`videos/${video.id}/clip`, { ...shown, q: texts.query, rank }));
+  return withParameters(`videos/${video.id}/clip`, { ...shown, q: texts.query, rank });
 }
 
 // Of something said, it looks for its words. Without a span, it takes the second at the playhead.
@@ -184,6 +189,7 @@ function tools(form) {
     href: playerLink({ video: video.id, start, end, label: id }),
   }));
   const asNew = isAnotherMoment(form);
+  const edited = !label && hasOtherTimes(form.draft) && results().find(isOpen);
   return html`
     <${Timeline} video=${video} query=${label ? { q: label.query } : query()} hasLevel=${results()[0]?.confident != null}
       span=${shown} results=${resultMarks} labels=${labelMarks}
@@ -196,7 +202,8 @@ function tools(form) {
       <button disabled=${!shown} onClick=${playSpan}>Play span</button>
       <button onClick=${newSpan}>New span</button>
       <button onClick=${moreLikeThis}>More like this</button>
-      <button disabled=${!shown} onClick=${downloadClip}>${state.pending.has("download") ? "Cutting…" : "Download clip"}</button>
+      <button disabled=${!shown} onClick=${() => download(clipPath(form))}>${state.pending.has(clipPath(form)) ? "Cutting…" : "Download clip"}</button>
+      ${edited && html`<button onClick=${() => backTo(edited)}>Back to ${spanText(edited)}</button>`}
       ${label && !asNew && html`<button onClick=${() => deleteLabel(label)}>Delete label</button>`}
       ${label && changed.length > 0 && html`
         <button onClick=${() => saveCurrent(!asNew)}>${asNew ? `Replace ${spanText(label)} instead` : "Save as another label"}</button>`}
@@ -222,7 +229,7 @@ export function Watch() {
   return html`
     <section id="watch" class="panel" aria-label="Player" tabindex="-1">
       <div class="row">
-        <h2 dir="auto">${pathOf(results().find(isOpen) ?? { video_id: id })}</h2>
+        <h2 dir="auto">${pathOf(results().find(isOpen) ?? { video_id: id, video: state.address.path })}</h2>
         <button class="quiet" onClick=${close}>Close</button>
       </div>
       <div class="screen">
@@ -246,6 +253,9 @@ const PLAYER_KEYS = {
   s: () => saveCurrent(),
 };
 const LIST_KEYS = { n: () => step(1), p: () => step(-1), escape: close };
+
+// A button that was clicked with the mouse would keep the focus, and Space would press it again.
+addEventListener("click", ({ detail }) => detail && document.activeElement.matches("button") && $("watch")?.focus({ preventScroll: true }));
 
 // It listens before the video element does, whose own keys would act a second time.
 addEventListener("keydown", (event) => {
