@@ -12,8 +12,8 @@ with epy.lazy_api_imports(globals()):
     from caem_jax.batch import Labels, Sampling, Text, TimedVideo, Video
     from caem_jax.config import variants
     from caem_jax.config.loading import load_config
+    from caem_jax.data.augmentations import Augmentation
     from caem_jax.data.benchmarks import Benchmark
-    from caem_jax.data.tca import Augmentation, Edits, Piece
     from caem_jax.encoders.extractor import Extractor
     from caem_jax.encoders.loading import load_text_encoder
     from caem_jax.encoders.protocols import EncodedSentences, SentenceEncoder
@@ -21,13 +21,19 @@ with epy.lazy_api_imports(globals()):
     from caem_jax.evaluation.report.page import write_report
     from caem_jax.evaluation.scoring import score_report as score
     from caem_jax.inference.grounder import Grounder, Moment
+    from caem_jax.inference.loading import load_model
     from caem_jax.inference.windows import EncodedVideo
     from caem_jax.inference.zero_shot import ZeroShot
     from caem_jax.keys import option, same_as
-    from caem_jax.models.backbone import Backbone, Proposals
-    from caem_jax.models.layers import Dropout, length_mask
+    from caem_jax.models.backbone import Backbone
     from caem_jax.models.losses import Forward, Loss
     from caem_jax.models.matcher import Matcher
+    from caem_jax.paper.caf import CAEM
+    from caem_jax.paper.heads import Proposals
+    from caem_jax.paper.layers import Dropout, length_mask
+    from caem_jax.paper.losses import caem_loss
+    from caem_jax.paper.nms import top_moments
+    from caem_jax.paper.tca import Edits, Piece, pool_clips, tca
     from caem_jax.profiling.benchmark import benchmark
     from caem_jax.profiling.verification import verify
     from caem_jax.search.asking import Example
@@ -40,6 +46,13 @@ with epy.lazy_api_imports(globals()):
     from caem_jax.web import serve
 
 __all__ = [  # noqa: RUF022
+    # The paper as a library
+    "CAEM",
+    "pool_clips",
+    "tca",
+    "caem_loss",
+    "top_moments",
+    "load_model",
     # Answering queries
     "Grounder",
     "ZeroShot",

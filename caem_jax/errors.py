@@ -4,6 +4,7 @@ import importlib
 import sys
 from collections.abc import Iterable, Sequence
 from types import ModuleType
+from typing import Any
 
 
 class CaemError(Exception):
@@ -91,3 +92,17 @@ def aligned(rows: Sequence[Sequence[str]], left: int = 1) -> str:
 def printable(problem: object) -> str:
     """A file's name may hold bytes that are not UTF-8, and JSON and SQLite cannot. Each is spelt as in \\xe9."""
     return str(problem).encode(errors="backslashreplace").decode().replace("\\udc", "\\x")
+
+
+def require_shapes(**arguments: tuple[Any, str]) -> None:
+    """Each argument is an array, or None, and its axes, such as "batch 2". Axes of one name must have one size."""
+    sizes: dict[str, int] = {}
+    for name, (array, pattern) in arguments.items():
+        if array is None:
+            continue
+        axes = pattern.split()
+        wanted = ", ".join(f"{axis}={sizes[axis]}" if axis in sizes else axis for axis in axes)
+        shape = list(getattr(array, "shape", ()))
+        pairs = zip(axes, shape, strict=False)
+        if len(axes) != len(shape) or any(n != (int(a) if a.isdigit() else sizes.setdefault(a, n)) for a, n in pairs):
+            raise CaemError(f"{name} must be an array of the shape [{wanted}], not {shape or type(array).__name__}.")

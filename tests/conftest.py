@@ -23,15 +23,15 @@ import pytest
 import shared_programs
 
 # Every annotation of the packages that handle arrays is checked on each call, shapes included.
-CHECKED = ["batch", "metrics", "spans", "encoders", "inference", "models"]
+CHECKED = ["batch", "metrics", "spans", "encoders", "inference", "models", "paper"]
 CHECKED += [
+    "data.augmentations",
     "data.batches",
     "data.excerpts",
     "data.feeds",
     "data.footage",
     "data.moved_labels",
     "data.pooling",
-    "data.tca",
 ]
 jaxtyping.install_import_hook([f"caem_jax.{name}" for name in CHECKED], "typechecking.checker")
 

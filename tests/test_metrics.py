@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from caem_jax import metrics
 from caem_jax.data import positions
 from caem_jax.evaluation.evaluator import validation_scores
+from caem_jax.paper.nms import suppress
 from caem_jax.readers.annotations import Query
-from caem_jax.spans import rank_moments, span_iou, suppress
+from caem_jax.spans import span_iou
 
 
 def scores(predictions, truths, duration=100.0, **conventions):
@@ -68,11 +69,6 @@ def test_nms_equals_a_plain_loop(pairs):
             kept.append(span)
     top = suppress(spans[None], -np.arange(len(spans), dtype=float)[None], 0.5, 5)[0]
     np.testing.assert_array_equal(top[~np.isnan(top[:, 0]), :2], np.reshape(kept[:5], (-1, 2)))
-
-
-def test_ranking_clips_and_always_answers():
-    spans = np.array([[[-0.2, 0.5]], [[0.6, 0.4]]])
-    assert rank_moments(spans, np.ones((2, 1)), np.array([10.0, 20.0]), 0.5, 1).tolist() == [[[0, 5, 1]], [[0, 20, 0]]]
 
 
 def test_best_fixed_window_and_rarity():

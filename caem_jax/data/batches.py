@@ -10,32 +10,21 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Integer
 
 from caem_jax.batch import Batch, Labels, Sizes, Video
-from caem_jax.data import excerpts, positions, tca
+from caem_jax.data import excerpts, positions
+from caem_jax.data.augmentations import RULES, Augmentation, counterfactuals
 from caem_jax.data.excerpts import Excerpts
 from caem_jax.data.footage import window_sizes
 from caem_jax.data.moved_labels import SaliencyLabels, moved_moments
 from caem_jax.data.pooling import VideoStore
-from caem_jax.data.tca import RULES, Augmentation, Edits, counterfactuals
 from caem_jax.data.vocabulary import Sentences, length_buckets, padded_length
 from caem_jax.keys import Part, key, same_as
+from caem_jax.paper import tca
+from caem_jax.paper.losses import MASK_PROBABILITY, word_classes
+from caem_jax.paper.tca import Edits
+from caem_jax.paper.transformer import mask_slots, masked_places
 from caem_jax.readers.annotations import Query
 
-
-def mask_slots(words: Any) -> Any:
-    """The most words that a query of this length has masked. The word head runs on these slots only."""
-    return (3 * words + 9) // 10 + 1
-
-
-def masked_places(
-    draws: Float[np.ndarray, "batch words"], lengths: Int[np.ndarray, " batch"], chance: float
-) -> Int[np.ndarray, "batch masked"]:
-    """Masks each word with `chance`: at least one, never all. -1 pads."""
-    draws = np.where(np.arange(draws.shape[1]) < lengths[:, None], draws, np.inf)
-    count = np.minimum(
-        np.maximum((draws < chance).sum(axis=1), chance > 0), np.minimum(lengths - 1, mask_slots(lengths))
-    )
-    lowest = np.argsort(draws, axis=1)[:, : mask_slots(draws.shape[1])]
-    return np.where(np.arange(lowest.shape[1]) < count[:, None], lowest, -1).astype(np.int32)
+Moment = tuple[float, float]
 
 
 class Examples(NamedTuple):
@@ -105,7 +94,9 @@ class BatchSettings:
         **_FREE,
     )
     threads: int = key("data.threads", 2, "Threads that build batches on the host.", least=1, **_FREE)
-    mask_probability: float = key("loss.mask_probability", 0.15, "The chance that a word is masked.", least=0, most=1)
+    mask_probability: float = key(
+        "loss.mask_probability", MASK_PROBABILITY, "The chance that a word is masked.", least=0, most=1
+    )
     word_weight: float = same_as("loss.word")
     rarity: float = key(
         "train.rarity", 0.0, "The power of the weight that rare positions get in the loss.", least=0, most=1
@@ -186,7 +177,7 @@ class TrainBatches:
         self._by_video = np.argsort(self._video_id, kind="stable")
         self._video_start = np.cumsum(self._per_video) - self._per_video
 
-        events: dict[tuple[str, tca.Moment], int] = {}
+        events: dict[tuple[str, Moment], int] = {}
         windows = [(query, window) for query in queries for window in query.windows]
         self._event_id = np.array(
             [events.setdefault((q.video, window), len(events)) for q, window in windows], np.int32
@@ -246,7 +237,7 @@ class TrainBatches:
         wanted: Bool[np.ndarray, " batch"],
         draws: Float[np.ndarray, "batch draws"],
         other_draw: Float[np.ndarray, " batch"],
-    ) -> tuple[tca.Edits, Bool[np.ndarray, " batch"], Int[np.ndarray, "batch 2"]]:
+    ) -> tuple[Edits, Bool[np.ndarray, " batch"], Int[np.ndarray, "batch 2"]]:
         """A plan's edits, which are real ones, and their videos."""
         own = self._video_id[rows]
         other = self._other_query(own, other_draw)
@@ -352,8 +343,7 @@ class TrainBatches:
         words = self.sentences.word_ids(rows, size)
         count = self.sentences.lengths[rows]
         masked = masked_places(drawn[:, _DRAWS_BEFORE_WORDS:], count, self._mask_probability)
-        classes = np.take_along_axis(words, masked, axis=1)
-        classes = np.where(masked < 0, -1, np.where(classes < self._sizes.word_classes, classes, 0)).astype(np.int32)
+        classes = word_classes(words, masked, self._sizes.word_classes)
         video_id = videos[:, 0].astype(np.int32)
         stretch = np.stack([view.stretch for view in views], axis=1)
         seconds = (self._seconds[rows, None] * stretch).astype(np.float32)
@@ -394,8 +384,8 @@ class TrainBatches:
         return self.plan(range(block * STEPS_PER_PLAN, (block + 1) * STEPS_PER_PLAN), slice(*share), self._longest)
 
     def edited(
-        self, row: int, moment: tca.Moment, amount: float, other_draw: float
-    ) -> tuple[Float[np.ndarray, "tokens width"], int, tca.Moment] | None:
+        self, row: int, moment: Moment, amount: float, other_draw: float
+    ) -> tuple[Float[np.ndarray, "tokens width"], int, Moment] | None:
         """The tokens, their count and the label of a query's counterfactual, if the rule gives one."""
         given = (row, moment, True, [amount] * self._rule.draw_count, other_draw)
         edits, applies, videos = self._edit(*(np.array([value]) for value in given))

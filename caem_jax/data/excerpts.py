@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from caem_jax.data.tca import Edits, Moments, Piece
+from caem_jax.paper.tca import Edits, Moments, Piece
 from caem_jax.readers.annotations import Query
 
 Values = Float[np.ndarray, " batch"]

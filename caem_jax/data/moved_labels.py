@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float, Int
 
-from caem_jax.data.tca import NEGLIGIBLE, Edits
 from caem_jax.metrics import CLIP_SECONDS
+from caem_jax.paper.tca import NEGLIGIBLE, Edits
 from caem_jax.readers.annotations import Query
 
 LEAST_PART = 0.25  # of a moment. What a cut leaves of it is no moment if it is less.

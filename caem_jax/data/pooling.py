@@ -15,8 +15,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from caem_jax.batch import Sampling
-from caem_jax.data import tca
-from caem_jax.data.tca import NEGLIGIBLE, WHOLE_VIDEO, Edits, Piece
+from caem_jax.paper.tca import NEGLIGIBLE, WHOLE_VIDEO, Edits, Piece
 from caem_jax.readers.features import unit_rows
 
 RELEASE_BINS_PER_TOKEN = 8
@@ -175,7 +174,7 @@ def _terms(cuts: Cuts, sampling: Sampling) -> tuple[Int[np.ndarray, "4 terms"], 
     keys, which = np.unique(keys.ravel(), return_inverse=True)
     # Neighbouring bins cancel here, before any row is read.
     weights = np.bincount(which, np.concatenate([-first, first - between, between - last, last]))
-    read = np.abs(weights) > tca.NEGLIGIBLE
+    read = np.abs(weights) > NEGLIGIBLE
     return np.stack(np.unravel_index(keys[read], shape)), weights[read]
 
 
@@ -220,7 +219,7 @@ def pool(
 ) -> tuple[Float[np.ndarray, "tokens width"], int]:
     """The tokens of a video, or of an edit of it, and how many are not padding."""
     videos = (sums, np.zeros_like(sums[:2]) if borrowed is None else borrowed)
-    edit = tca.repeated(pieces, np.zeros((1, 2)), stretch)
+    edit = Edits.of(pieces, np.zeros((1, 2)), stretch)
     cuts = cut(edit, sampling, np.array([[0, 1]]), np.array([[len(video) - 1 for video in videos]]))
     tokens = np.empty((sampling.tokens, sums.shape[1]), np.float32)
     pool_cuts(cuts, sampling, videos.__getitem__, [tokens])
@@ -254,7 +253,7 @@ class VideoStore:
         return pool(self.sums(video), self.sampling)
 
     def pool_edits(
-        self, edits: tca.Edits, videos: Sequence[Sequence[str]], tokens: Sequence[Float[np.ndarray, "tokens width"]]
+        self, edits: Edits, videos: Sequence[Sequence[str]], tokens: Sequence[Float[np.ndarray, "tokens width"]]
     ) -> Int[np.ndarray, " batch"]:
         """Fills `tokens`, and returns how many are not padding. Each edit has its own video and one to borrow from."""
         sums = [self.sums(video) for pair in videos for video in pair]

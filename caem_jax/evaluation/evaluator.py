@@ -18,11 +18,12 @@ from caem_jax.data.corpus import Corpus
 from caem_jax.data.feeds import prefetch
 from caem_jax.data.vocabulary import QueryVectors, Sentences, padded_length
 from caem_jax.evaluation.answers import Answers, Ranked, score_answers
-from caem_jax.inference.ranking import merged, saliency_of_clips, top_moments, window_weights
+from caem_jax.inference.ranking import best_in_windows, merged, saliency_of_clips, window_weights
 from caem_jax.inference.windows import EncodedVideo, Layout, Windowing, batch_of
-from caem_jax.models.backbone import Proposals
 from caem_jax.models.build import Params
-from caem_jax.models.counterfactual import Counterfactual, mixed
+from caem_jax.models.counterfactual import Counterfactual
+from caem_jax.paper.caf import mixed
+from caem_jax.paper.heads import Proposals
 from caem_jax.readers.annotations import Query
 
 Inputs = tuple[Int[np.ndarray, " batch"], tuple[AnyVideo, Text, jax.Array]]
@@ -60,7 +61,7 @@ class Evaluator:
         self._corpus = corpus
         self._placement = placement
         self._answer = self.compiled(functools.partial(model.apply, method="answer"))
-        self._top = self.compiled(functools.partial(top_moments, settings.ranking, top_k=self.rules.depth))
+        self._top = self.compiled(functools.partial(best_in_windows, settings.ranking, top_k=self.rules.depth))
         self._layout = functools.cache(self._lay_out)
         room = int(CACHE_SHARE * settings.batches.cache_gb * 1e9)
         cache: cachetools.LRUCache = cachetools.LRUCache(room, lambda video: video.inputs.tokens.nbytes)

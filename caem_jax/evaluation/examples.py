@@ -12,12 +12,12 @@ from jaxtyping import Float
 from caem_jax import files, metrics
 from caem_jax.data import positions
 from caem_jax.data.batches import TrainBatches
-from caem_jax.data.tca import LONG_EVENT
 from caem_jax.evaluation.answers import Answers, Ranked, score_answers
 from caem_jax.evaluation.evaluator import Evaluator
 from caem_jax.evaluation.reevaluation import Reevaluation
 from caem_jax.models.build import Params
 from caem_jax.models.counterfactual import analyse_batch
+from caem_jax.paper.tca import LONG_EVENT
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.features import unit_rows
 from caem_jax.storage.model_folder import describe

@@ -6,7 +6,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from caem_jax.models.evidence import agreement
-from caem_jax.spans import span_iou, suppress
+from caem_jax.paper.nms import suppress
+from caem_jax.spans import span_iou
 
 STEPS_PER_MOMENT = 8
 REACH = 150  # the steps on each side of a peak that are looked at

@@ -12,22 +12,23 @@ from jaxtyping import Float, Int
 
 from caem_jax import files
 from caem_jax.batch import Text
-from caem_jax.data.vocabulary import Sentences, padded_length
+from caem_jax.data.vocabulary import QueryVectors, Sentences, padded_length
 from caem_jax.encoders.protocols import warn_of_cut
 from caem_jax.errors import CaemError, quoted, some_of
 from caem_jax.inference.ranking import (
     TOP_K,
+    best_in_windows,
     merged,
     require_duration,
     require_queries,
     require_seconds,
     saliency_of_clips,
-    top_moments,
     window_weights,
 )
 from caem_jax.inference.windows import EncodedVideo, Windowing, batch_of
 from caem_jax.metrics import CLIP_SECONDS, saliency_from_spans, whole_clips
-from caem_jax.models.counterfactual import analyse_batch, attention_weights, mixed
+from caem_jax.models.counterfactual import analyse_batch, attention_weights
+from caem_jax.paper.caf import mixed
 from caem_jax.readers.stores import as_rows
 from caem_jax.storage.model_folder import SavedModel, load_model, restore_model
 
@@ -217,7 +218,7 @@ class Grounder:
 
     def _answer(self, videos: Sequence[EncodedVideo], queries: Sequence[str], top_k: int) -> list[_Found]:
         """For each query, over every window of the videos."""
-        sentences = self._sentences(queries)
+        sentences = checked_sentences(self._text, queries)
         places = [(video, part) for video in videos for part in range(len(video.windows))]
         # Only two batch sizes and a few query lengths are ever compiled.
         total = len(queries) * len(places)
@@ -226,9 +227,9 @@ class Grounder:
         for first in range(0, total, size):
             query, place = np.divmod(np.minimum(np.arange(first, first + size), total - 1), len(places))
             inputs, limits = batch_of(self._windowing.sampling, [places[number] for number in place])
-            words = self._words(sentences, query)
+            words = padded_text(self._text, sentences, query)
             branches, presence, saliency = jax.device_get(self._run(self._variables, inputs, words))
-            best = top_moments(self._ranking, branches, self._ranking.weight, limits, max(top_k, TOP_K))
+            best = best_in_windows(self._ranking, branches, self._ranking.weight, limits, max(top_k, TOP_K))
             found.append(_Found(best, presence, None if saliency is None else mixed(saliency, self._ranking.weight)))
         joined = jax.tree.map(lambda *parts: np.concatenate(parts), *found)
         by_query = np.arange(total).reshape(len(queries), -1)
@@ -251,7 +252,7 @@ class Grounder:
         if len(video.windows) > 1:
             raise CaemError("Analysis is of one whole video. Give its rows and its duration.")
         inputs, _ = batch_of(self._windowing.sampling, [(video, 0)])
-        words = self._words(self._sentences([query]), np.zeros(1, int))
+        words = padded_text(self._text, checked_sentences(self._text, [query]), np.zeros(1, int))
         arrays, attention = jax.device_get(self._analyse(self._variables, inputs, words))
         return {name: array[0] for name, array in arrays.items()} | {"attention": attention}
 
@@ -273,17 +274,19 @@ class Grounder:
             raise CaemError("This video is already encoded. Give the window to encode() instead.")
         return features
 
-    def _words(self, sentences: Sentences, query: Int[np.ndarray, " batch"]) -> Text:
-        return sentences.text(query, int(padded_length(sentences.lengths[query].max(), self._text.max_words)))
 
-    def _sentences(self, queries: Sequence[str]) -> Sentences:
-        limit = self._text.max_words
-        for query in queries:
-            if not isinstance(query, str) or not (words := self._text.tokenise(query)):
-                raise CaemError(f"The query {quoted(query)} has no words. Describe the moment in a sentence.")
-            if len(words) > limit:
-                warnings.warn(f"A query of {len(words)} words was cut to its first {limit}.", stacklevel=3)
-            if unknown := self._text.unknown(words[:limit]):
-                warnings.warn(f"These words have no vector, and count as blank: {some_of(unknown, 10)}.", stacklevel=3)
-        warn_of_cut(self._text.too_long, queries)
-        return self._text.sentences(queries)
+def padded_text(text: QueryVectors, sentences: Sentences, query: Int[np.ndarray, " batch"]) -> Text:
+    return sentences.text(query, int(padded_length(sentences.lengths[query].max(), text.max_words)))
+
+
+def checked_sentences(text: QueryVectors, queries: Sequence[str]) -> Sentences:
+    limit = text.max_words
+    for query in queries:
+        if not isinstance(query, str) or not (words := text.tokenise(query)):
+            raise CaemError(f"The query {quoted(query)} has no words. Describe the moment in a sentence.")
+        if len(words) > limit:
+            warnings.warn(f"A query of {len(words)} words was cut to its first {limit}.", stacklevel=3)
+        if unknown := text.unknown(words[:limit]):
+            warnings.warn(f"These words have no vector, and count as blank: {some_of(unknown, 10)}.", stacklevel=3)
+    warn_of_cut(text.too_long, queries)
+    return text.sentences(queries)

@@ -12,9 +12,10 @@ from caem_jax.config.settings import RankingSettings
 from caem_jax.errors import CaemError, quoted
 from caem_jax.inference.windows import EncodedVideo, Layout
 from caem_jax.metrics import AP_DEPTH
-from caem_jax.models.backbone import Proposals
-from caem_jax.models.counterfactual import fuse
-from caem_jax.spans import span_iou, suppress
+from caem_jax.paper.caf import fuse
+from caem_jax.paper.heads import Proposals
+from caem_jax.paper.nms import suppress
+from caem_jax.spans import span_iou
 
 MAX_CHARACTERS = 10_000
 TOP_K = AP_DEPTH
@@ -26,7 +27,7 @@ OWN_SHARE = 0.2  # of a span's score is its own window's, which decides among sp
 _SLACK = np.array([[-1e-6, 1e-6, -1e-6]])
 
 
-def top_moments(
+def best_in_windows(
     settings: RankingSettings, branches: Proposals, weight: Any, limits: Float[Any, "batch 3"], top_k: int = TOP_K
 ) -> Float[Any, "batch ranks 3"]:
     """Each window's best spans within its `limits`, as fractions of it, with λ = `weight`. On NumPy or JAX arrays."""

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import numpy as np
@@ -12,18 +12,8 @@ from jaxtyping import Float, Int
 from caem_jax.batch import Labels, Sampling
 from caem_jax.errors import CaemError
 from caem_jax.keys import key
-
-
-class Proposals(NamedTuple):
-    """A backbone's c candidate moments for each of b queries.
-
-    Attributes:
-        spans: [batch, cells, 2], start and end as fractions of the video. They need not be clipped.
-        scores: [batch, cells], from 0 to 1.
-    """
-
-    spans: Float[Any, "*batch cells 2"]
-    scores: Float[Any, "*batch cells"]
+from caem_jax.paper.caf import CAEM
+from caem_jax.paper.heads import Proposals
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,11 +32,19 @@ class Backbone(abc.ABC):
         vectorises_well: Set this class variable to False to run branches and seeds in turn, and not through `vmap`.
     """
 
-    hidden: int = key("model.hidden", 256, "The width of the network.", least=1)
-    layers: int = key("model.layers", 4, "Transformer layers, in each half of DETR, or else convolutions.", least=1)
-    clips: int = key("model.clips", 32, "The steps of the map. The matcher has one video token more.", least=2)
+    hidden: int = key("model.hidden", CAEM.hidden, "The width of the network.", least=1)
+    layers: int = key(
+        "model.layers", CAEM.layers, "Transformer layers, in each half of DETR, or else convolutions.", least=1
+    )
+    clips: int = key(
+        "model.clips", CAEM.tokens - 1, "The steps of the map. The matcher has one video token more.", least=2
+    )
     dropout: float = key(
-        "model.dropout", 0.1, "The rate of dropout, also on feature tokens and attention weights.", least=0, below=1
+        "model.dropout",
+        CAEM.dropout,
+        "The rate of dropout, also on feature tokens and attention weights.",
+        least=0,
+        below=1,
     )
     precision: str = key(
         "model.precision",

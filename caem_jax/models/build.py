@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
@@ -21,6 +20,7 @@ from caem_jax.models.matcher import Matcher
 from caem_jax.models.release import Release
 from caem_jax.models.tan2d import Tan2d
 from caem_jax.models.vslnet import VslNet
+from caem_jax.paper.losses import weighted_sum
 
 BACKBONES: dict[str, type[Backbone]] = {
     "matcher": Matcher,
@@ -87,12 +87,10 @@ class Objective:
     def __call__(
         self, params: Params, batch: Batch, dropout_key: PRNGKeyArray
     ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
-        """The weighted sum, and the terms in it. A term of weight 0 is left out, so jit never computes it."""
         terms: Any = self._model.apply(
             {"params": params}, batch, self.further, rngs={"dropout": dropout_key}, method="loss_terms"
         )
-        used = {name: term.sum() for name, term in terms.items() if self.weights[name]}
-        return sum((self.weights[name] * term for name, term in used.items()), jnp.zeros(())), used
+        return weighted_sum(terms, self.weights)
 
 
 def blank_inputs(model: Counterfactual, sizes: Sizes, batch: int = 1, words: int = 1) -> tuple[AnyVideo, Text]:

@@ -1,4 +1,4 @@
-"""CAF for any backbone: unshared encoders, a shared head, the fusion, and their inner values for analysis."""
+"""The paper's CAF around any backbone, with proposals that lie on no grid, and the inner values for analysis."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,9 +13,11 @@ from jaxtyping import Float, Int
 
 from caem_jax.batch import AnyVideo, Batch, Labels, Text, by_view
 from caem_jax.devices import products_at
-from caem_jax.models import losses
-from caem_jax.models.backbone import Backbone, Proposals
+from caem_jax.models.backbone import Backbone
 from caem_jax.models.losses import Forward, Loss
+from caem_jax.paper.caf import cast, fuse, mixed, run_branches
+from caem_jax.paper.heads import Proposals
+from caem_jax.paper.layers import unit_length
 from caem_jax.spans import span_iou
 
 BRANCH_NAMES = ("factual", "counterfactual")
@@ -27,10 +29,6 @@ class Answer(NamedTuple):
     proposals: Proposals  # each branch's, where a slot is one place in all of them
     presence: Float[Array, " batch"]  # the branches' mean
     saliency: Float[Array, "branch batch parts"] | None
-
-
-def _cast(tree: Any, dtype: Any) -> Any:
-    return jax.tree.map(lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
 
 
 class Counterfactual(nn.Module):
@@ -47,45 +45,13 @@ class Counterfactual(nn.Module):
         `video` has one view a branch, or no view axis, and then every branch sees the same.
         The outputs' `event` embeds `moment`, by default the whole video.
         """
-        video, text = _cast((video, text), self.dtype)
-        with products_at(self.backbone.precision):
-            encoding = self._encode(video, text)
-        if moment is None:
-            moment = jnp.broadcast_to(jnp.array([0.0, 1.0]), (self.branches, text.length.shape[0], 2))
-        # The head sees one batch, with an example's branches side by side so that shards stay whole.
-        joined = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), (encoding, moment))
-        with products_at(self.backbone.precision):
-            outputs = _cast(self.backbone.head("head")(*joined), jnp.float32)
-        return jax.tree.map(lambda x: x.reshape(-1, self.branches, *x.shape[1:]).swapaxes(0, 1), outputs)
-
-    @nn.nowrap
-    def _encode(self, video: AnyVideo, text: Text) -> Any:
-        encoder = self.backbone.encoder("encoders")
-        has_views = video.tokens.ndim == 4
-        unshared: dict[str, Any] = {
-            "variable_axes": {"params": 0, "intermediates": 0},
-            "split_rngs": {"params": True, "dropout": True},
-        }
-        # On a CPU, mapped branches answer a third slower. Random bits follow the mapping, so training keeps it.
-        answers_on_cpu = self.backbone.on_cpu and not self.has_rng("params") and not self.has_rng("dropout")
-        if self.backbone.vectorises_well and not answers_on_cpu:
-            both = nn.vmap(
-                lambda module, view, words: module(view, words),
-                in_axes=(0 if has_views else None, 0),
-                axis_size=self.branches,
-                **unshared,
+        backbone = self.backbone
+        video, text = cast((video, text), self.dtype)
+        network = (backbone.encoder("encoders"), backbone.head("head"))
+        with products_at(backbone.precision):
+            return run_branches(
+                *network, video, (text,), moment, self.branches, backbone.on_cpu, not backbone.vectorises_well
             )
-            # Given one text, the branches' kernels join in one product, for whose gradient XLA may find no GPU tiles.
-            texts = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.branches, *x.shape)), text)
-            return both(encoder, video, texts)
-        in_turn = nn.scan(
-            lambda module, _, view: (None, module(view, text)),
-            in_axes=0 if has_views else nn.broadcast,
-            length=self.branches,
-            unroll=0,  # No loop, even for one branch: in one, a convolution's gradient is 25 times slower on a CPU.
-            **unshared,
-        )
-        return in_turn(encoder, None, video)[1]
 
     def loss_terms(self, batch: Batch, further: Sequence[Loss]) -> dict[str, Float[Array, "..."]]:
         """Unweighted terms: the backbone's, with one value a branch, and the `further` ones."""
@@ -137,17 +103,6 @@ def _partners(own: Proposals, other: Proposals) -> Proposals:
     return Proposals(jnp.where(best[..., None] > 0, spans, own.spans), best)
 
 
-def mixed(values: Float[Any, "branch *shape"], weight: float | Float[Array, ""]) -> Float[Any, "*shape"]:
-    """(s + λ·s*) / (1 + λ), on NumPy or JAX arrays."""
-    return values[0] if len(values) == 1 else values[0] + weight / (1 + weight) * (values[1] - values[0])
-
-
-def fuse(branches: Proposals, weight: float | Float[Array, ""], offsets: str = "average") -> Proposals:
-    """Mixes the scores. Spans are mixed likewise, or stay the factual ones."""
-    spans, scores = branches
-    return Proposals(spans[0] if offsets == "factual" else mixed(spans, weight), mixed(scores, weight))
-
-
 def analyse_batch(
     model: Counterfactual, weight: float, offsets: str, variables: Any, video: AnyVideo, text: Text
 ) -> dict[str, Array]:
@@ -174,8 +129,8 @@ def analyse_batch(
     chosen = anchors[jnp.arange(len(best)), best]
     focused = model.apply(variables, video, text, jnp.broadcast_to(chosen, (model.branches, *chosen.shape)))
     for branch, name in enumerate(names):
-        arrays[f"{name}_event"] = losses.unit_length(focused.event[branch])  # type: ignore[union-attr]
-        arrays[f"{name}_query"] = losses.unit_length(outputs.query[branch])  # type: ignore[union-attr]
+        arrays[f"{name}_event"] = unit_length(focused.event[branch])  # type: ignore[union-attr]
+        arrays[f"{name}_query"] = unit_length(outputs.query[branch])  # type: ignore[union-attr]
     return arrays
 
 

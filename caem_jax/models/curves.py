@@ -19,10 +19,11 @@ from jaxtyping import Bool, Float, Int
 from caem_jax.batch import Footage, Labels, Sampling, Text, TimedVideo
 from caem_jax.keys import key, same_as
 from caem_jax.models import event_map, evidence
-from caem_jax.models.backbone import Backbone, Proposals, require_odd_kernel
-from caem_jax.models.layers import Dense, Dropout, length_mask
-from caem_jax.models.losses import mean_over_moments, unit_length
+from caem_jax.models.backbone import Backbone, require_odd_kernel
+from caem_jax.models.losses import mean_over_moments
 from caem_jax.models.presence import Evidence, Presence, presence_loss
+from caem_jax.paper.heads import Proposals
+from caem_jax.paper.layers import Dense, Dropout, length_mask, unit_length
 from caem_jax.spans import span_iou
 
 CURVES = 3  # inside, start and end

@@ -13,9 +13,13 @@ from jaxtyping import Bool, Float
 
 from caem_jax.batch import Labels, Sampling, Text, Video
 from caem_jax.keys import key, same_as
-from caem_jax.models import evidence, layers, losses
-from caem_jax.models.backbone import Backbone, Proposals, require_whole_heads
-from caem_jax.models.layers import Dense, Dropout, layer_norm
+from caem_jax.models import evidence
+from caem_jax.models.backbone import Backbone, require_whole_heads
+from caem_jax.models.layers import query_gate
+from caem_jax.paper import layers
+from caem_jax.paper.heads import Proposals
+from caem_jax.paper.layers import Dense, Dropout, layer_norm
+from caem_jax.paper.losses import masked_mean
 from caem_jax.spans import covered_shares
 
 BACKGROUND_WEIGHT = 0.1
@@ -124,7 +128,7 @@ def saliency_loss(
     shortfall = nn.relu(SALIENCY_MARGIN + scores[:, None] - scores[:, :, None]).reshape(scores.shape[0], -1)
 
     def hinge(is_above: Bool[Array, "batch tokens tokens"]) -> Float[Array, " batch"]:
-        return losses.masked_mean(shortfall, is_above.reshape(shortfall.shape))
+        return masked_mean(shortfall, is_above.reshape(shortfall.shape))
 
     is_inside = inside > inside.max(axis=1, keepdims=True) / 2
     loss = hinge(is_inside[:, :, None] & ~is_inside[:, None])
@@ -153,7 +157,7 @@ class Encoder(nn.Module):
         clips = Projection(size, name="video_input")(video.tokens)
         words = Projection(size, name="word_input")(text.vectors)
         if size.query_gate:
-            clips *= layers.query_gate(words, text.length)
+            clips *= query_gate(words, text.length)
         clips += layers.sinusoids(np.arange(size.clips), size.hidden).astype(clips.dtype)
         clips += Dense(size.hidden, name="curves")(self._curves(video, text).astype(clips.dtype))
         x = jnp.concatenate([clips, words], axis=1)
@@ -167,7 +171,7 @@ class Encoder(nn.Module):
         """Each clip's place from -1 to 1, and its similarity to the sentence if they share a space."""
         curves = [jnp.broadcast_to(jnp.linspace(-1, 1, self.size.clips), video.tokens.shape[:2])]
         if self.size.aligned:
-            sentence = losses.unit_length(text.vectors[:, :1].astype(jnp.float32))
+            sentence = layers.unit_length(text.vectors[:, :1].astype(jnp.float32))
             curves.append(evidence.standardised(jnp.sum(video.tokens * sentence, axis=2)))
         return jnp.stack(curves, axis=2)
 

@@ -1,7 +1,4 @@
-"""The terms of the objective, and the seam for further ones.
-
-Moments and spans are in steps between video tokens, unless a function says otherwise.
-"""
+"""What our recipes add to the paper's losses, and the seam for further ones."""
 
 import abc
 import dataclasses
@@ -11,38 +8,18 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from caem_jax.batch import Labels
 from caem_jax.keys import key, option
-from caem_jax.models.backbone import Proposals
+from caem_jax.paper.heads import Proposals
+from caem_jax.paper.losses import TEMPERATURE, WEIGHTS, Targets, consistency_loss, masked_mean, targets_of
 from caem_jax.spans import span_iou
 
-NEGATIVE_IOU = 0.1
 CHOICE_SHARPNESS = 6
-
-
-def unit_length(x: Float[Array, "*shape embedding"]) -> Float[Array, "*shape embedding"]:
-    return x * inverse_norm(x)[..., None]
-
-
-def inverse_norm(x: Float[Array, "*shape embedding"]) -> Float[Array, "*shape"]:
-    """1 / length, with a finite value and gradient at zero."""
-    return jax.lax.rsqrt(jnp.maximum(jnp.sum(x * x, axis=-1), 1e-12))
-
-
-def cosine(
-    events: Float[Array, "cells batch embedding"], query: Float[Array, "batch embedding"]
-) -> Float[Array, "batch cells"]:
-    events = events.astype(jnp.float32)
-    query = query.astype(jnp.float32)
-    return (jnp.sum(events * unit_length(query)[None], axis=-1) * inverse_norm(events)).T
-
-
-def masked_mean(values: Float[Array, "*batch items"], mask: Bool[Array, "*#batch items"]) -> Float[Array, "*batch"]:
-    return jnp.sum(jnp.where(mask, values, 0), axis=-1) / jnp.maximum(jnp.sum(mask, axis=-1), 1)
 
 
 def mean_over_moments(
@@ -63,123 +40,28 @@ def best_iou(
     return span_iou(spans[:, None], moments[:, :, None]).max(axis=1)
 
 
-def focal(logits: Float[Array, "*shape"], targets: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    return optax.sigmoid_binary_cross_entropy(logits, targets) * (jax.nn.sigmoid(logits) - targets) ** 2
-
-
-def boundary_targets(moments: Float[Array, "batch 2"], tokens: int) -> Float[Array, "batch 3 tokens"]:
-    """Bumps over the tokens at a moment's start, end and centre, with flat tops and cut tails."""
-    start = moments[:, 0]
-    end = moments[:, 1]
-    positions = jnp.arange(tokens)[None]
-
-    def bump(at: Array, spread: float, top: float, tail: float, enough: float) -> Array:
-        distance = jnp.abs(positions - at[:, None])
-        sigma = jnp.maximum(spread * (end - start), 1e-6)[:, None]
-        height = jnp.exp(-0.5 * (distance / sigma) ** 2)
-        height = jnp.where(height >= top, 1.0, jnp.where(height < tail, 0.0, height))
-        # A moment shorter than a token would otherwise have no target.
-        missed = height.max(axis=1, keepdims=True) <= enough
-        return jnp.where(missed & (positions == distance.argmin(axis=1, keepdims=True)), 1.0, height)
-
-    ends = [bump(at, 0.25, 0.6, 0.1353, 0.4) for at in (start, end)]
-    return jnp.stack([*ends, bump((start + end) / 2, 0.21233, 0.78, 0.0625, 0.0)], axis=1)
-
-
-def boundary_loss(
-    logits: Float[Array, "batch 3 tokens"], targets: Float[Array, "batch 3 tokens"]
-) -> Float[Array, " batch"]:
-    """The released code's term, which the paper does not print: focal loss against `boundary_targets`."""
-    return focal(logits, targets).sum(axis=-1).mean(axis=-1)
-
-
-def offset_loss(
-    moved: Float[Array, "batch cells 2"], moments: Float[Array, "batch #cells 2"], near: Bool[Array, "batch cells"]
-) -> Float[Array, " batch"]:
-    """L_rlm, equation 7: the mean of |moved end - true end|, here only over the cells `near` their own moment."""
-    return masked_mean(jnp.abs(moved - moments).mean(axis=-1), near)
-
-
-def score_loss(
-    logits: Float[Array, "batch cells"], moved: Float[Array, "batch cells 2"], moments: Float[Array, "batch moments 2"]
-) -> Float[Array, " batch"]:
-    """L_ms, equations 5 and 6, in focal form: each moved span's target is its IoU, where below 0.5 counts as 0."""
-    iou = best_iou(jax.lax.stop_gradient(moved), moments)
-    return masked_mean(focal(logits, jnp.where(iou < 0.5, 0, iou)), moved[..., 1] > moved[..., 0])
+def targets_of_all(
+    labels: Labels, moved: Float[Array, "batch cells 2"], cells: Int[np.ndarray, "cells 2"], tokens: int
+) -> Targets:
+    """The paper's targets, over all of a query's moments. The target cell is the first moment's."""
+    each = jax.vmap(lambda moment: targets_of(moment, moved, cells, tokens), 1, 1)(labels.moments)
+    is_moment = labels.is_moment[..., None]
+    # A cell moves to the moment that it overlaps most, or else to the nearest.
+    gap = jnp.abs(cells[None, None] - each.moments).sum(axis=-1)
+    fit = jnp.where(is_moment, jnp.where(each.iou > 0, each.iou, -gap), -jnp.inf)
+    return Targets(
+        iou=each.iou.max(axis=1),
+        moved_iou=each.moved_iou.max(axis=1),
+        moments=jnp.take_along_axis(each.moments[:, :, 0], fit.argmax(axis=1)[..., None], axis=1),
+        is_target=each.is_target[:, 0],
+        is_near=(each.is_near & is_moment).any(axis=1),
+        boundaries=jnp.where(is_moment[..., None], each.boundaries, 0).max(axis=1),
+    )
 
 
 def choice_loss(logits: Float[Array, "batch cells"], iou: Float[Array, "batch cells"]) -> Float[Array, " batch"]:
     """Cross-entropy of one softmax over the candidates, against shares that rise steeply with IoU."""
     return optax.softmax_cross_entropy(logits, jax.nn.softmax(CHOICE_SHARPNESS * jnp.log(iou + 1e-9)))
-
-
-def overlap_loss(logits: Float[Array, "batch cells"], targets: Float[Array, "batch cells"]) -> Float[Array, " batch"]:
-    """L_ms as equation 5 prints it, and 2D-TAN's loss: the mean of -y log s - (1 - y) log(1 - s)."""
-    return optax.sigmoid_binary_cross_entropy(logits, targets).mean(axis=-1)
-
-
-def printed_offset_loss(
-    moved: Float[Array, "batch cells 2"], moments: Float[Array, "batch #cells 2"]
-) -> Float[Array, " batch"]:
-    """L_rlm as equation 7 prints it: |start - true start| + |end - true end| for every candidate, in fractions."""
-    return jnp.abs(moved - moments).sum(axis=-1).mean(axis=-1)
-
-
-def word_loss(logits: Float[Array, "batch masked classes"], classes: Int[Array, "batch masked"]) -> Float[Array, ""]:
-    """L_mlm, equation 4: -log p(word | the others), summed over masked words (class >= 0), per query that has one."""
-    masked = classes >= 0
-    errors = optax.softmax_cross_entropy(logits, jax.nn.one_hot(classes, logits.shape[-1]))
-    return jnp.sum(jnp.where(masked, errors, 0)) / jnp.maximum(masked.any(axis=1).sum(), 1)
-
-
-def info_nce(
-    positive: Float[Array, " batch"],
-    negatives: Float[Array, "batch items"],
-    counts: Bool[Array, "batch items"],
-    temperature: float,
-) -> Float[Array, " batch"]:
-    """-log(exp(positive / τ) / Σ exp(cosine / τ)), where the sum has the positive and the negatives that count."""
-    logits = jnp.concatenate([positive[:, None], jnp.where(counts, negatives, -1e4)], axis=1) / temperature
-    return jax.nn.logsumexp(logits, axis=1) - logits[:, 0]
-
-
-def best_cell(iou: Float[Array, "batch cells"]) -> Bool[Array, "batch cells"]:
-    """Marks each row's target cell. A mask, since a gather's gradient is a slow scatter."""
-    return jnp.arange(iou.shape[1])[None] == iou.argmax(axis=1, keepdims=True)
-
-
-def contrast_loss(
-    query: Float[Array, "batch embedding"],
-    event: Float[Array, "batch embedding"],
-    own: Float[Array, "batch cells"],
-    iou: Float[Array, "batch moments cells"],
-    video_id: Int[Array, " batch"],
-    temperature: float,
-) -> Float[Array, " batch"]:
-    """L_cl, equation 3: the query against its target `event`, its video's far cells and other videos' targets.
-
-    `own` holds the query's cosine with each cell of its video. The target is the first moment's, and a far cell is far
-    from all.
-    """
-    across = unit_length(query) @ unit_length(event).T
-    target = best_cell(iou[:, 0])
-    is_far = (iou < NEGATIVE_IOU).all(axis=1) & ~target
-    counts = jnp.concatenate([is_far, video_id[:, None] != video_id[None]], axis=1)
-    positive = jnp.sum(jnp.where(target, own, 0), axis=1)
-    return info_nce(positive, jnp.concatenate([own, across], axis=1), counts, temperature)
-
-
-def consistency_loss(
-    factual: Float[Array, "batch embedding"],
-    counterfactual: Float[Array, "batch embedding"],
-    event_id: Int[Array, " batch"],
-    temperature: float,
-) -> Float[Array, " batch"]:
-    """L_CCL, equation 9: a counterfactual event against its factual self and the batch's other events."""
-    factual = unit_length(factual)
-    counterfactual = unit_length(counterfactual)
-    positive = jnp.sum(factual * counterfactual, axis=-1)
-    return info_nce(positive, counterfactual @ factual.T, event_id[:, None] != event_id[None], temperature)
 
 
 REPORTED = ("loss", "gradient_norm", "learning_rate")  # by every step, beside the terms
@@ -227,8 +109,10 @@ class Loss(abc.ABC):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Consistency(Loss):
-    weight: float = key("loss.consistency", 0.01, "The weight of L_CCL, which ties the branches' events.", least=0)
-    temperature: float = key("loss.temperature", 0.1, "τ, the temperature of the contrastive losses.", above=0)
+    weight: float = key(
+        "loss.consistency", WEIGHTS["consistency"], "The weight of L_CCL, which ties the branches' events.", least=0
+    )
+    temperature: float = key("loss.temperature", TEMPERATURE, "τ, the temperature of the contrastive losses.", above=0)
 
     least_branches = 2
 

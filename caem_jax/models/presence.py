@@ -9,7 +9,8 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from caem_jax.models import evidence
-from caem_jax.models.losses import best_cell, masked_mean
+from caem_jax.paper.event_map import best_cell
+from caem_jax.paper.losses import masked_mean
 
 FITTED = "fitted"  # begins the name of a weight that is computed before training, which then leaves it alone
 RIDGE = 0.01  # of the total variance

@@ -14,9 +14,11 @@ from jaxtyping import Bool, Float, Int
 from caem_jax.batch import Sampling, Text, Video
 from caem_jax.errors import CaemError
 from caem_jax.keys import key, same_as
-from caem_jax.models import layers, losses
-from caem_jax.models.event_map import MapBackbone, MapOutputs, fill_map
-from caem_jax.models.layers import Dense, Dropout, project
+from caem_jax.models.event_map import MapBackbone
+from caem_jax.paper import layers
+from caem_jax.paper.event_map import fill_map
+from caem_jax.paper.heads import MapOutputs, cosine, target_event
+from caem_jax.paper.layers import Dense, Dropout, project
 
 _INIT = nn.initializers.normal(0.02)
 _dense = functools.partial(Dense, kernel_init=_INIT)
@@ -188,7 +190,7 @@ class Head(nn.Module):
         start, end, centre = jnp.split(Dropout(size.dropout)(parts), 3, axis=-1)
         cell = CellMlp(size, 3, name="classifier")(start, centre, end, size.cells).swapaxes(0, 1)
         concepts = CellMlp(size, size.embedding, name="event_concept")(start, tokens, end, size.cells)
-        agreement = losses.cosine(concepts, mlp(size.embedding, "query_concept", first_word))
+        agreement = cosine(concepts, mlp(size.embedding, "query_concept", first_word))
         events = CellMlp(size, size.embedding, name="event_projection")(start, tokens, end, size.cells)
         query = mlp(size.embedding, "query_projection", first_word)
         boundaries = [mlp(1, "start", start), mlp(1, "end", end), mlp(1, "centre", centre)]
@@ -197,8 +199,8 @@ class Head(nn.Module):
             logits=0.8 * cell[..., 2].astype(jnp.float32) + 0.2 * agreement,
             offsets=cell[..., :2],
             boundaries=jnp.stack(boundaries, axis=1)[..., 0],
-            similarity=losses.cosine(events, query),
-            event=jnp.sum(jnp.where(size.target_cell(moment).T[..., None], events, 0), axis=0),
+            similarity=cosine(events, query),
+            event=target_event(events, size.cells / size.clips, moment),
             query=query,
             word_logits=mlp(size.word_classes, "word_classifier", masked_words),
         )

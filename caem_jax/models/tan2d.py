@@ -13,9 +13,14 @@ from jaxtyping import Bool, Float, Int
 from caem_jax.batch import Labels, Sampling, Text, Video
 from caem_jax.errors import CaemError
 from caem_jax.keys import key, same_as
-from caem_jax.models import event_map, layers, losses
-from caem_jax.models.backbone import Backbone, Proposals, require_odd_kernel
-from caem_jax.models.layers import Dense, Dropout
+from caem_jax.models import event_map, losses
+from caem_jax.models.backbone import Backbone, require_odd_kernel
+from caem_jax.models.layers import Lstm
+from caem_jax.paper import layers
+from caem_jax.paper.event_map import best_cell
+from caem_jax.paper.heads import Proposals
+from caem_jax.paper.layers import Dense, Dropout
+from caem_jax.paper.losses import printed_score_loss
 from caem_jax.spans import span_iou
 
 
@@ -69,7 +74,7 @@ class Tan2d(Backbone):
 
     def losses(self, outputs: Outputs, labels: Labels) -> dict[str, Float[Array, "*batch"]]:
         iou = losses.best_iou(self.spans, labels.moments)
-        return {"overlap": losses.overlap_loss(outputs.logits, jnp.clip(2 * iou - 1, 0, 1))}
+        return {"overlap": printed_score_loss(outputs.logits, jnp.clip(2 * iou - 1, 0, 1))}
 
     def propose(self, outputs: Outputs) -> Proposals:
         return Proposals(jnp.broadcast_to(self.spans, (*outputs.logits.shape, 2)), jax.nn.sigmoid(outputs.logits))
@@ -123,13 +128,13 @@ class Encoder(nn.Module):
 
         words = text.vectors
         for layer in range(size.text_layers):
-            words = layers.Lstm(size.hidden, name=f"lstm_{layer}")(words)
+            words = Lstm(size.hidden, name=f"lstm_{layer}")(words)
         query = Dense(size.hidden, name="sentence")(layers.take_places(words, text.length[:, None] - 1)[:, 0])
 
         valid = np.zeros((size.clips, size.clips), bool)
         valid[first, last] = True
         fused = Dense(size.hidden, name="cell")(max_pooled_map(clips)) * query[:, None, None]
-        x = jnp.where(valid[None, ..., None], losses.unit_length(fused), 0)
+        x = jnp.where(valid[None, ..., None], layers.unit_length(fused), 0)
         margin = size.layers * (size.kernel // 2)
         x = jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0)))
         valid = np.pad(valid, margin)
@@ -144,6 +149,6 @@ class Head(nn.Module):
 
     @nn.compact
     def __call__(self, encoding: Encoding, moment: Float[Array, "batch 2"]) -> Outputs:
-        target = losses.best_cell(span_iou(self.size.spans, moment[:, None]))
+        target = best_cell(span_iou(self.size.spans, moment[:, None]))
         event = jnp.sum(jnp.where(target[..., None], encoding.events, 0), axis=1)
         return Outputs(Dense(1, name="classifier")(encoding.events)[..., 0], damp_while_short(event), encoding.query)

@@ -13,9 +13,13 @@ from jaxtyping import Bool, Float, Int, Integer
 
 from caem_jax.batch import ALPHABET_SIZE, Labels, Sampling, Text, Video
 from caem_jax.keys import key, same_as
-from caem_jax.models import event_map, layers, losses
-from caem_jax.models.backbone import Backbone, Proposals, require_odd_kernel, require_whole_heads
-from caem_jax.models.layers import MASKED, Dense, Dropout, layer_norm
+from caem_jax.models import event_map, losses
+from caem_jax.models.backbone import Backbone, require_odd_kernel, require_whole_heads
+from caem_jax.models.layers import DepthwiseConvolution
+from caem_jax.paper import layers
+from caem_jax.paper.heads import Proposals
+from caem_jax.paper.layers import MASKED, Dense, Dropout, layer_norm
+from caem_jax.paper.losses import masked_mean
 
 HIGHLIGHT_MARGIN = 0.1
 
@@ -90,7 +94,7 @@ class VslNet(Backbone):
         errors = optax.sigmoid_binary_cross_entropy(outputs.highlight_logits, inside) * (1 + inside)
         return {
             "span": losses.mean_over_moments(span_loss, labels),
-            "highlight": losses.masked_mean(errors, layers.length_mask(outputs.length, self.clips)),
+            "highlight": masked_mean(errors, layers.length_mask(outputs.length, self.clips)),
         }
 
     def propose(self, outputs: Outputs) -> Proposals:
@@ -109,7 +113,7 @@ class ConvolutionBlock(nn.Module):
     def __call__(
         self, x: Float[Array, "batch places hidden"], mask: Bool[Array, "batch places"]
     ) -> tuple[Float[Array, "batch places hidden"], None]:
-        local = layers.DepthwiseConvolution(self.size.kernel, name="filter")(layer_norm(x, "norm") * mask[..., None])
+        local = DepthwiseConvolution(self.size.kernel, name="filter")(layer_norm(x, "norm") * mask[..., None])
         return x + Dropout(self.size.dropout)(nn.relu(Dense(self.size.hidden, name="mix")(local))), None
 
 

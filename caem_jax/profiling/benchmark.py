@@ -20,7 +20,7 @@ from caem_jax.config.settings import Settings
 from caem_jax.data.batches import STEPS_PER_PLAN, TrainBatches
 from caem_jax.data.feeds import Feed
 from caem_jax.devices import products_at
-from caem_jax.inference.ranking import top_moments
+from caem_jax.inference.ranking import best_in_windows
 from caem_jax.inference.windows import ANY_SPAN
 from caem_jax.profiling.workload import compile_for_tpu, made_up_group, product_flops, usual_sizes
 from caem_jax.storage.run_folder import RunFolder, seed_folder
@@ -111,7 +111,7 @@ def _time_inference(settings: Settings, group: SeedGroup, batches: TrainBatches,
     @functools.partial(jax.jit, out_shardings=placement.replicated)
     def rank(*arguments: Any) -> Any:
         branches: Any = trainer.model.apply(*arguments, method="propose")
-        return top_moments(
+        return best_in_windows(
             settings.ranking, branches, settings.ranking.weight, jnp.array([ANY_SPAN] * branches.scores.shape[1])
         )
 

@@ -16,10 +16,11 @@ from caem_jax.batch import Sizes, Text, TimedVideo, Video
 from caem_jax.config.settings import Settings
 from caem_jax.data.text import load_text
 from caem_jax.errors import CaemError, some_of
-from caem_jax.models import event_map
 from caem_jax.models.build import ModelSettings, blank_inputs, build_model, param_shapes
-from caem_jax.models.counterfactual import BRANCH_NAMES, fuse
+from caem_jax.models.counterfactual import BRANCH_NAMES
 from caem_jax.models.release import position_table
+from caem_jax.paper.caf import fuse
+from caem_jax.paper.event_map import instant_pairs
 from caem_jax.readers.annotations import Query
 from caem_jax.storage.model_folder import SavedModel, describe, restore_model
 
@@ -146,7 +147,7 @@ def _unlearnt(settings: ModelSettings, sizes: Sizes) -> StateDict:
     """Their buffers, and a layer that they store and never use."""
     model: Any = settings.backbone.make()
     mask = np.zeros((model.clips + 1, model.clips + 1), np.float32)
-    mask[tuple(event_map.instant_pairs(model.clips).T)] = 1
+    mask[tuple(instant_pairs(model.clips).T)] = 1
     tensors: dict[str, np.ndarray] = {_CELL_MASK: mask}
     for branch in _BRANCHES:
         tensors[f"{branch}.{_POSITIONS}"] = position_table(model.position_period, model.position_period, model.hidden)

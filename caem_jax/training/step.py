@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,14 +16,14 @@ from jaxtyping import Float, Int, UInt32
 from caem_jax import devices
 from caem_jax.batch import Batch, Sizes
 from caem_jax.config.settings import Settings, TrainSettings
-from caem_jax.data.batches import TrainBatches, mask_slots
+from caem_jax.data.batches import TrainBatches
 from caem_jax.data.feeds import DeviceStore, Feed, batch_shardings
 from caem_jax.devices import Placement, describe_precision, products_at, with_shardings
 from caem_jax.models.build import Objective, Params, build_model, init_params
-from caem_jax.models.layers import Dropout, extents
 from caem_jax.models.losses import REPORTED
 from caem_jax.training.fine_tuning import frozen_mask
 from caem_jax.training.logs import Tally
+from caem_jax.training.solo_dropout import dropout_as_if_alone
 
 
 def learning_rate(train: TrainSettings, steps_per_epoch: int) -> optax.Schedule:
@@ -224,55 +223,3 @@ def _stacked(trees: list[Any]) -> Any:
 
 def _picked(tree: Any, index: Any) -> Any:
     return jax.tree.map(lambda array: array[index], tree)
-
-
-def _shortened(batch: Batch, size: int) -> Batch:
-    text = batch.text
-    labels = batch.labels
-    slots = min(mask_slots(size), size)
-    text = text._replace(
-        vectors=text.vectors[:, :size], characters=text.characters[:, :size], masked=text.masked[:, :slots]
-    )
-    return Batch(batch.video, text, labels._replace(word_class=labels.word_class[:, :slots]))
-
-
-def _around_dropout(call: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    def intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: nn.module.InterceptorContext) -> Any:
-        is_dropout = isinstance(context.module, Dropout) and context.method_name == "__call__"
-        return call(method, *args, **kwargs) if is_dropout else method(*args, **kwargs)
-
-    return nn.intercept_methods(intercept)
-
-
-def _dropout_extents(run_model: Callable[[Batch], Any], batch: Batch, size: int) -> list[tuple[int, ...]]:
-    found = []
-
-    def record(method: Callable[..., Any], x: jax.Array, parts: tuple[int, ...] = ()) -> jax.Array:
-        found.append(extents(x.shape, parts))
-        return x
-
-    with _around_dropout(record):
-        jax.eval_shape(lambda: run_model(_shortened(batch, size)))
-    return found
-
-
-@contextlib.contextmanager
-def dropout_as_if_alone(run_model: Callable[[Batch], Any], batch: Batch, buckets: Sequence[int]) -> Iterator[None]:
-    """Gives a seed the dropout of its solo run, when its batch is padded further to fit beside other seeds' batches.
-
-    Dropout hashes each element's index, which depends on its array's shape. So the model is traced at each shorter of
-    the `buckets` to learn those shapes, and every dropout is told the one that it would have had. Trace
-    `run_model(batch)` once inside.
-    """
-    sizes = [size for size in buckets if size <= batch.text.vectors.shape[1]]
-    if len(sizes) == 1:
-        yield
-        return
-    own = jnp.sum(np.array(sizes) < batch.text.length.max())
-    by_call = zip(*(_dropout_extents(run_model, batch, size) for size in sizes), strict=True)
-
-    def instruct(method: Callable[..., Any], x: jax.Array, parts: tuple[int, ...] = ()) -> jax.Array:
-        return method(x, parts, jnp.array(next(by_call), jnp.uint32)[own])
-
-    with _around_dropout(instruct):
-        yield

@@ -8,10 +8,10 @@ from helpers import mixed_batches, tiny_settings
 from caem_jax import devices
 from caem_jax.batch import Footage, Sizes
 from caem_jax.config.settings import Settings
-from caem_jax.data import tca
 from caem_jax.data.feeds import DeviceFeed, DeviceStore
 from caem_jax.data.moved_labels import moved_moments
 from caem_jax.data.vocabulary import Vocabulary
+from caem_jax.paper import tca
 from caem_jax.readers.annotations import Query
 from caem_jax.spans import covered_shares
 from caem_jax.training.data import make_batches

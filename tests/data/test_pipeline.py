@@ -6,11 +6,12 @@ import pytest
 
 from caem_jax.batch import Sampling, Sizes
 from caem_jax.config.loading import read_settings
-from caem_jax.data.batches import TrainBatches, masked_places
+from caem_jax.data.batches import TrainBatches
 from caem_jax.data.feeds import prefetch
 from caem_jax.data.pooling import VideoStore, running_sums
 from caem_jax.data.vocabulary import Vocabulary
-from caem_jax.models.layers import keep_mask
+from caem_jax.paper.layers import keep_mask
+from caem_jax.paper.transformer import masked_places
 from caem_jax.readers.annotations import Query
 
 
@@ -100,9 +101,8 @@ def test_prefetching_keeps_the_order():
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])
 def test_dropout_has_its_rate_and_no_correlation(rate):
-    first, second = (
-        np.asarray(keep_mask(jax.random.fold_in(jax.random.key(0), n), (64, 33, 512), rate)) for n in (0, 1)
-    )
+    index = np.arange(64 * 33 * 512, dtype=np.uint32).reshape(64, 33, 512)
+    first, second = (np.asarray(keep_mask(jax.random.fold_in(jax.random.key(0), n), index, rate)) for n in (0, 1))
     assert 1 - first.mean() == pytest.approx(rate, abs=0.002)
     for other in (second, *(np.roll(first, by, axis) for axis in range(3) for by in (1, 2, 16))):
         assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.004  # four standard errors

@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 
 from caem_jax import devices
 from caem_jax.batch import Sampling
-from caem_jax.data import feeds, tca
+from caem_jax.data import feeds
+from caem_jax.data.augmentations import RULES, counterfactuals
 from caem_jax.data.feeds import DeviceFeed, DeviceStore
 from caem_jax.data.pooling import cut, pool_cuts, running_sums
-from caem_jax.data.tca import RULES, counterfactuals
 from caem_jax.data.vocabulary import TextTable
 from caem_jax.errors import DoesNotFit
+from caem_jax.paper import tca
 from caem_jax.training.data import choose_feed
 from caem_jax.training.step import SeedGroup, Trainer
 

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from caem_jax.batch import Sampling
-from caem_jax.data import tca
+from caem_jax.data.augmentations import RULES, counterfactuals
 from caem_jax.data.pooling import pool, running_sums
+from caem_jax.paper import tca
 
 ROWS = running_sums(np.eye(10), center=False)  # Each row is its own channel.
 amounts = st.floats(0, 0.999)
@@ -24,9 +25,7 @@ class Edit(NamedTuple):
 def counterfactual(rule, moment, amount, other_event):
     """One example's edit, or None where the rule leaves it as it is."""
     other = np.array([other_event or (np.nan, np.nan)], float)
-    edits, applies = tca.counterfactuals(
-        tca.RULES[rule](), np.array([moment], float), np.array([[amount]], float), other
-    )
+    edits, applies = counterfactuals(RULES[rule](), np.array([moment], float), np.array([[amount]], float), other)
     pieces = list(map(tca.Piece, *edits.pieces[0].T.tolist(), edits.borrowed[0].tolist()))
     return Edit(pieces, tuple(edits.moment[0].tolist()), float(edits.stretch[0])) if applies[0] else None
 

@@ -15,11 +15,11 @@ from caem_jax.config.loading import read_settings
 from caem_jax.data.pooling import running_sums
 from caem_jax.models import release
 from caem_jax.models.build import Objective, blank_inputs, build_model, param_shapes
-from caem_jax.models.event_map import MapOutputs
-from caem_jax.models.layers import project
 from caem_jax.models.tan2d import damp_while_short, max_pooled_map
+from caem_jax.paper.heads import MapOutputs
+from caem_jax.paper.layers import project
+from caem_jax.paper.nms import suppress
 from caem_jax.readers.annotations import Query
-from caem_jax.spans import rank_moments
 from caem_jax.storage.model_folder import flat_weights, restore_model, save_model
 from caem_jax.training.data import make_batches
 
@@ -136,7 +136,7 @@ def test_stablehlo_round_trip(caem, saved, grounder, folder, tmp_path, usual_loc
     text = saved.text().sentences([QUERY]).text(np.zeros(3, int), TINY["data.max_words"])
     seconds = [np.full(3, 30, np.float32)] if saved.settings.model.backbone.name == "curves" else []
     spans, scores = exported.call(*(x.repeat(3, axis=0) for x in grounder.encode(ROWS, 30).inputs), *text[:3], *seconds)
-    top = rank_moments(np.asarray(spans), np.asarray(scores), np.full(3, 30.0), saved.settings.ranking.nms, 5)
+    top = suppress(np.asarray(spans).clip(0, 1), np.asarray(scores), saved.settings.ranking.nms, 5) * [30, 30, 1]
     assert exported.platforms == ("cpu", "cuda", "tpu")
     assert b"exports.py" not in (tmp_path / "f").read_bytes()
     np.testing.assert_allclose(top[2][~np.isnan(top[2, :, 0])], grounder.ground(ROWS, QUERY, 30), atol=1e-4)

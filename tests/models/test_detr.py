@@ -13,9 +13,10 @@ from helpers import TINY, json_lines, logged_losses, own_data, predictions_of, r
 import caem_jax
 from caem_jax.batch import Labels
 from caem_jax.models import detr
-from caem_jax.models.backbone import Proposals
-from caem_jax.models.counterfactual import fuse, paired
-from caem_jax.spans import suppress
+from caem_jax.models.counterfactual import paired
+from caem_jax.paper.caf import fuse
+from caem_jax.paper.heads import Proposals
+from caem_jax.paper.nms import suppress
 
 
 @pytest.mark.parametrize("queries", [4, 2])

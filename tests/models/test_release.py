@@ -13,10 +13,10 @@ from helpers import read_json, untrained_model
 from caem_jax.batch import Batch, Labels, Sampling, Text, Video
 from caem_jax.data.pooling import pool, running_sums
 from caem_jax.main import main
-from caem_jax.models import losses
-from caem_jax.models.counterfactual import fuse
 from caem_jax.models.release import Release
-from caem_jax.spans import suppress
+from caem_jax.paper import losses
+from caem_jax.paper.caf import fuse
+from caem_jax.paper.nms import suppress
 from caem_jax.storage.exports import export_torch
 from caem_jax.storage.model_folder import load_model, restore_model
 

@@ -7,11 +7,15 @@ import numpy as np
 import pytest
 from helpers import mixed_batches
 
-from caem_jax.models import event_map, losses
-from caem_jax.models.backbone import Proposals
+from caem_jax.models import event_map
 from caem_jax.models.build import Objective, build_model
-from caem_jax.models.counterfactual import fuse
-from caem_jax.models.event_map import fill_map, pooling_matrix
+from caem_jax.models.event_map import pooling_matrix
+from caem_jax.models.losses import choice_loss
+from caem_jax.paper import losses
+from caem_jax.paper.caf import fuse
+from caem_jax.paper.event_map import best_cell, fill_map, instant_pairs
+from caem_jax.paper.heads import MapOutputs, Proposals
+from caem_jax.spans import span_iou
 
 array = jnp.array
 
@@ -19,17 +23,21 @@ array = jnp.array
 def test_score_loss_skips_reversed_spans_and_zeroes_low_iou():
     moved = array([[[0.0, 4], [0, 3], [0, 1], [3, 2]]])  # IoU 1, 0.75, 0.25, reversed
     expected = log(2) * (0.5**2 + 0.25**2 + 0.5**2) / 3
-    assert losses.score_loss(jnp.zeros((1, 4)), moved, array([[[0.0, 4]]]))[0] == pytest.approx(expected)
+    assert losses.score_loss(jnp.zeros((1, 4)), moved, span_iou(moved, array([[[0.0, 4]]])))[0] == pytest.approx(
+        expected
+    )
 
 
 def test_score_loss_does_not_move_spans():
-    gradient = jax.grad(lambda moved: losses.score_loss(jnp.ones((1, 1)), moved, array([[[0.0, 4]]]))[0])
+    gradient = jax.grad(
+        lambda moved: losses.score_loss(jnp.ones((1, 1)), moved, span_iou(moved, array([[[0.0, 4]]])))[0]
+    )
     assert not gradient(array([[[0.5, 3.5]]])).any()
 
 
 def test_choice_loss_shares_the_target_by_iou():
     logits, iou = jnp.log(array([[0.5, 0.25, 0.25]])), array([[0.8, 0.4, 0.0]])  # shares of 64, 1 and 0 in 65
-    assert losses.choice_loss(logits, iou)[0] == pytest.approx((64 * log(2) + log(4)) / 65)
+    assert choice_loss(logits, iou)[0] == pytest.approx((64 * log(2) + log(4)) / 65)
 
 
 def test_a_pooled_cell_weighs_its_ends_by_half():
@@ -46,7 +54,7 @@ def test_offset_losses():
 
 def test_printed_score_loss():
     expected = -(0.5 * log(0.75) + 0.5 * log(0.25))
-    assert losses.overlap_loss(array([[log(3)]]), array([[0.5]]))[0] == pytest.approx(expected, rel=1e-5)
+    assert losses.printed_score_loss(array([[log(3)]]), array([[0.5]]))[0] == pytest.approx(expected, rel=1e-5)
 
 
 def test_boundary_targets_and_loss():
@@ -64,7 +72,8 @@ def test_word_loss_is_per_query_with_a_masked_word():
 def test_contrast_negatives_are_far_cells_and_other_videos():
     query = event = array([[1.0, 0], [1, 0], [0, 1]])
     own, iou = array([[1.0, 0.9, -1]] * 3), array([[0.9, 0.3, 0.05]] * 3)
-    loss = losses.contrast_loss(query, event, own, iou[:, None], array([0, 0, 1]), temperature=0.5)
+    outputs = MapOutputs(None, None, None, own, event, query, None)
+    loss = losses.contrast_loss(outputs, best_cell(iou), iou, array([0, 0, 1]), temperature=0.5)
     assert loss[0] == pytest.approx(log(e**2 + e**-2 + e**0) - 2, rel=1e-5)
     assert loss[2] == pytest.approx(log(e**2 + e**-2 + 2 * e**0) - 2, rel=1e-5)
 
@@ -92,12 +101,12 @@ def test_fusion():
 
 
 def test_candidate_counts():
-    assert len(event_map.instant_pairs(32)) == 428
+    assert len(instant_pairs(32)) == 428
     assert [len(event_map.sparse_clip_pairs(clips)) for clips in (16, 64)] == [136, 1104]
 
 
 def test_map_and_its_gradient_equal_a_plain_loop():
-    cells, random = event_map.instant_pairs(32), np.random.default_rng(0)
+    cells, random = instant_pairs(32), np.random.default_rng(0)
     parts, upstream = random.standard_normal((3, 33, 2, 4), np.float32), random.standard_normal((428, 2, 4), np.float32)
     expected, gradient = np.zeros_like(upstream), np.zeros_like(parts)
     for cell, (i, j) in enumerate(cells):
