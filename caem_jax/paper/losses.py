@@ -190,7 +190,7 @@ def caem_loss(
     word_counts: Any,
     moments: Any,
     *,
-    center: bool = False,
+    center: Any = False,
     word_ids: Any = None,
     video_ids: Any = None,
     event_ids: Any = None,

@@ -105,7 +105,7 @@ def delayed(moment: Moments, draw: Float[Any, " batch"], other_event: Moments) -
     return where(length >= LONG_EVENT, prepended(moment, other_event, rho_2), shifted(moment, rho_1))
 
 
-def pool_clips(features: Features, rows: Counts, tokens: int = 33, center: bool = False) -> Float[Array, "batch _ _"]:
+def pool_clips(features: Features, rows: Counts, tokens: int = 33, center: Any = False) -> Float[Array, "batch _ _"]:
     """Pools feature rows into the clips that the model reads: the mean of the unit-length rows around each instant.
 
     Args:
@@ -128,7 +128,7 @@ def tca(
     moments: Real[Any, "batch 2"],
     probability: Any = 0.5,
     tokens: int = 33,
-    center: bool = False,
+    center: Any = False,
     *,
     video_ids: Counts | None = None,
 ) -> tuple[Float[Array, "batch _ _"], Moments]:
@@ -172,7 +172,7 @@ def inside_video(moments: Real[Any, "batch 2"]) -> Moments:
     return jnp.where(moments[:, :1] < moments[:, 1:], moments, jnp.nan)
 
 
-def _unit_rows(features: Features, rows: Counts, center: bool) -> Float[Array, "batch longest width"]:
+def _unit_rows(features: Features, rows: Counts, center: Any) -> Float[Array, "batch longest width"]:
     is_row = length_mask(rows, features.shape[1])[..., None]
     features = jnp.where(is_row, features, 0).astype(jnp.float32)
     from_first = features - features[:, :1]  # A still video must centre to zeros, and not to rounding errors.
@@ -186,8 +186,9 @@ def _pool(
     """What these pieces, shown from `begin` on, give to each clip. A row counts by how long it shows in the clip."""
     place = begin + jnp.cumsum(pieces[..., 2], axis=1) - pieces[..., 2]
     start, end, share = jnp.moveaxis(pieces[..., None], 2, 0)
-    row_edges = jnp.arange(unit.shape[1] + 1)[None, None] / rows[:, None, None]
-    shown_at = place[..., None] + share * jnp.clip((row_edges - start) / jnp.maximum(end - start, NEGLIGIBLE), 0, 1)
+    past_start = jnp.arange(unit.shape[1] + 1)[None, None] - start * rows[:, None, None]
+    piece_rows = jnp.maximum(end - start, NEGLIGIBLE) * rows[:, None, None]
+    shown_at = place[..., None] + share * jnp.clip(past_start / piece_rows, 0, 1)
     edges = jnp.clip((jnp.arange(tokens + 1) - 0.5) / (tokens - 1), 0, 1)[None, None, :, None]
     overlap = jnp.diff(jnp.clip(shown_at[:, :, None], edges[:, :, :-1], edges[:, :, 1:]), axis=-1)
     return jnp.matmul(jnp.sum(overlap / jnp.diff(edges, axis=2), axis=1), unit, precision="highest")

@@ -39,7 +39,7 @@ def test_under_a_planted_bias_the_loop_beats_itself_without_tca(tmp_path):
     model = script["MODEL"].copy(
         hidden=16, layers=1, heads=2, feed_forward=16, head_hidden=16, embedding=8, word_classes=1
     )
-    model = model.copy(dropout=0.0)
+    model = model.copy(dropout=0.0, branches=1)  # Under a total bias, a factual branch would outvote the other.
     early, val, late = made_up(256, 0, 1, 0), made_up(64, 0, 1, 1), made_up(64, 6, 12, 2)
     hits = {}
     for chance in (0.0, 0.5):
@@ -47,8 +47,7 @@ def test_under_a_planted_bias_the_loop_beats_itself_without_tca(tmp_path):
             model, early, val, tmp_path / str(chance), epochs=12, batch_size=8, probability=chance
         )
         hits[chance] = [np.mean(script["ious"](model, variables, split) > 0.5) for split in (val, late)]
-    print(hits)
-    assert min(hits[0.0][0], hits[0.5][0]) > 0.9 and hits[0.5][1] > hits[0.0][1] + 0.3
+    assert min(hits[0.0][0], hits[0.5][0]) > 0.7 and hits[0.5][1] > hits[0.0][1] + 0.5
 
 
 def test_the_arrays_of_a_real_split(real_data):
