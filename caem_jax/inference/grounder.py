@@ -27,7 +27,7 @@ from caem_jax.inference.ranking import (
 )
 from caem_jax.inference.windows import EncodedVideo, Windowing, batch_of
 from caem_jax.metrics import CLIP_SECONDS, saliency_from_spans, whole_clips
-from caem_jax.models.counterfactual import analyse_batch, attention_weights
+from caem_jax.models.analysis import analyse_batch, attention_weights
 from caem_jax.paper.caf import mixed
 from caem_jax.readers.stores import as_rows
 from caem_jax.storage.model_folder import SavedModel, load_model, restore_model
