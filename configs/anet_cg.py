@@ -1,4 +1,4 @@
-"""ActivityNet-CG, with the paper's values. Val is carved from train.
+"""ActivityNet-CG. Val is carved from train.
 
 python -m caem_jax.main --config=configs/anet_cg.py
 
@@ -9,7 +9,9 @@ from ml_collections import ConfigDict
 
 from caem_jax import variants
 
-# The paper's values, which variants and --config.KEY=VALUE then change.
+# A value that you change here wins over the variants, and --config.KEY=VALUE wins over all.
+# By default, the authors' code sets the objective: it replaces equations 5 to 7, weighs the terms, and adds a boundary
+# loss. The variant `printed` has the objective as the paper prints it.
 # caem_jax/data/benchmarks.py has the larger maps that the other backbones take on ActivityNet.
 VALUES = {
     "model.clips": 32,

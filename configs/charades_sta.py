@@ -1,4 +1,4 @@
-"""The original Charades-STA splits, with the paper's values. Val is carved from train.
+"""The original Charades-STA splits. Val is carved from train.
 
 python -m caem_jax.main --config=configs/charades_sta.py --config.data.annotations=FOLDER
 """
@@ -7,7 +7,9 @@ from ml_collections import ConfigDict
 
 from caem_jax import variants
 
-# The paper's values, which variants and --config.KEY=VALUE then change.
+# A value that you change here wins over the variants, and --config.KEY=VALUE wins over all.
+# By default, the authors' code sets the objective: it replaces equations 5 to 7, weighs the terms, and adds a boundary
+# loss. The variant `printed` has the objective as the paper prints it.
 VALUES = {
     "model.clips": 32,
     "model.hidden": 256,

@@ -9,7 +9,9 @@ from ml_collections import ConfigDict
 
 from caem_jax import variants
 
-# Variants and --config.KEY=VALUE then change these.
+# A value that you change here wins over the variants, and --config.KEY=VALUE wins over all.
+# By default, the authors' code sets the objective: it replaces equations 5 to 7, weighs the terms, and adds a boundary
+# loss. The variant `printed` has the objective as the paper prints it.
 VALUES = {
     "model.clips": 128,  # Its moments are short beside its videos; `caem check` shows what a grid can reach.
     "model.hidden": 256,

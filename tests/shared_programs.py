@@ -29,6 +29,10 @@ def _trainer(make, settings, sizes, steps_per_epoch, placement):
     return _once(repr([*arguments, vars(placement)]), lambda: make(*arguments, placement))
 
 
+def _shapes(find, model, sizes):
+    return _once(("shapes", type(model.backbone), repr([model, sizes])), lambda: find(model, sizes))
+
+
 def _group(make, trainer, seeds, log_every):
     key = (trainer, len(seeds), tuple(seeds[0].buckets), log_every)
     group = copy.copy(_once(key, lambda: make(trainer, seeds, log_every)))
@@ -52,6 +56,7 @@ def sharing():
     with (
         mock.patch.object(run, "Trainer", functools.partial(_trainer, run.Trainer)),
         mock.patch.object(run, "SeedGroup", functools.partial(_group, run.SeedGroup)),
+        mock.patch.object(run, "param_shapes", functools.partial(_shapes, run.param_shapes)),
         mock.patch.object(Evaluator, "compiled", compiled_once),
     ):
         yield

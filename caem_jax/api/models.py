@@ -317,15 +317,18 @@ def export(
         job = Reevaluation.open(saved, overrides)
         with job.corpus.features:
             export_analysis(job, job.splits([split] if split else [])[-1], target)
-    elif format == "model":
+        return
+    saved = saved.changed(overrides)
+    if format != "stablehlo":  # That builds the network, which warns by itself.
+        saved.warn_of_other_code()
+    if format == "model":
         from caem_jax.evaluation.model_card import write_card
 
-        changed = saved.changed(overrides)
-        save_model(changed, target, overwrite)
-        write_card(changed, target)
+        save_model(saved, target, overwrite)
+        write_card(saved, target)
     else:
         writers = {"npz": exports.export_npz, "stablehlo": exports.export_stablehlo, "torch": exports.export_torch}
-        writers[format](saved.changed(overrides), target)
+        writers[format](saved, target)
 
 
 def import_checkpoint(

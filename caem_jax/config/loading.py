@@ -1,6 +1,8 @@
 """Loads a config file as the `ConfigDict` that users see, and reads that into settings."""
 
+import dataclasses
 import pathlib
+import re
 import traceback
 import warnings
 from collections.abc import Iterable, Mapping
@@ -9,10 +11,11 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from caem_jax.config import parts, variants
-from caem_jax.config.settings import Settings, flatten
+from caem_jax.config.settings import Layer, Settings, flatten, merged
 from caem_jax.errors import CaemError
-from caem_jax.keys import class_name, declared_by, read_by
-from caem_jax.models.build import BACKBONES
+from caem_jax.keys import class_name
+
+_OVERRIDES = "a flag or override"
 
 
 def load_config(spec: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
@@ -30,29 +33,24 @@ def load_config(spec: str, overrides: Mapping[str, Any] | None = None) -> Config
         config = caem_jax.load_config("demo:robust", {"train.epochs": 4})
         config.tca.probability = 0.8
     """
-    return ConfigDict(read_settings(spec, overrides).to_json()).lock()
+    return variants.config_of(read_settings(spec, overrides)).lock()
 
 
 def read_settings(config: ConfigDict | str, overrides: Mapping[str, Any] | None = None) -> Settings:
     """The checked settings of a config, or of what `load_config` takes. This loads the classes that it names."""
     overrides = overrides or {}
-    chosen = list(overrides)
-    if isinstance(config, str):
-        values = flatten(_run_config_file(config))
-        chosen += [name for name, value in values.items() if not variants.is_preset(name, value)]
-    else:
-        values = flatten(config.to_dict())
-    settings = Settings.defaults().changed(values).changed(overrides).checked()
+    is_file = isinstance(config, str)
+    settings = _read_file(config) if is_file else _read_config(config, "your program")
+    settings = settings.under(Layer(_OVERRIDES, overrides, is_chosen=True)).checked()
     if not (settings.text.features or settings.text.word_vectors) and (folder := settings.data.published_text()):
-        settings = settings.changed({"data.text_features": str(folder)})
-    warn_of_unused(settings, chosen)
+        settings = settings.under(Layer("the published features", {"data.text_features": str(folder)}))
+    warn_of_unused(settings, settings.chosen_keys() if is_file else overrides)
     return settings
 
 
 def warn_of_unused(settings: Settings, chosen: Iterable[str]) -> None:
     backbone = settings.model.backbone
-    of_backbones = {key.name for kind in BACKBONES.values() for key in declared_by(kind)}
-    if unused := sorted(of_backbones.intersection(chosen) - read_by(backbone.kind or object)):
+    if unused := sorted(settings.unused_keys().intersection(chosen)):
         message = f"The backbone {class_name(backbone.name)} does not use {', '.join(unused)}, so that changes nothing."
         warnings.warn(message, stacklevel=4)
 
@@ -63,7 +61,38 @@ def bundled_configs() -> dict[str, pathlib.Path]:
     return {path.stem: path for path in sorted(folder.glob("*.py"))}
 
 
-def _run_config_file(spec: str) -> dict[str, Any]:
+def _read_config(config: ConfigDict, editor: str) -> Settings:
+    """What was assigned to the config after it was made is the last layer, whose source is `editor`."""
+    layers = variants.layers_of(config)
+    before = flatten(Settings.defaults().to_json()) | merged(layers)
+    values = flatten(config.to_dict())
+    edits = {name: value for name, value in values.items() if value != before.get(name)}
+    settings = dataclasses.replace(Settings.defaults().changed(values), layers=layers)
+    return settings.under(Layer(editor, edits, is_chosen=True))
+
+
+def _named_after(path: pathlib.Path, settings: Settings) -> Settings:
+    """The file becomes the source of all that it wrote, and names the run unless it gives a name of its own."""
+    *made, assigned = [
+        layer._replace(source=path.name) if layer.source in (variants.CONFIG_FILE, _OVERRIDES) else layer
+        for layer in settings.layers
+    ]
+    bundled = bundled_configs()
+    stem, colon, variant = settings.name.partition(":")
+    if stem in bundled:  # A stock name is no choice, even where demo.py has shortened it.
+        assigned = assigned._replace(values={key: value for key, value in assigned.values.items() if key != "name"})
+    settings = dataclasses.replace(settings, layers=(*made, assigned))
+    if "name" in settings.chosen_keys():
+        return settings
+    stem = path.stem
+    if stem in bundled:
+        is_copy = path.read_bytes() != bundled[stem].read_bytes()
+        if any(layer.is_chosen and layer.values for layer in made) or (is_copy and assigned.values):
+            stem += "_edited"
+    return settings.under(Layer(path.name, {"name": stem + colon + variant}, formerly={"name": settings.name}))
+
+
+def _read_file(spec: str) -> Settings:
     name, _, variant = spec.partition(":")
     path = pathlib.Path(name).expanduser()
     if not path.is_file():
@@ -74,14 +103,15 @@ def _run_config_file(spec: str) -> dict[str, Any]:
     try:
         get_config = parts.run_file(path).get_config
         config = get_config(variant) if variant else get_config()
-        return config.to_dict()
-    except CaemError:
-        raise
+        return _named_after(path, _read_config(config, path.name))
+    except CaemError as error:
+        raise CaemError(f"{name}: {error}") from error
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path.resolve())]
         if any(frame.name != "get_config" for frame in frames):
             raise  # The file holds more than a config, and that code failed.
+        reason = re.sub(r'Other fields present: ".*}"', "", str(error), flags=re.S)  # ConfigDict's dump of itself
         raise CaemError(
-            f"{path}{f', line {frames[-1].lineno}' if frames else ''}: {type(error).__name__}: {error}. "
+            f"{path}{f', line {frames[-1].lineno}' if frames else ''}: {type(error).__name__}: {reason}. "
             "A config file defines get_config(variant); see configs/custom.py."
         ) from error

@@ -1,6 +1,5 @@
 """A user's own classes. Code is loaded only when the user names it, and never because a stored config does."""
 
-import ast
 import importlib
 import inspect
 import os
@@ -9,7 +8,6 @@ import re
 import sys
 import traceback
 import types
-from collections.abc import Iterator
 from typing import Any
 
 from caem_jax import files
@@ -116,17 +114,11 @@ def loaded(path: str) -> type | None:
     return _named.get(path)
 
 
-def _source_files(kind: type) -> Iterator[pathlib.Path]:
-    for base in kind.__mro__:
-        file = getattr(sys.modules.get(base.__module__), "__file__", None)
-        if file and not base.__module__.startswith("caem_jax.") and base.__module__ not in sys.stdlib_module_names:
-            yield pathlib.Path(file)
-
-
-def code_digest(kinds: list[type]) -> str:
-    """A fingerprint of the files that define these classes, without comments and layout. A notebook has no file."""
-    sources = {file for kind in kinds for file in _source_files(kind) if file.suffix == ".py" and file.is_file()}
-    return files.digest(sorted(ast.unparse(ast.parse(file.read_bytes())) for file in sources))
+def source_files(kind: type) -> set[pathlib.Path]:
+    """The user's files that define this class and its bases. A notebook has none."""
+    names = {base.__module__ for base in kind.__mro__ if not base.__module__.startswith("caem_jax.")}
+    found = (getattr(sys.modules.get(name), "__file__", None) for name in names - sys.stdlib_module_names)
+    return {pathlib.Path(file) for file in found if file and file.endswith(".py") and os.path.isfile(file)}
 
 
 def came_through_users_code(error: BaseException) -> bool:

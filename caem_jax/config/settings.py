@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from caem_jax import files, metrics
@@ -13,8 +13,8 @@ from caem_jax.data.batches import BatchSettings
 from caem_jax.data.sources import DataSettings, downloads_folder
 from caem_jax.data.text import TextSettings
 from caem_jax.errors import CaemError, quoted, some_of
-from caem_jax.keys import OPTIONS, Key, Part, class_name, declared_by, fields_of, key, options_of
-from caem_jax.models.build import ModelSettings
+from caem_jax.keys import OPTIONS, Key, Part, class_name, declared_by, fields_of, key, options_of, read_by
+from caem_jax.models.build import BACKBONES, ModelSettings
 from caem_jax.models.evidence import LengthPrior
 
 
@@ -97,6 +97,19 @@ class Difference(NamedTuple):
     new: Any
 
 
+class Layer(NamedTuple):
+    """The values that one source gives. A later layer replaces an earlier one's."""
+
+    source: str
+    values: Mapping[str, Any]
+    is_chosen: bool = False  # whether the user asked for these very values
+    formerly: Mapping[str, Any] | None = None  # what 0.3 took in their place, and the runs that it began still have
+
+
+def merged(layers: Iterable[Layer]) -> dict[str, Any]:
+    return {name: value for layer in layers for name, value in layer.values.items()}
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     """Every key's checked value. A field without a key is a section, which its own package takes."""
@@ -112,6 +125,7 @@ class Settings:
     scoring: ScoringSettings
     train: TrainSettings
     _values: Mapping[str, Any] = dataclasses.field(repr=False)
+    layers: tuple[Layer, ...] = dataclasses.field(default=(), repr=False, compare=False)  # where the values came from
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Settings":
@@ -129,7 +143,24 @@ class Settings:
         keys = declared_keys()
         takes_a_part = [name for name in overrides if name in keys and keys[name].base]
         paths = {name: parts.load(keys[name], overrides[name]) for name in takes_a_part}
-        return _read(_converted({**self._values, **paths}, {**overrides, **paths}))
+        return _read(_converted({**self._values, **paths}, {**overrides, **paths}), self.layers)
+
+    def under(self, *layers: Layer) -> "Settings":
+        """As `changed`, and it remembers each value's source."""
+        settings = self
+        for layer in layers:
+            settings = settings.changed(layer.values)
+            converted = layer._replace(values={name: settings._values[name] for name in layer.values})
+            settings = dataclasses.replace(settings, layers=(*settings.layers, converted))
+        return settings
+
+    def chosen_keys(self) -> set[str]:
+        return set(merged(layer for layer in self.layers if layer.is_chosen))
+
+    def unused_keys(self) -> set[str]:
+        """Those of other backbones."""
+        of_backbones = {key.name for kind in BACKBONES.values() for key in declared_by(kind)}
+        return of_backbones - read_by(self.model.backbone.kind or object)
 
     def checked(self) -> "Settings":
         """Refuses values that are each in range, and do not go together."""
@@ -260,8 +291,8 @@ def _remedy(name: str, keys: Mapping[str, Key]) -> str:
     return f"Did you mean {close[0]}?" if close else "See docs/reference.md."
 
 
-def _read(values: Mapping[str, Any]) -> Settings:
-    return Settings(**_fields(Settings, values), _values=values)
+def _read(values: Mapping[str, Any], layers: tuple[Layer, ...] = ()) -> Settings:
+    return Settings(**_fields(Settings, values), _values=values, layers=layers)
 
 
 def _fields(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,20 +1,38 @@
-"""The variants, as changes to the keys' defaults, which are the paper's values.
+"""The variants, and the order in which a config takes its values.
 
 A config file's `get_config(variant)` returns `variants.benchmark_config(benchmark, variant, values)`, where `values`
 are its own by key. configs/custom.py is one to copy.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from caem_jax.config.settings import Settings, declared_keys
+from caem_jax.config.settings import Layer, Settings, flatten, merged
 from caem_jax.data.benchmarks import BENCHMARKS
 from caem_jax.errors import CaemError
 
 BACKBONE_VARIANTS = ("release", "tan2d", "vslnet", "curves", "detr")
-VARIANTS = (*BACKBONE_VARIANTS, "small", "robust", "aligned", "highlights", "clip")
+VARIANTS = (*BACKBONE_VARIANTS, "small", "robust", "printed", "aligned", "highlights", "clip")
+CONFIG_FILE = "the config"  # the source of a file's values, until the loader puts the file's name there
+
+# Where the bundled configs leave the defaults. Their files show the same, and are not read for it, so that an edit to
+# one of them counts as the user's too.
+_BUNDLED: dict[str, dict[str, Any]] = {
+    "qvhighlights": {"model.clips": 75, "train.select": "mAP", "eval.inclusive": True},
+    "tacos": {"model.clips": 128, "train.batch_size": 32, "eval.ious": "0.1,0.3,0.5,0.7"},
+}
+# The paper prints equations 5 to 7, plain sums of its terms, and no boundary loss. The defaults follow its code.
+PRINTED: dict[str, Any] = {
+    "loss.as_printed": True,
+    "loss.score": 1.0,
+    "loss.offset": 1.0,
+    "loss.boundary": 0.0,
+    "loss.contrast": 1.0,
+    "loss.word": 1.0,
+    "loss.consistency": 1.0,
+}
 
 _BACKBONES: dict[str, dict[str, Any]] = {
     "matcher": {},
@@ -175,53 +193,78 @@ _SMALL_ROBUST: dict[str, Any] = {
 }
 
 
-def base_config() -> ConfigDict:
-    """The paper's values, locked so that a misspelt key is an error."""
-    return ConfigDict(Settings.defaults().to_json()).lock()
-
-
-def is_preset(name: str, value: Any) -> bool:
-    """Whether a config may have this value without the user's asking for it."""
-    keys = declared_keys()
-    presets = [*_BACKBONES.values(), *_SMALL_MODELS.values(), _SMALL_TRAINING, _ROBUST, _SMALL_ROBUST]
-    presets += [_ALIGNED, _HIGHLIGHTS]
-    return (name in keys and keys[name].default == value) or any(preset.get(name) == value for preset in presets)
-
-
 def benchmark_config(benchmark: str, variant: str = "", values: Mapping[str, Any] | None = None) -> ConfigDict:
-    """The config of a benchmark: the defaults, then `values` by key, then comma-separated variants in any order."""
+    """The defaults, the benchmark's bundled config, the variants, and last the `values` that differ from that config.
+
+    Variants are joined by commas, in any order. A backbone among `values` brings what its variant would.
+    """
     asked = {name.strip() for name in variant.split(",")} - {""}
     if unknown := sorted(asked - set(VARIANTS)):
         raise CaemError(f"There is no variant {unknown[0]!r}. Choose among {', '.join(VARIANTS)}.")
+    values = flatten(values or {})
+    bundled = Settings.defaults().changed({"data.benchmark": benchmark} | _BUNDLED.get(benchmark, {}))
+    edits = {key.name: new for key, _, new in bundled.differences(bundled.changed(values))}
+    chosen = edits.get("data.benchmark", benchmark)
+    with_backbone = asked | ({edits.get("model.backbone", "")} & set(BACKBONE_VARIANTS))
+    _require_compatible(chosen, with_backbone, with_backbone - asked)
+
+    name = f"{benchmark}:{','.join(name for name in VARIANTS if name in asked)}".rstrip(":")
+    stock = {"name": name, "data.benchmark": benchmark, "model.backbone": _backbone(asked)}
+    formerly = flatten(Settings.defaults().to_json()) | values | merged(_variant_layers(benchmark, asked)) | stock
+    settings = Settings.defaults().under(
+        Layer(f"the benchmark {chosen}", stock | _BUNDLED.get(chosen, {})),
+        Layer(CONFIG_FILE, values),
+        *_variant_layers(chosen, with_backbone),
+        Layer(CONFIG_FILE, edits, is_chosen=True, formerly=formerly),
+    )
+    return config_of(settings)
+
+
+def config_of(settings: Settings) -> ConfigDict:
+    """Beside its keys it carries their sources, which `layers_of` gives back."""
+    config = ConfigDict(settings.to_json())
+    vars(config)["_layers"] = settings.layers
+    return config
+
+
+def layers_of(config: ConfigDict) -> tuple[Layer, ...]:
+    return vars(config).get("_layers", ())
+
+
+def _backbone(asked: set[str]) -> str:
+    named = (name for name in BACKBONE_VARIANTS if name in asked)
+    return next(named, "curves" if "aligned" in asked else "matcher")
+
+
+def _require_compatible(benchmark: str, asked: set[str], in_the_file: set[str]) -> None:
     backbones = [name for name in BACKBONE_VARIANTS if name in asked]
     if "aligned" in asked and not asked & {"curves", "detr"}:
         backbones.append("aligned")
+    remedy = "".join(f"The file's model.backbone counts as the variant {name}. " for name in in_the_file)
+    remedy += "Give one of them."
     if len(backbones) > 1:
-        raise CaemError(f"The variants {' and '.join(backbones)} each choose a backbone. Give one of them.")
+        raise CaemError(f"The variants {' and '.join(backbones)} each choose a backbone. {remedy}")
     if "robust" in asked and backbones:
-        raise CaemError(
-            f"The variant robust changes the paper's matcher, which {backbones[0]} replaces. Give one of them."
-        )
+        raise CaemError(f"The variant robust changes the paper's matcher, which {backbones[0]} replaces. {remedy}")
+    if "printed" in asked and (others := sorted({*backbones, *asked & {"robust"}} - {"release"})):
+        raise CaemError(f"The variant printed has the paper's losses, which {others[0]} replaces. {remedy}")
     if "highlights" in asked and backbones not in (["curves"], ["aligned"]):
         raise CaemError("The variant highlights changes the curves backbone. Add the variant aligned or curves.")
     if "clip" in asked and not benchmark.startswith("charades"):
         raise CaemError("The variant clip brings features of Charades' videos. Use it as in charades_cd:small,clip.")
-    backbone = "curves" if backbones == ["aligned"] else next(iter(backbones), "matcher")
 
-    values = {**(values or {}), "data.benchmark": benchmark, "model.backbone": backbone} | _BACKBONES[backbone]
+
+def _variant_layers(benchmark: str, asked: set[str]) -> Iterator[Layer]:
+    backbone = _backbone(asked)
+    yield Layer(f"the backbone {backbone}", {"model.backbone": backbone} | _BACKBONES[backbone])
     if known := BENCHMARKS.get(benchmark):
-        values |= known.backbone_values.get(backbone, {})
-    if "small" in asked:
-        values |= _SMALL_TRAINING | {"data.center": backbone != "release"} | _SMALL_MODELS[backbone]
-    if "aligned" in asked:
-        values |= _ALIGNED
-    if "highlights" in asked:
-        values |= _HIGHLIGHTS
-    if "clip" in asked:
-        values |= _CLIP
-    if "robust" in asked:
-        values |= _ROBUST | (_SMALL_ROBUST if "small" in asked else {})
-    variants = ",".join(name for name in VARIANTS if name in asked)
-    config = base_config()
-    config.update_from_flattened_dict(values | {"name": f"{benchmark}:{variants}".rstrip(":")})
-    return config
+        yield Layer(f"{backbone} on {benchmark}", known.backbone_values.get(backbone, {}))
+    in_order = {
+        "small": _SMALL_TRAINING | {"data.center": backbone != "release"} | _SMALL_MODELS[backbone],
+        "aligned": _ALIGNED,
+        "highlights": _HIGHLIGHTS,
+        "clip": _CLIP,
+        "robust": _ROBUST | (_SMALL_ROBUST if "small" in asked else {}),
+        "printed": PRINTED,
+    }
+    yield from (Layer(f":{name}", values) for name, values in in_order.items() if name in asked)

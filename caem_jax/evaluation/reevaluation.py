@@ -47,7 +47,7 @@ class Reevaluation:
             saved = saved.changed({"data.split_names": "open", "data.text_features": ""} | dict(overrides))
         settings = saved.settings
         corpus = corpus_for(saved, trained_on)
-        notes = notes_on_data(saved, corpus, trained_on)
+        notes = notes_on_data(saved, corpus, trained_on) + saved.notes_on_code()
         corpus = shift.applied(corpus)
         saved.require_width(corpus.scan.width, corpus.features.location)
         text = _query_vectors(saved, corpus, reread="data.word_vectors" in overrides)

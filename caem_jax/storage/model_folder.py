@@ -23,6 +23,7 @@ from caem_jax.keys import class_name
 from caem_jax.models.build import Params, build_model, param_shapes
 from caem_jax.models.counterfactual import Counterfactual
 from caem_jax.readers.annotations import Query
+from caem_jax.storage import source_code
 from caem_jax.storage.hub import fetch_model, is_on_the_hub
 from caem_jax.storage.outputs import CARD, CARD_FILE, MODEL, MODEL_FILES, RUN
 
@@ -49,6 +50,14 @@ class SavedModel:
         if "videos" not in self.origin:
             return None
         return {*self.origin["videos"].get("train", ()), *self.origin.get("init_from", {}).get("training_videos", ())}
+
+    def notes_on_code(self) -> list[str]:
+        change = source_code.describe_change(self.origin.get("code", [source_code.UNRECORDED])[-1], self.settings)
+        return [f"The model {self.settings.name} {change} It may not answer as it did."] if change else []
+
+    def warn_of_other_code(self) -> None:
+        for note in self.notes_on_code():
+            warnings.warn(note, stacklevel=3)
 
     def text(self, queries: Sequence[Query] = ()) -> QueryVectors:
         """`queries` are those of a split that will be scored."""
@@ -91,16 +100,21 @@ def save_model(model: SavedModel, folder: files.PathLike, overwrite: bool = Fals
     is_alone = present <= {*MODEL_FILES, *[CARD_FILE] * CARD.wrote(target / CARD_FILE)}
     if (target.exists() and not target.is_dir()) or (present and not overwrite and not MODEL.wrote(target)):
         raise CaemError(f"{target} holds something other than a model. Choose a new or empty folder.")
-    with files.atomic_folder(target) if is_alone else contextlib.nullcontext(target) as partial:
-        tensors.save(partial / "weights.safetensors", model.weights)
-        tensors.save(partial / "words.safetensors", {"vectors": model.word_vectors})
-        if model.spare_weights:
-            tensors.save(partial / "spare.safetensors", model.spare_weights)
-        else:
-            (partial / "spare.safetensors").unlink(missing_ok=True)
-        files.write_text(partial / "words.json", json.dumps(model.words))
-        checksums = {name: _checksum(partial / name) for name in MODEL_FILES[1:] if (partial / name).exists()}
-        files.write_json(partial / DESCRIPTION, describe(model) | {"checksums": checksums})
+    arrays = {"weights.safetensors": model.weights, "words.safetensors": {"vectors": model.word_vectors}}
+    if model.spare_weights:
+        arrays["spare.safetensors"] = model.spare_weights
+    with contextlib.ExitStack() as stack:
+        partial = stack.enter_context(files.atomic_folder(target)) if is_alone else target
+        # No file replaces an older model's until all are written.
+        names = (DESCRIPTION, "words.json", *arrays)
+        paths = {name: stack.enter_context(files.atomic_file(partial / name)) for name in names}
+        for name, content in arrays.items():
+            tensors.save(paths[name], content)
+        files.write_text(paths["words.json"], json.dumps(model.words))
+        checksums = {name: _checksum(paths[name]) for name in MODEL_FILES[1:] if name in paths}
+        files.write_json(paths[DESCRIPTION], describe(model) | {"checksums": checksums})
+    if not model.spare_weights:
+        (target / "spare.safetensors").unlink(missing_ok=True)
 
 
 def _checksum(path: files.Path) -> str:
@@ -202,6 +216,7 @@ def flat_weights(params: Params) -> dict[str, np.ndarray]:
 
 
 def restore_model(saved: SavedModel) -> tuple[Counterfactual, Params]:
+    saved.warn_of_other_code()
     model = build_model(saved.settings.model, saved.sizes)
     expected = {
         name: leaf.shape for name, leaf in traverse_util.flatten_dict(param_shapes(model, saved.sizes), sep="/").items()

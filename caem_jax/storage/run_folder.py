@@ -8,19 +8,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from caem_jax import files
-from caem_jax.config.settings import Settings
-from caem_jax.config.variants import is_preset
+from caem_jax.config.settings import Layer, Settings
 from caem_jax.errors import CaemError
+from caem_jax.storage import source_code
 from caem_jax.storage.model_folder import load_model
 from caem_jax.storage.outputs import MODEL, RUN, Kind, has_keys
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2  # 2 added config keys and fingerprints, which format 1 does without
+FORMAT_VERSION = 3  # 2 added config keys and fingerprints, which format 1 does without, and 3 the code
 _FINGERPRINTS = {
     "saliency": "the saliency in data.annotations",
     "splits": "the split of each video in data.annotations",
-    "code": "the code of your own classes",
 }
 
 
@@ -58,8 +57,8 @@ class RunFolder:
         return stored
 
     def settings(self) -> Settings:
-        stored = self._stored()
-        return Settings.from_stored({k: v for k, v in stored.items() if k not in ("format_version", "fingerprints")})
+        beside = ("format_version", "fingerprints", "code")
+        return Settings.from_stored({name: value for name, value in self._stored().items() if name not in beside})
 
     def fingerprints(self) -> dict[str, str]:
         return self._stored()["fingerprints"]
@@ -97,11 +96,15 @@ class RunFolder:
             return None
         return self.settings() if self.config_file.exists() else Settings.from_stored(self._newest_record()["config"])
 
-    def _known_fingerprints(self) -> dict[str, str]:
+    def _origin(self) -> dict[str, Any]:
+        """Its fingerprints and its code, which its assets know even when config.json is gone."""
         if self.config_file.exists():
-            return self.fingerprints()
-        description = self.assets / "model.json"
-        return json.loads(description.read_bytes())["origin"]["fingerprints"] if MODEL.wrote(self.assets) else {}
+            return self._stored()
+        return json.loads((self.assets / "model.json").read_bytes())["origin"] if MODEL.wrote(self.assets) else {}
+
+    def code(self) -> list[dict[str, Any]]:
+        """The record of each code that has trained it, in order."""
+        return self._origin().get("code", [source_code.UNRECORDED])
 
     def has_a_whole_model(self) -> bool:
         with contextlib.suppress(CaemError):
@@ -109,18 +112,26 @@ class RunFolder:
         return False
 
     def with_its_former_values(self, settings: Settings) -> Settings:
-        """A run keeps the behaviour that it began with, where a key's or a variant's default has changed since."""
+        """A run keeps the values that it began with, where a default or the order of values has changed since."""
         stored = self._begun_with()
         if stored is None:
             return settings
-        differences = stored.differences(settings)
-        return settings.changed(
-            {
-                key.name: old
-                for key, old, new in differences
-                if old is not None and old == key.formerly and is_preset(key.name, new)
-            }
-        )
+        old_order: dict[str, Any] = {}
+        for layer in settings.layers if self.code()[0] == source_code.UNRECORDED else ():
+            old_order |= layer.formerly or layer.values
+        chosen = settings.chosen_keys()
+        kept = {}
+        for key, old, _ in stored.differences(settings):
+            if old is not None and (old == old_order.get(key.name) or (old == key.formerly and key.name not in chosen)):
+                kept[key.name] = old
+        if overruled := [f"{name}={old}" for name, old in kept.items() if name in chosen]:
+            logger.warning(
+                "The run in %s began when variants overruled a config file, and keeps %s. "
+                "For your file's values, choose a new --workdir.",
+                self.path,
+                ", ".join(overruled),
+            )
+        return settings.under(Layer("the stored run", kept))
 
     def refuse_another_run(self, settings: Settings, fingerprints: dict[str, str] | None = None) -> None:
         """Raises if the folder belongs to another config, or to other data where fingerprints are given."""
@@ -129,31 +140,30 @@ class RunFolder:
         stored = self._begun_with()
         if stored is None:
             return
-        changed = [
-            key for key, value in self._known_fingerprints().items() if (fingerprints or {}).get(key, value) != value
-        ]
-        if "code" in changed and not self.finished:
-            changed.remove("code")
-            if self.steps():
-                logger.warning(
-                    "Your code has changed since the run in %s began. It goes on with the new code.", self.path
-                )
+        known = self._origin().get("fingerprints", {})
+        changed = [name for name, value in known.items() if (fingerprints or {}).get(name, value) != value]
+        has_other_classes = self.finished and source_code.changed_classes(self.code()[-1], settings)
         keys = [difference for difference in stored.differences(settings) if difference.key.on_resume != "any"]
-        if changed or any(key.on_resume == "same" for key, _, _ in keys):
+        if changed or has_other_classes or any(key.on_resume == "same" for key, _, _ in keys):
             differences = [f"{key.name} ({old!r} there, {new!r} here)" for key, old, new in keys]
             # Other labels bring other videos and words with them, so the annotations alone are to blame.
             culprits = [name for name in changed if name in ("annotations", "splits")][:1] or changed
             differences += [_FINGERPRINTS.get(name, f"the content of data.{name}") for name in culprits]
+            if has_other_classes:
+                differences.append("the code of your own classes")
             raise CaemError(
                 f"{self.path} holds another run, which differs in {'; '.join(differences)}. "
                 "Choose a new --workdir, or repeat that run's settings."
             )
 
-    def write_config(self, settings: Settings, fingerprints: dict[str, str]) -> None:
-        files.write_json(
-            self.config_file,
-            {"format_version": FORMAT_VERSION, "fingerprints": fingerprints} | settings.to_json(),
-        )
+    def warn_of_other_code(self, settings: Settings) -> None:
+        has_trained = RUN.wrote(self.path) and (self.finished or self.steps())
+        if has_trained and (change := source_code.describe_change(self.code()[-1], settings)):
+            outcome = "Its scores are the old code's" if self.finished else "It goes on with the new code"
+            logger.warning("The run in %s %s %s. To train afresh, choose a new --workdir.", self.path, change, outcome)
+
+    def write_config(self, settings: Settings, origin: dict[str, Any]) -> None:
+        files.write_json(self.config_file, {"format_version": FORMAT_VERSION} | origin | settings.to_json())
 
     def lock(self) -> contextlib.AbstractContextManager[None]:
         return files.locked(

@@ -13,7 +13,6 @@ from jax.experimental import multihost_utils
 
 from caem_jax import devices, files
 from caem_jax.batch import Sizes
-from caem_jax.config import parts
 from caem_jax.config.settings import Settings
 from caem_jax.data import footage
 from caem_jax.data.batches import TrainBatches
@@ -71,10 +70,7 @@ class TrainingData:
             words = self.text_encoder.get("features", self.text_encoder["revision"])
         else:
             words = files.digest_bytes(self.text.vectors.tobytes())
-        found = self.corpus.fingerprints() | {"word_vectors": words, "splits": files.digest(self.videos)}
-        if classes := self._settings.own_classes():
-            found["code"] = parts.code_digest(classes)
-        return found
+        return self.corpus.fingerprints() | {"word_vectors": words, "splits": files.digest(self.videos)}
 
     @functools.cached_property
     def _sentences(self) -> Sentences:

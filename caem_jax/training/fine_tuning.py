@@ -86,7 +86,9 @@ def initial_weights(settings: Settings, sizes: Sizes) -> InitialWeights | None:
     frozen_mask(train, shapes)
     if not train.init_from:
         return None
-    weights = _fitting_weights(settings, sizes, shapes, load_model(train.init_from))
+    source = load_model(train.init_from)
+    source.warn_of_other_code()
+    weights = _fitting_weights(settings, sizes, shapes, source)
     logger.info("Starting from %s. %s", train.init_from, weights.describe())
     return weights
 

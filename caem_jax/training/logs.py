@@ -5,7 +5,7 @@ import json
 import math
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -111,12 +111,21 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         self._board.write_event(Event(wall_time=time.time(), step=step + 1, session_log=SessionLog(status="START")))
         self._flushed = time.monotonic()
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._bar.close()
         if self._active:
-            with contextlib.suppress(OSError):  # A full disk has had its message.
+            with contextlib.suppress(OSError) if kind else self._writing():  # The first error is the one to report.
                 self.flush()
                 self._board.close()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """An error in an open file names no file by itself."""
+        try:
+            yield
+        except OSError as error:
+            error.filename = error.filename or f"The logs in {self._run.path}"
+            raise
 
     def advance(self, loss: float) -> None:
         if loss != self._loss and not math.isnan(loss):
@@ -128,12 +137,13 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         if not self._active:
             return
         self._records.append({"step": step, "epoch": round(epoch, 4), "split": split} | values)
-        if not files.is_remote(self._run.path):
-            with open(self._run.log_file, "a") as file:
-                file.write(json.dumps(self._records[-1]) + "\n")
         tags = (f"{split}/{name.replace('@', '_at_').replace(',IoU=', '_IoU_')}" for name in values)
         scalars = [Summary.Value(tag=tag, simple_value=value) for tag, value in zip(tags, values.values(), strict=True)]
-        self._board.write_event(Event(wall_time=time.time(), step=step, summary=Summary(value=scalars)))
+        with self._writing():
+            if not files.is_remote(self._run.path):
+                with open(self._run.log_file, "a") as file:
+                    file.write(json.dumps(self._records[-1]) + "\n")
+            self._board.write_event(Event(wall_time=time.time(), step=step, summary=Summary(value=scalars)))
         if time.monotonic() - self._flushed > FLUSH_SECONDS:
             self.flush()
 
@@ -142,5 +152,6 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
             return
         if files.is_remote(self._run.path):  # A bucket cannot append.
             files.write_json_lines(self._run.log_file, self._records)
-        self._board.flush()
+        with self._writing():
+            self._board.flush()
         self._flushed = time.monotonic()

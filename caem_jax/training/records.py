@@ -14,7 +14,7 @@ from caem_jax.evaluation import examples
 from caem_jax.evaluation.evaluator import Evaluator
 from caem_jax.evaluation.results import evaluate_splits
 from caem_jax.readers.predictions import truth_lines
-from caem_jax.storage import outputs
+from caem_jax.storage import outputs, source_code
 from caem_jax.storage.model_folder import SavedModel, flat_weights, load_model, save_model
 from caem_jax.storage.run_folder import FORMAT_VERSION, SEEDS, RunFolder, SeedsFolder
 from caem_jax.training.data import TrainingData
@@ -46,11 +46,16 @@ class Run(NamedTuple):
     def begin(self, data: TrainingData, report: dict[str, Any], initial: InitialWeights | None) -> None:
         """Writes the config, the report on the data, and a model without weights."""
         folder = self.folder
+        code = folder.code() if outputs.RUN.wrote(folder.path) else []
+        is_rebuilt = bool(code) and folder.finished
+        if (now := source_code.record(self.settings)) not in code[-1:] and not is_rebuilt:
+            code.append(now)
+        origin: dict[str, Any] = {"fingerprints": data.fingerprints, "code": code}
         outputs.clear(folder.path, outputs.RUN)
         outputs.remove_leftovers(folder.path)
-        folder.write_config(self.settings, data.fingerprints)
+        folder.write_config(self.settings, origin)
         files.write_json(folder.path / "check.json", report)
-        origin: dict[str, Any] = {"fingerprints": data.fingerprints, "videos": data.videos}
+        origin["videos"] = data.videos
         # A resumed run no longer reads the model that it started from, so it keeps what it recorded of that.
         with contextlib.suppress(CaemError, KeyError):
             origin["init_from"] = initial.record() if initial else load_model(folder.assets).origin["init_from"]
@@ -126,6 +131,7 @@ def claim_runs(
     runs = [Run(settings.changed({"seed": seed}), RunFolder(path)) for seed, path in folders.items()]
     for run in runs:
         run.folder.refuse_another_run(run.settings)
+        run.folder.warn_of_other_code(run.settings)
     return runs
 
 

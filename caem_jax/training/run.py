@@ -8,14 +8,18 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
+
 from caem_jax import devices, files
+from caem_jax.batch import Sizes
+from caem_jax.config.departures import describe_departures
 from caem_jax.config.settings import Settings
 from caem_jax.data import check, positions
 from caem_jax.data.batches import TrainBatches
 from caem_jax.errors import Diverged
 from caem_jax.evaluation.evaluator import Evaluator, validation_scores
 from caem_jax.inference.windows import Windowing
-from caem_jax.models.build import Params
+from caem_jax.models.build import Params, build_model, param_shapes
 from caem_jax.storage.checkpoints import wait_for_all_processes
 from caem_jax.storage.run_folder import SeedsFolder
 from caem_jax.training.contract import require_shapes
@@ -62,6 +66,7 @@ def train_runs(
             unfinished = [run for run in runs if run.settings.seed not in metrics]
             if not unfinished:
                 return metrics
+            _announce(unfinished, data.sizes)
             report = check.check_corpus(data.corpus, data.text)
             logger.info("%s", check.describe_check(report))
             batches = data.batches()
@@ -72,6 +77,15 @@ def train_runs(
     if failures := [str(outcome) for outcome in outcomes.values() if isinstance(outcome, Diverged)]:
         raise Diverged("\n".join(failures), finished=list(metrics.values()))
     return metrics
+
+
+def _announce(runs: Sequence[Run], sizes: Sizes) -> None:
+    settings = runs[0].settings
+    where = ", ".join(str(run.folder.path) for run in runs)
+    logger.info("Training %s on %s, in %s", settings.name, devices.describe_devices(), where)
+    shapes = param_shapes(build_model(settings.model, sizes), sizes)
+    count = sum(leaf.size for leaf in jax.tree.leaves(shapes))
+    logger.info("It has %s parameters. %s\n", f"{count:,}", describe_departures(settings))
 
 
 def _train(
@@ -85,8 +99,6 @@ def _train(
     hooks: Hooks,
 ) -> dict[int, dict[str, Any] | Diverged]:
     settings = runs[0].settings
-    where = ", ".join(str(run.folder.path) for run in runs)
-    logger.info("Training %s on %s, in %s", settings.name, devices.describe_devices(), where)
     devices.warn_of_idle_gpu()
 
     trainer = Trainer(settings, data.sizes, batches.steps_per_epoch, placement)

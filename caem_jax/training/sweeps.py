@@ -10,6 +10,7 @@ from typing import Any
 
 from caem_jax import devices, files
 from caem_jax.config.loading import read_settings, warn_of_unused
+from caem_jax.config.settings import Layer
 from caem_jax.errors import CaemError, DoesNotFit
 from caem_jax.evaluation.summary import FOLD_METRICS
 from caem_jax.storage.run_folder import RunFolder, seed_folder
@@ -63,7 +64,9 @@ def plan_sweep(
     by_folder = {}
     for arm in arms:
         base = read_settings(f"{spec}{',' if ':' in spec else ':'}{arm.variant}" if arm.variant else spec, overrides)
-        settings = base.changed(arm.overrides).checked()
+        if arm.variant and arm.variant not in re.split("[:,]", base.name):  # The user's own name serves every arm.
+            base = base.changed({"name": f"{base.name}:{arm.variant}"})
+        settings = base.under(Layer("the sweep", arm.overrides, is_chosen=True)).checked()
         before = {key.name: value for key, value in base.listing()}
         changes = {
             key.name: x for key, x in settings.listing() if key.name in arm.overrides and x != before.get(key.name)

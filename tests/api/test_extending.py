@@ -84,11 +84,12 @@ def test_it_resumes_from_a_moved_file_and_an_edit_changes_the_next_run(caem, hom
     (tmp_path / "my_idea.py").write_text(SOURCE + "# A comment changes nothing.\n")
     (run / "metrics.json").unlink()
     shutil.rmtree(run / "checkpoints/12")
-    assert "code has changed" not in caem(*TRAIN, *SMALL).err
+    assert "other code" not in caem(*TRAIN, *SMALL).err
     assert logged_losses(run) == logged_losses(home / "runs/mine")
 
     (tmp_path / "my_idea.py").write_text(SOURCE.replace("self.most * draws[:, 0]", "self.most * draws[:, 1]"))
     assert "the code of your own classes" in caem(*TRAIN, *SMALL, status=2).err
+    assert "the file of ConvNet has changed" in caem("export", *EVALUATE[1:], "--output=exported").err
     caem(*TRAIN, *SMALL, "--workdir=edited")
     assert logged_losses(tmp_path / "edited") != logged_losses(run)
 

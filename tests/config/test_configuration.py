@@ -63,8 +63,9 @@ def test_a_misspelt_key_in_a_config_file_is_named(write):
         "mine.py",
         "import caem_jax\ndef get_config():\n  c = caem_jax.load_config('demo')\n  c.model.hiden = 3\n  return c",
     )
-    with pytest.raises(CaemError, match=r"(?s)mine.py, line 4.*hiden"):
+    with pytest.raises(CaemError, match=r"(?s)mine.py, line 4.*hiden") as raised:
         load_config(str(path))
+    assert "feed_forward" not in str(raised.value)
 
 
 @pytest.mark.parametrize("command", commands())

@@ -21,6 +21,7 @@ from caem_jax.evaluation.scored_file import NeverAsked, ScoredFile, read_for, sc
 from caem_jax.keys import class_name
 from caem_jax.metrics import over_seeds
 from caem_jax.readers.annotations import Annotations, Query, read_annotations
+from caem_jax.storage import source_code
 from caem_jax.storage.run_folder import RunFolder
 
 
@@ -132,6 +133,10 @@ class Run:
         self.folder = folder
         self.settings = folder.settings()
         self.metrics = folder.metrics()
+        self.code = folder.code()[-1]
+        self.fingerprints = folder.fingerprints()
+        if self.code["classes"]:
+            self.fingerprints["code"] = files.digest(self.code["classes"])
         self.truth = functools.cache(self._truth)
         self.scored = functools.cache(self._scored)
 
@@ -141,7 +146,7 @@ class Run:
             key.name: ",".join(map(class_name, value.split(","))) if isinstance(value, str) else value
             for key, value in sorted(self.settings.listing(), key=lambda pair: pair[0].name)
             if key.on_resume == "same" and key.name != "seed"
-        } | self.folder.fingerprints()
+        } | self.fingerprints
 
     @functools.cached_property
     def kept_splits(self) -> list[str]:
@@ -302,7 +307,7 @@ def load_groups(paths: Sequence[files.PathLike]) -> tuple[list[Group], list[str]
     warnings = [
         f"{folder.path} has not finished, and is left out." for folder in folders.values() if not folder.finished
     ]
-    by_settings: dict[str, dict[int, Run]] = {}
+    readable = []
     for folder in (folder for folder in folders.values() if folder.finished):
         try:
             run = Run(folder)
@@ -311,6 +316,14 @@ def load_groups(paths: Sequence[files.PathLike]) -> tuple[list[Group], list[str]
             reason = error if isinstance(error, CaemError | OSError) else f"It is damaged ({error!r})."
             warnings.append(f"{folder.path} cannot be read, and is left out. {reason}")
             continue
+        readable.append(run)
+        if change := source_code.describe_change(run.code, run.settings):
+            warnings.append(f"{folder.path} {change}")
+    by_settings: dict[str, dict[int, Run]] = {}
+    for run in readable:
+        # Runs of two versions may be seeds of one method, but not runs of one version with two networks.
+        if len({other.code["fingerprint"] for other in readable if other.code["version"] == run.code["version"]}) > 1:
+            run.fingerprints["network"] = run.code["fingerprint"]
         first = by_settings.setdefault(files.digest(run.identity()), {}).setdefault(run.settings.seed, run)
         if first is not run:
             warnings.append(f"{run.folder.path} repeats {first.folder.path}, seed and all, and is left out.")
@@ -349,7 +362,7 @@ def _label(run: Run, all_runs: list[Run]) -> str:
     off = parts_off(run.settings)
     rivals = [other.identity() for other in all_runs if other.settings.name == run.settings.name]
     parts = [run.settings.name, *(["no " + " / ".join(off).replace("L_cl / L_mlm", "SCL")] if off else [])]
-    fingerprints = run.folder.fingerprints()
+    fingerprints = run.fingerprints
     # Fingerprints follow from the keys wherever a key differs, so they are named only where nothing else is.
     for keys in ([key for key in own if key not in fingerprints], list(fingerprints)):
         for key in keys:
