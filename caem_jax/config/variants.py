@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from caem_jax.config.settings import Layer, Settings, flatten, merged
 from caem_jax.data.benchmarks import BENCHMARKS
 from caem_jax.errors import CaemError
+from caem_jax.paper.losses import PRINTED_WEIGHTS
 
 BACKBONE_VARIANTS = ("release", "tan2d", "vslnet", "curves", "detr")
 VARIANTS = (*BACKBONE_VARIANTS, "small", "robust", "printed", "aligned", "highlights", "clip")
@@ -24,15 +25,7 @@ _BUNDLED: dict[str, dict[str, Any]] = {
     "tacos": {"model.clips": 128, "train.batch_size": 32, "eval.ious": "0.1,0.3,0.5,0.7"},
 }
 # The paper prints equations 5 to 7, plain sums of its terms, and no boundary loss. The defaults follow its code.
-PRINTED: dict[str, Any] = {
-    "loss.as_printed": True,
-    "loss.score": 1.0,
-    "loss.offset": 1.0,
-    "loss.boundary": 0.0,
-    "loss.contrast": 1.0,
-    "loss.word": 1.0,
-    "loss.consistency": 1.0,
-}
+PRINTED: dict[str, Any] = {"loss.as_printed": True} | {f"loss.{term}": each for term, each in PRINTED_WEIGHTS.items()}
 
 _BACKBONES: dict[str, dict[str, Any]] = {
     "matcher": {},
