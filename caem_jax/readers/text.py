@@ -19,10 +19,11 @@ MAX_FILE_BYTES = 1 << 30
 MAX_ROWS = 5_000_000
 MAX_LINE_CHARACTERS = 1_000_000
 
-# What programs save text in today. Among all that the library knows, it takes more Western files for something else.
+# Among all that the library knows, it takes short Western files for the code pages of DOS and the classic Mac OS.
 _GUESSED = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp874", "cp932", "cp949", "big5", "gbk"),
+    *("cp1257", "cp866", "iso8859-2", "iso8859-5", "iso8859-7", "koi8-r", "koi8-u", "euc-jp"),
 )
 LINE_END = re.compile(r"\r\r\n|\r\n|\r|\n")
 _CHUNK_BYTES = 4 * MAX_LINE_CHARACTERS + 4  # more than any line within the limit takes
@@ -68,7 +69,16 @@ def encoding_of(content: bytes, given: str = "") -> str:
     guess = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_GUESSED)["encoding"]
     if guess in (None, "ascii"):
         return given or "utf-8"
-    return given if given and not _is_utf(guess) else guess
+    if _is_utf(guess):
+        return guess
+    return "utf-8" if _is_mostly_utf8(content) else given or guess
+
+
+def _is_mostly_utf8(content: bytes) -> bool:
+    """One stray byte rules UTF-8 out for chardet. In other encodings, most of what is not ASCII is no valid UTF-8."""
+    signs = content.decode(errors="replace")
+    beyond_ascii = len(signs) - len(signs.encode("ascii", errors="ignore"))
+    return 4 * signs.count("\ufffd") <= beyond_ascii
 
 
 def _is_utf(encoding: str) -> bool:
@@ -135,14 +145,18 @@ def read_text(path: files.Path, encoding: str = "") -> Text:
     return text
 
 
-def decode(path: files.Path, data: bytes, encoding: str = "") -> Text:
+def require_encoding(encoding: str) -> None:
     try:
         "".encode(encoding or "utf-8")
     except (LookupError, ValueError):
         raise CaemError(f"{quoted(encoding)} is not an encoding. Give one such as windows-1250 or gbk.") from None
+
+
+def decode(path: files.Path, data: bytes, encoding: str = "", errors: str = "strict") -> Text:
+    require_encoding(encoding)
     encoding = encoding_of(data, encoding)
     try:
-        content = data.decode(encoding)
+        content = data.decode(encoding, errors)
     except UnicodeDecodeError as error:
         raise CaemError(f"{path}, byte {error.start}: this is not text in {encoding}. Save it as UTF-8.") from None
     if "\r" in content:
