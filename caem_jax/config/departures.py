@@ -16,7 +16,8 @@ def describe_departures(settings: Settings) -> str:
     for key, value in in_order(settings.listing()):
         papers = PRINTED.get(key.name, key.default)
         source, replaced = _source(settings, key.name)
-        if key.name in values and (value != papers or replaced):
+        is_data_file = key.is_path and key.name.startswith("data.")  # The report on the data names those.
+        if key.name in values and (replaced or (value != papers and not is_data_file)):
             rows.append([f"  {key.name}={spelt(value)}", spelt(papers)[:20], source + replaced])
     if not rows:
         return "All its values are the paper's."
