@@ -89,6 +89,7 @@ def test_weights_in_pytorchs_format_are_read(tmp_path):
 
 
 def test_a_moved_folder_is_accepted_and_a_changed_one_is_not(tmp_path):
+    pytest.importorskip("av", reason="needs the video extra")
     description = Extractor(str(write_encoder(tmp_path / "old", "siglip2"))).description
     new = str(shutil.move(tmp_path / "old", tmp_path / "new"))
     with pytest.raises(CaemError, match="wherever that is now"):

@@ -183,11 +183,14 @@ def test_a_model_of_word_vectors_takes_no_encoder(tiny_run, encoder):
         Grounder.load(tiny_run, overrides={"data.text_encoder": encoder})
 
 
-def test_predict_needs_no_model(caem, data, encoder, tmp_path):
+def test_predict_needs_no_model(caem, data, encoder):
     command = ["predict", f"--features={data['data.features']}", "--video_id=v0", "--duration=32", "--query=blue"]
     assert "--encoder" in caem(*command, status=2).err
     assert hits([*json.loads(caem(*command, f"--encoder={encoder}", "--json").out)[0].values()], 22, 30)
 
+
+def test_predict_takes_a_video_file_without_a_model(caem, tmp_path):
+    pytest.importorskip("av", reason="needs the video extra")
     from made_up_videos import write_colour_encoder, write_scenes
 
     video = write_scenes(tmp_path / "a.mp4", [("grey", 9), ("red", 7), ("green", 8), ("blue", 8)])

@@ -23,6 +23,17 @@ def test_local_runs_the_demo_or_passes_arguments_on():
     assert dry_run("local.sh", "train", AWKWARD) == [["/env/bin/caem", "train", AWKWARD]]
 
 
+def test_ci_runs_each_test_once_and_leaves_none_out(write, tmp_path):
+    tests = "def test_a(): pass\ndef test_a_later():\n  import os, pytest\n  os.getenv('EXTRA') or pytest.skip()\n"
+    write("test_two.py", tests)
+    passed = write("passed", "")
+    command = [sys.executable, "-m", "pytest", "-o", f"pythonpath={ROOT / '.ci'}", "-p", "once", f"--passed={passed}"]
+    for extra, names in (("", ["test_a"]), ("1", ["test_a", "test_a_later"])):
+        environment = os.environ | {"EXTRA": extra, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, check=True)
+        assert passed.read_text().split() == [f"test_two.py::{name}" for name in names]
+
+
 def test_local_processes_meet_on_loopback():
     shared = ["/env/bin/caem", AWKWARD, "--coordinator=127.0.0.1:12355", "--num_processes=2"]
     assert dry_run("processes.sh", "2", AWKWARD) == [[*shared, "--process_id=0"], [*shared, "--process_id=1"]]
