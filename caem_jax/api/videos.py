@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,18 +12,26 @@ from tqdm import tqdm
 
 from caem_jax import files
 from caem_jax.encoders import spoken
-from caem_jax.encoders.pretrained import WEIGHT_FILES
 from caem_jax.errors import CaemError, some_of
 from caem_jax.inference.ranking import require_sentences
 from caem_jax.search import SPARSE_SECONDS, results
-from caem_jax.search.asking import Example, sources
+from caem_jax.search.asking import Example, Wanted, sources
+from caem_jax.search.catalogue import despite_damage
 from caem_jax.search.extraction import Extraction, add_to_file, begun_with, extract_videos, find_videos, video_ids
 from caem_jax.search.indexing import Indexer, Update, wait_for_all
 from caem_jax.search.library import VideoLibrary
-from caem_jax.search.location import open_index
+from caem_jax.search.location import cache_folder, open_index
 from caem_jax.search.matches import Match
 from caem_jax.search.progress import Progress
-from caem_jax.search.video_files import folder_of, is_video_name, no_videos, refuse_inside, videos_path, videos_under
+from caem_jax.search.video_files import (
+    folder_of,
+    is_video_name,
+    no_videos,
+    refuse_inside,
+    videos_path,
+    videos_under,
+    with_subtitles,
+)
 from caem_jax.storage.outputs import FEATURES, claim
 from caem_jax.video.pictures import read_picture
 
@@ -76,11 +84,12 @@ def search_videos(
         raise CaemError("Give either sentences or an image to search for.")
     queries = [queries] if isinstance(queries, str) else queries or []
     require_sentences(queries)  # Mistakes are refused before the encoder is downloaded.
+    Wanted(top_k, per_video, length, all)
     hears = "speech" in sources(in_) and image is None
     if image is not None:
         read_picture(image)
         queries = [files.shown(files.absolute(image).name)]
-    _claim_outputs(queries, videos_path(videos), output, clips, overwrite)
+    _claim_outputs(queries, videos_path(videos), [image, *_named_inputs(library)], output, clips, overwrite)
     opened = VideoLibrary(videos, **library)
     if all and in_ != "speech":
         opened.require_level()  # before hours of indexing
@@ -118,9 +127,16 @@ def _remark_on_speech(library: VideoLibrary, queries: Sequence[str], in_: str | 
         logger.warning("%s", remark)
 
 
+def _named_inputs(library: Mapping[str, Any]) -> list[files.PathLike]:
+    """The models and the index that these arguments of `VideoLibrary` name."""
+    named = [library.get(name) for name in ("model", "encoder", "speech_encoder", "transcriber", "index")]
+    return [cache_folder(), *(path for path in named if isinstance(path, str | os.PathLike))]
+
+
 def _claim_outputs(
     queries: Sequence[str],
     folder: files.Path,
+    inputs: Sequence[files.PathLike | None],
     output: files.PathLike | None,
     clips: files.PathLike | None,
     overwrite: bool,
@@ -137,17 +153,18 @@ def _claim_outputs(
         place = files.absolute(clips)
         # The clips' names are not known yet, so a made-up one stands for them.
         outputs += [(path, results.CLIP) for path in [*results.in_the_way(place, queries), place / ".clip.mp4"]]
-    if outputs:  # They lie outside the folder, where only a link can lead.
-        paths = [folder_of(folder) / name for name in names]
-        linked = [path for path in paths if files.resolved(path) != path]
+    if outputs:  # They lie outside the folder, where only a link or a single video's subtitles can lead.
+        read = map(files.resolved, with_subtitles(folder_of(folder), names))
+        outside = [path for path in read if not path.is_relative_to(folder) and not results.CUES.wrote(path)]
         for path, kind in outputs:
-            claim(path, kind, linked, overwrite)
+            claim(path, kind, [*inputs, *outside], overwrite)
 
 
 def index_videos(videos: files.PathLike, *, quick: bool = False, transcribe: bool = False, **library: Any) -> Update:
     """Brings a folder's index up to date, as `caem index` does. In a JAX cluster, every process must call it.
 
-    The sparse first pass comes first, so that other processes can soon search the whole folder.
+    The sparse first pass comes first, so that other processes can soon search the whole folder. If another process is
+    indexing the folder, this waits for it.
 
     Args:
         videos: The folder, or a single video.
@@ -165,28 +182,34 @@ def index_videos(videos: files.PathLike, *, quick: bool = False, transcribe: boo
         raise no_videos(videos)
     opened = VideoLibrary(videos, **library)
     if jax.process_count() == 1:
-        return _update(opened, quick, transcribe, sparse_first=True)
+        return _update(opened, quick, transcribe, sparse_first=True, wait=True)
     with _progress_bar("First pass over" if quick else "Indexing") as show:
         update = opened.update(show, quick=quick, shared=True)
-    wait_for_all("index written")
+    if transcribe and not jax.process_index():
+        update.broken |= _transcribed(opened)
+    wait_for_all("index written")  # JAX aborts every process 300 seconds after the first has left.
     if not jax.process_index():
-        update.broken |= _transcribed(opened) if transcribe else {}
         _report(opened, update)
     return update
 
 
 def _update(
-    library: VideoLibrary, quick: bool, transcribe: bool, offer_quick: bool = False, sparse_first: bool = False
+    library: VideoLibrary,
+    quick: bool,
+    transcribe: bool,
+    offer_quick: bool = False,
+    sparse_first: bool = False,
+    wait: bool = False,
 ) -> Update:
     """Transcribing comes after the picture's first pass, and before the rest."""
     update = Update()
     if quick or transcribe or sparse_first:
         with _progress_bar("First pass over") as show:
-            update = library.update(show, quick=True)
+            update = library.update(show, quick=True, wait=wait)
     unheard = _transcribed(library) if transcribe else {}
     if not quick:
         with _progress_bar("Indexing", offer_quick) as show:
-            update = library.update(show)
+            update = library.update(show, wait=wait)
     update.broken |= unheard
     _report(library, update)
     return update
@@ -285,8 +308,9 @@ def extract(
     """
     folder, names = find_videos(files.absolute(videos))
     paths = video_ids(filter(is_video_name, names))
-    encoder_files = [files.absolute(encoder) / name for name in (*WEIGHT_FILES, "config.json")] if encoder else []
-    target = claim(output, FEATURES, [*(folder / path for path in paths.values()), *encoder_files], overwrite)
+    options: dict[str, Any] = {"encoder": encoder, "index": index, "transcriber": transcriber}
+    inputs = with_subtitles(folder, paths.values()) + _named_inputs(options | {"speech_encoder": speech_encoder})
+    target = claim(output, FEATURES, inputs, overwrite)
     if files.is_remote(target):
         raise CaemError(f"{target} is in a bucket. Extract to a local file, and copy that.")
     root = os.fspath(files.resolved(folder))
@@ -297,39 +321,36 @@ def extract(
     begun = begun_with(target, paths)
     if begun and (begun.get("kind") == spoken.KIND) != (sources(in_) == ["speech"]):
         raise CaemError(f"{target} holds features that are not of the {in_}. Choose a new --output, or another --in.")
-    if in_ == "speech":
-        options: dict[str, Any] = {
-            "encoder": encoder,
-            "fps": fps,
-            "index": index,
-            "dtype": dtype,
-            "transcriber": transcriber,
-        }
-        library = VideoLibrary(videos, speech_encoder=speech_encoder or (begun or {}).get("model"), **options)
-        return _extract_speech(library, target, transcribe, overwrite)
-    if transcribe or speech_encoder or transcriber:
+    if in_ != "speech" and (transcribe or speech_encoder or transcriber):
         raise CaemError("--transcribe, --transcriber and --speech_encoder are for speech. Add --in=speech.")
-    store, extractor = open_index(place, encoder, fps, needed=begun, dtype=dtype, batch_size=batch_size)
     result = Extraction([], [], [])
-    with _progress_bar("Extracting") as show:
-        indexer = Indexer(root, store, extractor, show, shared=jax.process_count() > 1)
-        if jax.process_index():
-            indexer.run()
-        else:
-            result = extract_videos(indexer, folder, names, target, overwrite)
+    if in_ != "speech":
+        store, extractor = open_index(place, encoder, fps, needed=begun, dtype=dtype, batch_size=batch_size)
+        with _progress_bar("Extracting") as show:
+            indexer = Indexer(root, store, extractor, show, shared=jax.process_count() > 1)
+            if jax.process_index():
+                indexer.run()
+            else:
+                result = despite_damage(lambda: extract_videos(indexer, folder, names, target, overwrite))
+    elif not jax.process_index():
+        speech_encoder = speech_encoder or (begun or {}).get("model")
+        library = VideoLibrary(videos, fps=fps, dtype=dtype, speech_encoder=speech_encoder, **options)
+        result = _extract_speech(library, target, transcribe, overwrite)
     wait_for_all("features written")
     return result
 
 
 def _extract_speech(library: VideoLibrary, output: files.Path, transcribe: bool, overwrite: bool) -> Extraction:
-    if jax.process_index():
-        return Extraction([], [], [])
-    update = _update(library, quick=True, transcribe=transcribe)
-    silent = [video.path for video in library.videos() if not library.cues(video.path)]
-    remedy = "Put subtitles beside them" + (", or add --transcribe." if library.untranscribed() else ".")
+    update = _update(library, quick=True, transcribe=transcribe, wait=True)
+    unheard = set(library.untranscribed())
+    silent = [video.path for video in library.videos() if video in unheard or not library.cues(video.path)]
+    remedy = "Put subtitles beside them" + (", or add --transcribe." if unheard else ".")
     if len(silent) == len(library.videos()):
-        raise CaemError(f"None of the videos in {library.folder} has any text. {remedy}")
+        raise CaemError(
+            f"No video in {library.folder} has subtitles or a whole transcript: {some_of(silent)}. {remedy}"
+        )
     if silent:
-        logger.warning("Left out, since they have no text: %s. %s", some_of(silent), remedy)
-    extracted = add_to_file(output, *library.speech_features(), overwrite)
+        logger.warning("Left out, since they have half a transcript or no text: %s. %s", some_of(silent), remedy)
+    left_out = {path: library.folder / path for path in silent}
+    extracted = add_to_file(output, *library.speech_features(), left_out, overwrite)
     return Extraction(extracted, [], [library.folder / path for path in update.broken])

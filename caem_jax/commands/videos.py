@@ -20,7 +20,7 @@ from caem_jax.commands.arguments import (
 )
 from caem_jax.commands.process import start_jax
 from caem_jax.encoders import DEFAULT_ENCODER, DEFAULT_SPEECH_ENCODER, DEFAULT_TRANSCRIBER
-from caem_jax.errors import CaemError, Terminated, aligned, some_of
+from caem_jax.errors import CaemError, Terminated, aligned, printable, some_of
 from caem_jax.readers.annotations import read_queries
 from caem_jax.search import CAUTION, NO_LEVEL, SOURCES
 from caem_jax.storage.outputs import refuse_inputs
@@ -66,7 +66,7 @@ def index(args: Arguments) -> None:
     update = caem_jax.index_videos(**_with_library(args))
     counts = f"{len(update.encoded)} encoded, {len(update.kept)} already there or copies, {len(update.broken)} skipped"
     if prints:
-        args.show(vars(update), lambda _: f"{args.flags.videos}: {counts}")
+        args.show(vars(update), lambda _: f"{printable(args.flags.videos)}: {counts}")
 
 
 @command(
@@ -182,6 +182,8 @@ def extract(args: Arguments) -> None:
     extracted, kept, broken = caem_jax.extract(**_with_library(args))
     if not prints:
         return
-    print(f"{args.flags.output}: {len(extracted)} extracted, {len(kept)} already there, {len(broken)} broken")
+    print(
+        f"{printable(args.flags.output)}: {len(extracted)} extracted, {len(kept)} already there, {len(broken)} broken"
+    )
     if broken:
-        print("Broken: " + some_of((path.name for path in broken), 20))
+        print("Broken: " + some_of((printable(path.name) for path in broken), 20))

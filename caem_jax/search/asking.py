@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -21,6 +20,8 @@ from caem_jax.search.store import Store
 
 if TYPE_CHECKING:
     from caem_jax.inference.grounder import Grounder
+
+_LONGEST_HINT = 10**6  # seconds
 
 Direction = Float[np.ndarray, " width"]
 
@@ -47,9 +48,11 @@ class Wanted:
     all: bool
 
     def __post_init__(self) -> None:
-        has_length = self.length is None or 0 < self.length < math.inf
+        has_length = self.length is None or 0.001 <= self.length <= _LONGEST_HINT
         if self.top_k < 1 or (self.per_video is not None and self.per_video < 1) or not has_length:
-            raise CaemError("Give a top_k and a per_video of 1 or more, and a length above 0 seconds.")
+            raise CaemError(
+                f"Give a top_k and a per_video of 1 or more, and a length from 0.001 to {_LONGEST_HINT:,} seconds."
+            )
 
     def listed(self, spans: Sequence[Span], videos: int, scale: Scale) -> list[Span]:
         if self.all:

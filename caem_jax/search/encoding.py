@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from caem_jax import files
 from caem_jax.encoders.extractor import Extractor
 from caem_jax.search import SPARSE_SECONDS, drafts
 from caem_jax.search.drafts import Draft, Kind, Mark
@@ -90,9 +91,7 @@ class Encoder:
             if first is not job:
                 job.original = first
             elif not self._is_final(job.checksum):
-                for mark, pixels in frames(job, self._store.draft(job.checksum)):
-                    if mark.kind >= Kind.SKETCHED and stamp_of(job.file) != job.stamp:
-                        raise BrokenVideo(f"{job.file} changed while it was read. Search again once it is complete.")
+                for mark, pixels in _while_unchanged(job, frames(job, self._store.draft(job.checksum))):
                     yield (job, mark), pixels
         except BrokenVideo as error:
             job.error = error
@@ -126,3 +125,21 @@ class Encoder:
             count = max(count, number + 1)
             yield Mark(Kind.REPEAT if pixels is None else Kind.FINAL, number), pixels
         yield Mark(Kind.FINISHED, count, reader.duration), None
+
+
+def _while_unchanged(job: Job, frames: _Marked) -> _Marked:
+    """No frame of a file that replaces this one reaches the draft, so a copy of the old file can go on from it.
+
+    A bucket is too slow to ask at each frame. There a change counts as a broken video, whose draft is dropped.
+    """
+    is_local = not files.is_remote(job.file)
+    changed = f"{job.file} changed while it was read. Search again once it is complete."
+    try:
+        for mark, pixels in frames:
+            if (is_local or mark.kind >= Kind.SKETCHED) and stamp_of(job.file) != job.stamp:
+                raise BrokenVideo(changed)
+            yield mark, pixels
+    except BrokenVideo as error:
+        if is_local and stamp_of(job.file) != job.stamp:
+            raise UnreadableFile(changed) from error
+        raise

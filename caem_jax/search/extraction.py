@@ -5,18 +5,19 @@ import json
 import logging
 import os
 import posixpath
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
 from caem_jax import files
+from caem_jax.encoders import spoken
 from caem_jax.encoders.extractor import same_rows
 from caem_jax.errors import CaemError
 from caem_jax.search.indexing import Indexer
 from caem_jax.search.ranking import Searchable
-from caem_jax.search.ready import ReadyVideos
+from caem_jax.search.ready import ReadyVideo, ReadyVideos
 from caem_jax.search.video_files import checksum, is_video_name, names_under, no_videos, stamp_of
 from caem_jax.storage.outputs import FEATURES
 
@@ -34,6 +35,10 @@ class Source(NamedTuple):
     file: files.PathLike
     checksum: str
 
+    @classmethod
+    def of(cls, ready: ReadyVideo, content: Searchable) -> "Source":
+        return cls(content, ready.video.duration, ready.file, ready.checksum)
+
 
 class Extraction(NamedTuple):
     extracted: list[str]
@@ -44,6 +49,7 @@ class Extraction(NamedTuple):
 class _Origin(NamedTuple):
     checksum: str
     path: str  # empty in files of the first release
+    is_whole: bool  # Up to version 0.3, a full disk could leave rows of zeros.
 
 
 def find_videos(path: files.Path) -> tuple[files.Path, list[str]]:
@@ -76,45 +82,66 @@ def _refuse_nested(videos: Collection[str]) -> None:
                 raise CaemError(f"{folder!r} is the name of a video, and of the folder of {video!r}. Rename one.")
 
 
-def new_feature_file(path: files.PathLike, extractor: dict[str, Any]) -> h5py.File:
-    file = h5py.File(os.fspath(path), "w")
-    file.attrs.update(caem_extractor=json.dumps(extractor), format_version=FORMAT_VERSION)
-    return file
+@contextlib.contextmanager
+def new_feature_file(path: files.PathLike, extractor: dict[str, Any]) -> Iterator[h5py.File]:
+    with open(path, "w+b") as stream, h5py.File(stream, "w") as file:  # Given a path, HDF5 can crash on a full disk.
+        file.attrs.update(caem_extractor=json.dumps(extractor), format_version=FORMAT_VERSION)
+        yield file
 
 
 def add_video(file: h5py.File, video: str, source: Source) -> None:
     origin = {"source_sha256": source.checksum, "source_path": np.bytes_(os.fsencode(source.file))}
-    file.create_dataset(video, data=source.content.rows).attrs.update(duration=source.duration, **origin)
+    rows = file.create_dataset(video, data=source.content.rows)
+    rows.attrs.update(duration=source.duration, **origin)
+    rows.flush()  # h5py swallows the errors of what is written only as a data set closes.
 
 
 def _locked(output: files.Path) -> contextlib.AbstractContextManager[Any]:
     return files.locked(output.with_name(f".{output.name}.lock"), f"Another process is writing {output}. Wait for it.")
 
 
-def _write(
-    output: files.Path, extractor: dict[str, Any], held: Mapping[str, files.Path], new: Mapping[str, Source]
+def write_features(
+    output: files.PathLike,
+    extractor: dict[str, Any],
+    new: Mapping[str, Source],
+    held: Mapping[str, files.Path] | None = None,
 ) -> None:
     """The `new` videos, and any others from the files where they are `held`."""
-    with files.atomic_file(output) as partial, new_feature_file(partial, extractor) as file:
+    with files.atomic_local_file(output) as partial, new_feature_file(partial, extractor) as file:
         for video, source in new.items():
             add_video(file, video, source)
-        for video in (video for video in held if video not in file):
-            with h5py.File(os.fspath(held[video]), "r") as earlier:
-                earlier.copy(video, file, name=video)
+        for video, place in (held or {}).items():
+            if video not in new:
+                with h5py.File(os.fspath(place), "r") as earlier:
+                    earlier.copy(video, file, name=video)
 
 
 def add_to_file(
-    output: files.Path, extractor: dict[str, Any], by_path: Mapping[str, Source], overwrite: bool
+    output: files.Path,
+    extractor: dict[str, Any],
+    by_path: Mapping[str, Source],
+    left_out: Mapping[str, files.Path],
+    overwrite: bool,
 ) -> list[str]:
-    """Writes `output` anew, with these videos and its others, and gives their ids. `overwrite` is as below."""
+    """Writes `output` anew, with these videos and its others, and gives their ids. `overwrite` is as below.
+
+    The files that are `left_out`, by their paths, lose the rows that it holds of them.
+    """
     new = {video: by_path[path] for video, path in video_ids(by_path).items()}
     with _locked(output):
         done = {} if overwrite and not FEATURES.wrote(output) else _origins(output, extractor)
+        for video, path in video_ids(left_out).items():
+            if video in done and _is_of(done[video], left_out[path]):
+                del done[video]
         _refuse_nested(done.keys() | new.keys())
         marks = {video: source.checksum for video, source in new.items() if video in done}
         _refuse_namesakes({video: files.absolute(source.file) for video, source in new.items()}, done, marks, output)
-        _write(output, extractor, dict.fromkeys(done, output), new)
+        write_features(output, extractor, new, dict.fromkeys(done, output))
     return list(new)
+
+
+def _is_of(origin: _Origin, file: files.Path) -> bool:
+    return os.path.realpath(origin.path) == os.path.realpath(file) or origin.checksum == checksum(file)
 
 
 def _parts(output: files.Path, videos: Iterable[str]) -> dict[str, files.Path]:
@@ -137,7 +164,9 @@ def _origins(path: files.Path, extractor: dict[str, Any]) -> dict[str, _Origin]:
 
     def note(name: str, node: Any) -> None:
         if isinstance(node, h5py.Dataset):
-            found[name] = _Origin(node.attrs.get("source_sha256", ""), os.fsdecode(node.attrs.get("source_path", b"")))
+            is_whole = extractor["kind"] == spoken.KIND or bool(node[()].any(axis=-1).all())
+            source = os.fsdecode(node.attrs.get("source_path", b""))
+            found[name] = _Origin(node.attrs.get("source_sha256", ""), source, is_whole)
 
     if not path.exists():
         return found
@@ -204,13 +233,13 @@ def extract_videos(
             video: Source(each.content, each.video.duration, videos[video], each.checksum)
             for video, each in new.items()
         }
-        _write(output, extractor, sources, made)
+        write_features(output, extractor, made, sources)
         _remove_parts(parts.values(), output.with_name(output.name + ".parts"))
     return Extraction(list(new), kept, [folder / path for path in update.broken])
 
 
 def _holds(video: str, mark: str, *places: Mapping[str, _Origin]) -> bool:
-    return any(video in place and place[video].checksum == mark for place in places)
+    return any(video in place and place[video].checksum == mark and place[video].is_whole for place in places)
 
 
 def _checksums(indexer: Indexer, paths: Mapping[str, str]) -> dict[str, str]:

@@ -31,6 +31,8 @@ class Coverage(NamedTuple):
         """A sentence to stand beside results, or "" if they cover everything."""
         if not self.waiting and self.encoded == 1:
             return ""
+        if not self.videos:
+            return f"These results cover 0 of {self.waiting:,} videos, since none has had its first pass yet."
         return (
             f"These results cover {self.videos:,} of {self.videos + self.waiting:,} videos, and "
             f"{math.floor(100 * self.encoded)}% of those videos' frames. A short event may still be missed."

@@ -12,37 +12,40 @@ from caem_jax.errors import CaemError, printable
 from caem_jax.search.filling import job_of
 from caem_jax.search.progress import Meter, Progress
 from caem_jax.search.ready import ReadyVideo
-from caem_jax.search.tracks import Tracks, Transcript
+from caem_jax.search.tracks import Tracks
+from caem_jax.search.transcripts import Transcript, Transcripts
 from caem_jax.search.video_files import stamp_of
 from caem_jax.video import subtitles
 from caem_jax.video.source import BrokenVideo, UnreadableFile
 
 
-def read_changes(tracks: Tracks, videos: Sequence[ReadyVideo], stop: threading.Event) -> dict[str, str]:
+def read_changes(
+    tracks: Tracks, transcripts: Transcripts, videos: Sequence[ReadyVideo], stop: threading.Event
+) -> dict[str, str]:
     """Reads the text of the videos for which it may have changed. It returns what cannot be read, by path."""
     known = tracks.by_path()
-    transcripts = tracks.transcripts()
     in_folder = functools.cache(subtitles.files_by_video)
     problems: dict[str, str] = {}
     for video in videos:
         if stop.is_set():
             break
         path = video.video.path
-        transcript = transcripts.get(video.checksum)
         try:
             folder, name = os.path.split(video.file)
             beside = in_folder(folder).get(name, [])
-            stamp = text_stamp(video.checksum, transcript, beside)
+            transcribed = next(filter(os.path.exists, transcripts.files_of(video.checksum)), None)
+            stamp = text_stamp(video.checksum, transcribed, beside)
         except OSError:  # It has gone since the folder was listed.
             continue
         # What failed is tried again, since a new mode or a drive that is back changes no stamp.
         if path not in known or known[path].stamp != stamp or known[path].problems:
+            transcript = transcripts.whole(video.checksum) or transcripts.begun(video.checksum)
             problems |= _read(tracks, video, beside, transcript, stamp)
     return problems
 
 
-def text_stamp(checksum: str, transcript: Transcript | None, beside: Sequence[str]) -> str:
-    return checksum + files.digest([transcript, [(file, stamp_of(file)) for file in beside]])
+def text_stamp(checksum: str, transcript: files.Path | None, beside: Sequence[str]) -> str:
+    return checksum + files.digest([transcript and stamp_of(transcript), [(file, stamp_of(file)) for file in beside]])
 
 
 def _read(
@@ -68,7 +71,7 @@ def _read(
         pass
     found = [cues for cues in (subtitles.within(cues, duration) for cues in found) if cues]
     is_unheard = has_sound and not found and not (transcript and transcript.is_done)
-    if not found and (heard := subtitles.within(tracks.transcribed(video.checksum), duration)):
+    if not found and transcript and (heard := subtitles.within(transcript.cues, duration)):
         found = [heard]
     tracks.record(path, stamp, duration, found, problems, is_unheard)
     return problems
@@ -76,6 +79,7 @@ def _read(
 
 def transcribe(
     tracks: Tracks,
+    transcripts: Transcripts,
     videos: Sequence[ReadyVideo],
     name: str,
     is_demanded: bool,
@@ -88,15 +92,18 @@ def transcribe(
     `is_demanded` by name, the transcripts of any other are made again.
     """
     texts = tracks.by_path()
-    transcripts = tracks.transcripts()
     waiting = {}
     for video in videos:
-        text = texts.get(video.video.path)
-        begun = transcripts.get(video.checksum, Transcript(name))
-        if is_demanded and begun.transcriber != name:
-            waiting[video.checksum] = (job_of(video), Transcript(name))
-        elif text and text.is_unheard and not begun.is_done:
-            waiting[video.checksum] = (job_of(video), begun._replace(cues=tracks.transcribed(video.checksum)))
+        is_unheard = video.video.path in texts and texts[video.video.path].is_unheard
+        if not (is_unheard or is_demanded):
+            continue
+        whole = transcripts.whole(video.checksum)
+        is_wanted = (is_demanded and whole.transcriber != name) if whole else is_unheard
+        if is_wanted:
+            begun = transcripts.begun(video.checksum)
+            if begun is None or (is_demanded and begun.transcriber != name):
+                begun = Transcript(name)
+            waiting[video.checksum] = (job_of(video), begun)
     if not waiting:
         return
     from caem_jax.encoders.transcriber import Transcriber
@@ -110,12 +117,12 @@ def transcribe(
             with contextlib.closing(windows):
                 for cues, reached, language in windows:
                     transcript = Transcript(name, reached, language, False, [*transcript.cues, *cues])
-                    tracks.keep_transcript(checksum, transcript)
+                    transcripts.keep(checksum, transcript)
                     meter.advance(job, reached, False)
                     if stop.is_set():
                         yield problems
                         return
-            tracks.keep_transcript(checksum, transcript._replace(is_done=True))
+            transcripts.keep(checksum, transcript._replace(is_done=True))
         except BrokenVideo as error:
             problems[job.path] = printable(error)
         meter.advance(job, job.seconds, True)

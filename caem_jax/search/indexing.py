@@ -14,9 +14,10 @@ import jax
 from caem_jax import files
 from caem_jax.encoders.extractor import Extractor
 from caem_jax.errors import CaemError, printable
+from caem_jax.search.catalogue import DamagedIndex
 from caem_jax.search.encoding import Encoder, Job
 from caem_jax.search.progress import Meter, Progress
-from caem_jax.search.store import DamagedIndex, Entry, Store
+from caem_jax.search.store import Entry, Store
 from caem_jax.search.video_files import is_video_name, may_be_video, names_under, stamp_of, why_left_out
 from caem_jax.video.source import BrokenVideo, UnreadableFile, stated_duration, was_misread
 
@@ -70,18 +71,9 @@ class Indexer:
                 self._encode_a_share()
                 return Update()
             lock = self.store.place / f".{files.digest(self.folder)}.lock"
-            try:
-                stack.enter_context(files.locked(lock, "busy"))
-            except CaemError:
-                if not wait:
-                    return Update(busy=True)
-                logger.info("Waiting for another process, which is indexing %s.", self.folder)
-                stack.enter_context(files.locked(lock))
-            try:
-                return self._update()
-            except DamagedIndex as damage:
-                logger.warning("%s", damage)
-                return self._update()
+            if not take_lock(stack, lock, f"indexing {self.folder}", wait):
+                return Update(busy=True)
+            return self._update()
 
     @contextlib.contextmanager
     def _full_disk_explained(self) -> Iterator[None]:
@@ -155,7 +147,11 @@ class Indexer:
         for process in range(1, count):
             self._write_share(process, jobs[process::count])
         wait_for_all("shares dealt")
-        self._work(jobs[::count])
+        try:
+            self._work(jobs[::count])
+        except DamagedIndex:
+            wait_for_all("shares encoded")  # The second try is this process's alone.
+            raise
         wait_for_all("shares encoded")
         others = [job for process in range(1, count) for job in self._read_share(process)]
         for process in range(1, count):
@@ -194,7 +190,7 @@ class Indexer:
             while not self.stop.is_set() and (step := next(steps, None)):
                 job = step.job
                 if uses_catalogue and step.is_over:
-                    if job.original and not meter.has_finished(job.original):
+                    if job.original and (job.original.error or not meter.has_finished(job.original)):
                         copies.append(job)
                     else:
                         self._settle(job)
@@ -202,17 +198,22 @@ class Indexer:
                     # After a kill, a large file's checksum is then not worked out again.
                     self.store.record(self.folder, {job.path: Entry(job.stamp, job.checksum, None)})
                 meter.advance(job, step.seconds, step.is_over)
+        orphans = []  # What failed in one file says nothing of its copies.
         for job in () if self.stop.is_set() else copies:
-            self._settle(job)
+            if job.original and job.original.error:
+                orphans.append(dataclasses.replace(job, original=None))
+            else:
+                self._settle(job)
         meter.report(current=None)
+        if orphans:
+            self._work(orphans)
 
     def _settle(self, job: Job) -> None:
         """Enters a job that is over into the catalogue."""
-        error = job.error or (job.original and job.original.error)
-        if error:
-            self._result.broken[job.path] = printable(error)
-            if not isinstance(error, UnreadableFile):  # A drive may come back, and its rows so far are good.
-                self.store.record(self.folder, {job.path: Entry(job.stamp, None, printable(error))})
+        if job.error:
+            self._result.broken[job.path] = printable(job.error)
+            if not isinstance(job.error, UnreadableFile):  # A drive may come back, and its rows so far are good.
+                self.store.record(self.folder, {job.path: Entry(job.stamp, None, printable(job.error))})
                 self.store.drop_draft(job.checksum)
             return
         is_new = not job.original and not self.store.is_final(job.checksum)
@@ -229,6 +230,17 @@ class Indexer:
             return stamp_of(self._full(path))
         except OSError:
             return _GONE
+
+
+def take_lock(stack: contextlib.ExitStack, lock: files.Path, work: str, wait: bool = True) -> bool:
+    """Whether `stack` now holds the lock. It says so if it waits for another process's `work`."""
+    with contextlib.suppress(CaemError):
+        stack.enter_context(files.locked(lock, "busy"))
+        return True
+    if wait:
+        logger.info("Waiting for another process, which is %s.", work)
+        stack.enter_context(files.locked(lock))
+    return wait
 
 
 def wait_for_all(name: str) -> None:

@@ -1,5 +1,6 @@
 """VideoLibrary: a folder of videos that can be searched with a sentence."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -8,7 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import numpy as np
@@ -24,22 +25,26 @@ from caem_jax.readers.cues import Cue
 from caem_jax.readers.features import unit_rows
 from caem_jax.search import NO_LEVEL, NO_TEXT, ONLY_SAID, asking, filling, hearing, location
 from caem_jax.search.asking import Direction, Example, Wanted
+from caem_jax.search.catalogue import DamagedIndex, despite_damage
 from caem_jax.search.encoding import Encoder
-from caem_jax.search.extraction import Source, add_video, new_feature_file, video_ids
-from caem_jax.search.indexing import Indexer, Update
+from caem_jax.search.extraction import Source, video_ids, write_features
+from caem_jax.search.indexing import Indexer, Update, take_lock
 from caem_jax.search.matches import Match, Searcher, as_listed, is_of_speech
 from caem_jax.search.narrowing import Date, Globs, Narrowing
 from caem_jax.search.pictures import Pictures
 from caem_jax.search.progress import Progress
 from caem_jax.search.ready import IndexedVideo, ReadyVideo, ReadyVideos
 from caem_jax.search.speech import Speech, quoted_phrases
-from caem_jax.search.video_files import folder_of, names_under, refuse_inside, videos_path, videos_under
+from caem_jax.search.video_files import folder_of, names_under, refuse_inside, videos_path, videos_under, with_subtitles
+from caem_jax.storage.outputs import refuse_inputs
 from caem_jax.video import cut, decode
 
 if TYPE_CHECKING:
     from caem_jax.inference.grounder import Grounder
 
 logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 PREVIEW_HEIGHT = 720
 
@@ -154,6 +159,7 @@ class VideoLibrary:
         stop: threading.Event | None = None,
         *,
         quick: bool = False,
+        wait: bool = False,
         shared: bool = False,
     ) -> Update:
         """Encodes the videos and subtitles that are new or changed, and forgets those that have gone.
@@ -165,15 +171,33 @@ class VideoLibrary:
             on_progress: Called on this thread after every few frames.
             stop: Once it is set, the update ends within a few frames. The next goes on from there.
             quick: Makes only the first pass, of about one frame in 8 seconds, after which every video can be searched.
+            wait: Whether to wait for another process that is indexing the folder, and then do what it has left.
             shared: Whether every process of a JAX cluster makes this call, and encodes a share of the videos.
         """
         stop = stop or threading.Event()
         report = functools.partial(self._report, on_progress)
-        only = self._admitted(names_under) if self._narrowing else None
-        update = Indexer(self._root, self._store, self._extractor, report, stop, quick, only, shared).run(wait=shared)
-        if not (update.busy or (shared and jax.process_index())):
-            update.broken |= self._update_text(report, stop)
-        return update
+        indexer = Indexer(self._root, self._store, self._extractor, report, stop, quick, shared=shared)
+
+        def attempt() -> Update:
+            indexer.only = self._admitted(names_under) if self._narrowing else None
+            update = indexer.run(wait or shared)
+            if not (update.busy or (shared and jax.process_index())):
+                update.broken |= self._update_text(report, stop)
+            return update
+
+        return despite_damage(attempt)
+
+    def _mending(self, work: Callable[[], Result]) -> Result:
+        """Damage may lie in a part of the catalogue that no update has read."""
+
+        def attempt() -> Result:
+            try:
+                return work()
+            except DamagedIndex:
+                self.update(quick=True)
+                raise
+
+        return despite_damage(attempt)
 
     def transcribe(
         self, on_progress: Callable[[Progress], object] = lambda _: None, stop: threading.Event | None = None
@@ -186,12 +210,17 @@ class VideoLibrary:
         report = functools.partial(self._report, on_progress)
         name = self._transcriber or DEFAULT_TRANSCRIBER
         problems: dict[str, str] = {}
-        with files.locked(self.index / f".{files.digest(self._root)}.transcribing.lock"):
+        is_demanded = bool(self._transcriber)
+        tracks = self._speech.tracks
+        with contextlib.ExitStack() as stack:
+            take_lock(
+                stack, self.index / f".{files.digest(self._root)}.transcribing.lock", f"transcribing {self._root}"
+            )
             # Video by video, since each can then be searched while the next is heard.
             videos = self._ready.all()
-            for problem in hearing.transcribe(self._speech.tracks, videos, name, bool(self._transcriber), report, stop):
+            for problem in hearing.transcribe(tracks, self._store.transcripts, videos, name, is_demanded, report, stop):
                 problems |= problem
-                self._update_text(lambda _: None, threading.Event())
+                self._mending(lambda: self._update_text(lambda _: None, threading.Event()))
         return problems
 
     def untranscribed(self) -> list[IndexedVideo]:
@@ -216,7 +245,7 @@ class VideoLibrary:
 
     def _update_text(self, report: Callable[[Progress], object], stop: threading.Event) -> dict[str, str]:
         videos = self._ready.all()
-        problems = hearing.read_changes(self._speech.tracks, videos, stop)
+        problems = hearing.read_changes(self._speech.tracks, self._store.transcripts, videos, stop)
         self._speech.encode(videos, report, stop)
         return problems
 
@@ -229,7 +258,7 @@ class VideoLibrary:
         ready = self._ready.all()
         settled = {path for path, entry in self._store.entries(self._root).items() if entry.problem}
         waiting = set(self._admitted(videos_under)) - settled - {video.video.path for video in ready}
-        return filling.Coverage(len(ready), len(waiting), self.encoded_share())
+        return filling.Coverage(len(ready), len(waiting), self.encoded_share() if ready else float(not waiting))
 
     def encoded_share(self) -> float:
         return filling.encoded_share(self._ready.distinct())
@@ -306,8 +335,12 @@ class VideoLibrary:
         wanted = Wanted(top_k, per_video, length, all)
         if all and in_ != "speech":
             self.require_level()
-        searcher = Searcher(self._pictures, self._speech, self._narrowed(**narrowing), self.model, wanted)
-        return searcher.search(queries, asking.sources(in_))
+
+        def search() -> list[list[Match]]:
+            searcher = Searcher(self._pictures, self._speech, self._narrowed(**narrowing), self.model, wanted)
+            return searcher.search(queries, asking.sources(in_))
+
+        return self._mending(search)
 
     def narrowed(self, **narrowing: Any) -> list[IndexedVideo]:
         """The videos that a search with this `include`, `exclude`, `after` and `before` sees."""
@@ -403,6 +436,7 @@ class VideoLibrary:
     def write_clip(self, video: str, start: float, end: float, output: files.PathLike) -> None:
         """Writes those seconds as an MP4 file that plays anywhere, with sound, cut at the frame."""
         refuse_inside(self._given, output, "clip")
+        refuse_inputs([output], with_subtitles(self.folder, [self.video(video).path]))
         cut.write_clip(self.file(video), output, start, end)
 
     def preview(self, video: str) -> files.Path:
@@ -432,6 +466,7 @@ class VideoLibrary:
         """
         refuse_inside(self._given, output, "feature file")
         paths = [video.path for video in (self.videos() if videos is None else map(self.video, videos))]
+        refuse_inputs([output], with_subtitles(self.folder, paths))
         names = video_ids(paths)
         jobs = [filling.job_of(video) for video in map(self._ready.find, paths) if video.content.draft]
         for job, _, is_over in Encoder(self._store, self._extractor, self._store.is_final).run(jobs, quick=False):
@@ -439,18 +474,17 @@ class VideoLibrary:
                 raise job.error
             if is_over:
                 self._store.adopt_draft(job.checksum)
-        with files.atomic_local_file(output) as partial, new_feature_file(partial, self.extractor) as file:
-            for name, path in names.items():
-                ready = self._ready.find(path)
-                add_video(file, name, Source(ready.content, ready.video.duration, ready.file, ready.checksum))
+        found = {name: self._ready.find(path) for name, path in names.items()}
+        write_features(output, self.extractor, {name: Source.of(ready, ready.content) for name, ready in found.items()})
 
     def speech_features(self) -> tuple[dict[str, Any], dict[str, Source]]:
-        # What made the rows of the text, and by their paths the videos that have any.
+        # What made the rows of the text, and by their paths the videos that have whole text.
         extractor = self._speech.required().extractor.description
+        unheard = set(self.untranscribed())
         found = {}
         for ready in self._ready.all():
-            if content := self._speech.content(ready):
-                found[ready.video.path] = Source(content, ready.video.duration, ready.file, ready.checksum)
+            if ready.video not in unheard and (content := self._speech.content(ready)):
+                found[ready.video.path] = Source.of(ready, content)
         return extractor, found
 
 

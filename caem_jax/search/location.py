@@ -1,7 +1,7 @@
 """Where an index lies, and which encoder it belongs to."""
 
+import contextlib
 import json
-import logging
 import math
 import os
 from typing import Any
@@ -10,13 +10,12 @@ from caem_jax import files
 from caem_jax.encoders import DEFAULT_ENCODER, pretrained
 from caem_jax.encoders.extractor import Extractor, same_rows
 from caem_jax.errors import CaemError
-from caem_jax.search import DEFAULT_RATE, MAX_RATE
-from caem_jax.search.catalogue import CATALOGUE, FORMAT_VERSION
+from caem_jax.search import DEFAULT_RATE, MAX_RATE, records
+from caem_jax.search.catalogue import CATALOGUE, FORMAT_VERSION, despite_damage
 from caem_jax.search.store import Store
 
-logger = logging.getLogger(__name__)
-
 DESCRIPTION = "caem-index.json"
+_COPY = "rows/extractor.json"  # of the description's extractor, with a checksum
 
 
 def cache_folder() -> files.Path:
@@ -67,12 +66,16 @@ def open_index(
     store = Store(place, extractor.width, extractor.description["rows_per_second"])
     with files.locked(place / f".{DESCRIPTION}.lock"):
         files.make_private(place)  # It holds the names, the rows and the previews of videos that may be private.
-        recorded = _recorded(place)
-        if recorded is None and (place / CATALOGUE).exists():
-            logger.warning("The index in %s has lost its description, so it is built again.", place)
-            store.empty()
+        if _recorded(place) is None and place != default_place(extractor.description):
+            for folder in ("rows", "drafts"):
+                records.set_aside(place / folder, f"has lost its {DESCRIPTION}, and may be of another encoder")
+        if records.read(place / _COPY) != extractor.description:
+            records.write(place / _COPY, extractor.description)
         description = {"format_version": FORMAT_VERSION, "extractor": extractor.description}
-        if recorded is None or json.loads((place / DESCRIPTION).read_bytes()) != description:
+        if _description(place) is None:
+            records.set_aside(place / DESCRIPTION, "is damaged")
+        if _description(place) != description:
+            despite_damage(store.version)  # Opening the catalogue brings it to this format.
             files.write_json(place / DESCRIPTION, description)
     return store, extractor
 
@@ -99,20 +102,23 @@ def _pinned_revision(encoder: str, descriptions: list[dict[str, Any] | None]) ->
 def _refuse_foreign(place: files.Path) -> None:
     if files.is_remote(place):
         raise CaemError(f"{place} is in a bucket. Give a local folder for the index.")
-    is_ours = (place / DESCRIPTION).exists() or (place / CATALOGUE).exists()
+    is_ours = any((place / name).exists() for name in (DESCRIPTION, _COPY, CATALOGUE))
     if place.exists() and not is_ours and (not place.is_dir() or files.visible_files(place)):
         raise CaemError(f"{place} holds something other than an index. Give a new or empty folder as --index.")
 
 
 def _recorded(place: files.Path) -> dict[str, Any] | None:
-    """The index's extractor, or None if the index is new or its description is damaged."""
-    try:
+    """The index's extractor, or None if the index is new or nothing tells."""
+    description = _description(place) or {}
+    return records.read(place / _COPY) or description.get("extractor")
+
+
+def _description(place: files.Path) -> dict[str, Any] | None:
+    """None if it is missing or damaged."""
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         content = json.loads((place / DESCRIPTION).read_bytes())
-        is_newer = content["format_version"] > FORMAT_VERSION
-        if not is_newer:
-            describe(content["extractor"])
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
-        return None
-    if is_newer:
-        raise CaemError(f"{place} is an index of a newer format. Upgrade caem-jax, or give another --index.")
-    return content["extractor"]
+        if content["format_version"] > FORMAT_VERSION:
+            raise CaemError(f"{place} is an index of a newer format. Upgrade caem-jax, or give another --index.")
+        describe(content["extractor"])
+        return content if isinstance(content["extractor"]["model"], str) else None
+    return None

@@ -1,7 +1,6 @@
 """Searches what is said: by meaning, in rows of the tracks' passages, and by exact words."""
 
 import collections
-import json
 import math
 import re
 import threading
@@ -18,8 +17,9 @@ from caem_jax.errors import CaemError
 from caem_jax.inference.moments import Curve
 from caem_jax.inference.presence import CONFIDENT, Scale
 from caem_jax.readers.features import unit_rows
-from caem_jax.search import asking
+from caem_jax.search import asking, records
 from caem_jax.search.asking import Direction, Sentences, Wanted
+from caem_jax.search.catalogue import SPEECH_ENCODER
 from caem_jax.search.filling import job_of
 from caem_jax.search.progress import Meter, Progress
 from caem_jax.search.ranking import Span
@@ -34,7 +34,6 @@ ENCODED_TRACKS = 3  # of a video. A film may have thirty languages, and the othe
 _FEWEST_TRACKS = 50  # in which exact words are looked up
 _QUOTED = re.compile('["“„«]([^"“”„«»]*\\w[^"“”„«»]*)["”“»]')
 _TELLING = 0.9  # the least score of exact words, but for one or two plain ones, which may be said in passing
-_NOTE = "speech encoder"
 
 
 class _Meaning(NamedTuple):
@@ -68,6 +67,7 @@ class Speech:
         self.tracks = Tracks(store, folder)
         self._reason: str | None = None
         self._store = store
+        self._folder = folder
         self._given = encoder
         self._revision = revision
         self._opened: _Meaning | None = None
@@ -95,12 +95,12 @@ class Speech:
 
     def _open(self) -> _Meaning:
         """A hub model stays at the commit that the index has used, which also spares the network."""
-        last = json.loads(self._store.note(_NOTE) or "{}")
+        last = records.read(self._store.place / SPEECH_ENCODER) or {}
         name = self._given or last.get("model", DEFAULT_SPEECH_ENCODER)
         is_pinned = name == last.get("model") and not files.absolute(name).is_dir()
         extractor = SpeechExtractor(name, self._revision or (last["revision"] if is_pinned else None))
         if extractor.tower.description != last:
-            self._store.keep_note(_NOTE, json.dumps(extractor.tower.description).encode())
+            records.write(self._store.place / SPEECH_ENCODER, extractor.tower.description)
         place = self._store.place / "speech" / files.digest(extractor.description | {"model": ""})
         place.mkdir(parents=True, exist_ok=True)
         store = Store(place, extractor.tower.width, spoken.RATE)
@@ -116,7 +116,7 @@ class Speech:
         self, videos: Sequence[ReadyVideo], on_progress: Callable[[Progress], object], stop: threading.Event
     ) -> None:
         """Makes the rows that these videos' tracks lack, and forgets the text that has gone."""
-        in_use = self.tracks.prune()
+        self.tracks.prune()
         self._reason = None
         owners = self._owners(videos, ENCODED_TRACKS)
         meaning = self.meaning() if owners else self._opened
@@ -132,9 +132,11 @@ class Speech:
             cues, duration = self.tracks.cues(track)
             meaning.store.add(track, [meaning.extractor.rows(cues, duration)], duration)
             meter.advance(job, job.seconds, True)
-        listed = meaning.store.entries("").keys()
-        meaning.store.forget("", listed - in_use)
-        meaning.store.record("", {track: Entry("", track, None) for track in in_use - listed})
+        in_use = {track for text in self.tracks.by_path().values() for track in text.tracks}
+        listed = meaning.store.entries(self._folder).keys()
+        meaning.store.record(self._folder, {track: Entry("", track, None) for track in in_use - listed})
+        meaning.store.forget(self._folder, listed - in_use)
+        meaning.store.forget("", in_use - listed)  # Format 3 listed the tracks of all folders there.
         meaning.store.prune()
 
     def _owners(self, videos: Sequence[ReadyVideo], most: int | None = None) -> dict[str, list[int]]:

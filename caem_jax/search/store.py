@@ -1,15 +1,14 @@
 """An index on disk: one file of rows for each video, and an SQLite catalogue of them.
 
 Rows are kept by the checksum of the video's content, so a file that is moved, renamed or copied finds them again.
-A rows file is whole before the catalogue names it. Until then the video has a draft.
+A rows file is whole before the catalogue names it. Until then the video has a draft. Rows that the catalogue has lost
+are entered again from the record beside them.
 """
 
 import contextlib
 import dataclasses
 import functools
-import logging
 import os
-import shutil
 import sqlite3
 import time
 import zlib
@@ -20,23 +19,17 @@ import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files
-from caem_jax.errors import CaemError
-from caem_jax.search.catalogue import CATALOGUE, bring_up_to_date
+from caem_jax.search import catalogue, records
+from caem_jax.search.catalogue import CATALOGUE
 from caem_jax.search.drafts import Draft
 from caem_jax.search.ranking import Summary, mean_row, summarise
+from caem_jax.search.transcripts import Transcripts
 from caem_jax.search.video_files import stamp_of
 
-logger = logging.getLogger(__name__)
-
-KEEP_DAYS = 30  # for the rows of a video that has gone, since it may turn up in another folder
+KEEP_DAYS = 30  # for the rows and the transcript of a video that has gone, since it may turn up elsewhere
 PREVIEW_DAYS = 7  # since it was last played
 PREVIEW_BYTES = 5 * 10**9
 _ROWS_AT_ONCE = 4096
-_ALL = "SELECT checksum FROM contents"
-
-
-class DamagedIndex(CaemError):
-    """The index was damaged and has been emptied. An update fills it again."""
 
 
 class Entry(NamedTuple):
@@ -70,7 +63,7 @@ class Content:
         return bool(self.draft and os.path.exists(self.draft.file)) or os.path.exists(self.file)
 
 
-def _crc(path: str) -> int:
+def _crc(path: files.PathLike) -> int:
     crc = 0
     with open(path, "rb") as file:
         while block := file.read(1 << 20):
@@ -83,6 +76,7 @@ class Store:
 
     def __init__(self, place: files.Path, width: int, rate: float) -> None:
         self.place = place
+        self.transcripts = Transcripts(place)
         self._width = width
         self._rate = rate
         self._rows_folder = os.fspath(place / "rows")
@@ -103,42 +97,24 @@ class Store:
     def forget(self, folder: str, paths: Iterable[str]) -> None:
         if keys := [(os.fsencode(folder), os.fsencode(path)) for path in paths]:
             with self.catalogue(write=True) as db:
-                db.executemany("DELETE FROM files WHERE folder = ? AND path = ?", keys)
+                chosen = "FROM files WHERE folder = ? AND path = ?"
+                now = time.time()
+                unused = f"REPLACE INTO unused SELECT checksum, ? {chosen} AND checksum IS NOT NULL"
+                db.executemany(unused, [(now, *key) for key in keys])
+                db.executemany(f"DELETE {chosen}", keys)
 
     def known_sizes(self) -> set[str]:
         with self.catalogue() as db:
             return {stamp.split()[0] for (stamp,) in db.execute("SELECT stamp FROM files WHERE checksum IS NOT NULL")}
 
     def contents(self, checksums: Iterable[str], check_again: bool = False, drafts: bool = True) -> dict[str, Content]:
-        """Those that can be searched. A summary is read once, and a damaged video is dropped with a note."""
+        """Those that can be searched. A summary is read once, and rows are checked whenever their file has changed."""
         checksums = list(checksums)
-        damaged = []
-        checked = []
         with self.catalogue() as db:
-            for checksum in checksums:
-                if checksum in self._loaded and not check_again:
-                    continue
-                query = "SELECT duration, rows_crc, stamp FROM contents LEFT JOIN verified USING (checksum) "
-                found = db.execute(query + "WHERE checksum = ?", [checksum]).fetchone()
-                if not found:
-                    self._loaded.pop(checksum, None)
-                    continue
-                duration, crc, stamp = found
-                file = self._rows_file(checksum)
-                now = stamp_of(file) if os.path.exists(file) else None
-                content = self._loaded.get(checksum) or self._read(db, checksum, duration)
-                if content is None or now is None or (now != stamp and _crc(file) != crc):
-                    damaged.append(checksum)
-                    continue
-                self._loaded[checksum] = content
-                if now != stamp:
-                    checked.append((checksum, now))
-        if checked:
-            with self.catalogue(write=True) as db:
-                db.executemany("REPLACE INTO verified VALUES (?, ?)", checked)
-        if damaged:
-            logger.warning("The rows of %d videos in %s are damaged, and will be made again.", len(damaged), self.place)
-            self._remove(damaged)
+            unknown = [each for each in checksums if check_again or each not in self._loaded]
+            unverified = [each for each in unknown if not self._load(db, each)]
+        for checksum in unverified:
+            self._verify(checksum)
         found = {each: self._loaded.get(each) or (self._sketch(each) if drafts else None) for each in checksums}
         return {checksum: content for checksum, content in found.items() if content}
 
@@ -186,36 +162,33 @@ class Store:
     def add(self, checksum: str, blocks: Iterable[Float[np.ndarray, "rows width"]], duration: float) -> None:
         """Each block of rows goes straight to disk."""
         file = self._rows_file(checksum)
-        with files.atomic_file(file, private=True, tidy=False) as partial, open(partial, "wb") as output:
-            for rows in blocks:
-                output.write(rows.astype("<f4").tobytes())
-        summary = summarise(np.asarray(np.memmap(file, "<f4", "r")).reshape(-1, self._width), self._rate).tobytes()
-        values = [checksum, duration, _crc(file), zlib.crc32(summary), summary]
-        with self.catalogue(write=True) as db:
-            db.execute("REPLACE INTO contents VALUES (?, ?, ?, ?, ?)", values)
-            db.execute("REPLACE INTO verified VALUES (?, ?)", [checksum, stamp_of(file)])
+        with files.atomic_file(file, private=True, tidy=False) as partial:
+            with open(partial, "wb") as output:
+                for rows in blocks:
+                    output.write(rows.astype("<f4").tobytes())
+            crc = _crc(partial)
+            records.write(catalogue.rows_record(self.place, checksum), [duration, crc])
+        self._enter(checksum, duration, crc)
 
     def prune(self) -> None:
-        """Removes the rows that no folder has used for `KEEP_DAYS`, and what a killed process left half written."""
-        in_use = "SELECT checksum FROM files WHERE checksum IS NOT NULL"
+        """Removes what was made of videos that left `KEEP_DAYS` ago, and what a killed process left half written.
+
+        Only a video that was seen to leave counts, so one that a damaged catalogue has lost stays.
+        """
         now = time.time()
         with self.catalogue(write=True) as db:
-            db.execute(f"DELETE FROM unused WHERE checksum IN ({in_use})")
-            db.execute(f"INSERT OR IGNORE INTO unused SELECT checksum, ? FROM ({_ALL} EXCEPT {in_use})", [now])
+            db.execute("DELETE FROM unused WHERE checksum IN (SELECT checksum FROM files)")
             db.execute("DELETE FROM dates WHERE (folder, path) NOT IN (SELECT folder, path FROM files)")
             old = db.execute("SELECT checksum FROM unused WHERE since < ?", [now - KEEP_DAYS * 86_400]).fetchall()
-        if old:
-            self._remove([checksum for (checksum,) in old])
+        for (checksum,) in old:
+            self.drop_draft(checksum)
+            for transcript in self.transcripts.files_of(checksum):
+                transcript.unlink(missing_ok=True)
+            self._remove([checksum])
         for partial in self.place.glob("*/.*.partial"):
             with contextlib.suppress(FileNotFoundError):
                 if os.path.getmtime(partial) < now - 3_600:  # A younger one may belong to a living process.
                     partial.unlink()
-        with self.catalogue() as db:
-            wanted = {checksum for (checksum,) in db.execute(f"{in_use} EXCEPT {_ALL}")}
-        for draft in self.place.glob("drafts/*.draft"):
-            with contextlib.suppress(FileNotFoundError):
-                if draft.stem not in wanted and os.path.getmtime(draft) < now - KEEP_DAYS * 86_400:
-                    draft.unlink()
         self.prune_previews()
 
     def prune_previews(self) -> None:
@@ -235,9 +208,14 @@ class Store:
 
     def version(self) -> Any:
         """Differs after every change to the catalogue."""
-        return self.note("version")
+        return self._noted("version")
 
-    def note(self, name: str) -> Any:
+    def note(self, name: str) -> bytes | None:
+        """None if it is missing or damaged."""
+        kept = self._noted(name)
+        return kept[4:] if isinstance(kept, bytes) and kept[:4] == zlib.crc32(kept[4:]).to_bytes(4) else None
+
+    def _noted(self, name: str) -> Any:
         with self.catalogue() as db:
             return (db.execute("SELECT value FROM notes WHERE name = ?", [name]).fetchone() or [None])[0]
 
@@ -248,24 +226,51 @@ class Store:
 
     def keep_note(self, name: str, value: bytes) -> None:
         with self.catalogue(write=True) as db:
-            db.execute("REPLACE INTO notes VALUES (?, ?)", [name, value])
-
-    def empty(self) -> None:
-        for name in (CATALOGUE, f"{CATALOGUE}-journal"):
-            (self.place / name).unlink(missing_ok=True)
-        for name in ("rows", "drafts", "previews", "speech"):
-            shutil.rmtree(self.place / name, ignore_errors=True)
-        self._loaded.clear()
+            db.execute("REPLACE INTO notes VALUES (?, ?)", [name, zlib.crc32(value).to_bytes(4) + value])
 
     def _rows_file(self, checksum: str) -> str:
         return f"{self._rows_folder}/{checksum}.f32"
 
-    def _read(self, db: sqlite3.Connection, checksum: str, duration: float) -> Content | None:
-        query = "SELECT summary, summary_crc FROM contents WHERE checksum = ?"
-        summary, crc = db.execute(query, [checksum]).fetchone() or (b"", None)
-        if zlib.crc32(summary) != crc:
-            return None
-        return Content(duration, np.frombuffer(summary, np.int8).reshape(-1, self._width), self._rows_file(checksum))
+    def _load(self, db: sqlite3.Connection, checksum: str) -> bool:
+        """Whether the catalogue has a sound summary, of a rows file that has not changed since it was checked."""
+        file = self._rows_file(checksum)
+        query = "SELECT duration FROM contents JOIN verified USING (checksum) WHERE checksum = ? AND stamp = ?"
+        found = os.path.exists(file) and db.execute(query, [checksum, stamp_of(file)]).fetchone()
+        if not found:
+            return False
+        if checksum not in self._loaded:
+            query = "SELECT summary, summary_crc FROM contents WHERE checksum = ?"
+            summary, crc = db.execute(query, [checksum]).fetchone() or (b"", None)
+            if zlib.crc32(summary) != crc:
+                return False
+            summary = np.frombuffer(summary, np.int8).reshape(-1, self._width)
+            self._loaded[checksum] = Content(float(found[0]), summary, file)
+        return True
+
+    def _verify(self, checksum: str) -> None:
+        """Enters sound rows into the catalogue anew, and sets damaged ones aside."""
+        self._loaded.pop(checksum, None)
+        if not self.has_rows(checksum):
+            return
+        record = records.read(catalogue.rows_record(self.place, checksum))
+        with self.catalogue() as db:
+            query = "SELECT duration, rows_crc FROM contents WHERE checksum = ?"
+            duration, crc = record or db.execute(query, [checksum]).fetchone() or (None, None)
+        if crc == _crc(self._rows_file(checksum)):
+            if not record:
+                records.write(catalogue.rows_record(self.place, checksum), [duration, crc])
+            self._enter(checksum, duration, crc)
+        else:
+            records.set_aside(files.Path(self._rows_file(checksum)), "fails its check")
+
+    def _enter(self, checksum: str, duration: float, crc: int) -> None:
+        file = self._rows_file(checksum)
+        summary = summarise(np.asarray(np.memmap(file, "<f4", "r")).reshape(-1, self._width), self._rate)
+        values = [checksum, duration, crc, zlib.crc32(summary.tobytes()), summary.tobytes()]
+        with self.catalogue(write=True) as db:
+            db.execute("REPLACE INTO contents VALUES (?, ?, ?, ?, ?)", values)
+            db.execute("REPLACE INTO verified VALUES (?, ?)", [checksum, stamp_of(file)])
+        self._loaded[checksum] = Content(duration, summary, file)
 
     def _sketch(self, checksum: str) -> Content | None:
         """A draft can be searched once a pass over it has ended. It is read again when it has grown."""
@@ -282,28 +287,20 @@ class Store:
             return None
 
     def _remove(self, checksums: list[str]) -> None:
-        with self.catalogue(write=True) as db:
-            for table in ("contents", "verified", "unused", "unchecked"):
-                db.executemany(f"DELETE FROM {table} WHERE checksum = ?", zip(checksums))
+        """The files go first, or they would be entered again."""
         for checksum in checksums:
             self._loaded.pop(checksum, None)
             self.preview_file(checksum).unlink(missing_ok=True)
             files.Path(self._rows_file(checksum)).unlink(missing_ok=True)
+            catalogue.rows_record(self.place, checksum).unlink(missing_ok=True)
+        with self.catalogue(write=True) as db:
+            for table in ("contents", "verified", "unused", "unchecked"):
+                db.executemany(f"DELETE FROM {table} WHERE checksum = ?", zip(checksums))
 
     @contextlib.contextmanager
     def catalogue(self, write: bool = False) -> Iterator[sqlite3.Connection]:
         """A connection of its own for each use, so that threads share none. A write is one transaction."""
-        try:
-            with contextlib.closing(sqlite3.connect(self.place / CATALOGUE, timeout=60)) as db, db:
-                bring_up_to_date(db)
-                if write:
-                    db.execute("REPLACE INTO notes VALUES ('version', random())")
-                yield db
-        except sqlite3.DatabaseError as error:
-            if getattr(error, "sqlite_errorcode", 0) & 0xFF not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-                raise CaemError(
-                    f"The index in {self.place} cannot be used ({error}). "
-                    "Check the free space and the permissions there, or give another --index."
-                ) from error
-            self.empty()
-            raise DamagedIndex(f"The index in {self.place} was damaged ({error}), so it is built again.") from error
+        with catalogue.opened(self.place / CATALOGUE) as db:
+            if write:
+                db.execute("REPLACE INTO notes VALUES ('version', random())")
+            yield db

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import sqlite3
+import unicodedata
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ import numpy as np
 
 from caem_jax import files
 from caem_jax.readers.cues import Cue
+from caem_jax.search.catalogue import accents_apart
 from caem_jax.search.ranking import stretches
 from caem_jax.search.store import Store
 
@@ -35,16 +37,8 @@ class FileText(NamedTuple):
     is_unheard: bool  # It has sound, and neither subtitles nor a whole transcript.
 
 
-class Transcript(NamedTuple):
-    transcriber: str
-    reached: float = 0.0
-    language: str | None = None
-    is_done: bool = False
-    cues: Sequence[Cue] = ()
-
-
 def _searchable(text: str) -> str:
-    return _UNSPACED.sub(rf"{_BREAK}\g<0>{_BREAK}", _CONTROL.sub(" ", text))
+    return _UNSPACED.sub(rf"{_BREAK}\g<0>{_BREAK}", _CONTROL.sub(" ", accents_apart(text)))
 
 
 class Tracks:
@@ -54,6 +48,7 @@ class Tracks:
         self._read: tuple[object, dict[str, FileText]] = (object(), {})
 
     def by_path(self) -> dict[str, FileText]:
+        """A file that names an unknown track is left out, and so read again."""
         version = self._store.version()
         if version != self._read[0]:
             with self._store.catalogue() as db:
@@ -62,7 +57,9 @@ class Tracks:
                     os.fsdecode(path): FileText(stamp, json.loads(tracks), json.loads(problems), bool(is_unheard))
                     for path, stamp, tracks, problems, is_unheard in db.execute(query, [self._folder])
                 }
-            self._read = (version, texts)
+                known = {track for (track,) in db.execute("SELECT track FROM tracks")}
+                sound = {path: text for path, text in texts.items() if known.issuperset(text.tracks)}
+            self._read = (version, sound)
         return self._read[1]
 
     def record(
@@ -87,14 +84,12 @@ class Tracks:
 
     def prune(self) -> set[str]:
         """Forgets the text of files that have gone, and gives the tracks that remain in any folder."""
-        in_use = "SELECT value FROM texts, json_each(texts.tracks)"
-        videos = "SELECT checksum FROM contents UNION SELECT checksum FROM files WHERE checksum IS NOT NULL"
         with self._store.catalogue() as db:
             db.execute("DELETE FROM texts WHERE (folder, path) NOT IN (SELECT folder, path FROM files)")
-            unused = db.execute(f"SELECT id FROM tracks WHERE track NOT IN ({in_use})").fetchall()
+            in_use = {track for (tracks,) in db.execute("SELECT tracks FROM texts") for track in json.loads(tracks)}
+            unused = [[number] for number, track in db.execute("SELECT id, track FROM tracks") if track not in in_use]
             db.executemany("DELETE FROM words WHERE rowid = ?", unused)
             db.executemany("DELETE FROM tracks WHERE id = ?", unused)
-            db.execute(f"DELETE FROM transcripts WHERE checksum NOT IN ({videos})")
             return {track for (track,) in db.execute("SELECT track FROM tracks")}
 
     def cues(self, track: str) -> tuple[list[Cue], float]:
@@ -102,8 +97,8 @@ class Tracks:
         with self._store.catalogue() as db:
             query = "SELECT text, times, duration FROM tracks JOIN words ON words.rowid = id WHERE track = ?"
             text, times, duration = db.execute(query, [track]).fetchone() or ("", b"", 0.0)
-        lines = text.replace(_BREAK, "").split("\n")
-        return [Cue(start, end, line) for (start, end), line in zip(_spans(times), lines, strict=False)], duration
+            lines = unicodedata.normalize("NFC", text.replace(_BREAK, "")).split("\n")
+            return [Cue(start, end, line) for (start, end), line in zip(_spans(times), lines, strict=False)], duration
 
     def occurrences(
         self, phrases: Sequence[str], among: Container[str], most: int | None
@@ -116,22 +111,6 @@ class Tracks:
             query = "SELECT id, track FROM words JOIN tracks ON words.rowid = id WHERE words MATCH ? ORDER BY rank"
             found = [row for row in db.execute(query, [expression]) if row[1] in among]
             return {track: _places(db, expression, number) for number, track in found[:most]}
-
-    def transcripts(self) -> dict[str, Transcript]:
-        """By the videos' checksums, without their cues."""
-        with self._store.catalogue() as db:
-            held = db.execute("SELECT checksum, transcriber, reached, language, is_done FROM transcripts")
-            return {checksum: Transcript(*rest) for checksum, *rest in held}
-
-    def transcribed(self, checksum: str) -> list[Cue]:
-        with self._store.catalogue() as db:
-            (cues,) = db.execute("SELECT cues FROM transcripts WHERE checksum = ?", [checksum]).fetchone() or ["[]"]
-        return [Cue(*cue) for cue in json.loads(cues)]
-
-    def keep_transcript(self, checksum: str, transcript: Transcript) -> None:
-        with self._store.catalogue() as db:
-            values = [checksum, *transcript[:-1], json.dumps(transcript.cues)]
-            db.execute("REPLACE INTO transcripts VALUES (?, ?, ?, ?, ?, ?)", values)
 
 
 def _spans(times: bytes) -> list[list[float]]:

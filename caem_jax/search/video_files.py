@@ -1,14 +1,17 @@
 """Finds the video files under a folder, and tells them apart by their content."""
 
 import collections
+import contextlib
 import hashlib
 import logging
 import mimetypes
 import os
+from collections.abc import Iterable
 
 from caem_jax import files
 from caem_jax.errors import CaemError, some_of
 from caem_jax.readers.fields import VIDEO_SUFFIXES
+from caem_jax.video import subtitles
 from caem_jax.video.source import BrokenVideo, UnreadableFile, has_moving_picture
 
 logger = logging.getLogger(__name__)
@@ -74,6 +77,17 @@ def _in_bucket(folder: files.Path) -> list[str]:
         is_folder = not is_video_name(entry.name) and entry.is_dir()
         names += [f"{entry.name}/{name}" for name in _in_bucket(entry)] if is_folder else [entry.name]
     return names
+
+
+def with_subtitles(folder: files.Path, names: Iterable[str]) -> list[files.Path]:
+    """These videos of the folder, and their subtitle files."""
+    videos = {folder / name for name in names}
+    found = list(videos)
+    for parent in {video.parent for video in videos}:
+        with contextlib.suppress(OSError):  # a bucket, or a folder that cannot be read
+            for name, beside in subtitles.files_by_video(parent).items():
+                found += map(files.Path, beside if parent / name in videos else ())
+    return found
 
 
 def may_be_video(name: str) -> bool:

@@ -42,14 +42,6 @@ def opened(videos, encoder, tmp_path):
     return lambda index="index", **options: VideoLibrary(videos, encoder=encoder, index=tmp_path / index, **options)
 
 
-@pytest.fixture
-def frames(monkeypatch):
-    """Holds one item for each frame that was prepared for the encoder."""
-    seen, prepare = [], Extractor.prepare
-    monkeypatch.setattr(Extractor, "prepare", lambda self, picture: (seen.append(1), prepare(self, picture))[1])
-    return seen
-
-
 def rows(library):
     return {video.path: (video.duration, library.rows(video.path).tobytes()) for video in library.videos()}
 
