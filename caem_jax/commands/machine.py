@@ -16,12 +16,12 @@ from caem_jax.errors import CheckFailed, aligned
     integer("rows", "Feature rows in each made-up video."),
     integer("repeats", "Timed steps, of which the median is given.", 5),
     text("seeds", "Measure these seeds trained together, as in 0,1,2. Only their number matters.", "0"),
-    text("topology", "Only compile, for a TPU such as v5e:2x4. It needs the tpu extra, but no TPU."),
+    text("topology", "Only compile, for absent hardware such as h100:8 or the TPU v5e:2x4, and count the work."),
     JSON,
     *CLUSTER,
 )
 def benchmark(args: Arguments) -> None:
-    """Measures speed and memory here, or compiles for a TPU."""
+    """Measures speed and memory here, or compiles for GPUs or TPUs that are not here."""
     if args.flags.topology:
         os.environ["JAX_PLATFORMS"] = "cpu"  # before the config loads JAX
     given = args.values(config=args.config(), seeds=args.seeds())

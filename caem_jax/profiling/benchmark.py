@@ -22,7 +22,8 @@ from caem_jax.data.feeds import Feed
 from caem_jax.devices import products_at
 from caem_jax.inference.ranking import best_in_windows
 from caem_jax.inference.windows import ANY_SPAN
-from caem_jax.profiling.workload import compile_for_tpu, made_up_group, product_flops, usual_sizes
+from caem_jax.profiling.topologies import compile_for
+from caem_jax.profiling.workload import made_up_group, product_flops, usual_sizes
 from caem_jax.storage.run_folder import RunFolder, seed_folder
 from caem_jax.training.data import choose_feed
 from caem_jax.training.logs import Tally
@@ -170,7 +171,7 @@ def benchmark(
         rows: Feature rows in each video.
         repeats: Timed steps, of which the median is given.
         seeds: The seeds that train together. Only their number matters.
-        topology: Only compiles, for a TPU such as "v5e:2x4". That needs the tpu extra, but no TPU.
+        topology: Only compiles, for absent hardware such as "h100:8" or the TPU "v5e:2x4", and counts the work.
 
     Example:
         print(caem_jax.benchmark("charades_cd:small")["train_examples_per_second"])
@@ -179,7 +180,7 @@ def benchmark(
     given = {"feature_width": feature_width, "words": words, "rows": rows}
     inputs = {name: given.get(name) or usual for name, usual in usual_sizes(settings).items()}
     if topology:
-        return compile_for_tpu(settings, inputs, topology, len(seeds))
+        return compile_for(settings, inputs, topology, len(seeds))
     return run_benchmark(settings, inputs, repeats, len(seeds))
 
 

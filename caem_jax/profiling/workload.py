@@ -1,13 +1,8 @@
-"""Made-up inputs of a benchmark's usual sizes: their arithmetic, and their step compiled for absent hardware."""
+"""Made-up inputs of a benchmark's usual sizes, and the arithmetic of their step."""
 
-import collections
 import math
-import os
-import re
-import time
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
@@ -15,14 +10,12 @@ from jax.interpreters import partial_eval
 from caem_jax.batch import Sizes
 from caem_jax.config.settings import Settings
 from caem_jax.data.batches import TrainBatches
-from caem_jax.data.feeds import DeviceFeed, HostFeed
 from caem_jax.data.pooling import running_sums
 from caem_jax.data.vocabulary import Vocabulary
 from caem_jax.devices import Placement
-from caem_jax.errors import CaemError, import_extra
 from caem_jax.readers.annotations import Query
-from caem_jax.training.data import make_batches, program_bytes
-from caem_jax.training.step import SeedGroup, Trainer, placement_of
+from caem_jax.training.data import make_batches
+from caem_jax.training.step import SeedGroup, Trainer
 
 VIDEOS = 32
 WORD_WIDTH = 300
@@ -88,85 +81,3 @@ def _count(jaxpr: Any) -> float:
         inner = sum(_count(body) for body in core.jaxprs_in_params(params))
         total += inner * (params["length"] if name == "scan" else 1)
     return total
-
-
-_COLLECTIVE = re.compile(
-    r"= (.+?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(-start)?\(.*?channel_id=(\d+)"
-)
-_HOST_CALLS = re.compile(r"\b(infeed|outfeed)\(|is_host_transfer=true|python_\w*callback")
-
-
-def traced_step(
-    settings: Settings, inputs: dict[str, int], chips: Any = None, *, seeds: int = 1, platform: str | None = None
-) -> Any:
-    """Unless `data.placement` is host, the step reads a store of the benchmark's usual size, which is never made."""
-    placement = placement_of(settings, chips, platform)
-    _, group, batches = made_up_group(settings, inputs, placement, seeds)
-    if settings.batches.placement == "host":
-        return group.trace(HostFeed(batches, placement, settings.batches.threads))
-    return group.trace(
-        DeviceFeed(batches, placement, np.full(settings.data.benchmark.usual.training_videos, inputs["rows"]))
-    )
-
-
-def count_collectives(hlo: str) -> dict[str, dict[str, float]]:
-    """For each kind: how many the program holds, and the size of their results on one chip."""
-    found: dict[str, dict[str, float]] = collections.defaultdict(lambda: {"count": 0, "megabytes": 0.0})
-    # An asynchronous collective is printed once for each of its phases, under one channel.
-    for shapes, kind, is_start, _ in {match[3]: match for match in _COLLECTIVE.findall(hlo)}.values():
-        arrays = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", shapes)
-        sizes = [int(bits or 8) / 8 * math.prod(map(int, filter(None, dims.split(",")))) for bits, dims in arrays]
-        found[kind]["count"] += 1
-        found[kind]["megabytes"] += (max(sizes) if is_start and kind != "all-reduce" else sum(sizes)) / 1e6
-    return dict(found)
-
-
-def compile_for_tpu(settings: Settings, inputs: dict[str, int], topology: str, seeds: int = 1) -> dict[str, Any]:
-    import_extra("libtpu", "tpu", "Compiling for a TPU")
-    os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # Otherwise libtpu asks the cloud where it runs.
-    from jax.experimental import topologies
-
-    try:
-        chips = topologies.get_topology_desc(topology, "tpu").devices
-    except (RuntimeError, ValueError) as error:
-        if "lockfile" in str(error) or "already in use" in str(error):
-            raise CaemError("Another process is using libtpu, which allows one at a time. Wait for it.") from error
-        raise CaemError(f"{topology!r} is no TPU topology ({str(error)[:200]}). Give one such as v5e:2x4.") from error
-    return compile_for(settings, inputs, chips, topology, seeds)
-
-
-def compile_for(
-    settings: Settings, inputs: dict[str, int], chips: Any, topology: str, seeds: int = 1
-) -> dict[str, Any]:
-    start = time.perf_counter()
-    traced = traced_step(settings, inputs, chips, seeds=seeds)
-    try:
-        compiled = traced.lower().compile()
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        if settings.batches.placement == "auto":
-            return compile_for(settings.changed({"data.placement": "host"}), inputs, chips, topology, seeds)
-        raise CaemError(
-            f"The step does not fit on {topology}: {str(error).splitlines()[0][:300]} Lower train.batch_size, "
-            "or set train.shard_weights or data.placement=host."
-        ) from error
-    hlo = compiled.as_text()
-    flops = product_flops(traced)
-    return {
-        "config": settings.name,
-        "topology": topology,
-        "ran": False,
-        "chips": len(chips),
-        "dtype": settings.model.dtype,
-        "placement": "host" if settings.batches.placement == "host" else "device",
-        "seeds": seeds,
-        "batch_size": settings.batches.batch_size,
-        **inputs,
-        "compile_seconds": time.perf_counter() - start,
-        "train_step_gflop": flops / 1e9,
-        "gflop_per_chip": flops / len(chips) / 1e9,
-        "memory_per_chip_gb": program_bytes(compiled) / 1e9,
-        "collectives": count_collectives(hlo),
-        "host_transfers": len(_HOST_CALLS.findall(hlo)),
-    }
