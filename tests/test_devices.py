@@ -7,7 +7,7 @@ from helpers import tiny_config
 
 from caem_jax import devices
 from caem_jax.errors import CaemError
-from caem_jax.profiling.workload import count_collectives
+from caem_jax.profiling.hlo import count_collectives, count_work
 
 
 def test_a_batch_that_the_devices_do_not_divide_is_refused():
@@ -48,3 +48,21 @@ def test_collectives_are_counted_once_with_their_sizes():
         "all-reduce": {"count": 1, "megabytes": 2},
         "all-gather": {"count": 1, "megabytes": 1},
     }
+
+
+def test_kernels_are_counted_through_loops_and_not_inside_fusions():
+    hlo = """
+%fused (p: f32[8]) -> f32[8] {
+  ROOT %copy.1 = f32[8]{0} copy(%p)
+}
+%body (p: (s32[], bf16[500,1000])) -> (s32[], bf16[500,1000]) {
+  %gte = bf16[500,1000]{1,0} get-tuple-element(%p), index=1
+  ROOT %fusion.2 = bf16[500,1000]{1,0} fusion(%gte), kind=kLoop, calls=%fused
+}
+ENTRY %main (x: f32[8]) -> f32[8] {
+  %call.1 = (f32[1000,1000]{1,0}, s8[500000]{0}) custom-call(%x), custom_call_target="gemm"
+  %while.1 = (s32[], bf16[500,1000]{1,0}) while(%t), condition=%c, body=%body, backend_config={"known_trip_count":{"n":"3"}}
+  ROOT %while.2 = (s32[], bf16[500,1000]{1,0}) while(%t), condition=%c, body=%body
+}
+"""  # noqa: E501
+    assert count_work(hlo) == pytest.approx((1 + 3 + 1, 4.5 + 3 + 1, 1))

@@ -65,6 +65,7 @@ class DeviceStore:
     text: TextTable
     sampling: Sampling = dataclasses.field(metadata={"static": True})
 
+    @jax.named_scope("pooling")
     def pool(self, cuts: Cuts) -> Float[Array, "batch tokens width"]:
         segments = segments_of(cuts, self.sampling)
         rows = jnp.stack([segments.first_row, segments.first_row + 1, segments.last_row, segments.last_row + 1])

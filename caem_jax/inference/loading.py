@@ -84,7 +84,7 @@ def load_model(path: files.PathLike) -> tuple[nn.Module, dict[str, Any], Callabl
 def _module(trained: Counterfactual, ranking: RankingSettings) -> nn.Module:
     backbone = trained.backbone
     if not (isinstance(backbone, Matcher) and backbone.is_the_papers and ranking.offsets == "average"):
-        return OtherRecipe(backbone, trained.branches, trained.dtype, ranking)
+        return OtherRecipe(backbone, trained.branches, trained.dtype, ranking=ranking)
     shared = ("hidden", "layers", "heads", "feed_forward", "head_hidden", "embedding", "word_classes", "dropout")
     return CAEM(
         **{name: getattr(backbone, name) for name in shared},

@@ -53,7 +53,6 @@ class Backbone(abc.ABC):
         choices=("default", "high", "highest"),
         at_inference=True,
     )
-    on_cpu: bool = False  # It may choose another order of the same arithmetic.
 
     vectorises_well: ClassVar[bool] = True
 

@@ -65,9 +65,8 @@ class ModelSettings:
 
 def build_model(settings: ModelSettings, sizes: Sizes, platform: str | None = None) -> Counterfactual:
     """`platform` is where the model will run fastest, by default JAX's own. It runs on any."""
-    on_cpu = (platform or jax.default_backend()) == "cpu"
-    backbone = settings.backbone.make(word_classes=sizes.word_classes, footage=sizes.footage, on_cpu=on_cpu)
-    return Counterfactual(backbone, settings.branches, settings.dtype)
+    backbone = settings.backbone.make(word_classes=sizes.word_classes, footage=sizes.footage)
+    return Counterfactual(backbone, settings.branches, settings.dtype, platform)
 
 
 class Objective:

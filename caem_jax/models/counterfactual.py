@@ -15,6 +15,7 @@ from caem_jax.models.backbone import Backbone
 from caem_jax.models.losses import Forward, Loss
 from caem_jax.paper.caf import cast, run_branches
 from caem_jax.paper.heads import Proposals
+from caem_jax.paper.layers import tuned_for
 from caem_jax.spans import span_iou
 
 BRANCH_NAMES = ("factual", "counterfactual")
@@ -34,6 +35,7 @@ class Counterfactual(nn.Module):
     backbone: Backbone
     branches: int = 2
     dtype: str = "float32"
+    platform: str | None = None  # where it runs fastest, by default JAX's own
 
     @nn.compact
     def __call__(self, video: AnyVideo, text: Text, moment: Float[Array, "branch batch 2"] | None = None) -> Any:
@@ -45,10 +47,8 @@ class Counterfactual(nn.Module):
         backbone = self.backbone
         video, text = cast((video, text), self.dtype)
         network = (backbone.encoder("encoders"), backbone.head("head"))
-        with products_at(backbone.precision):
-            return run_branches(
-                *network, video, (text,), moment, self.branches, backbone.on_cpu, not backbone.vectorises_well
-            )
+        with products_at(backbone.precision), tuned_for(self.platform):
+            return run_branches(*network, video, (text,), moment, self.branches, not backbone.vectorises_well)
 
     def loss_terms(self, batch: Batch, further: Sequence[Loss]) -> dict[str, Float[Array, "..."]]:
         """Unweighted terms: the backbone's, with one value a branch, and the `further` ones."""
@@ -56,14 +56,16 @@ class Counterfactual(nn.Module):
         labels = batch.labels
 
         def of_branch(outputs: Any, labels: Labels) -> dict[str, Array]:
-            terms = self.backbone.losses(outputs, labels)
+            with jax.named_scope("losses"):
+                terms = self.backbone.losses(outputs, labels)
             return {name: jnp.mean(term * labels.weight) if term.ndim else term for name, term in terms.items()}
 
         terms = jax.vmap(of_branch, in_axes=(0, by_view(0, None)))(outputs, labels)
         forward = Forward(outputs, jax.vmap(self.backbone.propose)(outputs), labels)
         for loss in further:
             if self.branches >= loss.least_branches:
-                term = loss(forward)
+                with jax.named_scope(loss.name):
+                    term = loss(forward)
                 terms[loss.name] = jnp.mean(term * labels.weight, axis=1) if term.ndim else term
         return terms
 

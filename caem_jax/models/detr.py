@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from caem_jax.batch import Labels, Sampling, Text, Video
+from caem_jax.errors import CaemError
 from caem_jax.keys import key, same_as
 from caem_jax.models import evidence
 from caem_jax.models.backbone import Backbone, require_whole_heads
@@ -25,7 +26,7 @@ from caem_jax.spans import covered_shares
 BACKGROUND_WEIGHT = 0.1
 SALIENCY_MARGIN = 0.2
 LEAST_DIFFERENCE = 1e-3  # between two clips' levels. Less is rounding.
-_COST_OF_PADDING = 1e3
+MOST_PAIRS = 14  # The matcher's work doubles with each.
 
 
 class Encoding(NamedTuple):
@@ -43,7 +44,12 @@ class Outputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Detr(Backbone):
-    queries: int = key("model.queries", 10, "DETR's learned queries, each of which gives one span.", least=1)
+    queries: int = key(
+        "model.queries",
+        10,
+        f"DETR's learned queries, one for each span. This or train.moments must be at most {MOST_PAIRS}.",
+        least=1,
+    )
     input_dropout: float = key("model.input_dropout", 0.5, "The rate of dropout on DETR's inputs.", least=0, below=1)
     heads: int = same_as("model.heads")
     feed_forward: int = same_as("model.feed_forward")
@@ -113,10 +119,38 @@ def matched(
     cost: Float[Array, "queries moments"], is_moment: Bool[Array, " moments"]
 ) -> Bool[Array, "queries moments"]:
     """Marks the pairs of the cheapest one-to-one matching of queries to true moments."""
-    # The search may never end on a NaN, and a run that diverges must be able to say so.
-    cost = jnp.nan_to_num(jax.lax.stop_gradient(cost)).clip(-_COST_OF_PADDING, _COST_OF_PADDING)
-    rows, columns = optax.assignment.hungarian_algorithm(jnp.where(is_moment[None], cost, _COST_OF_PADDING).T)
-    return jnp.zeros(cost.shape, bool).at[columns, rows].set(True) & is_moment[None]
+    if min(cost.shape) > MOST_PAIRS:
+        raise CaemError(
+            f"DETR matches at most {MOST_PAIRS} moments of a query. Set train.moments or model.queries to that or less."
+        )
+    # A run that diverges must be able to say so, and not match a NaN.
+    cost = jnp.where(is_moment[None], jnp.nan_to_num(jax.lax.stop_gradient(cost)).clip(-1e3, 1e3), jnp.inf)
+    count = jnp.minimum(is_moment.sum(), len(cost))
+    if cost.shape[1] == 1:
+        return (jnp.arange(len(cost)) == cost.argmin())[:, None] & is_moment[None]
+    return _cheapest(cost, count) if cost.shape[1] <= cost.shape[0] else _cheapest(cost.T, count).T
+
+
+def _cheapest(cost: Float[Array, "rows columns"], count: Int[Array, ""]) -> Bool[Array, "rows columns"]:
+    """The cheapest `count` pairs, by dynamic programming over the subsets of the columns, with one trip for each row.
+
+    The Hungarian algorithm's loops have no fixed length, so a GPU would wait for the host at each of their trips.
+    """
+    bits = np.append(1 << np.arange(cost.shape[1]), 0)  # The last choice leaves a row unmatched.
+    subsets = np.arange(1 << cost.shape[1])[:, None]
+    can_end_with = (subsets & bits) == bits
+
+    def add_row(least: Array, row: Array) -> tuple[Array, Array]:
+        totals = jnp.where(can_end_with, least[subsets ^ bits] + jnp.append(row, 0)[None], jnp.inf)
+        return totals.min(axis=1), totals.argmin(axis=1)
+
+    def undo_row(subset: Array, choices: Array) -> tuple[Array, Array]:
+        return subset ^ jnp.asarray(bits)[choices[subset]], choices[subset]
+
+    least, choices = jax.lax.scan(add_row, jnp.where(subsets[:, 0] == 0, 0.0, jnp.inf).astype(cost.dtype), cost)
+    best = jnp.where(np.bitwise_count(subsets[:, 0]) == count, least, jnp.inf).argmin()
+    _, chosen = jax.lax.scan(undo_row, best, choices, reverse=True)
+    return chosen[:, None] == jnp.arange(cost.shape[1])[None]
 
 
 def saliency_loss(

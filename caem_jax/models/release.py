@@ -219,7 +219,7 @@ def through_cells(
     batch, width = parts.shape[2:]
     dropout = Dropout(size.dropout)
     at_once = max(_CACHED_VALUES // (len(cells) * width), 1)
-    if not size.on_cpu or batch < 4 * at_once or batch % at_once or output.is_initializing():
+    if layers.platform() != "cpu" or batch < 4 * at_once or batch % at_once or output.is_initializing():
         return output(dropout(nn.relu(fill_map(parts, cells))))
 
     weights = jax.tree.map(lambda x: x.astype(parts.dtype), output.variables["params"])

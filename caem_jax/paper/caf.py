@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 from caem_jax.errors import CaemError, require_shapes
 from caem_jax.paper import event_map
 from caem_jax.paper.heads import Heads, MapOutputs, Proposals, moved_spans, proposals_of
+from caem_jax.paper.layers import platform
 from caem_jax.paper.transformer import Transformer
 
 
@@ -91,7 +92,7 @@ class CAEM(nn.Module):
             self.head_hidden, self.embedding, self.word_classes, self.dropout, anchors, self.fill_map, name="head"
         )
         video, text = cast((clips, (words, word_counts, masked)), self.dtype)
-        return run_branches(encoder, head, video, text, moments, self.branches, jax.default_backend() == "cpu")
+        return run_branches(encoder, head, video, text, moments, self.branches)
 
     @property
     def cells(self) -> Int[np.ndarray, "cells 2"]:
@@ -118,6 +119,7 @@ def cast(tree: Any, dtype: Any) -> Any:
     return jax.tree.map(lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
 
 
+@jax.named_scope("branches")
 def run_branches(
     encoder: nn.Module,
     head: nn.Module,
@@ -125,7 +127,6 @@ def run_branches(
     text: tuple,
     moments: Float[Any, "branch batch 2"] | None,
     branches: int,
-    on_cpu: bool,
     in_turn: bool = False,
 ) -> Any:
     """Equation 8, for any encoder and head: float32 outputs with a leading axis of branches, the factual one first.
@@ -139,7 +140,7 @@ def run_branches(
         "split_rngs": {"params": True, "dropout": True},
     }
     # On a CPU, mapped branches answer a third slower. Random bits follow the mapping, so training keeps it.
-    if in_turn or (on_cpu and not encoder.has_rng("params") and not encoder.has_rng("dropout")):
+    if in_turn or (platform() == "cpu" and not encoder.has_rng("params") and not encoder.has_rng("dropout")):
         each = nn.scan(
             lambda module, _, view: (None, module(view, *text)),
             in_axes=0 if has_views else nn.broadcast,

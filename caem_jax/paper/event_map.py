@@ -1,5 +1,6 @@
 """Section 3.3, equation 2: the 2D map, whose cell (i, j) is the candidate event from instant i to instant j."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from caem_jax.paper.layers import Dense
+from caem_jax.paper.layers import Dense, platform
 
 Parts = Float[Array, "3 tokens batch hidden"]
 Cells = Float[Array, "cells batch hidden"]
@@ -47,18 +48,20 @@ def fill_map(parts: Parts, cells: Int[np.ndarray, "cells 2"]) -> Cells:
     places = _places(cells)
     incidence = incidence_matrix(cells, parts.shape[1])
 
-    @jax.custom_vjp
     def gather(parts: Array) -> Array:
         start, end, middle = (jnp.take(parts[n], at, axis=0, mode="clip") for n, at in enumerate(places))
         return start + end + middle
 
-    # Inference fuses the gathers into what follows. Training would store each, and scatter their gradients,
-    # so there the same sum is a product with the cells' incidence matrix.
-    gather.defvjp(
-        lambda parts: (mix_parts(parts, incidence), None),
+    # The gradient of a gather is a slow scatter, so it is a product with the cells' incidence matrix. In training only
+    # a GPU fuses the gathers themselves into what follows, so elsewhere they are such a product too.
+    in_training = gather if platform() == "gpu" else functools.partial(mix_parts, shares=incidence)
+    fill = jax.custom_vjp(gather)
+    fill.defvjp(
+        lambda parts: (in_training(parts), None),
         lambda _, gradient: (jnp.tensordot(incidence.astype(gradient.dtype), gradient, axes=1),),
     )
-    return gather(parts)
+    with jax.named_scope("map"):
+        return fill(parts)
 
 
 def best_cell(iou: Float[Any, "batch cells"]) -> Bool[Array, "batch cells"]:

@@ -14,6 +14,13 @@ from jaxtyping import Bool, Float, Int, PRNGKeyArray, Real, UInt32
 
 MASKED = -1e9
 _KEPT = "dense"
+tuned_for = jax.make_user_context(default_value=None)  # A platform's name, where that is not JAX's own.
+
+
+def platform() -> str:
+    """Chooses among three forms of the same arithmetic: "cpu", "gpu" and "tpu". Each runs anywhere."""
+    name = tuned_for.value or jax.default_backend()
+    return name if name in ("cpu", "tpu") else "gpu"
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -105,24 +112,27 @@ def hide_words(
     return jnp.where(hidden[..., None], stand_in.astype(words.dtype)[None, None], words)
 
 
-@jax.custom_vjp
 def project(x: Float[Array, "*shape inputs"], kernel: Float[Array, "inputs outputs"]) -> Float[Array, "*shape outputs"]:
-    """x @ kernel. JAX's own rule transposes the kernel's gradient, and XLA then takes a slow routine on a CPU."""
+    """x @ kernel. JAX's own rule transposes the gradient, which is a slow routine on a CPU and a copy on a GPU."""
+    # A CPU transposes the first factor in memory, so that should be the narrower one.
+    is_swapped = platform() == "cpu" and kernel.shape[0] > kernel.shape[1]
+
+    def back(inputs: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+        x, kernel = inputs
+        rows = list(range(gradient.ndim - 1))
+        if is_swapped:
+            for_kernel = jax.lax.optimization_barrier(jnp.tensordot(gradient, x, axes=(rows, rows))).T
+        else:
+            for_kernel = jnp.tensordot(x, gradient, axes=(rows, rows))
+        return jnp.tensordot(gradient, kernel, axes=(-1, 1)), for_kernel
+
+    multiply = jax.custom_vjp(_multiply)
+    multiply.defvjp(lambda x, kernel: (_multiply(x, kernel), (x, kernel)), back)
+    return multiply(x, kernel)
+
+
+def _multiply(x: Array, kernel: Array) -> Array:
     return jnp.tensordot(x, kernel, axes=1)
-
-
-def _project_back(inputs: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
-    (x, kernel) = inputs
-    rows = list(range(gradient.ndim - 1))
-    # The first factor is transposed in memory, so it should be the narrower one.
-    if kernel.shape[0] <= kernel.shape[1]:
-        for_kernel = jnp.tensordot(x, gradient, axes=(rows, rows))
-    else:
-        for_kernel = jax.lax.optimization_barrier(jnp.tensordot(gradient, x, axes=(rows, rows))).T
-    return jnp.tensordot(gradient, kernel, axes=(-1, 1)), for_kernel
-
-
-project.defvjp(lambda x, kernel: (jnp.tensordot(x, kernel, axes=1), (x, kernel)), _project_back)
 
 
 class Dense(nn.Module):
@@ -134,7 +144,7 @@ class Dense(nn.Module):
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         # Only in training, since JAX cannot differentiate `project` in forward mode.
-        product = project if self.has_rng("dropout") else functools.partial(jnp.tensordot, axes=1)
+        product = project if self.has_rng("dropout") else _multiply
         y = checkpoint_name(product(x, kernel.astype(x.dtype)), _KEPT)
         return y + jnp.broadcast_to(bias.astype(x.dtype), y.shape)
 
@@ -202,16 +212,18 @@ class TransformerLayer(nn.Module):
 
 
 def stacked(layer: type[nn.Module], count: int, **methods: Any) -> Any:
-    """`count` layers with stacked weights, compiled once. Each maps (carry, *shared) to (carry, None).
+    """`count` layers with stacked weights. Each maps (carry, *shared) to (carry, None).
 
-    Only the products of `Dense` are kept for the gradient. Redoing the rest is cheaper than storing it.
+    A CPU loops over them and keeps only the results of `Dense` for the gradient, since redoing the rest is cheaper
+    there than storing it. An accelerator's time goes to kernels and to memory, so it gets no loop and redoes nothing.
     """
+    policy = jax.checkpoint_policies.save_only_these_names(_KEPT)
     return nn.scan(
-        nn.remat(layer, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names(_KEPT), **methods),
+        nn.remat(layer, prevent_cse=False, policy=policy, **methods) if platform() == "cpu" else layer,
         variable_axes={"params": 0, "intermediates": 0},
         split_rngs={"params": True, "dropout": True},
         in_axes=nn.broadcast,
         length=count,
-        unroll=count if count <= 2 else 1,
+        unroll=1 if count > 2 and platform() == "cpu" else count,
         **methods,
     )

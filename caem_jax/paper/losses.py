@@ -44,6 +44,7 @@ def info_nce(positive: PerExample, negatives: Array, counts: Bool[Array, "batch 
     return jax.nn.logsumexp(logits, axis=1) - logits[:, 0]
 
 
+@jax.named_scope("L_cl")
 def contrast_loss(
     outputs: MapOutputs, is_target: Bool[Array, "batch cells"], iou: PerCell, video_ids: Counts, temperature: float
 ) -> PerExample:
@@ -54,6 +55,7 @@ def contrast_loss(
     return info_nce(positive, jnp.concatenate([outputs.similarity, across], axis=1), counts, temperature)
 
 
+@jax.named_scope("L_mlm")
 def word_loss(logits: Float[Array, "batch masked classes"], classes: Int[Array, "batch masked"]) -> Float[Array, ""]:
     """L_mlm, equation 4: -log p(word | the others), summed over masked words (class >= 0), per query that has one."""
     masked = classes >= 0
@@ -70,11 +72,13 @@ def word_classes(
     return xp.where(masked < 0, -1, xp.where(ids < count, ids, 0)).astype(xp.int32)
 
 
+@jax.named_scope("L_ms")
 def printed_score_loss(logits: PerCell, targets: PerCell) -> PerExample:
     """L_ms as equation 5 prints it: the mean of -ŝ log s - (1 - ŝ) log(1 - s)."""
     return optax.sigmoid_binary_cross_entropy(logits, targets).mean(axis=-1)
 
 
+@jax.named_scope("L_rlm")
 def printed_offset_loss(moved: Spans, moments: Spans) -> PerExample:
     """L_rlm as equation 7 prints it: |start - true start| + |end - true end| for every candidate, in fractions."""
     return jnp.abs(moved - moments).sum(axis=-1).mean(axis=-1)
@@ -84,17 +88,20 @@ def focal(logits: Float[Array, "*shape"], targets: Float[Array, "*shape"]) -> Fl
     return optax.sigmoid_binary_cross_entropy(logits, targets) * (jax.nn.sigmoid(logits) - targets) ** 2
 
 
+@jax.named_scope("L_ms")
 def score_loss(logits: PerCell, moved: Spans, moved_iou: PerCell) -> PerExample:
     """L_ms by default, in focal form: each moved span's target is its IoU, where below 0.5 counts as 0."""
     targets = jax.lax.stop_gradient(jnp.where(moved_iou < 0.5, 0, moved_iou))
     return masked_mean(focal(logits, targets), moved[..., 1] > moved[..., 0])
 
 
+@jax.named_scope("L_rlm")
 def offset_loss(moved: Spans, moments: Spans, is_near: Bool[Array, "batch cells"]) -> PerExample:
     """L_rlm by default: the mean of |moved end - true end|, only over the cells near the moment."""
     return masked_mean(jnp.abs(moved - moments).mean(axis=-1), is_near)
 
 
+@jax.named_scope("boundary_loss")
 def boundary_loss(logits: Float[Array, "batch 3 tokens"], targets: Float[Array, "batch 3 tokens"]) -> PerExample:
     """The authors' code's term, which the paper does not print: focal loss against `boundary_targets`."""
     return focal(logits, targets).sum(axis=-1).mean(axis=-1)
@@ -118,6 +125,7 @@ def boundary_targets(moments: Float[Array, "batch 2"], tokens: int) -> Float[Arr
     return jnp.stack([*ends, bump((start + end) / 2, 0.21233, 0.78, 0.0625, 0.0)], axis=1)
 
 
+@jax.named_scope("L_CCL")
 def consistency_loss(
     factual: Embeddings, counterfactual: Embeddings, event_ids: Counts, temperature: float
 ) -> PerExample:

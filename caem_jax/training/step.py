@@ -134,8 +134,9 @@ class Trainer:
         whole = jax.lax.with_sharding_constraint(state.params, self.placement.replicated)
         with products_at(self.model.backbone.precision):
             (loss, terms), gradients = jax.value_and_grad(objective, has_aux=True)(whole)
-        updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
-        params = self._unless_frozen(state.params, optax.apply_updates(state.params, updates))
+        with jax.named_scope("optimizer"):
+            updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
+            params = self._unless_frozen(state.params, optax.apply_updates(state.params, updates))
         average = state.average
         if average is not None:
             # A plain mean at first, so that the initial weights are soon forgotten.

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import h5py
 import jax
@@ -57,10 +58,12 @@ def awkward_batch(saved):
     return make_batches(saved.settings, saved.sizes, queries, sentences, sums.__getitem__, 3).batch(0)
 
 
-def test_awkward_moments_give_finite_losses_and_both_branches_learn(saved):
+def test_awkward_moments_give_finite_losses_and_both_branches_learn_without_the_host(saved):
     (model, params), batch = restore_model(saved), awkward_batch(saved)
     gradient = jax.jit(jax.grad(Objective(saved.settings.model, model), has_aux=True))
-    gradients, terms = gradient(params, batch, jax.random.key(0))
+    traced = gradient.trace(params, batch, jax.random.key(0))
+    assert not re.search(r"while\[|callback", str(traced.jaxpr)), "A device would wait for the host."
+    gradients, terms = traced.lower().compile()(params, batch, jax.random.key(0))
     assert "consistency" in terms and all(0 < term < np.inf for term in terms.values())
     for name, gradient in flat_weights(gradients).items():
         assert np.isfinite(gradient).all(), name
@@ -243,17 +246,20 @@ def test_2d_tans_map_is_a_maximum_over_clips():
 
 
 @pytest.mark.slow
-def test_a_cpu_runs_the_cells_in_parts_with_the_same_result(monkeypatch):
-    monkeypatch.setattr(release, "_CACHED_VALUES", 1)
-    saved = untrained_model("release", {"caf.enabled": False})
-    params, batch = restore_model(saved)[1], awkward_batch(saved)
+@pytest.mark.parametrize(("variant", "changes"), [("", {"model.layers": 3}), ("release", {"caf.enabled": False})])
+def test_a_gpus_form_gives_the_cpus_losses_and_gradients(monkeypatch, variant, changes):
+    monkeypatch.setattr(release, "_CACHED_VALUES", 1)  # The CPU then runs the cells in parts.
+    saved = untrained_model(variant, changes)
+    inputs = (restore_model(saved)[1], awkward_batch(saved), jax.random.key(0))
 
-    def loss_and_gradients(platform):
+    def traced(platform):
         objective = Objective(saved.settings.model, build_model(saved.settings.model, saved.sizes, platform))
-        return jax.jit(jax.value_and_grad(objective, has_aux=True))(params, batch, jax.random.key(0))
+        return jax.jit(jax.value_and_grad(objective, has_aux=True)).trace(*inputs)
 
-    close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4)
-    jax.tree.map(close, loss_and_gradients("cpu"), loss_and_gradients("gpu"))
+    on_cpu, on_gpu = traced("cpu"), traced("gpu")
+    assert not re.search("remat|optimization_barrier", str(on_gpu.jaxpr)) and "remat" in str(on_cpu.jaxpr)
+    results = (each.lower().compile()(*inputs) for each in (on_cpu, on_gpu))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4), *results)
 
 
 def test_an_accelerators_order_of_work_gives_the_same_answer(saved):

@@ -7,6 +7,7 @@ from math import log
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from helpers import TINY, json_lines, logged_losses, own_data, predictions_of, read_lines
 
@@ -32,6 +33,21 @@ def test_the_matching_is_the_cheapest_of_all(queries):
         )
         assert pairs.sum() == size and pairs.sum(axis=0).max() <= 1 and pairs.sum(axis=1).max() <= 1
         assert cost[pairs].sum() == pytest.approx(min(cost[list(a), list(b)].sum() for a, b in ways), abs=1e-3)
+
+
+@pytest.mark.parametrize(("queries", "moments"), [(10, 1), (10, 10), (40, 6), (3, 20)])
+def test_the_matching_is_optaxs(queries, moments):
+    costs = np.random.default_rng(1).normal(size=(30, queries, moments)).astype(np.float32)
+    found = jax.jit(jax.vmap(detr.matched))(costs, np.ones((30, moments), bool))
+    rows, columns = jax.jit(jax.vmap(optax.assignment.hungarian_algorithm))(costs)
+    expected = np.zeros(costs.shape, bool)
+    expected[np.arange(30)[:, None], rows, columns] = True
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_too_many_pairs_are_refused():
+    with pytest.raises(caem_jax.CaemError, match="at most 14 moments"):
+        detr.matched(jnp.zeros((15, 15)), jnp.ones(15, bool))
 
 
 def test_the_losses():

@@ -10,7 +10,8 @@ import pytest
 from helpers import ROOT
 
 from caem_jax.config.loading import read_settings
-from caem_jax.profiling.workload import traced_step, usual_sizes
+from caem_jax.profiling.topologies import traced_step
+from caem_jax.profiling.workload import usual_sizes
 
 pytestmark = pytest.mark.slow
 for_both_networks = pytest.mark.parametrize("spec", ["anet_cd", "anet_cd:release"])
@@ -24,11 +25,27 @@ def test_the_step_compiles_for_h100s_with_default_flags(spec, gpus):
         pytest.skip("CAEM_TEST_CUDA does not name a folder with JAX's CUDA plugin")
     paths = os.pathsep.join([str(ROOT), os.environ["CAEM_TEST_CUDA"], os.environ["PYTHONPATH"]])
     environment = os.environ | {"PYTHONPATH": paths, "XLA_FLAGS": "", "JAX_COMPILATION_CACHE_DIR": ""}
-    command = [sys.executable, ROOT / "tests" / "absent_gpus.py", spec, str(gpus)]
+    command = [
+        sys.executable,
+        "-m",
+        "caem_jax.main",
+        "benchmark",
+        f"--config={spec}",
+        f"--topology=h100:{gpus}",
+        "--json",
+    ]
     result = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
     assert result["chips"] == gpus and result["host_transfers"] == 0 and 0 < result["memory_per_chip_gb"] < 60
+    assert result["unbounded_loops"] == 0 and result["kernels"] > 100 and result["megabytes_written"] > 10
     if gpus > 1:
         assert result["collectives"]["all-reduce"]["megabytes"] > 10  # the gradients
+
+
+def test_without_the_cuda_plugin_it_says_what_to_install(caem):
+    if importlib.util.find_spec("jax_plugins"):
+        pytest.skip("A plugin is installed.")
+    assert "pip install jax-cuda13-plugin" in caem("benchmark", "--config=demo", "--topology=h100:1", status=2).err
+    assert "as in h100:8" in caem("benchmark", "--config=demo", "--topology=h100", status=2).err
 
 
 @for_both_networks

@@ -8,7 +8,7 @@ from caem_jax.config.loading import read_settings
 from caem_jax.encoders.loading import load_frame_encoder
 from caem_jax.profiling import recorded
 from caem_jax.profiling.recorded import write_checkpoint
-from caem_jax.profiling.workload import traced_step
+from caem_jax.profiling.topologies import traced_step
 
 
 def test_a_run_records_what_precision_ran(caem, tiny_run, tmp_path):
