@@ -20,5 +20,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+    if hasattr(config, "workerinput"):  # xdist's controller hears of every worker's tests.
+        return
     with config.option.passed.open("a") as file:
         file.writelines(f"{report.nodeid}\n" for report in terminalreporter.stats.get("passed", ()))
