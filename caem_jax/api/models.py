@@ -16,7 +16,7 @@ from caem_jax.config.loading import read_settings
 from caem_jax.data.corpus import load_corpus, read_files
 from caem_jax.encoders import DEFAULT_ENCODER
 from caem_jax.errors import CaemError, quoted
-from caem_jax.evaluation.examples import export_analysis
+from caem_jax.evaluation.analysis import export_analysis
 from caem_jax.evaluation.reevaluation import Reevaluation
 from caem_jax.evaluation.results import chosen_splits, evaluate_zero_shot
 from caem_jax.evaluation.scoring import Paths, path_list, require_one_task
@@ -282,6 +282,7 @@ def export(
     *,
     step: int | None = None,
     split: str | None = None,
+    counterfactuals: bool = False,
     overrides: Mapping[str, Any] | None = None,
     overwrite: bool = False,
 ) -> None:
@@ -293,6 +294,7 @@ def export(
         format: "model", "npz", "stablehlo", "analysis" or "torch".
         step: Takes this checkpoint of a run, in place of the one chosen on val.
         split: For "analysis": the split. The default is the last test split.
+        counterfactuals: For "analysis": adds what both branches make of TCA's edits.
         overrides: Config keys that need no retraining.
         overwrite: Whether an `output` that caem-jax did not write may be replaced.
 
@@ -301,8 +303,9 @@ def export(
     """
     if format not in outputs.EXPORTS:
         raise CaemError(f"There is no format {format!r}. Choose among {', '.join(outputs.EXPORTS)}.")
-    if split and format != "analysis":
-        raise CaemError("--split goes with --format=analysis. Add that, or remove it.")
+    if (split or counterfactuals) and format != "analysis":
+        given = "--split" if split else "--counterfactuals"
+        raise CaemError(f"{given} goes with --format=analysis. Add that, or remove it.")
     overrides = overrides or {}
     if step:
         from caem_jax.training.seed import model_at_step
@@ -316,7 +319,7 @@ def export(
     if format == "analysis":
         job = Reevaluation.open(saved, overrides)
         with job.corpus.features:
-            export_analysis(job, job.splits([split] if split else [])[-1], target)
+            export_analysis(job, job.splits([split] if split else [])[-1], target, counterfactuals)
         return
     saved = saved.changed(overrides)
     if format != "stablehlo":  # That builds the network, which warns by itself.

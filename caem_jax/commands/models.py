@@ -84,6 +84,7 @@ def _describe(answer: dict[str, Any]) -> str:
     choice("format", "What to write; see docs/files.md.", EXPORTS, "model"),
     integer("step", "Take this checkpoint of a run, instead of the one chosen on val."),
     text("split", "For analysis: the split. The default is the last test split."),
+    switch("counterfactuals", "For analysis: add what both branches make of TCA's edits."),
     OVERWRITE,
     takes_keys=True,
 )

@@ -1,28 +1,21 @@
-"""A model's inner values on a split: a few examples for the report, and all of them for the analysis export."""
+"""The examples that a run stores for its report: a few queries' maps, and TCA's two edits."""
 
-import functools
-import json
 from collections.abc import Sequence
 from typing import Any
 
-import h5py
 import numpy as np
 from jaxtyping import Bool, Float
 
-from caem_jax import files, metrics
 from caem_jax.data import positions
 from caem_jax.data.augmentations import Augmentation, Draws, counterfactuals
 from caem_jax.data.batches import TrainBatches
 from caem_jax.data.excerpts import Excerpts
 from caem_jax.evaluation.answers import Answers, Ranked, score_answers
 from caem_jax.evaluation.evaluator import Evaluator
-from caem_jax.evaluation.reevaluation import Reevaluation
-from caem_jax.models.analysis import analyse_batch
 from caem_jax.models.build import Params
 from caem_jax.paper import tca
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.features import unit_rows
-from caem_jax.storage.model_folder import describe
 
 OF_EACH_KIND = 2
 TYPICAL_EVENTS = {"short": (0.05, 0.3), "long": (0.2, 0.8)}  # The nearest training events are shown.
@@ -110,33 +103,3 @@ def _main_components(*views: Float[np.ndarray, "tokens width"]) -> list[Any]:
 
 def _rounded(values: np.ndarray) -> Any:
     return np.round(np.nan_to_num(values.astype(np.float64)), 4).tolist()
-
-
-FORMAT_VERSION = 1
-
-
-def export_analysis(job: Reevaluation, split: str, path: files.PathLike) -> None:
-    queries = job.corpus.splits[split]
-    evaluator = job.evaluator
-    caf = job.saved.settings.ranking
-    ranked = evaluator.answer(job.params, queries, [caf.weight])[0].ranked
-    labelled = bool(queries[0].windows)
-    analyse = evaluator.compiled(functools.partial(analyse_batch, evaluator.model, caf.weight, caf.offsets))
-    with files.atomic_local_file(path) as partial, h5py.File(partial, "w") as file:
-        file.attrs.update(format_version=FORMAT_VERSION, split=split, model=json.dumps(describe(job.saved)))
-        for name, field in {"qid": "qid", "video": "video", "query": "sentence"}.items():
-            file.create_dataset(name, data=[str(getattr(query, field)) for query in queries], dtype=h5py.string_dtype())
-        file["duration"] = [query.duration for query in queries]
-        file["truth"] = [query.windows[0] if labelled else (np.nan, np.nan) for query in queries]
-        truths = np.full((len(queries), max(len(query.windows) for query in queries), 2), np.nan)
-        for row, query in zip(truths, queries, strict=True):
-            row[: len(query.windows)] = np.reshape(query.windows, (-1, 2))
-        file["truths"] = truths
-        file["moments"] = ranked[:, : max(metrics.RANKS)]
-        file["iou"] = (
-            score_answers(Answers(ranked), queries)["mIoU"] / 100 if labelled else np.full(len(queries), np.nan)
-        )
-        for rows, arrays in evaluator.batches(analyse, job.params, queries):
-            order = np.argsort(rows)  # h5py takes rising indices only.
-            for name, array in arrays.items():
-                file.require_dataset(name, (len(queries), *array.shape[1:]), np.float32)[rows[order]] = array[order]

@@ -22,12 +22,13 @@ from caem_jax.inference.ranking import (
     require_duration,
     require_queries,
     require_seconds,
+    require_sentences,
     saliency_of_clips,
     window_weights,
 )
 from caem_jax.inference.windows import EncodedVideo, Windowing, batch_of
 from caem_jax.metrics import CLIP_SECONDS, saliency_from_spans, whole_clips
-from caem_jax.models.analysis import analyse_batch, attention_weights
+from caem_jax.models.analysis import analyse_batch, attention_weights, labelled_attention
 from caem_jax.paper.caf import mixed
 from caem_jax.readers.stores import as_rows
 from caem_jax.storage.model_folder import SavedModel, load_model, restore_model
@@ -76,6 +77,9 @@ class Grounder:
         self._text = saved.text()
         self._windowing = Windowing.of(saved, self._model.backbone.sampling)
         self._run = jax.jit(functools.partial(self._model.apply, method="answer"))
+        caf = self._ranking
+        self._analyse = jax.jit(functools.partial(analyse_batch, self._model, caf.weight, caf.offsets))
+        self._attend = jax.jit(functools.partial(attention_weights, self._model))
 
     @classmethod
     def load(
@@ -248,24 +252,44 @@ class Grounder:
         self, features: Float[np.ndarray, "rows width"] | EncodedVideo, query: str, duration: float | None = None
     ) -> dict[str, Any]:
         """Score maps, offsets, embeddings and attention weights for one query; see docs/files.md."""
+        video = self._whole(features, duration)
+        inputs, _ = batch_of(self._windowing.sampling, [(video, 0)])
+        words = padded_text(self._text, checked_sentences(self._text, [query]), np.zeros(1, int))
+        arrays = jax.device_get(self._analyse(self._variables, inputs, words))
+        attention = {name: module["weights"] for name, module in self.attention(video, [query])[0].items()}
+        return {name: array[0] for name, array in arrays.items()} | {"attention": attention}
+
+    def attention(
+        self,
+        features: Float[np.ndarray, "rows width"] | EncodedVideo,
+        queries: Sequence[str],
+        duration: float | None = None,
+    ) -> list[dict[str, dict[str, Any]]]:
+        """For each of the `queries` about one video, each module's `weights`, and the tokens' labels `from` and `to`.
+
+        The other arguments are those of `ground`. See docs/files.md.
+        """
+        require_sentences(queries)
+        video = self._whole(features, duration)
+        if not len(queries):
+            return []
+        sentences = checked_sentences(self._text, queries)
+        size = 1 if len(queries) == 1 else BATCH
+        inputs, _ = batch_of(self._windowing.sampling, [(video, 0)] * size)
+        found = []
+        for rows in np.split(np.arange(len(queries)), range(size, len(queries), size)):
+            words = padded_text(self._text, sentences, np.resize(rows, size))
+            batch = jax.device_get(self._attend(self._variables, inputs, words))
+            for slot, labels in enumerate(_word_labels(sentences, rows, words.vectors.shape[1])):
+                weights = {name: array[slot] for name, array in batch.items()}
+                found.append(labelled_attention(self._model.backbone, weights, int(inputs.length[0]), labels))
+        return found
+
+    def _whole(self, features: Any, duration: float | None) -> EncodedVideo:
         video = self._encoded(features, duration, None if isinstance(features, EncodedVideo) else duration)
         if len(video.windows) > 1:
             raise CaemError("Analysis is of one whole video. Give its rows and its duration.")
-        inputs, _ = batch_of(self._windowing.sampling, [(video, 0)])
-        words = padded_text(self._text, checked_sentences(self._text, [query]), np.zeros(1, int))
-        arrays, attention = jax.device_get(self._analyse(self._variables, inputs, words))
-        return {name: array[0] for name, array in arrays.items()} | {"attention": attention}
-
-    @functools.cached_property
-    def _analyse(self) -> Any:
-        model = self._model
-        caf = self._ranking
-        return jax.jit(
-            lambda *given: (
-                analyse_batch(model, caf.weight, caf.offsets, *given),
-                attention_weights(model, *given),
-            )
-        )
+        return video
 
     def _encoded(self, features: Any, duration: float | None, window: float | None) -> EncodedVideo:
         if not isinstance(features, EncodedVideo):
@@ -277,6 +301,14 @@ class Grounder:
 
 def padded_text(text: QueryVectors, sentences: Sentences, query: Int[np.ndarray, " batch"]) -> Text:
     return sentences.text(query, int(padded_length(sentences.lengths[query].max(), text.max_words)))
+
+
+def _word_labels(sentences: Sentences, rows: Int[np.ndarray, " batch"], size: int) -> list[list[str]]:
+    """What each place of `padded_text` holds. Padding has an empty label."""
+    if sentences.words[1:]:
+        return [[sentences.words[word] for word in ids] for ids in sentences.word_ids(rows, size)]
+    places = ["SENTENCE", *(f"token {n}" for n in range(size - 1))]
+    return [places[:length] + [""] * (size - length) for length in sentences.lengths[rows].tolist()]
 
 
 def checked_sentences(text: QueryVectors, queries: Sequence[str]) -> Sentences:

@@ -1,5 +1,7 @@
 """A model's inner values: its maps, its embeddings and its attention."""
 
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 import jax
@@ -10,18 +12,47 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from caem_jax.batch import AnyVideo, Text
+from caem_jax.models.backbone import Backbone
 from caem_jax.models.counterfactual import BRANCH_NAMES, Counterfactual, answer_of
+from caem_jax.models.detr import Detr
+from caem_jax.models.matcher import Matcher
+from caem_jax.models.release import Release
+from caem_jax.models.vslnet import VslNet
 from caem_jax.paper.caf import fuse, mixed
 from caem_jax.paper.heads import Proposals
 from caem_jax.paper.layers import unit_length
 
+# The streams of tokens that each module attends from and to, in their order. The first pattern that fits counts.
+ATTENTION_AXES: dict[type[Backbone], dict[str, tuple[str, str]]] = {
+    Matcher: {"encoders/layers": ("clips cls words", "clips cls words")},
+    Release: {
+        "encoders/video_layers/*": ("clips", "clips"),
+        "encoders/word_layers/*": ("words", "words"),
+        "encoders/layers/visual/0": ("words", "words words"),
+        "encoders/layers/visual/1": ("clips", "clips words"),
+        "encoders/layers/text": ("words", "words clips"),
+    },
+    VslNet: {"encoders/features/0": ("words", "words"), "*/features/*": ("clips", "clips")},
+    Detr: {
+        "encoders/layers": ("clips words", "clips words"),
+        "head/decoder_*/queries": ("slots", "slots"),
+        "head/decoder_*": ("slots", "clips words"),
+    },
+}
+
 
 def analyse_batch(
-    model: Counterfactual, weight: float, offsets: str, variables: Any, video: AnyVideo, text: Text
+    model: Counterfactual,
+    weight: float,
+    offsets: str,
+    variables: Any,
+    video: AnyVideo,
+    text: Text,
+    truth: Float[Any, "batch 2"] | None = None,
 ) -> dict[str, Array]:
     """Arrays with a leading batch axis. Times are fractions. Proposals on a grid come as maps, and others as lists."""
     backbone = model.backbone
-    outputs = model.apply(variables, video, text)
+    outputs = model.apply(variables, video, text, None if truth is None else jnp.stack([truth] * model.branches))
     branches, _, saliency = answer_of(backbone, outputs)
     fused = fuse(branches, weight, offsets)
     names = BRANCH_NAMES[: model.branches]
@@ -44,6 +75,8 @@ def analyse_batch(
     for branch, name in enumerate(names):
         arrays[f"{name}_event"] = unit_length(focused.event[branch])  # type: ignore[union-attr]
         arrays[f"{name}_query"] = unit_length(outputs.query[branch])  # type: ignore[union-attr]
+        if truth is not None:
+            arrays[f"{name}_true_event"] = unit_length(outputs.event[branch])  # type: ignore[union-attr]
     return arrays
 
 
@@ -54,12 +87,37 @@ def _as_map(values: Float[Any, "batch cells *more"], cells: Int[np.ndarray, "cel
 
 
 def attention_weights(model: Counterfactual, variables: Any, video: AnyVideo, text: Text) -> dict[str, Array]:
-    """For a batch of one: [branch, (layer,) head, query, key] by module path, with /N for a repeated call."""
+    """[batch, branch, (layer,) head, from, to] by module path, with /N for a repeated call."""
     _, state = model.apply(variables, video, text, mutable="intermediates")
     found = {}
     for path, calls in traverse_util.flatten_dict(state.get("intermediates", {}), sep="/").items():
         for call, weights in enumerate(calls):
             name = path.removesuffix("/attention/weights") + (f"/{call}" if len(calls) > 1 else "")
-            # The head sees the branches as its batch.
-            found[name] = weights if path.startswith("head") else weights.squeeze(-4)
+            if path.startswith("head"):  # It sees an example's branches side by side in its batch.
+                found[name] = weights.reshape(-1, model.branches, *weights.shape[1:])
+            else:
+                found[name] = jnp.moveaxis(weights, -4, 0)
+    return found
+
+
+def labelled_attention(
+    backbone: Backbone, attention: dict[str, np.ndarray], clips: int, words: Sequence[str]
+) -> dict[str, dict[str, Any]]:
+    """One query's weights without padding, and their tokens' labels. In `words`, an empty one pads."""
+    streams = {
+        "clips": [f"clip {n}" if n < clips else "" for n in range(backbone.sampling.tokens)],
+        "cls": ["CLS"],
+        "words": words,
+        "slots": [f"slot {n}" for n in range(backbone.queries if isinstance(backbone, Detr) else 0)],
+    }
+    modules = next((modules for kind, modules in ATTENTION_AXES.items() if isinstance(backbone, kind)), {})
+    found = {}
+    for name, weights in attention.items():
+        axes = next((axes for pattern, axes in modules.items() if fnmatchcase(name, pattern)), ("", ""))
+        labels = [[label for stream in axis.split() for label in streams[stream]] for axis in axes]
+        if tuple(map(len, labels)) != weights.shape[-2:]:  # A module of the user's own.
+            labels = [[f"place {n}" for n in range(size)] for size in weights.shape[-2:]]
+        rows, columns = (np.flatnonzero([bool(label) for label in axis]) for axis in labels)
+        sources, targets = ([label for label in axis if label] for axis in labels)
+        found[name] = {"weights": weights[..., rows[:, None], columns], "from": sources, "to": targets}
     return found
