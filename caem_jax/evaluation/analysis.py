@@ -85,7 +85,8 @@ def export_analysis(job: Reevaluation, split: str, path: files.PathLike, counter
     edited = EditedSplit(job, queries) if counterfactuals else None
     ranked = evaluator.answer(job.params, queries, [caf.weight])[0].ranked
     analyse = evaluator.compiled(functools.partial(analyse_batch, evaluator.model, caf.weight, caf.offsets))
-    with files.atomic_local_file(path) as partial, h5py.File(partial, "w") as file:
+    # Given a path in place of a stream, h5py can swallow a full disk.
+    with files.atomic_local_file(path) as partial, open(partial, "w+b") as stream, h5py.File(stream, "w") as file:
         file.attrs.update(format_version=FORMAT_VERSION, split=split, model=json.dumps(describe(job.saved)))
         for name, field in {"qid": "qid", "video": "video", "query": "sentence"}.items():
             file.create_dataset(name, data=[str(getattr(query, field)) for query in queries], dtype=h5py.string_dtype())

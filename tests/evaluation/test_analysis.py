@@ -1,6 +1,7 @@
 """What a model makes of TCA's edits, its attention, and the notebook that draws them."""
 
 import re
+import resource
 import subprocess
 import sys
 
@@ -77,6 +78,19 @@ def test_an_event_that_tca_cannot_move_stays_and_is_marked(tmp_path):
     assert start > 3 and end == pytest.approx(start + 3) and "counterfactual_true_event" not in file
     # The same video and sentence, so only the label can part them.
     assert not np.allclose(*file["factual_true_event"], atol=1e-3) and np.allclose(*file["factual_event"], atol=1e-5)
+
+
+def test_an_export_that_does_not_fit_the_disk_fails_and_the_old_one_stays(tiny_run, tmp_path):
+    caem_jax.export(tiny_run, path := tmp_path / "analysis.h5", "analysis")
+    whole = path.read_bytes()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(whole) - 100, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"analysis\.h5"):
+            caem_jax.export(tiny_run, path, "analysis")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_bytes() == whole and list(tmp_path.iterdir()) == [path]
 
 
 def test_counterfactuals_need_labels_and_the_analysis_format(caem, tmp_path):
