@@ -84,16 +84,15 @@ def _refuse_nested(videos: Collection[str]) -> None:
 
 @contextlib.contextmanager
 def new_feature_file(path: files.PathLike, extractor: dict[str, Any]) -> Iterator[h5py.File]:
-    with open(path, "w+b") as stream, h5py.File(stream, "w") as file:  # Given a path, HDF5 can crash on a full disk.
+    # Given a path, HDF5 puts writes off until a data set closes, where h5py swallows a full disk, or crashes.
+    with open(path, "w+b") as stream, h5py.File(stream, "w") as file:
         file.attrs.update(caem_extractor=json.dumps(extractor), format_version=FORMAT_VERSION)
         yield file
 
 
 def add_video(file: h5py.File, video: str, source: Source) -> None:
     origin = {"source_sha256": source.checksum, "source_path": np.bytes_(os.fsencode(source.file))}
-    rows = file.create_dataset(video, data=source.content.rows)
-    rows.attrs.update(duration=source.duration, **origin)
-    rows.flush()  # h5py swallows the errors of what is written only as a data set closes.
+    file.create_dataset(video, data=source.content.rows).attrs.update(duration=source.duration, **origin)
 
 
 def _locked(output: files.Path) -> contextlib.AbstractContextManager[Any]:

@@ -62,6 +62,7 @@ class Indexer:
     quick: bool = False
     only: Sequence[str] | None = None
     shared: bool = False
+    _result: Update = dataclasses.field(default_factory=Update, init=False)
 
     def run(self, wait: bool = False) -> Update:
         """If another process is indexing the folder, it returns `busy`, or else it can `wait`."""
@@ -88,13 +89,15 @@ class Indexer:
             ) from error
 
     def _update(self) -> Update:
-        self._result = Update()
+        encoded = set(self._result.encoded)  # by a try that met a damaged catalogue
+        self._result = Update(sorted(encoded))
         jobs = self._pending()
         if self.shared:
             self.shared = False  # The others have left by the time of any second try.
             jobs = self._share_out(jobs)
         self._work(jobs)
         self.store.prune()
+        self._result.kept = [path for path in self._result.kept if path not in encoded]
         return self._result
 
     def _pending(self) -> list[Job]:
@@ -115,7 +118,8 @@ class Indexer:
         waiting = filter(is_video_name, stamps.keys() - {*self._result.kept, *self._result.broken})
         # A file of a known size has probably only moved, and can be searched again before the long work starts.
         order = sorted(waiting, key=lambda path: (path in same or stamps[path].split()[0] not in sizes, path))
-        checksums = {path: entry.checksum or "" for path, entry in same.items()}
+        # A checksum that nothing was made under is worked out again, since the catalogue may have garbled it.
+        checksums = {path: mark for path, (_, mark, _) in same.items() if mark and self.store.has_draft(mark)}
         return [Job(path, self._full(path), stamps[path], checksums.get(path, "")) for path in order]
 
     def _check_old_rows(self, entries: dict[str, Entry]) -> None:
@@ -164,7 +168,6 @@ class Indexer:
         if not self._share_file(process).exists():
             raise CaemError(f"The processes do not all see {self.store.place}. Give an --index on a shared disk.")
         jobs = self._read_share(process)
-        self._result = Update()
         self._work(jobs, uses_catalogue=False)
         self._write_share(process, jobs)
         wait_for_all("shares encoded")

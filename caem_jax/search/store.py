@@ -115,7 +115,10 @@ class Store:
             unverified = [each for each in unknown if not self._load(db, each)]
         for checksum in unverified:
             self._verify(checksum)
-        found = {each: self._loaded.get(each) or (self._sketch(each) if drafts else None) for each in checksums}
+        found = {
+            each: self._loaded.get(each) or (self._sketch(each) if drafts and self.has_draft(each) else None)
+            for each in checksums
+        }
         return {checksum: content for checksum, content in found.items() if content}
 
     def is_final(self, checksum: str) -> bool:
@@ -127,6 +130,9 @@ class Store:
 
     def draft_file(self, checksum: str) -> str:
         return os.path.join(self.place, "drafts", f"{checksum}.draft")
+
+    def has_draft(self, checksum: str) -> bool:
+        return os.path.exists(self.draft_file(checksum))
 
     def draft(self, checksum: str) -> Draft | None:
         try:

@@ -122,6 +122,7 @@ HARMS = {
     "json": lambda index, _: change(index, "UPDATE texts SET tracks = '{' || substr(tracks, 2)"),
     "no text": lambda index, _: change(index, "UPDATE texts SET tracks = CAST(? AS TEXT)", b'["\xff"]'),
     "other track": lambda index, _: change(index, "UPDATE texts SET tracks = '[\"x' || substr(tracks, 4)"),
+    "checksum": lambda index, _: change(index, "UPDATE files SET checksum = char(0) || substr(checksum, 2)"),
     "summary": lambda index, _: change(index, "UPDATE contents SET summary = zeroblob(length(summary))"),
     "generic vector": lambda index, _: change(
         index, "UPDATE notes SET value = substr(?, 1, length(value)) WHERE name LIKE 'generic%'", b"\xff" * 4000

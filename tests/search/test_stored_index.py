@@ -41,6 +41,7 @@ def spans(library, query, **options):
     return [(match.video, match.start, match.end) for match in library.search(query, 1, **options)]
 
 
+@pytest.mark.skipif(sqlite3.sqlite_version_info < (3, 27), reason="there its text is back only after an update")
 def test_it_answers_as_it_did(stored, frames):
     library = opened(stored)
     assert library.coverage() == (4, 1, pytest.approx(0.7678, abs=1e-4))  # The refused file waits for another try.
