@@ -261,7 +261,7 @@ class Store:
         record = records.read(catalogue.rows_record(self.place, checksum))
         with self.catalogue() as db:
             query = "SELECT duration, rows_crc FROM contents WHERE checksum = ?"
-            duration, crc = record or db.execute(query, [checksum]).fetchone() or (None, None)
+            duration, crc = record or db.execute(query, [checksum]).fetchone() or (0.0, None)
         if crc == _crc(self._rows_file(checksum)):
             if not record:
                 records.write(catalogue.rows_record(self.place, checksum), [duration, crc])
