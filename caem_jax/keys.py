@@ -30,6 +30,7 @@ class Key:
     most: float | None = None
     below: float | None = None
     on_resume: Literal["same", "same content", "any"] = "same"
+    may_grow: bool = False  # whether a run may go on with another value, if its steps so far would be the same
     at_inference: bool = False  # whether a trained model may be given another value
     is_path: bool = False
     formerly: Value | None = None  # Runs from before the key have this value, and keep it when they resume.

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Submits caem to Slurm, with any number of GPUs a task. Options before "--" go to sbatch.
-#   launch/slurm.sh --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 --time=4:00:00 -- --config=anet_cd
+#   launch/slurm.sh --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 --cpus-per-task=8 --mem=128G --time=4:00:00 \
+#     -- --config=anet_cd
 # With --array, each array task runs that index of a sweep.
 set -euo pipefail
 # shellcheck source=launch/environment.sh

@@ -14,6 +14,9 @@ fi
 # shellcheck disable=SC2016
 task='if ((SLURM_NTASKS > 1)); then exec "$@" --distributed; else exec "$@"; fi'
 
+# In Slurm 22.05, srun does not inherit sbatch's --cpus-per-task.
+[[ -z ${SLURM_CPUS_PER_TASK:-} ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
+
 is_running() { [[ $(squeue --noheader --jobs="$job" --format=%T) == RUNNING ]]; }
 
 # srun answers SIGTERM by killing the tasks. So it gets a process group of its own, and a signal to this shell's group

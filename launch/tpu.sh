@@ -18,6 +18,10 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 run git -C "$root" archive --prefix=caem-jax/ "--output=$scratch/caem-jax.tar" HEAD
 run gcloud compute tpus tpu-vm scp "$scratch/caem-jax.tar" "$name:" "${where[@]}"
+# The stock image has Python 3.10, so uv fetches a newer one.
+# shellcheck disable=SC2016
+python='python3 -m pip install --quiet --user uv && python3 -m uv python install 3.12 && PYTHON=$(python3 -m uv python find 3.12)'
+[[ -z ${TPU_PYTHON:-} ]] || python=PYTHON=$(quoted "$TPU_PYTHON")
 remote=$(quoted env CAEM_EXTRAS=tpu,gcs ${TFDS_DATA_DIR:+"TFDS_DATA_DIR=$TFDS_DATA_DIR"} \
-  ${TPU_PYTHON:+"PYTHON=$TPU_PYTHON"} caem-jax/launch/local.sh "$@" --distributed)
-run gcloud compute tpus tpu-vm ssh "$name" "${where[@]}" "--command=tar -xf caem-jax.tar && $remote"
+  caem-jax/launch/local.sh "$@" --distributed)
+run gcloud compute tpus tpu-vm ssh "$name" "${where[@]}" "--command=tar -xf caem-jax.tar && $python $remote"

@@ -49,7 +49,9 @@ def _keys():
             f"`{key.name}`",
             spelt(default),
             key.meaning(),
-            "; ".join(changes[key.on_resume] + ["at inference"] * key.at_inference),
+            "; ".join(
+                changes[key.on_resume] + ["to go on for longer"] * key.may_grow + ["at inference"] * key.at_inference
+            ),
         )
         for key, default in in_order((key, key.default) for key in declared_keys().values())
     ]

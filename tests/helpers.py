@@ -25,6 +25,7 @@ TINY = {
     "train.batch_size": 8,
     "train.epochs": 3,
     "train.log_every": 1,
+    "train.checkpoint_seconds": 0,
 }
 
 
@@ -59,6 +60,11 @@ def contents(folder):
 
 def json_lines(*records):
     return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def log_without_times(run):
+    times = ("examples_per_second", "input_wait_share")
+    return [{name: value for name, value in row.items() if name not in times} for row in read_lines(run / "log.jsonl")]
 
 
 def logged_losses(run):

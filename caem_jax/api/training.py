@@ -77,6 +77,7 @@ def train(
     callbacks: Sequence[Callback] = (),
     overwrite: bool = False,
     save_on_signal: bool = False,
+    profile: int = 0,
 ) -> Result:
     """Trains or resumes a run, and scores the checkpoint that val chooses. A finished run is only read.
 
@@ -87,6 +88,7 @@ def train(
         overwrite: Whether files in the folder that caem-jax did not write may be replaced.
         save_on_signal: Whether Ctrl-C and SIGTERM save a checkpoint, and then raise a `CaemError`. Otherwise an
             interrupt loses the steps since the last checkpoint. Either way, the same call resumes.
+        profile: Traces this many steps after compiling, for TensorBoard and Perfetto, into the run folder.
 
     Example:
         result = caem_jax.train("demo", "runs/demo")
@@ -95,7 +97,7 @@ def train(
     settings = _trainable(config)
     workdir = workdir or default_workdir(settings.name)
     SeedsFolder(workdir).refuse_a_single_run()
-    train_runs(settings, {settings.seed: workdir}, Hooks(callbacks, save_on_signal, overwrite))
+    train_runs(settings, {settings.seed: workdir}, Hooks(callbacks, save_on_signal, overwrite, profile))
     return Result.of_run(workdir)
 
 
@@ -107,6 +109,7 @@ def train_seeds(
     callbacks: Sequence[Callback] = (),
     overwrite: bool = False,
     save_on_signal: bool = False,
+    profile: int = 0,
 ) -> list[Result]:
     """As `train`, for several seeds in one compiled step. If one diverges, the others finish before it raises.
 
@@ -117,13 +120,14 @@ def train_seeds(
         callbacks: As for `train`. `StopTraining` ends only the seed whose row it answers.
         overwrite: As for `train`.
         save_on_signal: As for `train`.
+        profile: As for `train`, into the folder of the first seed that trains.
 
     Example:
         first, second = caem_jax.train_seeds("demo", "runs/two", [0, 1])
     """
     parent = SeedsFolder(workdir)
     folders = parent.run_folders(seeds)
-    train_runs(_trainable(config), folders, Hooks(callbacks, save_on_signal, overwrite), parent)
+    train_runs(_trainable(config), folders, Hooks(callbacks, save_on_signal, overwrite, profile), parent)
     return [Result.of_run(folder) for folder in folders.values()]
 
 

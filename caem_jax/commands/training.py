@@ -34,6 +34,12 @@ from caem_jax.training.studies import STUDIES
     text(
         "seeds", "Train these seeds together, as in 0,1,2, into WORKDIR/seed_0 and so on. For one, use --config.seed."
     ),
+    integer(
+        "profile",
+        "Trace this many steps after compiling, for TensorBoard and Perfetto, into the run folder.",
+        0,
+        least=0,
+    ),
     OVERWRITE,
     *CLUSTER,
 )
@@ -51,7 +57,9 @@ def train(args: Arguments) -> None:
     if is_demo:
         claim(f"{workdir}/report", REPORT, overwrite=args.flags.overwrite)
     prints = start_jax(args, trains=True)
-    result = caem_jax.train(config, workdir, overwrite=args.flags.overwrite, save_on_signal=True)
+    result = caem_jax.train(
+        config, workdir, overwrite=args.flags.overwrite, profile=args.flags.profile, save_on_signal=True
+    )
     if prints:
         print(f"{result}\n\nRun folder: {workdir}")
     if prints and is_demo:
@@ -68,7 +76,9 @@ def _train_seeds(args: Arguments, config: Any, workdir: str) -> None:
             print("\nRun folders: " + ", ".join(os.path.join(workdir, f"seed_{run['seed']}") for run in finished))
 
     try:
-        results = caem_jax.train_seeds(config, workdir, seeds, overwrite=args.flags.overwrite, save_on_signal=True)
+        results = caem_jax.train_seeds(
+            config, workdir, seeds, overwrite=args.flags.overwrite, profile=args.flags.profile, save_on_signal=True
+        )
     except Diverged as error:
         show(error.finished)
         raise

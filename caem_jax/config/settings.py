@@ -20,7 +20,14 @@ from caem_jax.models.evidence import LengthPrior
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainSettings:
-    epochs: int = key("train.epochs", 50, "Passes over the training queries.", least=1)
+    epochs: int = key("train.epochs", 50, "Passes over the training queries.", least=1, may_grow=True)
+    max_steps: int = key(
+        "train.max_steps",
+        0,
+        "Ends the run at this step, with the same schedule. 0 is no limit.",
+        least=0,
+        may_grow=True,
+    )
     learning_rate: float = key("train.learning_rate", 4e-4, "AdamW's highest learning rate.", above=0)
     schedule: str = key(
         "train.schedule", "constant", "How the rate falls after the warm-up.", choices=("constant", "cosine", "linear")
@@ -48,11 +55,18 @@ class TrainSettings:
         least=1,
         on_resume="any",
     )
+    checkpoint_seconds: float = key(
+        "train.checkpoint_seconds", 60.0, "The least time between two saves after an epoch.", least=0, on_resume="any"
+    )
     checkpoint_every: int = key(
-        "train.checkpoint_every", 0, "Steps between checkpoints, beyond one each epoch.", least=0, on_resume="any"
+        "train.checkpoint_every", 0, "Steps between checkpoints, beyond those after an epoch.", least=0, on_resume="any"
     )
     keep_checkpoints: int = key(
-        "train.keep_checkpoints", 3, "How many checkpoints stay. 0 keeps all.", least=0, on_resume="any"
+        "train.keep_checkpoints",
+        3,
+        "How many checkpoints stay. 0 keeps all, and saves every epoch.",
+        least=0,
+        on_resume="any",
     )
 
     init_from: str = key("train.init_from", "", "A run or model folder whose weights start this run.", is_path=True)
@@ -60,6 +74,10 @@ class TrainSettings:
         "train.init_except", "", "Weights that start afresh all the same, by name, joined by commas."
     )
     freeze: str = key("train.freeze", "", "Weights that training leaves as they are, by name, joined by commas.")
+
+    def last_step(self, steps_per_epoch: int) -> int:
+        total = self.epochs * steps_per_epoch
+        return min(total, self.max_steps or total)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

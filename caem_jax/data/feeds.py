@@ -155,6 +155,21 @@ def batch_shardings(placement: devices.Placement) -> Batch:
     return placement.batch._replace(video=placement.batch.video.tokens)
 
 
+def padded_lengths(seeds: Sequence[TrainBatches], steps: range) -> list[int]:
+    return np.max([batches.padded_lengths(steps) for batches in seeds], axis=0).tolist()
+
+
+def lengths_met(seeds: Sequence[TrainBatches], steps: range) -> list[int]:
+    """The padded lengths of these steps, from short to long."""
+    met: set[int] = set()
+    epoch = seeds[0].steps_per_epoch
+    for first in range(0, len(steps), epoch):
+        met.update(padded_lengths(seeds, steps[first : first + epoch]))
+        if len(met) == len(seeds[0].buckets):
+            break
+    return sorted(met)
+
+
 class Feed(abc.ABC):
     """Feeds one seed or several. Several get a leading axis, and the longest padding that any of them needs."""
 
@@ -187,7 +202,7 @@ class Feed(abc.ABC):
 
     def make(self, steps: range, share: slice, size: int | None = None) -> list[Any]:
         """The rows `share` of these steps' inputs, still on the host. `size` overrides the places for words."""
-        sizes = [size] * len(steps) if size else np.max([s.padded_lengths(steps) for s in self._seeds], axis=0).tolist()
+        sizes = [size] * len(steps) if size else padded_lengths(self._seeds, steps)
         first, *others = (self._of_seed(batches, steps, sizes, share) for batches in self._seeds)
         return jax.tree.map(lambda *arrays: np.stack(arrays), first, *others) if others else list(first)
 
@@ -196,9 +211,9 @@ class Feed(abc.ABC):
         made = self.make(range(first, first + self.steps_at_once), self._placement.share)
         return devices.put(made, self.shardings)
 
-    def longest_input(self) -> Any:
-        """The shapes and shardings of an input with the longest queries."""
-        return devices.with_shardings(self.make(range(1), slice(None), self._seeds[0].buckets[-1])[0], self.shardings)
+    def abstract_input(self, size: int) -> Any:
+        """The shapes and shardings of an input with `size` places for words."""
+        return devices.with_shardings(self.make(range(1), slice(None), size)[0], self.shardings)
 
     def steps(self, start: int, stop: int) -> Generator[Any, None, None]:
         firsts = range(start, stop, self.steps_at_once)

@@ -67,7 +67,7 @@ class Evaluator:
         cache: cachetools.LRUCache = cachetools.LRUCache(room, lambda video: video.inputs.tokens.nbytes)
         self._encoded = cachetools.cached(cache, lock=threading.Lock())(self._encode)
 
-    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def compiled(self, function: Callable[..., Any]) -> Any:
         """Jits a function so that every process gets its whole result."""
         return jax.jit(function, out_shardings=self._placement.replicated)
 
@@ -94,21 +94,29 @@ class Evaluator:
         word = sum(part[0].nbytes for part in work.sentences.table)
         return sum(video + size * word for size in work.sizes) * self._placement.batch_size // self._placement.mesh.size
 
+    def _batch(self, queries: Sequence[Query], whole: bool, work: Work, index: int) -> Inputs:
+        placement = self._placement
+        own = np.resize(work.groups[index], placement.batch_size)[placement.share]
+        videos = (self._encoded(queries[row].video, queries[row].duration, whole) for row in work.query[own])
+        video, limits = batch_of(self._windowing.sampling, list(zip(videos, work.window[own].tolist(), strict=True)))
+        local = (video, work.sentences.text(work.query[own], work.sizes[index]), limits)
+        return work.groups[index], devices.put(local, placement.along(0))
+
     def inputs(self, queries: Sequence[Query], whole: bool = False) -> Iterator[Inputs]:
         """Each batch's indices among all windows, and inputs. The last is padded, so it can have fewer indices."""
         work = self._work(queries, whole)
-        placement = self._placement
-
-        def of_batch(index: int) -> Inputs:
-            own = np.resize(work.groups[index], placement.batch_size)[placement.share]
-            videos = (self._encoded(queries[row].video, queries[row].duration, whole) for row in work.query[own])
-            video, limits = batch_of(
-                self._windowing.sampling, list(zip(videos, work.window[own].tolist(), strict=True))
-            )
-            local = (video, work.sentences.text(work.query[own], work.sizes[index]), limits)
-            return work.groups[index], devices.put(local, placement.along(0))
-
+        of_batch = functools.partial(self._batch, queries, whole, work)
         return prefetch(of_batch, 0, len(work.groups), self.settings.batches.threads)
+
+    def lowered(self, shapes: Params, queries: Sequence[Query]) -> Iterator[Any]:
+        """The programs that `answer` needs for these queries. Once they are compiled, JAX finds them again."""
+        work = self._work(queries, whole=False)
+        whole = functools.partial(devices.with_shardings, shardings=self._placement.replicated)
+        for size in sorted(set(work.sizes)):
+            _, (video, text, limits) = self._batch(queries, False, work, work.sizes.index(size))
+            answer = self._answer.lower({"params": whole(shapes)}, video, text)
+            yield answer
+        yield self._top.lower(*whole((answer.out_info.proposals, np.float32(0))), limits)
 
     def batches(
         self, function: Callable[..., Any], params: Params, queries: Sequence[Query]

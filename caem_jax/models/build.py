@@ -83,13 +83,14 @@ class Objective:
                 )
             self.weights[term.name] = term.weight
 
+    def terms(self, params: Params, batch: Batch, dropout_key: PRNGKeyArray) -> Any:
+        rngs = {"dropout": dropout_key}
+        return self._model.apply({"params": params}, batch, self.further, rngs=rngs, method="loss_terms")
+
     def __call__(
         self, params: Params, batch: Batch, dropout_key: PRNGKeyArray
     ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
-        terms: Any = self._model.apply(
-            {"params": params}, batch, self.further, rngs={"dropout": dropout_key}, method="loss_terms"
-        )
-        return weighted_sum(terms, self.weights)
+        return weighted_sum(self.terms(params, batch, dropout_key), self.weights)
 
 
 def blank_inputs(model: Counterfactual, sizes: Sizes, batch: int = 1, words: int = 1) -> tuple[AnyVideo, Text]:

@@ -7,7 +7,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -123,14 +123,14 @@ def _time_inference(settings: Settings, group: SeedGroup, batches: TrainBatches,
 class _TimedSeed(SeedRun):
     """Notes when its first and last step end, and neither validates nor saves."""
 
-    def read(self, step: int, tally: Tally) -> None:
-        super().read(step, tally)
+    def read(self, step: int, tally: Tally, pace: Mapping[str, float]) -> None:
+        super().read(step, tally, pace)
         self.read_at = time.perf_counter()
         if step == 1:
             self.first_read_at = self.read_at
 
-    def save(self, step: int, state: TrainState) -> None:
-        pass
+    def pause(self, step: int, state: TrainState, is_save_due: bool) -> bool:
+        return False
 
 
 def _loop_seconds(settings: Settings, group: SeedGroup, feed: Feed, steps: int) -> float:
@@ -138,7 +138,7 @@ def _loop_seconds(settings: Settings, group: SeedGroup, feed: Feed, steps: int) 
     with tempfile.TemporaryDirectory() as folder:
         seeds = [
             _TimedSeed(
-                settings.changed({"seed": seed, "train.epochs": 1, "train.keep_initial": False}),
+                settings.changed({"seed": seed, "train.epochs": 1, "train.max_steps": 0, "train.keep_initial": False}),
                 RunFolder(seed_folder(folder, seed)),
                 group.trainer,
                 steps + 1,

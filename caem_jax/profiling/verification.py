@@ -70,7 +70,8 @@ def run_checks(small: bool = False) -> Iterator[Check]:
     for name in (*recorded.NETWORKS[:count], *recorded.ENCODERS[:count]):
         error = recorded.output_error(name)
         yield Check(f"{name} gives the recorded outputs", error <= OUTPUT_TOLERANCE, f"largest error {error:.1e}")
-    settings = read_settings("demo", {"data.placement": "device"} | (_SMALL_DEMO if small else {}))
+    usual = {"data.placement": "device", "train.checkpoint_seconds": 0}
+    settings = read_settings("demo", usual | (_SMALL_DEMO if small else {}))
     with tempfile.TemporaryDirectory() as folder:
         runs = {name: RunFolder(files.Path(folder) / name) for name in ("float32", "bfloat16", "stopped")}
         for dtype in ("float32", "bfloat16"):

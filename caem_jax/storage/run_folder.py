@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from caem_jax import files
-from caem_jax.config.settings import Layer, Settings
+from caem_jax.config.settings import Difference, Layer, Settings
 from caem_jax.errors import CaemError
 from caem_jax.storage import source_code
 from caem_jax.storage.model_folder import load_model
@@ -30,6 +30,7 @@ class RunFolder:
         self.metrics_file = self.path / "metrics.json"
         self.examples_file = self.path / "examples.json"
         self.log_file = self.path / "log.jsonl"
+        self.tensorboard = self.path / "tensorboard"
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.submission = self.path / "submission"
@@ -94,7 +95,16 @@ class RunFolder:
         """The config of the run here, if there is one. Its checkpoints know it even when config.json is gone."""
         if not RUN.wrote(self.path):
             return None
-        return self.settings() if self.config_file.exists() else Settings.from_stored(self._newest_record()["config"])
+        return self.settings() if self.config_file.exists() else self.last_saved_with()
+
+    def last_saved_with(self) -> Settings | None:
+        record = self._newest_record()
+        return Settings.from_stored(record["config"]) if record else None
+
+    def other_length(self, settings: Settings) -> list[Difference]:
+        """How `settings` make the run here longer or shorter."""
+        stored = self._begun_with()
+        return [difference for difference in stored.differences(settings) if difference.key.may_grow] if stored else []
 
     def _origin(self) -> dict[str, Any]:
         """Its fingerprints and its code, which its assets know even when config.json is gone."""
@@ -144,7 +154,7 @@ class RunFolder:
         changed = [name for name, value in known.items() if (fingerprints or {}).get(name, value) != value]
         has_other_classes = self.finished and source_code.changed_classes(self.code()[-1], settings)
         keys = [difference for difference in stored.differences(settings) if difference.key.on_resume != "any"]
-        if changed or has_other_classes or any(key.on_resume == "same" for key, _, _ in keys):
+        if changed or has_other_classes or any(key.on_resume == "same" and not key.may_grow for key, _, _ in keys):
             differences = [f"{key.name} ({old!r} there, {new!r} here)" for key, old, new in keys]
             # Other labels bring other videos and words with them, so the annotations alone are to blame.
             culprits = [name for name in changed if name in ("annotations", "splits")][:1] or changed

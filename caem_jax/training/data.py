@@ -145,7 +145,7 @@ def program_bytes(compiled: Any) -> int:
 def _model_bytes(group: SeedGroup, feed: Feed) -> float:
     """What training needs on a device beside the data: the step, a copy of the state to save, and the best weights."""
     try:
-        step = program_bytes(group.compiled(feed.longest_input(), feed.abstract_store))
+        step = program_bytes(group.compile_ahead(feed)[0].result())
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

@@ -15,9 +15,12 @@ from jaxtyping import Bool, Float, Int
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.summary import hparams
 from tqdm import tqdm
 
 from caem_jax import files
+from caem_jax.config.settings import Settings
+from caem_jax.errors import printable
 from caem_jax.storage.run_folder import RunFolder
 
 
@@ -28,7 +31,8 @@ class Tally(NamedTuple):
 
     @classmethod
     def from_record(cls, names: Sequence[str], record: Mapping[str, Any]) -> "Tally":
-        sums = [record.get("sums", {}).get(name, 0) for name in names]
+        unknown = math.nan if record.get("steps") else 0
+        sums = [record.get("sums", {}).get(name, unknown) for name in names]
         return cls(np.array(sums, np.float32), np.int32(record.get("steps", 0)), np.int32(0))
 
     def record(self, names: Sequence[str]) -> dict[str, Any]:
@@ -62,7 +66,7 @@ class LogRow(NamedTuple):
         split: "train" for mean losses since the row before, or "val" for an epoch's scores.
         step: The steps taken so far.
         epoch: The same in epochs.
-        values: The numbers by name, such as "loss" or "mIoU".
+        values: The numbers by name, such as "loss", "score/factual", "examples_per_second" or "mIoU".
     """
 
     seed: int
@@ -84,10 +88,35 @@ FLUSH_SECONDS = 10
 _BAR_IN_A_FILE = {"mininterval": 30, "maxinterval": 60, "bar_format": "{l_bar}{bar:10}{r_bar}\n"}
 
 
+def _scalars(split: str, step: int, values: Mapping[str, float]) -> Event:
+    tags = (f"{split}/{name.replace('@', '_at_').replace(',IoU=', '_IoU_')}" for name in values)
+    scalars = [Summary.Value(tag=tag, simple_value=value) for tag, value in zip(tags, values.values(), strict=True)]
+    return Event(wall_time=time.time(), step=step, summary=Summary(value=scalars))
+
+
+@contextlib.contextmanager
+def _writing(run: RunFolder) -> Iterator[None]:
+    """An error in an open file names no file by itself."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or f"The logs in {run.path}"
+        raise
+
+
+def write_test_scores(run: RunFolder, step: int, splits: Mapping[str, Mapping[str, float]]) -> None:
+    """For TensorBoard alone. The log has no test scores, so that nothing is chosen by them."""
+    with _writing(run), contextlib.closing(EventsWriter(str(run.tensorboard / "events"), ".tests")) as board:
+        for split, scores in splits.items():
+            board.write_event(_scalars(split, step, scores))
+
+
 class RunLog(contextlib.AbstractContextManager["RunLog"]):
     """Starts at `step`, and forgets what a killed run logged after it."""
 
-    def __init__(self, run: RunFolder, step: int, total: int, active: bool, with_bar: bool = True) -> None:
+    def __init__(
+        self, run: RunFolder, settings: Settings, step: int, total: int, active: bool, with_bar: bool = True
+    ) -> None:
         self._run = run
         self._active = active
         self._loss = math.nan
@@ -103,29 +132,26 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         )
         if not active:
             return
-        self._records = [record for record in run.log() if record["step"] <= step and step > 0]
+        records = [record for record in run.log() if record["step"] <= step and step > 0]
+        # A score from the middle of an epoch belongs only to the run that ends there.
+        self._records = [record for record in records if record["split"] != "val" or record["epoch"] % 1 == 0]
         files.write_json_lines(run.log_file, self._records)
-        (run.path / "tensorboard").mkdir(exist_ok=True)
+        run.tensorboard.mkdir(exist_ok=True)
         # Not SummaryWriter: its thread dies on a full disk, and then its queue blocks training for good.
-        self._board = EventsWriter(str(run.path / "tensorboard" / "events"))
+        self._board = EventsWriter(str(run.tensorboard / "events"))
         self._board.write_event(Event(wall_time=time.time(), step=step + 1, session_log=SessionLog(status="START")))
+        _, of_this_run, _ = hparams(
+            {key.name: printable(value) if isinstance(value, str) else value for key, value in settings.listing()}, {}
+        )
+        self._board.write_event(Event(wall_time=time.time(), summary=of_this_run))
         self._flushed = time.monotonic()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._bar.close()
         if self._active:
-            with contextlib.suppress(OSError) if kind else self._writing():  # The first error is the one to report.
+            with contextlib.suppress(OSError) if kind else _writing(self._run):  # The first error is the one to report.
                 self.flush()
                 self._board.close()
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        """An error in an open file names no file by itself."""
-        try:
-            yield
-        except OSError as error:
-            error.filename = error.filename or f"The logs in {self._run.path}"
-            raise
 
     def advance(self, loss: float) -> None:
         if loss != self._loss and not math.isnan(loss):
@@ -137,13 +163,11 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         if not self._active:
             return
         self._records.append({"step": step, "epoch": round(epoch, 4), "split": split} | values)
-        tags = (f"{split}/{name.replace('@', '_at_').replace(',IoU=', '_IoU_')}" for name in values)
-        scalars = [Summary.Value(tag=tag, simple_value=value) for tag, value in zip(tags, values.values(), strict=True)]
-        with self._writing():
+        with _writing(self._run):
             if not files.is_remote(self._run.path):
                 with open(self._run.log_file, "a") as file:
                     file.write(json.dumps(self._records[-1]) + "\n")
-            self._board.write_event(Event(wall_time=time.time(), step=step, summary=Summary(value=scalars)))
+            self._board.write_event(_scalars(split, step, values))
         if time.monotonic() - self._flushed > FLUSH_SECONDS:
             self.flush()
 
@@ -152,6 +176,6 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
             return
         if files.is_remote(self._run.path):  # A bucket cannot append.
             files.write_json_lines(self._run.log_file, self._records)
-        with self._writing():
+        with _writing(self._run):
             self._board.flush()
         self._flushed = time.monotonic()

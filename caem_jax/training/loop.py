@@ -7,15 +7,18 @@ import math
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from caem_jax import devices
 from caem_jax.data.feeds import Feed
 from caem_jax.errors import Stopped
 from caem_jax.training.logs import RunLog, Tally
+from caem_jax.training.pace import Pace, Profiler
 from caem_jax.training.seed import SeedRun
 from caem_jax.training.step import Progress, SeedGroup
 
@@ -28,9 +31,17 @@ def steps_ahead() -> int:
 
 
 def fit(
-    group: SeedGroup, feed: Feed, seeds: Sequence[SeedRun], with_bar: bool = True, with_signals: bool = True
+    group: SeedGroup,
+    feed: Feed,
+    seeds: Sequence[SeedRun],
+    with_bar: bool = True,
+    with_signals: bool = True,
+    profile: int = 0,
 ) -> None:
-    """Trains each seed from its newest checkpoint to the end. It then has its `best` weights, or a `failure`."""
+    """Trains each seed from its newest checkpoint to the end. It then has its `best` weights, or a `failure`.
+
+    The first `profile` steps are traced, into the first seed's folder.
+    """
     never = contextlib.nullcontext(lambda _: False)
     with stop_requests() if with_signals else never as should_stop, contextlib.ExitStack() as stack:
         for seed in seeds:
@@ -38,7 +49,8 @@ def fit(
         resumed = {lane: seed.resume() for lane, seed in enumerate(seeds)}
         furthest_behind = min(seeds, key=lambda seed: seed.start)
         logs = [stack.enter_context(seed.log_open(with_bar and seed is furthest_behind)) for seed in seeds]
-        _Steps(group, seeds, resumed, logs).run(feed, should_stop)
+        profiler = stack.enter_context(Profiler(seeds[0].folder, profile if devices.is_first_process() else 0))
+        _Steps(group, seeds, resumed, logs).run(feed, should_stop, profiler)
     # The request may have come during the last validation. Several processes have a watchdog for that.
     if jax.process_count() == 1 and should_stop(seeds[0].total):
         raise Stopped("Stopped and saved after the last step. Run the same command to score the run.")
@@ -60,8 +72,10 @@ class _Steps:
         self._logs = logs
         self._unread: collections.deque[tuple[int, Tally, bool]] = collections.deque()
         self._loss = math.nan
+        self._pace = Pace(group.size * group.trainer.placement.batch_size)
+        self._saved_at = time.monotonic()
 
-    def run(self, feed: Feed, should_stop: Callable[[int], bool]) -> None:
+    def run(self, feed: Feed, should_stop: Callable[[int], bool], profiler: Profiler) -> None:
         group = self._group
         seeds = self._seeds
         ahead = steps_ahead()
@@ -73,15 +87,18 @@ class _Steps:
         progress = group.stack(list(self._waiting.values()))
         self._admit(start)
         with contextlib.closing(feed.steps(start, total)) as inputs:
-            for step, sent in enumerate(inputs, start + 1):
-                progress = group.step(progress, sent, store)
+            for step, sent in enumerate(self._pace.timed(inputs), start + 1):
+                with profiler.step(step):
+                    progress = group.step(progress, sent, store)
+                profiler.end_after(progress)
                 stopping = should_stop(step) and step < total
-                saving = stopping or seeds[0].saves_at(step)
-                self._unread.append((step, progress[1], saving or seeds[0].logs_at(step)))
-                while len(self._unread) > (0 if saving else ahead):
+                pausing = stopping or any(seed.pauses_at(step) for seed in seeds)
+                self._unread.append((step, progress[1], pausing or seeds[0].logs_at(step)))
+                while len(self._unread) > (0 if pausing else ahead):
                     self._read(*self._unread.popleft())
-                if saving:
-                    self._save(step, progress)
+                if pausing:
+                    with self._pace.left_out():
+                        self._pause(step, progress, stopping)
                 if all(seed.is_done_at(step) for seed in seeds):
                     return
                 if stopping:
@@ -96,11 +113,14 @@ class _Steps:
         return {lane: self._waiting.pop(lane) for lane in list(self._waiting) if self._seeds[lane].start == step}
 
     def _read(self, step: int, tally: Tally, is_wanted: bool) -> None:
+        self._pace.steps += 1
         if is_wanted:
             losses = []
-            for seed, own in zip(self._seeds, self._group.fetch(tally), strict=True):
+            tallies = self._group.fetch(tally)
+            pace = self._pace.since_last_row() if self._seeds[0].logs_at(step) else {}
+            for seed, own in zip(self._seeds, tallies, strict=True):
                 if seed.trains_at(step):
-                    seed.read(step, own)
+                    seed.read(step, own, pace)
                     if seed.failure is None:
                         losses.append(own.means(self._group.trainer.metric_names)["loss"])
                     elif not all(other.failure for other in self._seeds):
@@ -111,12 +131,20 @@ class _Steps:
         for log in self._logs:
             log.advance(self._loss)
 
-    def _save(self, step: int, progress: Progress) -> None:
+    def _pause(self, step: int, progress: Progress, stopping: bool) -> None:
+        is_save_due = stopping or self._is_save_due()
         for lane, seed in enumerate(self._seeds):
-            if seed.trains_at(step):
-                seed.save(step, self._group.pick(progress, lane)[0])
-                if jax.process_count() > 1 and self._group.size > 1:
-                    seed.checkpoints.wait()  # Two saves in the background would meet at each other's barriers.
+            has_saved = seed.trains_at(step) and seed.pause(step, self._group.pick(progress, lane)[0], is_save_due)
+            if has_saved and jax.process_count() > 1 and self._group.size > 1:
+                seed.checkpoints.wait()  # Two saves in the background would meet at each other's barriers.
+        if is_save_due:
+            self._saved_at = time.monotonic()
+
+    def _is_save_due(self) -> bool:
+        """By the first process's clock, since all must save together."""
+        train = self._seeds[0].settings.train
+        is_due = not train.keep_checkpoints or time.monotonic() - self._saved_at >= train.checkpoint_seconds
+        return is_due if jax.process_count() == 1 else bool(multihost_utils.broadcast_one_to_all(np.int32(is_due)))
 
 
 @contextlib.contextmanager

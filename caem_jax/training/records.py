@@ -6,6 +6,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from caem_jax import devices, files, metrics
 from caem_jax.config.settings import Settings
 from caem_jax.data.batches import TrainBatches
@@ -19,7 +21,9 @@ from caem_jax.storage.model_folder import SavedModel, flat_weights, load_model, 
 from caem_jax.storage.run_folder import FORMAT_VERSION, SEEDS, RunFolder, SeedsFolder
 from caem_jax.training.data import TrainingData
 from caem_jax.training.fine_tuning import InitialWeights
+from caem_jax.training.logs import write_test_scores
 from caem_jax.training.seed import SeedRun
+from caem_jax.training.step import learning_rate
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +34,7 @@ class Run(NamedTuple):
 
     def is_done(self) -> bool:
         folder = self.folder
-        if not outputs.RUN.wrote(folder.path) or not folder.finished:
+        if not outputs.RUN.wrote(folder.path) or not folder.finished or folder.other_length(self.settings):
             return False
         if folder.config_file.exists() and folder.has_a_whole_model():
             logger.info("The run in %s has already finished.", folder.path)
@@ -43,10 +47,37 @@ class Run(NamedTuple):
         logger.warning("The finished run in %s is not whole. It is rebuilt from its checkpoint.", folder.path)
         return False
 
+    def require_same_past(self, steps_per_epoch: int) -> None:
+        """A run may change its length only if the steps that it has taken would have been the same."""
+        folder = self.folder
+        changes = "; ".join(
+            f"{key.name} ({old} there, {new} here)" for key, old, new in folder.other_length(self.settings)
+        )
+        saved = folder.last_saved_with()
+        if not changes or not (saved or folder.finished):
+            return
+        new = self.settings.train
+        done = np.arange(max(folder.steps(), default=0))
+        if saved is None:
+            reason = "Its checkpoints are gone"
+        elif new.last_step(steps_per_epoch) < len(done):
+            reason = f"It has already taken {len(done)} steps"
+        elif np.any(learning_rate(saved.train, steps_per_epoch)(done) != learning_rate(new, steps_per_epoch)(done)):
+            reason = "Its learning rate so far would have been another"
+        else:
+            return
+        finish = "" if folder.finished else "let it finish, and then "
+        raise CaemError(
+            f"{folder.path} holds another run, which differs in {changes}. {reason}. "
+            f"To go on from its weights, {finish}set train.init_from={folder.path} in a new --workdir."
+        )
+
     def begin(self, data: TrainingData, report: dict[str, Any], initial: InitialWeights | None) -> None:
         """Writes the config, the report on the data, and a model without weights."""
         folder = self.folder
         code = folder.code() if outputs.RUN.wrote(folder.path) else []
+        if folder.other_length(self.settings):
+            folder.metrics_file.unlink(missing_ok=True)  # They would pass for the longer run's.
         is_rebuilt = bool(code) and folder.finished
         if (now := source_code.record(self.settings)) not in code[-1:] and not is_rebuilt:
             code.append(now)
@@ -83,9 +114,9 @@ class Run(NamedTuple):
             "split": "val",
             "val_carved_from_train": "val" in corpus.carved,
             "step": seed.best.step,
-            "epoch": seed.best.step // seed.steps_per_epoch,
+            "epoch": seed.in_epochs(seed.best.step),
             "score": seed.best.score,
-            "epochs_trained": seed.ends_at // seed.steps_per_epoch,
+            "epochs_trained": seed.in_epochs(seed.ends_at),
         }
         summary = results.metrics
         summary.update(seed=seed.seed, selection=selection, devices=devices.describe_devices(), placement=placement)
@@ -114,6 +145,9 @@ class Run(NamedTuple):
             "tca": examples.tca_examples(batches),
         }
         files.write_json_lines(self.folder.examples_file, [for_report])
+        write_test_scores(
+            self.folder, seed.ends_at, {split: scores for split, scores in summary["splits"].items() if split != "val"}
+        )
         files.write_json(self.folder.metrics_file, summary)
         return summary
 

@@ -3,6 +3,7 @@
 From here the way leads through `loop.fit` to `step.SeedGroup.step`.
 """
 
+import concurrent.futures
 import contextlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,12 +17,14 @@ from caem_jax.config.departures import describe_departures
 from caem_jax.config.settings import Settings
 from caem_jax.data import check, positions
 from caem_jax.data.batches import TrainBatches
+from caem_jax.data.feeds import lengths_met
 from caem_jax.errors import Diverged
 from caem_jax.evaluation.evaluator import Evaluator, validation_scores
 from caem_jax.inference.windows import Windowing
 from caem_jax.models.build import Params, build_model, param_shapes
 from caem_jax.storage.checkpoints import wait_for_all_processes
 from caem_jax.storage.run_folder import SeedsFolder
+from caem_jax.training.compiling import compile_soon
 from caem_jax.training.contract import require_shapes
 from caem_jax.training.data import TrainingData, choose_feed
 from caem_jax.training.fine_tuning import InitialWeights, initial_weights
@@ -38,6 +41,7 @@ class Hooks(NamedTuple):
     callbacks: Sequence[Callback] = ()
     save_on_signal: bool = False  # whether SIGTERM and Ctrl-C save before they stop
     overwrite: bool = False  # whether a stranger's files in a run folder may be replaced
+    profile: int = 0  # how many steps to trace
 
 
 def train_runs(
@@ -70,6 +74,8 @@ def train_runs(
             report = check.check_corpus(data.corpus, data.text)
             logger.info("%s", check.describe_check(report))
             batches = data.batches()
+            for run in unfinished:
+                run.require_same_past(batches.steps_per_epoch)
         outcomes = _train(unfinished, data, batches, placement, initial, report, parent, hooks)
     wait_for_all_processes("results")
     metrics |= {seed: outcome for seed, outcome in outcomes.items() if not isinstance(outcome, Diverged)}
@@ -110,6 +116,12 @@ def _train(
     val = data.corpus.splits["val"]
     batches_by_seed = [batches.with_seed(run.settings.seed) for run in runs]
     group = SeedGroup(trainer, batches_by_seed, settings.train.log_every)
+    steps = range(
+        min(max(run.folder.steps(), default=0) for run in runs), settings.train.last_step(batches.steps_per_epoch)
+    )
+    group.lengths = lengths_met(batches_by_seed, steps) or group.lengths
+    if steps:
+        logger.info("Compiling the step, for queries of up to %s words.", ", ".join(map(str, group.lengths)))
     feed = choose_feed(group, batches_by_seed, data.corpus.scan.rows, evaluator.input_bytes(val))
 
     if devices.is_first_process():
@@ -119,6 +131,11 @@ def _train(
             run.begin(data, report, initial)
     wait_for_all_processes("folders")
 
+    if steps:
+        programs = group.compile_ahead(feed)
+        programs += map(compile_soon, evaluator.lowered(trainer.abstract_state.params, val))
+        _ = feed.store  # It loads meanwhile.
+        concurrent.futures.wait(programs)
     density = positions.position_density(positions.fractions(batches.queries))
     val_inputs = list(evaluator.inputs(val)) if feed.name == "device" else None
 
@@ -131,7 +148,7 @@ def _train(
     for run in runs:
         label = f"Seed {run.settings.seed}: " if len(runs) > 1 else ""
         seeds.append(SeedRun(*run, trainer, batches.steps_per_epoch, validate, label, hooks.callbacks, taken))
-    fit(group, feed, seeds, with_signals=hooks.save_on_signal)
+    fit(group, feed, seeds, with_signals=hooks.save_on_signal, profile=hooks.profile)
     return {
         seed.seed: seed.failure or run.finish(seed, data, batches, evaluator, feed.name)
         for run, seed in zip(runs, seeds, strict=True)

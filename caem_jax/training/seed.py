@@ -54,11 +54,12 @@ class SeedRun:
         self.folder = folder
         self.steps_per_epoch = steps_per_epoch
         self.seed = settings.seed
-        self.total = self.settings.train.epochs * steps_per_epoch
+        self.total = settings.train.last_step(steps_per_epoch)
         self.ends_at = self.total  # or earlier, once a callback asks
         self._callbacks = callbacks
         self._initial = initial
         self.failure: Diverged | None = None
+        self._last_weights: Params | None = None  # of a run that ends in the middle of an epoch
         self._trainer = trainer
         self._validate = validate
         self._label = label
@@ -77,7 +78,10 @@ class SeedRun:
             arrays, record = restored
             state = arrays["state"]
             self.best = Best(arrays["best"], record["best_step"], record["best_score"])
-            self.start, self.ends_at = int(jax.device_get(state.step)), record.get("ends_at", self.total)
+            self.start = int(jax.device_get(state.step))
+            if Settings.from_stored(record["config"]).train.last_step(self.steps_per_epoch) == self.total:
+                self.ends_at = record.get("ends_at", self.total)
+            self._last_weights = trainer.copy(state.weights) if self._is_cut_short_at(self.start) else None
             logger.info("%sResuming from step %d of %d", self._label, self.start, self.total)
         else:
             state = trainer.init(devices.put(np.int32(self.seed), trainer.placement.replicated))
@@ -90,10 +94,21 @@ class SeedRun:
 
     @contextlib.contextmanager
     def log_open(self, with_bar: bool) -> Iterator[RunLog]:
-        with RunLog(self.folder, self.start, self.total, devices.is_first_process(), with_bar) as self._log:
+        with RunLog(
+            self.folder, self.settings, self.start, self.total, devices.is_first_process(), with_bar
+        ) as self._log:
             if self.start == 0 and self.settings.train.keep_initial:
                 self._choose(0, self.best.weights)
             yield self._log
+            # No checkpoint holds this choice, so it never becomes the best of a run that goes on.
+            if self._last_weights is not None:
+                self._choose(self.ends_at, self._last_weights)
+
+    def in_epochs(self, step: int) -> float:
+        return round(step / self.steps_per_epoch, 4) if step % self.steps_per_epoch else step // self.steps_per_epoch
+
+    def _is_cut_short_at(self, step: int) -> bool:
+        return step == self.ends_at and step % self.steps_per_epoch > 0
 
     def best_weights(self) -> Params:
         """Whole on every device."""
@@ -108,11 +123,15 @@ class SeedRun:
     def logs_at(self, step: int) -> bool:
         return step % self.settings.train.log_every == 0 or step in (1, self.total)
 
-    def saves_at(self, step: int) -> bool:
-        every = self.settings.train.checkpoint_every
-        return step % self.steps_per_epoch == 0 or (every > 0 and step % every == 0)
+    def pauses_at(self, step: int) -> bool:
+        """Whether it validates, or may save."""
+        return step % self.steps_per_epoch == 0 or self._must_save_at(step)
 
-    def read(self, step: int, tally: Tally) -> None:
+    def _must_save_at(self, step: int) -> bool:
+        every = self.settings.train.checkpoint_every
+        return step in (self.ends_at, self.total) or (every > 0 and step % every == 0)
+
+    def read(self, step: int, tally: Tally, pace: Mapping[str, float]) -> None:
         """Takes the fetched tally of a step that is to be logged or saved."""
         self._tally = tally
         if tally.diverged_at:
@@ -123,12 +142,16 @@ class SeedRun:
                 f"{kept} in {self.folder.path}. Lower train.learning_rate or set train.clip_norm, in a new --workdir."
             )
         elif self.logs_at(step):
-            self._report("train", step, tally.means(self._trainer.metric_names))
+            self._report("train", step, tally.means(self._trainer.metric_names) | dict(pace))
 
-    def save(self, step: int, state: TrainState) -> None:
-        """Call it after `read` of the same step. At the end of an epoch it validates first."""
+    def pause(self, step: int, state: TrainState, is_save_due: bool) -> bool:
+        """Call it after `read` of the same step. It validates at the end of an epoch, and tells whether it saved."""
         if step % self.steps_per_epoch == 0:
             self._choose(step, state.weights)
+        if self._is_cut_short_at(step):
+            self._last_weights = self._trainer.copy(state.weights)
+        if not (is_save_due or self._must_save_at(step)):
+            return False
         self._log.flush()
         record = {
             "config": self.settings.to_json(),
@@ -139,6 +162,7 @@ class SeedRun:
             "precision": self._trainer.precision,
         }
         self.checkpoints.save(step, checkpoint_arrays(state, self.best.weights), record)
+        return True
 
     def _report(self, split: str, step: int, values: dict[str, float]) -> None:
         self._log.write(split, step, step / self.steps_per_epoch, values)
@@ -154,8 +178,8 @@ class SeedRun:
         if scores[metric] > self.best.score:
             self.best = Best(self._trainer.copy(weights), step, scores[metric])
         self._report("val", step, scores)
-        epoch = step // self.steps_per_epoch
-        logger.info("%sEpoch %d: val %s %.2f (best %.2f)", self._label, epoch, metric, scores[metric], self.best.score)
+        epoch = self.in_epochs(step)
+        logger.info("%sEpoch %g: val %s %.2f (best %.2f)", self._label, epoch, metric, scores[metric], self.best.score)
 
 
 def model_at_step(folder: files.PathLike, step: int, overrides: Mapping[str, Any] | None = None) -> SavedModel:

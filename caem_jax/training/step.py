@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +21,10 @@ from caem_jax.data.batches import TrainBatches
 from caem_jax.data.feeds import DeviceStore, Feed, batch_shardings
 from caem_jax.devices import Placement, describe_precision, products_at, with_shardings
 from caem_jax.models.build import Objective, Params, build_model, init_params
+from caem_jax.models.counterfactual import BRANCH_NAMES
 from caem_jax.models.losses import REPORTED
+from caem_jax.paper.losses import weighted_sum
+from caem_jax.training.compiling import compile_soon
 from caem_jax.training.fine_tuning import frozen_mask
 from caem_jax.training.logs import Tally
 from caem_jax.training.solo_dropout import dropout_as_if_alone
@@ -95,7 +99,8 @@ class Trainer:
     @functools.cached_property
     def metric_names(self) -> list[str]:
         """A step reports some of these."""
-        return sorted([*self._objective.weights, *REPORTED])
+        terms = self._objective.weights
+        return sorted([*terms, *(f"{term}/{branch}" for term in terms for branch in BRANCH_NAMES), *REPORTED])
 
     def with_weights(self, state: TrainState, weights: Mapping[str, Any]) -> TrainState:
         """A new state, with these of its weights replaced."""
@@ -116,9 +121,13 @@ class Trainer:
         return describe_precision(self.model.dtype, self.model.backbone.precision)
 
     def loss(self, state: TrainState, params: Params, batch: Batch) -> tuple[Array, dict[str, Array]]:
-        """The loss and its terms, with the dropout of the state's step."""
+        """The loss, its terms and each branch's share of them, with the dropout of the state's step."""
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
-        return self._objective(params, batch, key)
+        terms = self._objective.terms(params, batch, key)
+        loss, report = weighted_sum(terms, self._objective.weights)
+        for name in [name for name in report if terms[name].shape == (len(BRANCH_NAMES),)]:
+            report |= {f"{name}/{branch}": own for branch, own in zip(BRANCH_NAMES, terms[name], strict=True)}
+        return loss, report
 
     def _unless_frozen(self, old: Params, new: Params) -> Params:
         return jax.tree.map(lambda frozen, before, after: before if frozen else after, self._frozen, old, new)
@@ -169,17 +178,24 @@ class SeedGroup:
         self.abstract: Progress = devices.with_shardings(alone, shardings)
         # The tally is not donated, since the loop reads it some steps later.
         self._jitted = jax.jit(step, out_shardings=shardings, donate_argnums=0)
-        self._compiled: dict[Any, Any] = {}
+        self._compiled: dict[Any, Future] = {}
+        self.lengths = self._buckets[-1:]  # the padded lengths that its steps are known to meet
         self._stack = jax.jit(_stacked, out_shardings=shardings)
         self._pick = jax.jit(_picked, out_shardings=self._own_shardings)
 
-    def compiled(self, sent: Any, store: DeviceStore | None) -> Any:
-        """The step for inputs of these shapes: one program for each padded length, whatever the seeds."""
+    def _compiling(self, sent: Any, store: DeviceStore | None) -> Future:
         key = tuple(array.shape for array in jax.tree.leaves(sent))
         if key not in self._compiled:
-            self._compiled[key] = self._jitted.lower(*self.abstract, sent, store).compile()
-            devices.release_free_memory()
+            self._compiled[key] = compile_soon(self._jitted.lower(*self.abstract, sent, store))
         return self._compiled[key]
+
+    def compiled(self, sent: Any, store: DeviceStore | None) -> Any:
+        """The step for inputs of these shapes: one program for each padded length, whatever the seeds."""
+        return self._compiling(sent, store).result()
+
+    def compile_ahead(self, feed: Feed) -> list[Future]:
+        """Begins to compile the step for each of its `lengths`, the longest first."""
+        return [self._compiling(feed.abstract_input(size), feed.abstract_store) for size in reversed(self.lengths)]
 
     def step(self, progress: Progress, sent: Any, store: DeviceStore | None) -> Progress:
         return self.compiled(sent, store)(*progress, sent, store)
@@ -199,7 +215,7 @@ class SeedGroup:
 
     def trace(self, feed: Feed) -> Any:
         """The step for the longest queries, from shapes alone."""
-        return self._jitted.trace(*self.abstract, feed.longest_input(), feed.abstract_store)
+        return self._jitted.trace(*self.abstract, feed.abstract_input(self._buckets[-1]), feed.abstract_store)
 
     def _step(self, state: TrainState, tally: Tally, sent: Any, store: DeviceStore | None) -> Progress:
         batch = sent if store is None else store.build(sent)

@@ -88,6 +88,15 @@ def test_the_tpu_command_is_quoted_for_the_remote_shell():
     ]
 
 
+def test_a_tpu_host_gets_a_python_of_its_own(write, tmp_path):
+    write("tar", "#!/bin/sh\n").chmod(0o755)
+    write("python3", '#!/bin/sh\ncase "$*" in *find*) echo "/new/python 3";; esac\n').chmod(0o755)
+    write("caem-jax/launch/local.sh", '#!/bin/sh\necho "$PYTHON"\n').chmod(0o755)
+    command = dry_run("tpu.sh", "pod", "zone-a", "--config=demo")[-1][-1].removeprefix("--command=")
+    paths = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    assert subprocess.check_output(["bash", "-c", command], cwd=tmp_path, env=paths, text=True) == "/new/python 3\n"
+
+
 def test_the_launchers_ask_for_huge_pages_unless_the_user_has_chosen():
     def tunables(given):
         script = f'source "{ROOT}/launch/environment.sh"; printenv GLIBC_TUNABLES'

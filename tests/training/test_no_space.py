@@ -4,7 +4,7 @@ import errno
 import os
 
 import pytest
-from helpers import contents, untrained_model
+from helpers import contents, tiny_settings, untrained_model
 
 from caem_jax import files
 from caem_jax.storage.model_folder import save_model
@@ -18,10 +18,13 @@ def no_space(*_):
 
 def test_a_log_that_cannot_be_closed_is_an_error_unless_another_came_first(tmp_path, monkeypatch):
     monkeypatch.setattr(logs.EventsWriter, "close", no_space)
-    with pytest.raises(OSError) as raised, logs.RunLog(RunFolder(tmp_path), 0, 1, active=True, with_bar=False):
+    with (
+        pytest.raises(OSError) as raised,
+        logs.RunLog(RunFolder(tmp_path), tiny_settings(), 0, 1, active=True, with_bar=False),
+    ):
         pass
     assert raised.value.filename == f"The logs in {tmp_path}"
-    with pytest.raises(KeyError), logs.RunLog(RunFolder(tmp_path), 0, 1, active=True, with_bar=False):
+    with pytest.raises(KeyError), logs.RunLog(RunFolder(tmp_path), tiny_settings(), 0, 1, active=True, with_bar=False):
         raise KeyError
 
 

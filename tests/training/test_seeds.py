@@ -5,7 +5,17 @@ import shutil
 import jax
 import numpy as np
 import pytest
-from helpers import TINY, flags, logged_losses, mixed_batches, predictions_of, read_json, read_lines, tiny_config
+from helpers import (
+    TINY,
+    flags,
+    log_without_times,
+    logged_losses,
+    mixed_batches,
+    predictions_of,
+    read_json,
+    read_lines,
+    tiny_config,
+)
 
 import caem_jax
 from caem_jax import devices
@@ -89,7 +99,7 @@ def test_seeds_resume_together_from_different_steps(caem, together, tmp_path, st
     caem(*command(tmp_path))
     for run in ("seed_0", "seed_1"):
         assert predictions_of(tmp_path / run) == predictions_of(together / run)
-        assert read_lines(tmp_path / run / "log.jsonl") == read_lines(together / run / "log.jsonl")
+        assert log_without_times(tmp_path / run) == log_without_times(together / run)
 
 
 def test_a_seed_resumes_alone(together, tmp_path):

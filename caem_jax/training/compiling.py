@@ -1,0 +1,27 @@
+"""Compiles programs side by side, so that the devices do not wait for the compiler in the middle of a run."""
+
+import functools
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from caem_jax.devices import release_free_memory
+
+BYTES_PER_COMPILER = 4e9
+
+
+@functools.cache
+def _compilers() -> ThreadPoolExecutor:
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return ThreadPoolExecutor(max(min(len(os.sched_getaffinity(0)), int(memory / BYTES_PER_COMPILER)), 1), "compiler")
+
+
+def compile_soon(lowered: Any) -> Future:
+    """XLA holds no lock of Python's, so the caller can meanwhile trace the next program or load data."""
+
+    def compiled() -> Any:
+        program = lowered.compile()
+        release_free_memory()
+        return program
+
+    return _compilers().submit(compiled)
