@@ -3,13 +3,13 @@
 import logging
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import caem_jax
 from caem_jax import files
 from caem_jax.commands.arguments import ENCODING, JSON, OVERWRITE, Arguments, command, positive, switch, text, texts
 from caem_jax.errors import CaemError
 from caem_jax.evaluation.scoring import describe_scores
+from caem_jax.evaluation.tables import Table, as_markdown
 from caem_jax.readers.units import CHOICES
 
 logger = logging.getLogger(__name__)
@@ -68,6 +68,7 @@ def score(args: Arguments) -> None:
     texts("row", "A row, as NAME=PATH[,PATH...]: one method's runs or files. Rows keep the order given."),
     text("columns", "The metrics to show, as in R1@0.5,R1@0.7,mIoU.", ""),
     text("splits", "The splits to show, as in test_iid,test_ood.", ""),
+    texts("query", "The id of a query for the figure of cases. Repeat it for more."),
     texts("annotations", "The truth for files of predictions: a split's file, or a folder. The default is the runs'."),
     *_READING,
     *RULES,
@@ -82,17 +83,18 @@ def report(args: Arguments) -> None:
         rows=_named_rows(flags.row or ()),
         columns=[name for name in re.split(",(?!IoU=)", flags.columns) if name],
         splits=[name.strip() for name in flags.splits.split(",") if name],
+        query=flags.query or (),
         annotations=paths_in(flags.annotations),
         absent=paths_in(flags.absent),
         durations=paths_in(flags.durations),
     )
-    print_report(flags.output, *caem_jax.write_report(args.positional, **given))
+    print_report(flags.output, *caem_jax.write_report(args.positional, **given), with_details=True)
 
 
-def print_report(output: str, tables: Sequence[Any], warnings: Sequence[str]) -> None:
+def print_report(output: str, tables: Sequence[Table], warnings: Sequence[str], with_details: bool = False) -> None:
     for warning in warnings:
         logger.warning("%s", warning)
-    print("\n".join(table.markdown() for table in tables))
+    print(as_markdown([table for table in tables if table.is_main or with_details]))
     print(f"Report: {output}/index.html")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from caem_jax import files
 from caem_jax.config import parts
-from caem_jax.evaluation.report.tables import Cell, Estimate, Table
+from caem_jax.evaluation.tables import Cell, Estimate, Table
 from caem_jax.keys import class_name
 from caem_jax.storage.model_folder import SavedModel
 from caem_jax.storage.outputs import CARD, CARD_FILE, SEAL, sealed

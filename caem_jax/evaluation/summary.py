@@ -1,14 +1,17 @@
 """Scores as plain text, for the terminal."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from caem_jax import metrics
-from caem_jax.errors import aligned
+from caem_jax.evaluation import published
 from caem_jax.evaluation.answers import AFTER_REJECTION
+from caem_jax.evaluation.audit import blind_label
+from caem_jax.evaluation.run_metrics import RunMetrics
+from caem_jax.evaluation.tables import Cell, Estimate, Table
 
-Row = tuple[str, str, dict[str, Any]]  # a split, a method and its scores
+Row = tuple[str, str, Mapping[str, Any]]  # a split, a method, and its scores or their intervals
 
 _COLUMNS = (
     "R@1,IoU=0.3",
@@ -25,115 +28,111 @@ _APART = ("highlight", "video R@", "rejection", "false_rejection", metrics.PRESE
 FOLD_METRICS = (metrics.HEADLINE, "R@1,IoU=0.7", "mIoU", "mAP", "balanced_recall")
 
 
-def _shown_splits(summary: dict[str, Any]) -> list[str]:
-    return [split for split in summary["splits"] if split != "val"] or list(summary["splits"])
-
-
-def _columns(summary: dict[str, Any]) -> list[str]:
-    return metrics.USUAL.changed(**summary.get("rules", {})).columns(_COLUMNS)
-
-
-def _table(summary: dict[str, Any], rows: Sequence[Row]) -> str:
-    """Blind baselines and runs of earlier releases have no mAP."""
-    columns = _columns(summary)
-    lines = [["split", "method", "n", *(name.replace(",IoU=", " ") for name in columns)]]
-    for split, method, scores in rows:
-        count = f"{scores['n']:,}" if "n" in scores else ""
-        lines.append([split, method, count, *(_cell(scores.get(name)) for name in columns)])
-    return aligned(lines, left=2)
-
-
 def _cell(value: float | list[float] | None) -> str:
+    """Blind baselines and runs of earlier releases have no mAP."""
     return "" if value is None else "{:.1f}-{:.1f}".format(*value) if isinstance(value, list) else f"{value:.2f}"
 
 
-def _other_tasks(summaries: Sequence[dict[str, Any]]) -> list[str]:
+def _other_tasks(runs: Sequence[RunMetrics]) -> list[str]:
     """Highlights, rejection and the recall of videos: one run's with their intervals, or else the seeds' mean."""
-    first = summaries[0]
+    first = runs[0]
     lines = []
-    for split in _shown_splits(first):
-        scores = first["splits"][split]
+    for split in first.shown_splits:
+        scores = first.splits[split]
         for name in (name for name in scores if name.startswith(_APART) or name.endswith(AFTER_REJECTION)):
-            values = [own[name] for summary in summaries if name in (own := summary["splits"][split])]
             line = f"{name[0].upper()}{name[1:]} on {split}".replace("False_", "False ")
             if name == metrics.PRESENCE and "rejection" not in scores:
+                if not first.has_presence:
+                    continue
                 line += ", for a query's own video against another"
-            interval = first.get("intervals", {}).get(split, {}).get(name) if len(summaries) == 1 else None
+            values = [run.splits[split][name] for run in runs if name in run.splits[split]]
+            interval = first.intervals.get(split, {}).get(name) if len(runs) == 1 else None
             lines.append(f"{line}: {statistics.fmean(values):.2f}" + (f" ({_cell(interval)})" if interval else ""))
     return lines
 
 
-def _baseline_rows(summary: dict[str, Any], split: str) -> list[Row]:
-    zero_shot = [(split, "zero-shot", summary["zero_shot"][split])] if "zero_shot" in summary else []
-    return zero_shot + [
-        (split, "blind: {} [{:g}, {:g}]".format(name, *blind["window"]), blind["splits"][split])
-        for name, blind in summary["baselines"].items()
+def _baseline_rows(run: RunMetrics, split: str) -> list[Row]:
+    rows: list[Row] = [(split, "zero-shot", run.zero_shot[split])] if split in run.zero_shot else []
+    return rows + [(split, blind_label(name, own.window), own.splits[split]) for name, own in run.baselines.items()]
+
+
+def _papers_figures(run: RunMetrics) -> list[str]:
+    """The paper's method and its rivals, on a benchmark of the paper's."""
+    compared = [row for row in published.published_rows(run.benchmark).values() if row.venue]
+    columns = published.paper_columns(run.benchmark, published.RECALL + published.DISCOUNTED)
+    columns = [column for column in columns if column[0] in run.splits and any(column in r.figures for r in compared)]
+    if not columns:
+        return []
+    header = ["in the paper", "features", *published.paper_header(columns)]
+    rows: list[list[Cell]] = [[row.method, row.features, *row.cells(columns)] for row in compared]
+    return ["", Table("", "", header, rows, [published.provenance(run.benchmark)]).text(left=2)]
+
+
+def _summary(runs: Sequence[RunMetrics], rows: Sequence[Row], facts: list[str]) -> str:
+    first = runs[0]
+    columns = first.rules.columns(_COLUMNS)
+    cells: list[list[Cell]] = [
+        [split, method, f"{scores['n']:,.0f}" if "n" in scores else "", *(_cell(scores.get(name)) for name in columns)]
+        for split, method, scores in rows
     ]
+    notes = _other_tasks(runs) + facts
+    if first.rules.inclusive:
+        notes.append("An IoU equal to the threshold is a hit (eval.inclusive).")
+    for dtype, products, setting in sorted({run.precision for run in runs if run.precision}):
+        notes.append(f"Precision: {dtype} values, with products in {products} (model.precision={setting}).")
+    notes += first.notes
+    table = Table("", "", ["split", "method", "n", *columns], cells, notes)
+    return "\n".join([table.text(left=2), *_papers_figures(first)] if rows else notes)
 
 
-def _method_lines(summaries: Sequence[dict[str, Any]]) -> list[str]:
-    line = "Precision: {dtype} values, with products in {products} (model.precision={setting})."
-    lines = sorted({line.format(**summary["precision"]) for summary in summaries if "precision" in summary})
-    is_inclusive = summaries[0].get("rules", {}).get("inclusive")
-    return ["An IoU equal to the threshold is a hit (eval.inclusive)."] * bool(is_inclusive) + lines
-
-
-def run_summary(summary: dict[str, Any]) -> str:
+def run_summary(summary: Mapping[str, Any]) -> str:
     """Every test split beside the blind baselines, and what the scores rest on."""
+    run = RunMetrics.of(summary)
     rows: list[Row] = []
-    for split in _shown_splits(summary):
-        rows.append((split, summary["name"], summary["splits"][split]))
-        if "intervals" in summary:
-            rows.append((split, "  95% interval", summary["intervals"][split]))
-        rows += _baseline_rows(summary, split)
-    lines = [_table(summary, rows), "", *_other_tasks([summary])] if rows else []
-    for split, ratios in summary["discount_ratio"].items():
-        if ratios[metrics.HEADLINE] is not None:
-            lines.append(f"Discount ratio of {metrics.HEADLINE} on {split}: {ratios[metrics.HEADLINE]:.3f}")
-    lines.append("Features: {name}, {width} wide.".format(**summary["features"]) + f" Seed {summary['seed']}.")
-    if selection := summary.get("selection"):
-        lines.append("Checkpoint: epoch {epoch}, chosen on val by {metric} ({score:.2f}).".format(**selection))
-    return "\n".join(lines + _method_lines([summary]) + summary["notes"])
-
-
-def seeds_summary(summaries: Sequence[dict[str, Any]]) -> str:
-    """As `run_summary`, for runs that differ only in their seed, with their mean and standard deviation."""
-    first = summaries[0]
-    rows: list[Row] = []
-    for split in _shown_splits(first):
-        scores = [summary["splits"][split] for summary in summaries]
-        rows += [(split, f"{first['name']}, seed {s['seed']}", s["splits"][split]) for s in summaries]
-        if len(scores) > 1:
-            for name, of in (
-                (f"mean of {len(scores)} seeds", statistics.fmean),
-                ("standard deviation", statistics.stdev),
-            ):
-                shared = (key for key in _columns(first) if all(key in own for own in scores))
-                rows.append(
-                    (split, name, {"n": scores[0]["n"]} | {key: of([s[key] for s in scores]) for key in shared})
-                )
-        rows += _baseline_rows(first, split)
-    epochs = ", ".join(f"epoch {summary['selection']['epoch']} for seed {summary['seed']}" for summary in summaries)
-    lines = [
-        _table(first, rows),
-        "",
-        *_other_tasks(summaries),
-        "Features: {name}, {width} wide.".format(**first["features"]),
-        f"Chosen on val by {first['selection']['metric']}: {epochs}.",
+    for split in run.shown_splits:
+        rows.append((split, run.name, run.splits[split]))
+        if split in run.intervals:
+            rows.append((split, "  95% interval", run.intervals[split]))
+        rows += _baseline_rows(run, split)
+    facts = [
+        f"Discount ratio of {metrics.HEADLINE} on {split}: {ratios[metrics.HEADLINE]:.3f}"
+        for split, ratios in run.discount_ratios.items()
+        if metrics.HEADLINE in ratios
     ]
-    return "\n".join(lines + _method_lines(summaries) + first["notes"])
+    facts.append(f"Features: {run.features.name}, {run.features.width} wide. Seed {run.seed}.")
+    if chosen := run.selection:
+        facts.append(f"Checkpoint: epoch {chosen.epoch}, chosen on val by {chosen.metric} ({chosen.score:.2f}).")
+    return _summary([run], rows, facts)
+
+
+def seeds_summary(summaries: Sequence[Mapping[str, Any]]) -> str:
+    """As `run_summary`, for runs that differ only in their seed, with their mean and standard deviation."""
+    runs = [RunMetrics.of(summary) for summary in summaries]
+    first = runs[0]
+    rows: list[Row] = []
+    for split in first.shown_splits:
+        rows += [(split, f"{first.name}, seed {run.seed}", run.splits[split]) for run in runs]
+        if len(runs) > 1:
+            shared = [name for name in first.splits[split] if all(name in run.splits[split] for run in runs)]
+            spreads = {name: Estimate.over_seeds([run.splits[split][name] for run in runs]) for name in shared}
+            deviations = {name: own.deviation for name, own in spreads.items()} | {"n": first.splits[split]["n"]}
+            rows.append((split, f"mean of {len(runs)} seeds", {name: own.value for name, own in spreads.items()}))
+            rows.append((split, "standard deviation", deviations))
+        rows += _baseline_rows(first, split)
+    facts = [f"Features: {first.features.name}, {first.features.width} wide."]
+    if first.selection:
+        epochs = ", ".join(f"epoch {run.selection.epoch} for seed {run.seed}" for run in runs if run.selection)
+        facts.append(f"Chosen on val by {first.selection.metric}: {epochs}.")
+    return _summary(runs, rows, facts)
 
 
 def folds_summary(settings: Sequence[dict[str, Any]]) -> str:
-    def cell(scores: list[float]) -> str:
-        return f"{statistics.fmean(scores):.1f}" + (f" ± {statistics.stdev(scores):.1f}" if len(scores) > 1 else "")
-
     every_seed = [seed for setting in settings for seed in setting["seeds"].values()]
     names = [key for key in FOLD_METRICS if all(key in seed for seed in every_seed)]
-    rows = [["setting", "n", "seeds", *(key.replace(",IoU=", " ") for key in names)]]
+    rows: list[list[Cell]] = []
     for setting in settings:
         seeds = setting["seeds"].values()
-        scores = (cell([seed[key] for seed in seeds]) for key in names)
+        scores = (Estimate.over_seeds([seed[key] for seed in seeds]) for key in names)
         rows.append([setting["setting"], f"{int(setting['n']):,}", str(len(seeds)), *scores])
     note = "Each query of train and val is scored once, after the last epoch of a run that never saw its video."
-    return f"{aligned(rows, left=1)}\n\n{note}"
+    return Table("", "", ["setting", "n", "seeds", *names], rows, [note]).text()

@@ -1,11 +1,12 @@
 """Lays a study or a grid out as run folders, trains them, and sums up a cross-validation."""
 
 import collections
+import contextlib
 import itertools
 import logging
 import re
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from caem_jax import devices, files
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 _FOLD_KEYS = ("data.folds", "data.fold")
 _LONGEST_NAME = 200
+_NARRATORS = ("run", "data", "seed")  # the modules that describe the data, the device and each epoch
 
 
 def with_grid(arms: Sequence[Arm], grid: Mapping[str, Sequence[Any]]) -> list[Arm]:
@@ -80,6 +82,30 @@ def plan_sweep(
     ]
 
 
+@contextlib.contextmanager
+def _only_warnings() -> Iterator[None]:
+    levels = {own: own.level for own in (logging.getLogger(f"caem_jax.training.{name}") for name in _NARRATORS)}
+    for own in levels:
+        own.setLevel(max(own.getEffectiveLevel(), logging.WARNING))
+    try:
+        yield
+    finally:
+        for own, level in levels.items():
+            own.setLevel(level)
+
+
+def _train_group(group: Sequence[Run], hooks: Hooks) -> None:
+    folders = {run.settings.seed: run.folder.path for run in group}
+    try:
+        train_runs(group[0].settings, folders, hooks)
+    except DoesNotFit:
+        if len(group) == 1:
+            raise
+        logger.info("These seeds do not fit on a device together, so they train one after another.")
+        for seed, path in folders.items():
+            train_runs(group[0].settings, {seed: path}, hooks)
+
+
 def train_sweep(runs: Sequence[Run], together: bool | None, hooks: Hooks) -> None:
     """By default seeds train together on an accelerator, which one run cannot fill. A CPU gains little from it."""
     if together is None:
@@ -87,17 +113,12 @@ def train_sweep(runs: Sequence[Run], together: bool | None, hooks: Hooks) -> Non
     groups = collections.defaultdict(list)
     for run in runs:
         groups[run.folder.path.parent if together else run.folder.path].append(run)
+    first_to_train = next((group for group in groups.values() if not all(run.folder.finished for run in group)), None)
     for number, (folder, group) in enumerate(groups.items(), 1):
         logger.info("%s %d of %d: %s", "Setting" if together else "Run", number, len(groups), folder)
-        folders = {run.settings.seed: run.folder.path for run in group}
-        try:
-            train_runs(group[0].settings, folders, hooks)
-        except DoesNotFit:
-            if len(group) == 1:
-                raise
-            logger.info("These seeds do not fit on a device together, so they train one after another.")
-            for seed, path in folders.items():
-                train_runs(group[0].settings, {seed: path}, hooks)
+        # One run tells what all have in common. Each keeps its own check.json and log.jsonl.
+        with contextlib.nullcontext() if group is first_to_train else _only_warnings():
+            _train_group(group, hooks)
 
 
 def _last_validation(run: Run) -> dict[str, float]:

@@ -8,8 +8,6 @@ import pytest
 from helpers import FIXTURES, TINY, json_lines, random_rows, read_json, read_lines, write_hdf5
 
 import caem_jax
-from caem_jax.evaluation.report import comparisons, plots
-from caem_jax.evaluation.report.runs import load_groups
 
 
 def query(n, **more):
@@ -68,10 +66,9 @@ def test_score_gives_a_runs_files_the_runs_own_figures(qv_run, published):
     assert summary["intervals"]["val"]["mIoU"] == pytest.approx(result["interval"]["mIoU"])
 
 
-def test_a_report_scores_a_run_afresh_by_other_rules(qv_run):
-    (group,), _ = load_groups([qv_run])
-    group.rules = group.rules.changed(ious=[0.05], ranks=[10], inclusive=False)
-    table = comparisons.score_table("qvhighlights", [group], comparisons.usual_columns([group], comparisons.COLUMNS))
+@pytest.mark.usefixtures("blank_figures")
+def test_a_report_scores_a_run_afresh_by_other_rules(qv_run, tmp_path):
+    (table, *_), _ = caem_jax.write_report(qv_run, tmp_path, ious=[0.05], ranks=[10], inclusive=False)
     fresh = caem_jax.score(qv_run / "truth/val.jsonl", qv_run / "predictions/val.jsonl", ious=[0.05], ranks=[10])
     assert table.header[5] == "R@10,IoU=0.05" and table.rows[0][5].value == fresh["R@10,IoU=0.05"] > 0
 
@@ -104,19 +101,8 @@ def test_a_report_on_a_subset_says_so_and_keeps_a_runs_examples_beside_a_file(qv
     assert all("There are 4 queries in val." in table.caption and "subset" in table.caption for table in tables)
     assert any("6 of the 10 predictions in theirs.jsonl" in note for note in tables[0].notes)
     figures = {path.stem.removeprefix("qvhighlights_"): path.read_text() for path in tmp_path.glob("r/figures/*.tex")}
-    assert all("Ours (new)" in figures[name] for name in ("cases_val", "densities_ours_new"))
-    assert "Theirs" in figures["densities_theirs"]
-
-
-def test_every_true_moment_is_drawn_and_so_are_the_spans_of_a_backbone_without_a_grid(qv_run):
-    examples = read_json(qv_run / "examples.json")
-    timeline, panel = plots.query_cases(examples, "val").axes[:2]
-    assert [bar.get_x() for bar in timeline.patches[:2]] == [2, 10] and panel.images
-    assert panel.lines[0].get_xydata().tolist() == [[2, 6], [10, 14]]
-    case = examples["queries"]["val"][0] | {"spans": [[[0.5, 0.75], [0, 0.1]]], "scores": [[0.9, 0.2]]}
-    for cells in (None, [[0, 0], [1, 1]]):
-        panel = plots.query_cases({"cells": cells, "queries": {"val": [case]}}, "val").axes[1]
-        assert not panel.images and panel.collections[0].get_segments()[0].tolist() == [[10, 0.9], [15, 0.9]]
+    assert "Ours (new)" in figures["densities_ours_new"] and "tca" in figures
+    assert all("Theirs" in figures[name] for name in ("cases_val", "densities_theirs"))
 
 
 def test_a_new_file_on_the_runs_videos_is_not_taken_for_the_runs_own(write):

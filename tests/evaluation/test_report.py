@@ -8,12 +8,11 @@ import subprocess
 import pytest
 from helpers import TINY, flags, read_json
 
-from caem_jax.evaluation.report import comparisons, plots
+from caem_jax.evaluation.report import plots
 from caem_jax.evaluation.report.canvas import plot_answers
-from caem_jax.evaluation.report.comparisons import paper_rows
 from caem_jax.evaluation.report.page import write_report
-from caem_jax.evaluation.report.runs import load_groups
-from caem_jax.evaluation.report.tables import Estimate, Table, with_best_marked
+from caem_jax.evaluation.report.runs import label_among, load_runs
+from caem_jax.evaluation.tables import Estimate, Table, with_best_marked
 from caem_jax.inference.grounder import Moment
 from caem_jax.training.studies import STUDIES
 from caem_jax.training.sweeps import plan_sweep
@@ -38,9 +37,21 @@ def copy_run(tiny_run, tmp_path):
     return copy
 
 
-def test_seeds_give_a_mean_and_a_deviation_and_one_seed_gives_none(copy_run):
+@pytest.fixture
+def scores_of(tmp_path, monkeypatch):
+    """The first table of a report on these runs."""
+    monkeypatch.setattr(plots, "drawings", lambda *_: ())
+    return lambda runs: write_report(runs, tmp_path / "report")[0][0]
+
+
+def labels_of(paths):
+    firsts = [seeds[0] for seeds in load_runs(paths)[0]]
+    return [label_among(run, firsts) for run in firsts]
+
+
+def test_seeds_give_a_mean_and_a_deviation_and_one_seed_gives_none(copy_run, scores_of):
     runs = [copy_run(seed, score) for seed, score in enumerate((44, 46, 48))]
-    three, one = (comparisons.score_table("demo", load_groups(chosen)[0]).rows[0] for chosen in (runs, runs[:1]))
+    three, one = (scores_of(chosen).rows[0] for chosen in (runs, runs[:1]))
     assert list(map(str, three[4:6])) == ["3", "46.0 ± 2.0"] and list(map(str, one[4:6])) == ["1", "44.0"]
 
 
@@ -60,17 +71,11 @@ def test_a_report_names_both_feature_sets_and_warns(caem, copy_run, tmp_path):
     assert any(name.startswith("demo_densities_demo") for name in names)
 
 
-def test_phi_curves_hold_the_runs_scores(copy_run):
-    groups, _ = load_groups([copy_run(score=10 * n, phi=n / 10) for n in (3, 1, 2)])
-    assert plots.phi_curves(groups).axes[0].lines[0].get_xydata().tolist() == [[0.1, 10], [0.2, 20], [0.3, 30]]
-
-
 def test_a_label_names_only_what_is_unusual(copy_run):
     usual, other = copy_run(), copy_run(phi=0.3)
-    groups, _ = load_groups([usual, other, copy_run(features="other")])
-    assert ["tca.probability" in group.label for group in groups] == [False, True, False]
-    assert len({group.label for group in groups}) == 3
-    assert all("tca.probability" in group.label for group in load_groups([usual, other])[0])
+    labels = labels_of([usual, other, copy_run(features="other")])
+    assert ["tca.probability" in label for label in labels] == [False, True, False] and len(set(labels)) == 3
+    assert all("tca.probability" in label for label in labels_of([usual, other]))
 
 
 def test_text_stays_text_in_every_format():
@@ -86,12 +91,6 @@ def test_studies_have_their_runs(study, count):
     assert len({run.folder.path for run in runs}) == 2 * count
 
 
-@pytest.mark.parametrize("study", ["modules", "objectives"])
-def test_each_ablation_has_its_row_in_the_paper(study):
-    rows = paper_rows([run.settings for run in plan_sweep("charades_cd", {}, "sweep", study, {}, None, [0])])
-    assert len(rows) == 5 and rows["CAEM"]["test_ood", "R@1,IoU=0.5"] == 54.42
-
-
 @pytest.mark.slow
 @pytest.mark.usefixtures("blank_figures")
 def test_a_sweep_runs_one_index_and_skips_what_is_finished(caem, tiny_run, tmp_path):
@@ -101,6 +100,7 @@ def test_a_sweep_runs_one_index_and_skips_what_is_finished(caem, tiny_run, tmp_p
     assert "Epoch 3" in caem(*command, "--index=1").err
     whole = caem(*command)
     assert whole.err.count("already finished") == 2 and "demo, no CAF" in whole.out
+    assert "Gain in dR@1" in whole.out and "Bias audit" not in whole.out
     assert "from 0 to 1" in caem(*command, "--index=2", status=2).err
 
 
@@ -205,8 +205,25 @@ def test_a_wrong_choice_is_refused_before_anything_is_written(caem, files_only, 
 def test_one_unreadable_run_is_left_out(copy_run, name):
     good, bad = copy_run(), copy_run(seed=1)
     (bad / name).write_bytes((bad / name).read_bytes()[:50])
-    (group,), (warning,) = load_groups([good, bad])
-    assert len(group.runs) == 1 and f"{bad} cannot be read" in warning
+    (seeds,), (warning,) = load_runs([good, bad])
+    assert len(seeds) == 1 and f"{bad} cannot be read" in warning
+
+
+@pytest.mark.parametrize("field", ["splits", "features", "baselines", "by_lambda", "discount_ratio", "precision"])
+def test_a_run_with_an_edited_result_is_left_out(copy_run, field):
+    good, bad = copy_run(), copy_run(seed=1)
+    edit(bad / "metrics.json", lambda metrics: metrics.update({field: {"test_ood": {"n": "many"}}}))
+    (seeds,), (warning,) = load_runs([bad, good])
+    assert len(seeds) == 1 and f"{bad} cannot be read" in warning
+
+
+def test_nothing_to_report_is_one_plain_message(caem, copy_run, tmp_path):
+    command = ["report", run := copy_run(), f"--output={tmp_path / 'report'}"]
+    (run / "metrics.json").write_text("{")
+    assert caem(*command, status=2).err.startswith(f"caem: The run in {run} cannot be read.")
+    (run / "metrics.json").unlink()
+    message = caem(*command, status=2).err
+    assert message == f"caem: Training has not finished in {run}. Repeat its command to finish it.\n"
 
 
 @pytest.mark.usefixtures("blank_figures")
@@ -242,9 +259,9 @@ def test_a_strangers_page_is_replaced_only_when_asked(caem, files_only, write, t
     assert "caem-jax report" in page.read_text()
 
 
-def test_the_scores_say_how_each_row_was_computed(copy_run):
+def test_the_scores_say_how_each_row_was_computed(copy_run, scores_of):
     def notes():
-        return [note for note in comparisons.score_table("demo", load_groups(runs)[0]).notes if "Trained" in note]
+        return [note for note in scores_of(runs).notes if "Trained" in note]
 
     runs = [copy_run(), copy_run(phi=0.3)]
     usual = "Trained with float32 values, products in float32 and data on the device, on 1 × cpu in 1 process"
@@ -270,8 +287,8 @@ def test_scores_by_position_are_drawn_only_from_enough_queries(write, tmp_path, 
     assert (tmp_path / "report/figures/mine_by_position.pdf").exists() == (count == plots.FEWEST_IN_A_BIN)
 
 
-def test_a_warning_about_any_seed_is_shown_with_its_method(copy_run):
+def test_a_warning_about_any_seed_is_shown_with_its_method(copy_run, scores_of):
     runs = [copy_run(), copy_run(phi=0.3), copy_run(seed=1, phi=0.3)]
     edit(runs[2] / "metrics.json", lambda metrics: metrics["notes"].append("It is no better."))
-    notes = comparisons.score_table("demo", load_groups(runs)[0]).notes
+    notes = scores_of(runs).notes
     assert "demo, tca.probability=0.3: It is no better." in notes and sum("is made up" in note for note in notes) == 1

@@ -9,7 +9,7 @@ from helpers import ROOT, TINY, flags, read_json
 
 from caem_jax import __version__
 from caem_jax.config.settings import Settings
-from caem_jax.evaluation.report.runs import load_groups
+from caem_jax.evaluation.report.runs import label_among, load_runs
 from caem_jax.storage import source_code
 from caem_jax.storage.model_folder import load_model
 
@@ -81,7 +81,7 @@ def test_commands_tell_of_other_code_but_not_of_an_upgrade(caem, run, package, m
     said = [
         caem("--config=demo", *flags(TINY), f"--workdir={run}").err,
         caem("export", f"--model={run}", f"--output={tmp_path / 'model'}").err,
-        " ".join(load_groups([run])[1]),
+        " ".join(load_runs([run])[1]),
         *caem("evaluate", f"--model={tmp_path / 'model'}", "--split=val"),
     ]
     assert [text.count("was trained with other code") for text in said] == [not is_upgrade] * 5
@@ -94,6 +94,5 @@ def test_a_run_that_goes_on_with_other_code_records_both_and_is_no_seed_of_the_o
     count = sum(array.size for array in load_model(run).weights.values())
     assert "It goes on with the new code" in messages and f"It has {count:,} parameters" in messages
     old, new = (code["fingerprint"][:6] for code in read_json(run / "config.json")["code"])
-    assert [group.label for group in load_groups([tiny_run, run])[0]] == [
-        f"demo, network {each}" for each in (old, new)
-    ]
+    runs = [seeds[0] for seeds in load_runs([tiny_run, run])[0]]
+    assert [label_among(each, runs) for each in runs] == [f"demo, network {each}" for each in (old, new)]

@@ -10,16 +10,15 @@ from typing import Any
 
 import matplotlib
 import numpy as np
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure as Figure
 
 from caem_jax import files
-from caem_jax.evaluation.report import canvas
 from caem_jax.storage.outputs import marked_plot
 
 TRUTH = "#009e73"
 PREDICTION = "#d55e00"
+ANSWER_COLOURS = (PREDICTION, "#0072b2", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 COLUMN = 3.25  # inches: one of the two columns of CVPR, ACM and IEEE papers
-__all__ = ["COLUMN", "PREDICTION", "TRUTH", "Figure", "grid", "line_style", "literal", "paper_style", "render"]
 
 _COLOURS = ("#000000", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _MARKERS = "os^Dv<>PX*h"
@@ -43,6 +42,19 @@ def grid(rows: int, columns: int, cell: tuple[float, float], **options: Any) -> 
     return figure, figure.subplots(rows, columns, squeeze=False, **options)
 
 
+def with_legend(figure: Figure, columns: int = 1) -> Figure:
+    """One legend for all panels, in room of its own below them."""
+    entries = {
+        label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    if entries:
+        lines = sum(1 + label.count("\n") for label in entries) / columns
+        figure.set_figheight(figure.get_figheight() + 0.15 * lines)
+        style: dict[str, Any] = {"ncols": columns, "frameon": False, "handlelength": 3.5}
+        figure.legend(entries.values(), entries.keys(), loc="outside lower center", **style)
+    return figure
+
+
 def literal(text: str, width: int = 60) -> str:
     """A user's text, wrapped, and never read as mathematics."""
     return textwrap.fill(text.encode(errors="replace").decode(), width, max_lines=3).replace("$", r"\$")
@@ -61,14 +73,6 @@ MOST_QUERIES = 12
 MOST_MOMENTS = 5
 
 
-def draw_bars(axes: Any, bars: Sequence[tuple[str, Any, Any, str]], duration: float) -> None:
-    """Each bar is (label, start, end, colour), from the top down. One in several parts has their starts and ends."""
-    for row, (_, start, end, colour) in enumerate(bars):
-        axes.barh(row, np.subtract(end, start), left=start, color=colour, edgecolor=colour, height=0.6)
-    axes.set_yticks(range(len(bars)), [label for label, *_ in bars])
-    axes.set(xlim=(0, duration), ylim=(len(bars) - 0.5, -0.5), xlabel="seconds")
-
-
 def plot_answers(
     path: files.PathLike,
     queries: Sequence[str],
@@ -77,7 +81,7 @@ def plot_answers(
     video: files.PathLike | None,
 ) -> None:
     shown = list(zip(queries, answers, strict=True))[:MOST_QUERIES]
-    figure, axes = canvas.grid(len(shown) + bool(video), 1, (11, 1.9), sharex=True)
+    figure, axes = grid(len(shown) + bool(video), 1, (11, 1.9), sharex=True)
     if video:
         from caem_jax.video.decode import FrameReader
 
@@ -86,13 +90,14 @@ def plot_answers(
         axes[0, 0].imshow(strip, extent=(0, duration, 0, height))
         axes[0, 0].set_yticks([])
     for row, (query, moments) in zip(axes[bool(video) :, 0], shown, strict=True):
-        bars = [
-            (f"{m.start:.1f}–{m.end:.1f} s, {m.score:.2f}", m.start, m.end, "0.7" if rank else canvas.PREDICTION)
-            for rank, m in enumerate(moments[:MOST_MOMENTS])
-        ]
-        draw_bars(row, bars, duration)
-        row.set_title(canvas.literal(query, 110), loc="left", fontsize=10)
+        best = moments[:MOST_MOMENTS]
+        for rank, moment in enumerate(best):
+            colour = "0.7" if rank else PREDICTION
+            row.barh(rank, moment.end - moment.start, 0.6, moment.start, color=colour, edgecolor=colour)
+        row.set_yticks(range(len(best)), [f"{m.start:.1f}–{m.end:.1f} s, {m.score:.2f}" for m in best])
+        row.set(xlim=(0, duration), ylim=(len(best) - 0.5, -0.5), xlabel="seconds")
+        row.set_title(literal(query, 110), loc="left", fontsize=10)
     if len(queries) > len(shown):
         figure.suptitle(f"The first {len(shown)} of {len(queries)} queries")
     kind = files.Path(path).suffix[1:].lower()
-    files.write_bytes(path, marked_plot(canvas.render(figure, kind), kind))
+    files.write_bytes(path, marked_plot(render(figure, kind), kind))

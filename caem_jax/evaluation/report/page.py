@@ -1,29 +1,45 @@
 """Writes a report: one self-contained HTML page, and each table and figure as files of its own."""
 
 import base64
-import dataclasses
 import functools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jinja2
 
 from caem_jax import files, metrics
-from caem_jax.errors import CaemError
-from caem_jax.evaluation.report import canvas, comparisons, plots
-from caem_jax.evaluation.report.rows import holds, load_rows, load_truth
-from caem_jax.evaluation.report.runs import UNREADABLE, Group, Method, parts_off
-from caem_jax.evaluation.report.tables import TEMPLATES, Table, as_printed, latex
+from caem_jax.errors import CaemError, some_of
+from caem_jax.evaluation.report import canvas, plots
+from caem_jax.evaluation.report.comparison import Comparison, chosen_columns, splits_of
+from caem_jax.evaluation.report.methods import Method
+from caem_jax.evaluation.report.paper_tables import lambda_table, paper_tables
+from caem_jax.evaluation.report.score_tables import score_tables, task_columns
+from caem_jax.evaluation.report.sources import Scoring, load_methods
 from caem_jax.evaluation.scoring import Paths, path_list, require_one_task
-from caem_jax.readers.annotations import Annotations, read_absent, read_annotations
+from caem_jax.evaluation.tables import BLOCKS, Best, Table, column_groups, latex, with_notes_once
+from caem_jax.readers.annotations import read_absent, read_annotations
 from caem_jax.storage.outputs import REPORT, claim, replace_report
 
-Drawing = tuple[str, str, canvas.Figure | None]  # a name, a caption, and the figure if there is anything to draw
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("caem_jax.evaluation.report"),
+    autoescape=True,
+    trim_blocks=True,
+    undefined=jinja2.StrictUndefined,
+)
+_TEMPLATES.tests["best"] = lambda cell: isinstance(cell, Best)
+_TEMPLATES.globals.update(BLOCKS=BLOCKS, column_groups=column_groups)
 
 
-@dataclasses.dataclass
-class _Section:
+class _Section(NamedTuple):
+    """One benchmark on the page, in the order in which it is read."""
+
     benchmark: str
-    tables: list[Table]
-    pictures: list[tuple[str, str]]  # a caption, and a PNG in base64
+    facts: list[str]
+    results: list[Table]
+    pictures: list[tuple[plots.Drawing, str]]  # each with its PNG in base64
+    details: list[Table]
+    notes: list[str]
 
 
 def write_report(
@@ -34,6 +50,7 @@ def write_report(
     rows: Mapping[str, Paths] | None = None,
     columns: Sequence[str] = (),
     splits: Sequence[str] = (),
+    query: Sequence[str | int] | str | int = (),
     annotations: Paths = (),
     train: files.PathLike | None = None,
     durations: Paths = (),
@@ -61,6 +78,8 @@ def write_report(
             predictions, one for each seed and split.
         columns: The metrics to show, such as "R@1,IoU=0.5" or "mIoU".
         splits: The splits to show, in their order.
+        query: The ids of the queries that the figure of cases shows, in each split that has them. The default is two
+            of each split, at the upper and the lower quartile of the IoU.
         annotations: The true moments for files of predictions: a file for each split, or their folder. The default
             is what the runs kept.
         train: The training annotations, for the blind baselines and the bias audit of those files.
@@ -85,58 +104,106 @@ def write_report(
     Example:
         caem_jax.write_report(["runs/demo"], "report")
     """
-
-    def read(path: files.Path) -> Annotations:
-        return read_annotations(path, duration_files=path_list(durations), fields=fields, unit=unit, encoding=encoding)
-
     require_one_task(absent, corpus)
     named = {name: path_list(row) for name, row in (rows or {}).items()}
-    chosen = [files.absolute(baseline)] if baseline and baseline not in named else []
     if not (named or path_list(paths)):
         raise CaemError("report needs run folders or files of predictions, as in `caem report runs/sweep`.")
-    inputs = [*path_list(paths), *chosen, *path_list(annotations), *path_list(durations), *path_list(train or ())]
-    inputs += path_list(absent)
-    folder = claim(output, REPORT, inputs + [path for row in named.values() for path in row], overwrite)
-    truth_for = functools.partial(
-        load_truth, annotations=path_list(annotations), train=files.absolute(train) if train else None, read=read
+    others = path_list(paths) + (path_list(baseline) if baseline and baseline not in named else [])
+    inputs = [path for given in (*named.values(), others, annotations, durations, absent) for path in path_list(given)]
+    folder = claim(output, REPORT, inputs + path_list(train or ()), overwrite)
+    scoring = Scoring(
+        {"ious": ious, "ranks": ranks, "inclusive": inclusive, "reject_below": reject_below, "corpus": corpus},
+        tuple(read_absent(path_list(absent), encoding)),
+        path_list(annotations),
+        files.absolute(train) if train else None,
+        functools.partial(
+            read_annotations, duration_files=path_list(durations), fields=fields, unit=unit, encoding=encoding
+        ),
+        {"fields": prediction_fields, "unit": prediction_unit, "encoding": encoding},
     )
-    reading = {"fields": prediction_fields, "unit": prediction_unit, "encoding": encoding}
-    asked = {"ious": ious, "ranks": ranks, "inclusive": inclusive, "reject_below": reject_below, "corpus": corpus}
-    apart = read_absent(path_list(absent), encoding)
-    methods, warnings = load_rows(named, path_list(paths) + chosen, truth_for, reading, asked, apart)
-    if apart and not comparisons.task_columns(methods, "rejection"):
+    methods, warnings = load_methods(named, others, scoring)
+    if scoring.absent and not task_columns(methods, "rejection"):
         raise CaemError("No query of --absent is on a video of these splits. Give the absent queries of this data.")
-    holders = [m for m in methods if (holds(m, chosen[0]) if chosen else m.label == baseline)]
-    if chosen and len(holders) != 1:
-        raise CaemError(
-            f"{chosen[0]} holds {len(holders)} finished methods. Give one run, or one method's seeds, as --baseline."
-        )
-    columns = comparisons.chosen_columns(columns, methods)
-    known = comparisons.splits_of(methods)
+    comparisons = _comparisons(methods, baseline, splits)
+    columns = chosen_columns(columns, methods)
+    query_ids = _chosen_queries([query] if isinstance(query, str | int) else query, comparisons)
+
+    every_table = []
+    sections = []
+    contents: dict[str, bytes] = {}
+    for comparison in comparisons:
+        tables = [*score_tables(comparison, columns), *paper_tables(comparison), *lambda_table(comparison)]
+        every_table += tables
+        with canvas.paper_style():
+            sections.append(
+                _section(comparison, tables, list(plots.drawings(comparison, query_ids, warnings)), contents)
+            )
+    page = _TEMPLATES.get_template("page.html").render(sections=sections, warnings=warnings)
+    replace_report(folder, contents | {"index.html": page.encode(errors="replace")})
+    return every_table, warnings
+
+
+def _comparisons(methods: list[Method], baseline: files.PathLike | None, splits: Sequence[str]) -> list[Comparison]:
+    """One for each benchmark that has any of the splits."""
+    references = [method for method in methods if method.is_named and method.label == baseline]
+    if baseline and not references:
+        path = files.absolute(baseline)
+        references = [method for method in methods if method.holds(path)]
+        if len(references) != 1:
+            raise CaemError(
+                f"{path} holds {len(references)} finished methods. Give one run, or one method's seeds, as --baseline."
+            )
+    known = splits_of(methods)
     if unknown := [split for split in splits if split not in known]:
         raise CaemError(f"No row has the split {unknown[0]!r}. Choose --splits among {', '.join(known)}.")
-
-    sections = []
-    contents = {}
-    for benchmark in dict.fromkeys(m.benchmark for m in methods if comparisons.splits_of([m], splits)):
+    comparisons = []
+    for benchmark in dict.fromkeys(method.benchmark for method in methods if splits_of([method], splits)):
         own = [method for method in methods if method.benchmark == benchmark]
-        reference = next((method for method in holders if method.benchmark == benchmark), min(own, key=_fullness))
-        section = _Section(benchmark, list(_tables(own, reference, columns, splits)), [])
-        sections.append(section)
-        for table in section.tables:
-            for suffix, text in {"md": table.markdown(), "csv": table.csv(), "tex": table.latex()}.items():
-                contents[f"tables/{_file_name(table.name)}.{suffix}"] = text.encode(errors="replace")
-        with canvas.paper_style():
-            for name, caption, figure in _drawings(own, reference, list(named), splits, warnings):
-                if figure is not None:
-                    pictures = _render(figure, own)
-                    stem = _file_name(f"{benchmark}_{name}")
-                    contents |= {f"figures/{stem}.{kind}": picture for kind, picture in pictures.items()}
-                    contents[f"figures/{stem}.tex"] = _figure_latex(stem, caption).encode(errors="replace")
-                    section.pictures.append((caption, base64.b64encode(pictures["png"]).decode()))
-    page = TEMPLATES.get_template("page.html").render(sections=sections, warnings=warnings)
-    replace_report(folder, contents | {"index.html": page.encode(errors="replace")})
-    return [table for section in sections for table in section.tables], warnings
+        reference = next((method for method in references if method in own), min(own, key=_distance_from_paper))
+        comparisons.append(Comparison(own, reference, splits_of(own, splits)))
+    return comparisons
+
+
+def _distance_from_paper(method: Method) -> tuple[float, ...]:
+    if not method.runs:
+        return (float("inf"),)
+    settings = method.runs[0].settings
+    is_other_network = settings.model.backbone.name != "matcher"
+    return len(method.runs[0].parts_off), is_other_network, abs(settings.batches.tca_probability - 0.5)
+
+
+def _chosen_queries(asked: Sequence[str | int], comparisons: Sequence[Comparison]) -> list[str]:
+    ids = list(map(str, asked))
+    drawn = (plots.case_queries(comparison, split) for comparison in comparisons for split in comparison.splits)
+    known = dict.fromkeys(str(query.qid) for _, queries in drawn for query in queries)
+    if unknown := [each for each in ids if each not in known]:
+        remedy = f"Their ids are {some_of(list(known), 3)}; a run lists them as qid in truth/SPLIT.jsonl."
+        raise CaemError(
+            f"No query of these splits can be drawn as {unknown[0]!r}. "
+            + (remedy if known else "A case needs its video's duration, and an answer within that video.")
+        )
+    return ids
+
+
+def _section(
+    comparison: Comparison, tables: list[Table], drawings: list[plots.Drawing], contents: dict[str, bytes]
+) -> _Section:
+    """Also adds the files of its tables and figures to `contents`."""
+    for table in tables:
+        for suffix, text in {"md": table.markdown(), "csv": table.csv(), "tex": table.latex()}.items():
+            contents[f"tables/{_file_name(table.name)}.{suffix}"] = text.encode(errors="replace")
+    pictures = []
+    for drawing in drawings:
+        if any(method.is_made_up for method in comparison.methods):  # A figure travels without its page.
+            drawing.figure.suptitle("Made-up data", fontsize=6.5, color="0.35")
+        stem = _file_name(f"{comparison.benchmark}_{drawing.name}")
+        contents |= {f"figures/{stem}.{kind}": canvas.render(drawing.figure, kind) for kind in ("png", "pdf")}
+        contents[f"figures/{stem}.tex"] = _figure_latex(stem, drawing.caption).encode(errors="replace")
+        pictures.append((drawing, base64.b64encode(contents[f"figures/{stem}.png"]).decode()))
+    tables, shared = with_notes_once(tables)
+    results = [table for table in tables if table.is_main]
+    details = [table for table in tables if not table.is_main]
+    return _Section(comparison.benchmark, comparison.facts(), results, pictures, details, shared)
 
 
 def _file_name(name: str) -> str:
@@ -154,89 +221,3 @@ def _figure_latex(stem: str, caption: str) -> str:
         r"\end{figure}",
     ]
     return "\n".join(lines) + "\n"
-
-
-def _fullness(method: Method) -> tuple[float, ...]:
-    """Least for the run that is nearest to the paper's method."""
-    if not isinstance(method, Group):
-        return (float("inf"),)
-    settings = method.settings
-    return (
-        len(parts_off(settings)),
-        settings.model.backbone.name != "matcher",
-        abs(settings.batches.tca_probability - 0.5),
-    )
-
-
-def _tables(methods: list[Method], reference: Method, columns: Sequence[str], splits: Sequence[str]) -> Iterator[Table]:
-    benchmark = reference.benchmark
-    differences = comparisons.Differences(methods, reference, splits)
-
-    def shown(usual: Sequence[str]) -> Sequence[str]:
-        return columns or comparisons.usual_columns(methods, usual)
-
-    yield comparisons.score_table(benchmark, methods, shown(comparisons.COLUMNS), splits, differences)
-    yield comparisons.compact_table(benchmark, methods, shown(comparisons.COMPACT), splits, differences)
-    yield comparisons.interval_table(benchmark, methods, shown(comparisons.COMPACT), splits)
-    if len(methods) > 1:
-        yield comparisons.paired_table(benchmark, methods, differences, shown(comparisons.PAIRED))
-    for task in comparisons.TASKS:
-        able = [method for method in methods if comparisons.task_columns([method], task)]
-        if own := comparisons.task_columns(able, task):
-            yield comparisons.compact_table(benchmark, able, own, splits, differences, task)
-            yield comparisons.interval_table(benchmark, able, own, splits, task)
-    audit = comparisons.audit_table(benchmark, methods, splits)
-    if audit.rows and not reference.rules.corpus:  # Blind baselines are told the video.
-        yield audit
-    if swept := [group for group in _runs_from(reference, methods) if group.lambda_splits]:
-        yield comparisons.lambda_table(benchmark, swept[0])
-
-
-def _runs_from(reference: Method, methods: list[Method]) -> list[Group]:
-    """The rows that are runs, with the reference first."""
-    return [row for row in sorted(methods, key=lambda row: row is not reference) if isinstance(row, Group)]
-
-
-def _drawings(
-    methods: list[Method], reference: Method, named: list[str], splits: Sequence[str], warnings: list[str]
-) -> Iterator[Drawing]:
-    stems = [re.sub(r"\W+", "_", method.label).strip("_")[:100].lower() for method in methods]
-    for number, (method, stem) in enumerate(zip(methods, stems, strict=True), 1):
-        if method is reference or method.label in named or not isinstance(method, Group):
-            yield (
-                f"densities_{stem}" + f"_{number}" * (stems.count(stem) > 1),
-                f"Starts and ends of the true moments and of those from {method.label}, as shares of the video",
-                plots.densities(method, splits),
-            )
-    yield "by_position", "Scores by the true moment's position and length", plots.scores_by_position(methods, splits)
-    if groups := [method for method in methods if isinstance(method, Group)]:
-        bars = ", with the standard deviation over seeds" * any(len(group.runs) > 1 for group in groups)
-        yield "phi", f"Scores by the chance φ of a counterfactual{bars}", plots.phi_curves(groups)
-        yield "lambda", f"Scores by the weight λ of the counterfactual branch{bars}", plots.lambda_curves(groups)
-        yield "learning", f"Learning curves{bars}", plots.learning_curves(groups)
-    for group in _runs_from(reference, methods):
-        try:
-            yield from list(_examples(group, splits))
-            break
-        except UNREADABLE as error:
-            path = group.runs[0].folder.examples_file
-            warnings.append(f"{path} cannot be read ({error}), so its examples are not drawn.")
-
-
-def _examples(group: Group, splits: Sequence[str]) -> Iterator[Drawing]:
-    examples = group.runs[0].examples()
-    for split in examples["queries"]:
-        if split in splits or not splits:
-            caption = f"The best and worst queries of {group.label} on {as_printed(split)}"
-            caption += ", each above the scores of its proposals with the true moments marked"
-            figure = plots.query_cases(examples, split)
-            figure.supxlabel(canvas.literal(f"predicted by {group.label}"), fontsize="medium")
-            yield f"cases_{split}", caption, figure
-    caption = "The main feature components of a training video before and after TCA, with the label boxed"
-    yield "tca", caption, plots.tca_pictures(examples)
-
-
-def _render(figure: canvas.Figure, methods: list[Method]) -> dict[str, bytes]:
-    if any(method.is_made_up for method in methods):  # A figure travels without its page.
-        figure.suptitle("Made-up data", fontsize=6.5, color="0.35")
-    return {kind: canvas.render(figure, kind) for kind in ("png", "pdf")}

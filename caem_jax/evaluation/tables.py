@@ -1,15 +1,16 @@
-"""A table, and its Markdown, CSV, LaTeX and HTML. Users' text stays text in each."""
+"""A table, and its plain text, Markdown, CSV and LaTeX. Users' text stays text in each."""
 
+import collections
 import csv
 import io
 import itertools
+import math
 import re
 import statistics
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-import jinja2
-
+from caem_jax.errors import aligned
 from caem_jax.readers.table import guarded
 
 
@@ -25,11 +26,22 @@ class Estimate(NamedTuple):
     def over_seeds(cls, values: Sequence[float], digits: int = 1) -> "Estimate":
         return cls(statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None, digits=digits)
 
+    @classmethod
+    def of_metric(cls, seeds: Sequence[Mapping[str, float]], metric: str, digits: int = 1) -> "Estimate | None":
+        """None unless every seed has it."""
+        is_known = seeds and all(metric in seed for seed in seeds)
+        return cls.over_seeds([seed[metric] for seed in seeds], digits) if is_known else None
+
+    def less(self, other: "Estimate") -> "Estimate":
+        """Its deviation is that of one run of each, since their seeds have nothing in common."""
+        deviations = [each.deviation for each in (self, other) if each.deviation is not None]
+        return Estimate(self.value - other.value, math.hypot(*deviations) if deviations else None, is_difference=True)
+
     def __str__(self) -> str:
         form = f"{'+' * self.is_difference}.{self.digits}f"
         text = f"{self.value:{form}}"
         if self.deviation is not None:
-            text += f" ± {self.deviation:{form}}"
+            text += f" ± {self.deviation:.{self.digits}f}"
         if self.interval:
             text += f" [{self.interval[0]:{form}}, {self.interval[1]:{form}}]"
         return text + self.mark
@@ -40,14 +52,6 @@ class Best(Estimate):
 
 
 Cell = str | Estimate
-
-TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("caem_jax.evaluation.report"),
-    autoescape=True,
-    trim_blocks=True,
-    undefined=jinja2.StrictUndefined,
-)
-TEMPLATES.tests["best"] = lambda cell: isinstance(cell, Best)
 
 
 def with_best_marked(rows: list[list[Cell]], columns: Iterable[int], lowest: Container[int] = ()) -> list[list[Cell]]:
@@ -65,6 +69,7 @@ def with_best_marked(rows: list[list[Cell]], columns: Iterable[int], lowest: Con
 
 _COLUMN_CHARACTERS = 70  # about what fits in one of a paper's two columns
 _NAME_CHARACTERS = 12
+BLOCKS = ("split", "Source")  # first columns whose values part a table into blocks
 _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -78,6 +83,9 @@ _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "±": r"$\pm$",
     "λ": r"$\lambda$",
     "φ": r"$\phi$",
+    "Δ": r"$\Delta$",
+    "✓": r"$\surd$",
+    "✗": r"$\times$",
     '"': "''",
     "†": r"$^\dagger$",
     "‡": r"$^\ddagger$",
@@ -96,7 +104,8 @@ def _markdown(cell: Cell) -> str:
 
 def latex(cell: Cell) -> str:
     if not isinstance(cell, Estimate):
-        return "".join(_LATEX.get(char, char) for char in _one_line(cell))
+        text = "".join(_LATEX.get(char, char) for char in _one_line(cell))
+        return re.sub(r"\bL\\_(rlm|mlm|cl)\b", r"$L_{\1}$", text)
     text = latex(str(cell).removesuffix(cell.mark)).replace("-", "$-$")
     text = rf"\textbf{{{text}}}" if isinstance(cell, Best) else text
     return rf"{text}\rlap{{{latex(cell.mark)}}}" if cell.mark else text  # The digits stay in line.
@@ -105,7 +114,7 @@ def latex(cell: Cell) -> str:
 def as_printed(name: str) -> str:
     """A metric or a split as papers spell it, such as R1@0.5 and test-ood."""
     name = re.sub(r"R@(\d+),IoU=", r"R\1@", re.sub("highlight |presence ", "", name).replace("false_", "false "))
-    return re.sub(r",(\w.*)", r" (\1)", name).replace("_", "-")
+    return re.sub(r"(?<!\bL)_", "-", re.sub(r",(\w.*)", r" (\1)", name))
 
 
 def _latex_row(cells: Iterable[str]) -> str:
@@ -118,19 +127,31 @@ def _stacked(name: str) -> str:
     return latex(name) if len(lines) == 1 else rf"\shortstack[r]{{{latex(lines[0])}\\{latex(lines[1])}}}"
 
 
+def column_groups(header: Sequence[str]) -> list[tuple[str, int]]:
+    """Neighbours whose names share a first line stand under it together. Each group's line and its columns."""
+    uppers = (name.rpartition("\n")[0] for name in header)
+    return [(upper, len(list(same))) for upper, same in itertools.groupby(uppers)]
+
+
 def _latex_header(header: Sequence[str]) -> list[str]:
-    """Neighbours whose names share a first line stand under it together."""
-    uppers, _, lowers = zip(*(name.rpartition("\n") for name in header), strict=True)
     spans = []
     rules = []
     first = 1
-    for upper, same in itertools.groupby(uppers):
-        count = len(list(same))
+    for upper, count in column_groups(header):
         spans.append(rf"\multicolumn{{{count}}}{{c}}{{{latex(upper)}}}")
         if upper:
             rules.append(rf"\cmidrule(lr){{{first}-{first + count - 1}}}")
         first += count
-    return [*([_latex_row(spans), " ".join(rules)] if rules else []), _latex_row(map(_stacked, lowers))]
+    lowers = _latex_row(_stacked(name.rpartition("\n")[2]) for name in header)
+    return [_latex_row(spans), " ".join(rules), lowers] if rules else [lowers]
+
+
+def _csv_cells(cell: Cell) -> list[object]:
+    """Its value, its deviation and the ends of its interval."""
+    if not isinstance(cell, Estimate):
+        return [guarded(cell), "", "", ""]
+    numbers = (cell.value, cell.deviation, *(cell.interval or (None, None)))
+    return ["" if number is None else round(number, 4) for number in numbers]
 
 
 class Table(NamedTuple):
@@ -141,12 +162,19 @@ class Table(NamedTuple):
     notes: list[str]  # for the author, so LaTeX has none of them
     caption: str = ""  # for a paper's reader
     reference: str = ""  # the label of the row that the caption calls the reference
+    benchmark: str = ""
+    is_main: bool = False  # whether it is a result, which comes first, or a detail
 
-    def _all_rows(self) -> list[Sequence[Cell]]:
-        return [self.header, *self.rows]
+    def text(self, left: int = 1) -> str:
+        """For a terminal, with the first `left` columns to the left."""
+        names = (re.sub(", ?IoU=", " ", name).rpartition("\n") for name in self.header)
+        uppers, _, lowers = zip(*names, strict=True)
+        lines = [uppers, lowers] if any(uppers) else [lowers]
+        return "\n".join([aligned([*lines, *(list(map(str, row)) for row in self.rows)], left), "", *self.notes])
 
     def markdown(self) -> str:
-        lines = ["| " + " | ".join(map(_markdown, row)) + " |" for row in self._all_rows()]
+        rows: list[Sequence[Cell]] = [self.header, *self.rows]
+        lines = ["| " + " | ".join(map(_markdown, row)) + " |" for row in rows]
         lines.insert(1, "|" + "---|" * len(self.header))
         return "\n\n".join([f"### {_markdown(self.title)}", "\n".join(lines), *map(_markdown, self.notes)]) + "\n"
 
@@ -166,7 +194,7 @@ class Table(NamedTuple):
         kind = "table" if characters <= _COLUMN_CHARACTERS else "table*"
         body = []
         for index, row in enumerate(rows):
-            if index and header[0] == "split" and row[0] != rows[index - 1][0]:
+            if index and header[0] in BLOCKS and row[0] != rows[index - 1][0]:
                 body.append(r"\midrule")
             body.append(_latex_row(map(latex, row)))
         lines = [
@@ -192,24 +220,28 @@ class Table(NamedTuple):
         columns: list[list[object]] = []
         for title, *cells in zip(self.header, *self.rows, strict=True):
             name = guarded(_one_line(title).removesuffix(" difference"))
-            numbers = [cell if isinstance(cell, Estimate) else None for cell in cells]
-            columns.append(
-                [
-                    name,
-                    *(round(n.value, 4) if n else guarded(str(c)) for n, c in zip(numbers, cells, strict=True)),
-                ]
-            )
-            if any(n and n.deviation is not None for n in numbers):
-                columns.append(
-                    [f"{name} sd", *("" if not n or n.deviation is None else round(n.deviation, 4) for n in numbers)]
-                )
-            for end, word in enumerate(("low", "high")) if any(n and n.interval for n in numbers) else ():
-                columns.append(
-                    [f"{name} {word}", *(round(n.interval[end], 4) if n and n.interval else "" for n in numbers)]
-                )
+            values, *details = zip(*map(_csv_cells, cells), strict=True) if cells else [()]
+            columns.append([name, *values])
+            for word, detail in zip(("sd", "low", "high"), details, strict=False):
+                if any(value != "" for value in detail):
+                    columns.append([f"{name} {word}", *detail])
         text = io.StringIO()
         csv.writer(text, lineterminator="\n").writerows(zip(*columns, strict=True))
         return text.getvalue()
 
-    def html(self) -> str:
-        return TEMPLATES.get_template("table.html").render(table=self)
+
+def with_notes_once(tables: Sequence[Table]) -> tuple[list[Table], list[str]]:
+    """The tables with only the notes that are their own, and the notes that several share."""
+    counts = collections.Counter(note for table in tables for note in table.notes)
+    own = [table._replace(notes=[note for note in table.notes if counts[note] == 1]) for table in tables]
+    return own, [note for note, count in counts.items() if count > 1]
+
+
+def as_markdown(tables: Sequence[Table]) -> str:
+    """Each benchmark's results, then its details, and then the notes that they share."""
+    parts = []
+    for benchmark, group in itertools.groupby(tables, lambda table: table.benchmark):
+        own, shared = with_notes_once(sorted(group, key=lambda table: not table.is_main))
+        parts += [f"## {_markdown(benchmark)}\n", *(table.markdown() for table in own)]
+        parts += [f"{_markdown(note)}\n" for note in shared]
+    return "\n".join(parts)
