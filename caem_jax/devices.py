@@ -29,7 +29,7 @@ SMALLEST_SHARDED = 4096
 
 
 def _default_cache() -> str:
-    return str(files.absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "caem_jax" / "xla")
+    return str(files.user_cache() / "xla")
 
 
 def configure_jax() -> None:

@@ -54,6 +54,11 @@ def cache_dir() -> Path:
     return data_dir() / "caem_cache"
 
 
+def user_cache() -> Path:
+    """This machine's place for indexes, compiled programs and copies of buckets."""
+    return absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "caem_jax"
+
+
 def shown(path: PathLike) -> str:
     """A path as valid text, even where its bytes are not UTF-8. Feature files and labels both spell a video so."""
     return os.fsencode(path).decode(errors="backslashreplace")

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Real
 
-from caem_jax import metrics
 from caem_jax.errors import CaemError, quoted
 from caem_jax.spans import span_iou
 
@@ -295,9 +294,9 @@ def compare(first: Sequence[PerQuery], second: Sequence[PerQuery], videos: Seque
     Without a `second`, it is the mean of `first`. Both systems meet the same resampled videos, which pairs them.
     The seeds of each are resampled apart, since seed 0 of one system has nothing in common with seed 0 of another.
     """
-    scores = metrics.paired_difference(over_seeds(first), over_seeds(second)) if second else over_seeds(first)
+    scores = paired_difference(over_seeds(first), over_seeds(second)) if second else over_seeds(first)
     values = np.array([np.nanmean(each) for each in scores.values()])
-    by_videos = metrics.resampled_means(scores, videos) - values
+    by_videos = resampled_means(scores, videos) - values
     errors = by_videos
     random = np.random.default_rng(1)
     if systems := [seeds for seeds in (first, second) if len(seeds) > 1]:
@@ -305,7 +304,7 @@ def compare(first: Sequence[PerQuery], second: Sequence[PerQuery], videos: Seque
         by_seeds, counted_twice, freedom = zip(*parts, strict=True)
         errors = _combine(by_videos, by_seeds, np.sum(counted_twice, axis=0), freedom, random)
     draws = values + errors
-    tail = np.minimum((draws <= metrics.TIE).sum(axis=0), (draws >= -metrics.TIE).sum(axis=0))
+    tail = np.minimum((draws <= TIE).sum(axis=0), (draws >= -TIE).sum(axis=0))
     p_values = np.minimum(2 * (tail + 1) / (len(draws) + 1), 1)
     ends = np.percentile(draws, [2.5, 97.5], axis=0)
     intervals = ends.T.tolist() if second else _bounded(scores, ends)
@@ -323,7 +322,7 @@ def _seed_errors(
     queries = sizes.sum(axis=1, keepdims=True)
     means = (totals / queries).sum(axis=1)
     # Drawing one seed fewer than there are gives the mean its unbiased variance.
-    errors = means[random.integers(count, size=(metrics.RESAMPLES, count - 1))].mean(axis=1)
+    errors = means[random.integers(count, size=(RESAMPLES, count - 1))].mean(axis=1)
     residuals = (totals - means[:, None] * sizes) / queries
     return errors, (residuals**2).sum(axis=(0, 1)) / (count * (count - 1)), count - 1
 
@@ -343,4 +342,4 @@ def _combine(
     variance = np.maximum(video_variance + seed_variance - counted_twice, np.maximum(video_variance, seed_variance))
     doubt = (seed_variances**2 / np.array(freedom)[:, None]).sum(axis=0)
     degrees = np.clip(variance**2 / np.maximum(doubt, 1e-30), 1, 1e6)
-    return np.sqrt(variance) * random.standard_t(degrees, (20 * metrics.RESAMPLES, len(degrees)))
+    return np.sqrt(variance) * random.standard_t(degrees, (20 * RESAMPLES, len(degrees)))

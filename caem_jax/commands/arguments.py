@@ -39,7 +39,9 @@ def integer(name: str, help: str, default: int | None = None, least: int = 1) ->
 def positive(name: str, help: str, default: float | None = None) -> Flag:
     def define(name: str, default: float | None, help: str, flag_values: absl.FlagValues) -> None:
         absl.DEFINE_float(name, default, help, flag_values=flag_values)
-        absl.register_validator(name, lambda x: x is None or 0 < x < 1e9, "it must be above 0", flag_values)
+        absl.register_validator(
+            name, lambda x: x is None or 0 < x < 1e9, "it must be above 0 and below 1e9", flag_values
+        )
 
     return Flag(name, help, default, define)
 

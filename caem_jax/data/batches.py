@@ -382,15 +382,3 @@ class TrainBatches:
 
     def _plan_block(self, block: int, *share: int | None) -> Plan:
         return self.plan(range(block * STEPS_PER_PLAN, (block + 1) * STEPS_PER_PLAN), slice(*share), self._longest)
-
-    def edited(
-        self, row: int, moment: Moment, amount: float, other_draw: float
-    ) -> tuple[Float[np.ndarray, "tokens width"], int, Moment] | None:
-        """The tokens, their count and the label of a query's counterfactual, if the rule gives one."""
-        given = (row, moment, True, [amount] * self._rule.draw_count, other_draw)
-        edits, applies, videos = self._edit(*(np.array([value]) for value in given))
-        if not applies[0]:
-            return None
-        tokens = np.empty((self.store.sampling.tokens, self.store.width), np.float32)
-        (count,) = self.store.pool_edits(edits, [[self.videos[number] for number in videos[0]]], [tokens])
-        return tokens, int(count), tuple(edits.moment[0].tolist())

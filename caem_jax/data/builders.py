@@ -52,6 +52,10 @@ class CaemCustom(tfds.core.dataset_builder.FileReaderBuilder):
         )
         super().__init__(data_dir=data_dir or files.data_dir(), config=config, file_format="array_record")
 
+    def _create_builder_config(self, builder_config: Any, version: Any = None) -> Any:
+        """TFDS would warn of every config that the class does not list."""
+        return builder_config
+
     def _info(self) -> tfds.core.DatasetInfo:
         def matrix(width: int) -> tfds.features.Tensor:
             return tfds.features.Tensor(shape=(None, width), dtype=np.float32, encoding="bytes")

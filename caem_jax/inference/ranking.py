@@ -1,6 +1,5 @@
 """The one place where the branches' proposals are fused and ranked, and a caller's request is checked."""
 
-import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -93,8 +92,8 @@ def saliency_of_clips(
 
 
 def require_seconds(value: Any, name: str) -> float:
-    if not isinstance(value, int | float | np.number) or not 0 < value < math.inf:
-        raise CaemError(f"The {name} must be a number of seconds above 0, not {quoted(value)}.")
+    if not isinstance(value, int | float | np.number) or not 0 < value < 1e9:
+        raise CaemError(f"The {name} must be a number of seconds above 0 and below 1e9, not {quoted(value)}.")
     return float(value)
 
 

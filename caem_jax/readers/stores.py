@@ -15,7 +15,7 @@ from jaxtyping import Float
 
 from caem_jax import files, tensors
 from caem_jax.errors import CaemError, some_of
-from caem_jax.readers import fields, text
+from caem_jax.readers import buckets, fields, text
 
 MAX_VALUES = 1 << 30
 USUAL_NAMES = ("features", "c3d_features")
@@ -220,7 +220,7 @@ class _Hdf5File(Store):
     def __init__(self, path: files.Path) -> None:
         super().__init__(path)
         with reading(path):
-            self._file = h5py.File(path.open("rb") if files.is_remote(path) else os.fspath(path), "r")
+            self._file = h5py.File(os.fspath(path), "r")
             self.stack.callback(self._file.close)
             self.extractor = json.loads(self._file.attrs.get("caem_extractor", "null"))
             self.names = list(self._videos(self._file, _DEEPEST_FOLDER))
@@ -247,8 +247,6 @@ class _Hdf5File(Store):
         )
 
     def signature(self) -> list[Any]:
-        if files.is_remote(self.path):
-            return super().signature()
         found = {os.fspath(self.path): None}
         with reading(self.path):
             _add_sources(self._file, found)
@@ -317,6 +315,8 @@ def _refuse_pickle(path: files.Path, pairs: str) -> CaemError:
 def open_store(path: files.Path, wanted: list[str]) -> Store:
     if not path.exists():
         raise CaemError(f"There are no features at {path}. Give an HDF5 file, or a folder of .npy, .npz or .pt files.")
+    if files.is_remote(path):
+        return open_store(buckets.local_copy(path, (*_ARRAY_SUFFIXES, *_PICKLE_SUFFIXES, ".h5", ".hdf5")), wanted)
     if not path.is_dir():
         with path.open("rb") as file:
             head = file.read(200)

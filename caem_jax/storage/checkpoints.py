@@ -18,7 +18,7 @@ from caem_jax.errors import CaemError, CheckpointNotWritten, hide_late_callbacks
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-DAY = 24 * 3600
+_YEAR = 365 * 24 * 3600
 # What TensorStore reports for a file that is missing, cut short or overwritten.
 _DAMAGE_STATUSES = ("DATA_LOSS", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "NOT_FOUND", "OUT_OF_RANGE")
 
@@ -60,9 +60,9 @@ def _without_echoes() -> Iterator[None]:
 
 
 def wait_for_all_processes(name: str) -> None:
-    """A barrier that outlasts preparing a large data set, which a collective would not."""
+    """A barrier that outlasts preparing a large data set or transcribing, which a collective would not."""
     if jax.process_count() > 1:
-        ocp.multihost.get_barrier_sync_fn()(key=name, timeout_ms=DAY * 1000)
+        ocp.multihost.get_barrier_sync_fn()(key=name, timeout_ms=_YEAR * 1000)
 
 
 @jax.jit

@@ -7,12 +7,13 @@ import shutil
 import bucket
 import numpy as np
 import pytest
-from helpers import TINY, flags, logged_losses, own_data, predictions_of
+from helpers import TINY, flags, logged_losses, own_data, predictions_of, write_hdf5
 
 from caem_jax import files
 from caem_jax.config.loading import read_settings
 from caem_jax.data import builders, downloads
 from caem_jax.data.corpus import load_corpus
+from caem_jax.readers.stores import open_store
 
 
 @pytest.fixture
@@ -36,6 +37,28 @@ def test_what_another_host_writes_to_a_bucket_is_seen(objects):
     assert [path.name for path in folder.iterdir()] == ["ours"]
     (objects / "run" / "theirs").write_text("22")
     assert files.size(folder / "theirs") == 2 and len(list(folder.iterdir())) == 2
+
+
+def test_features_in_a_bucket_are_copied_once_and_follow_its_changes(objects):
+    (objects / "rows" / "more").mkdir(parents=True)
+    for name in ("a", "b", "more/c"):
+        np.save(objects / "rows" / f"{name}.npy", np.ones((2, 3)))
+
+    def read():
+        bucket.Bucket.asked.clear()
+        store = open_store(files.absolute("gs://bucket/rows"), [])
+        with store.stack as stack:
+            return {name: store.open(name, stack)[0].shape for name in store.names}
+
+    assert read() == read() == dict.fromkeys(["a", "b", "more/c"], (2, 3))
+    assert not [name for name in bucket.Bucket.asked if name.endswith(".npy")]
+    (objects / "rows" / "a.npy").unlink()
+    np.save(objects / "rows" / "b.npy", np.ones((5, 3)))
+    assert read() == {"b": (5, 3), "more/c": (2, 3)}
+    write_hdf5(objects / "all.h5", {"v": np.ones((2, 3))})
+    store = open_store(files.absolute("gs://bucket/all.h5"), [])
+    with store.stack:
+        assert store.names == ["v"]
 
 
 def test_preparing_data_locally_asks_no_bucket(objects, corpus):
