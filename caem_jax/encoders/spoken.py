@@ -1,6 +1,7 @@
 """From timed text to feature rows: each second has the sentence vector of what is being said."""
 
 import bisect
+import math
 import posixpath
 from collections.abc import Sequence
 from typing import Any
@@ -44,13 +45,15 @@ class SpeechExtractor:
         place = files.absolute(video)
         duration = stated_duration(place)
         beside = subtitles.files_by_video(place.parent).get(place.name, [])
-        tracks = [*filter(None, (subtitles.read_file(file, duration) for file in beside))] or subtitles.embedded(place)
+        tracks, problems = subtitles.read_tracks(place, beside, duration or math.inf)
+        if problems:
+            raise CaemError(next(iter(problems.values())))
         if not tracks:
             raise CaemError(
                 f"{place} has no subtitles, and this model was trained on speech. Put a .srt file beside it, or give "
                 "--features from `caem extract --in=speech --transcribe`."
             )
-        return self.rows(tracks[0], duration), duration
+        return self.rows(next(iter(tracks.values())), duration), duration
 
 
 def _shown_cues(cues: Sequence[Cue], rows: int) -> Int[np.ndarray, " rows"]:

@@ -57,7 +57,7 @@ def make_up_speech(folder: files.Path, index: files.Path, seconds: int) -> None:
     for path, entry in store.entries(os.path.realpath(folder)).items():
         words = random.zipf(1.2, (seconds // 4, 10)).tolist()
         cues = [Cue(4 * n, 4 * n + 4, " ".join(map(str, line))) for n, line in enumerate(words)]
-        speech.tracks.record(path, text_stamp(entry.checksum or "", None, []), seconds, [cues], {}, False)
+        speech.tracks.record(path, text_stamp(entry.checksum or "", None, []), seconds, {"made up": cues}, {}, False)
     for track in speech.tracks.prune():
         _random_rows(meaning.store, track, seconds, meaning.extractor.tower.width)
 

@@ -5,9 +5,7 @@ It holds nothing that is costly to make. Its SQL is that of SQLite 3.26, without
 
 import contextlib
 import json
-import re
 import sqlite3
-import unicodedata
 import zlib
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -16,7 +14,7 @@ import numpy as np
 
 from caem_jax import files
 from caem_jax.errors import CaemError, quoted
-from caem_jax.search import records
+from caem_jax.search import records, words
 from caem_jax.search.ranking import as_summary
 from caem_jax.search.transcripts import Transcript, Transcripts
 
@@ -26,7 +24,7 @@ CATALOGUE = "caem-index.sqlite"
 SPEECH_ENCODER = "speech/encoder.json"
 FORMAT_VERSION = 4
 
-_WORDS = "CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5(text, tokenize = 'unicode61 remove_diacritics 1')"
+_WORDS = "CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5(text UNINDEXED, normalised, tokenize = 'ascii')"
 _TABLES = f"""
 CREATE TABLE IF NOT EXISTS contents (
     checksum TEXT PRIMARY KEY, duration REAL, rows_crc INTEGER, summary_crc INTEGER, summary BLOB);
@@ -54,14 +52,16 @@ _STEPS_TO = {
     UPDATE contents SET summary = as_bytes(summary), summary_crc = crc(as_bytes(summary))
     WHERE summary_crc = crc(summary)
     """,
-    # Earlier formats refused videos that can be read, and the words' tokenizer needed SQLite 3.27.
+    # Earlier formats refused videos that can be read, misread some subtitles, and had no names for tracks.
+    # Their words were in another form, with a break around each sign of Chinese.
     4: f"""
     DELETE FROM files WHERE problem IS NOT NULL;
     DROP TABLE IF EXISTS transcripts;
-    CREATE TEMP TABLE said AS SELECT rowid AS id, accents_apart(text) AS text FROM words;
+    CREATE TEMP TABLE said AS SELECT rowid AS id, replace(text, char(8203), '') AS text FROM words;
     DROP TABLE words;
     {_WORDS};
-    INSERT INTO words (rowid, text) SELECT id, text FROM said
+    INSERT INTO words (rowid, text, normalised) SELECT id, text, normalised(text) FROM said;
+    UPDATE texts SET stamp = stamp || ' outdated', tracks = numbered(tracks)
     """,
 }
 # What a new catalogue takes from a damaged one, so that no video is read again. The rest is soon made.
@@ -73,16 +73,10 @@ _SALVAGED = {
 # Our SQL is sound, so even a plain error comes from the file. SQLite does not notice a changed value, but we do.
 _DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT)
 _READING_ERRORS = (sqlite3.DatabaseError, ValueError, TypeError, LookupError)
-_SEVERAL_ACCENTS = re.compile("[\u01d5-\u0233\u1e00-\u1eff]")
 
 
 class DamagedIndex(CaemError):
     """The catalogue was damaged and has been replaced. An update fills it again."""
-
-
-def accents_apart(text: str) -> str:
-    """The tokenizer takes off any marks that follow a letter, but not two that are part of it, as in Vietnamese."""
-    return _SEVERAL_ACCENTS.sub(lambda letter: unicodedata.normalize("NFD", letter[0]), text)
 
 
 def rows_record(place: files.Path, checksum: str) -> files.Path:
@@ -141,7 +135,8 @@ def _bring_up_to_date(db: sqlite3.Connection, place: files.Path) -> None:
     db.create_function("size_and_date", 1, lambda stamp: " ".join(stamp.split()[:2]))
     db.create_function("as_bytes", 1, lambda summary: as_summary(np.frombuffer(summary, "<f4")).tobytes())
     db.create_function("crc", 1, zlib.crc32)
-    db.create_function("accents_apart", 1, accents_apart)
+    db.create_function("normalised", 1, words.normalised)
+    db.create_function("numbered", 1, lambda tracks: json.dumps(dict(enumerate(json.loads(tracks), 1))))
     with db:
         db.execute("BEGIN IMMEDIATE")
         version = _version(db)  # Another process may have been first.

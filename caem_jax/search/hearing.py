@@ -3,12 +3,11 @@
 import contextlib
 import functools
 import os
-import posixpath
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from caem_jax import files
-from caem_jax.errors import CaemError, printable
+from caem_jax.errors import printable
 from caem_jax.search.filling import job_of
 from caem_jax.search.progress import Meter, Progress
 from caem_jax.search.ready import ReadyVideo
@@ -16,7 +15,7 @@ from caem_jax.search.tracks import Tracks
 from caem_jax.search.transcripts import Transcript, Transcripts
 from caem_jax.search.video_files import stamp_of
 from caem_jax.video import subtitles
-from caem_jax.video.source import BrokenVideo, UnreadableFile
+from caem_jax.video.source import BrokenVideo
 
 
 def read_changes(
@@ -24,6 +23,7 @@ def read_changes(
 ) -> dict[str, str]:
     """Reads the text of the videos for which it may have changed. It returns what cannot be read, by path."""
     known = tracks.by_path()
+    encoding = tracks.subtitle_encoding()
     in_folder = functools.cache(subtitles.files_by_video)
     problems: dict[str, str] = {}
     for video in videos:
@@ -34,13 +34,13 @@ def read_changes(
             folder, name = os.path.split(video.file)
             beside = in_folder(folder).get(name, [])
             transcribed = next(filter(os.path.exists, transcripts.files_of(video.checksum)), None)
-            stamp = text_stamp(video.checksum, transcribed, beside)
+            stamp = text_stamp(video.checksum, transcribed, beside) + encoding
         except OSError:  # It has gone since the folder was listed.
             continue
         # What failed is tried again, since a new mode or a drive that is back changes no stamp.
         if path not in known or known[path].stamp != stamp or known[path].problems:
             transcript = transcripts.whole(video.checksum) or transcripts.begun(video.checksum)
-            problems |= _read(tracks, video, beside, transcript, stamp)
+            problems |= _read(tracks, video, beside, transcript, stamp, encoding)
     return problems
 
 
@@ -49,30 +49,21 @@ def text_stamp(checksum: str, transcript: files.Path | None, beside: Sequence[st
 
 
 def _read(
-    tracks: Tracks, video: ReadyVideo, beside: Sequence[str], transcript: Transcript | None, stamp: str
+    tracks: Tracks, video: ReadyVideo, beside: Sequence[str], transcript: Transcript | None, stamp: str, encoding: str
 ) -> dict[str, str]:
     path = video.video.path
     duration = video.video.duration
-    found = []
-    problems = {}
-    for file in beside:
-        try:
-            found.append(subtitles.read_file(file, duration))
-        except CaemError as error:
-            name = os.path.relpath(file, os.path.dirname(video.file))
-            problems[posixpath.join(posixpath.dirname(path), name)] = printable(error)
+    read, unread = subtitles.read_tracks(video.file, beside, duration, encoding)
+    root = video.file.removesuffix(path)
+    found = {files.shown(name.removeprefix(root)): cues for name, cues in read.items()}
+    problems = {file.removeprefix(root): why for file, why in unread.items()}
+    has_words = not all(map(subtitles.is_forced, found))
     has_sound = False
-    try:
-        found += subtitles.embedded(video.file)
+    with contextlib.suppress(BrokenVideo):  # The picture's pass names a damaged file.
         has_sound = subtitles.has_sound(video.file)
-    except UnreadableFile as error:
-        problems[path] = printable(error)
-    except BrokenVideo:  # The picture's pass names a damaged file.
-        pass
-    found = [cues for cues in (subtitles.within(cues, duration) for cues in found) if cues]
-    is_unheard = has_sound and not found and not (transcript and transcript.is_done)
-    if not found and transcript and (heard := subtitles.within(transcript.cues, duration)):
-        found = [heard]
+    is_unheard = has_sound and not has_words and not (transcript and transcript.is_done)
+    if not has_words and transcript and (heard := subtitles.within(transcript.cues, duration)):
+        found = {"transcript": heard} | found
     tracks.record(path, stamp, duration, found, problems, is_unheard)
     return problems
 

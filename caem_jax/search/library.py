@@ -29,7 +29,7 @@ from caem_jax.search.catalogue import DamagedIndex, despite_damage
 from caem_jax.search.encoding import Encoder
 from caem_jax.search.extraction import Source, video_ids, write_features
 from caem_jax.search.indexing import Indexer, Update, take_lock
-from caem_jax.search.matches import Match, Searcher, as_listed, is_of_speech
+from caem_jax.search.matches import Match, Searcher, is_of_speech
 from caem_jax.search.narrowing import Date, Globs, Narrowing
 from caem_jax.search.pictures import Pictures
 from caem_jax.search.progress import Progress
@@ -37,7 +37,7 @@ from caem_jax.search.ready import IndexedVideo, ReadyVideo, ReadyVideos
 from caem_jax.search.speech import Speech, quoted_phrases
 from caem_jax.search.video_files import folder_of, names_under, refuse_inside, videos_path, videos_under, with_subtitles
 from caem_jax.storage.outputs import refuse_inputs
-from caem_jax.video import cut, decode
+from caem_jax.video import cut, decode, subtitles
 
 if TYPE_CHECKING:
     from caem_jax.inference.grounder import Grounder
@@ -68,6 +68,8 @@ class VideoLibrary:
         speech_encoder: The sentence encoder of subtitles and transcripts. It is downloaded once there is text. The
             default is that of `model`, else the one that the index last used, else a multilingual MiniLM.
         transcriber: The Whisper model of `transcribe`, as a hub name or a folder.
+        subtitle_encoding: The encoding of subtitle files that are not UTF. The index keeps it for this folder. The
+            default is a guess for each file, and "" goes back to that.
         include: One glob or several. Only videos whose path, name or folder fits one are indexed and searched.
         exclude: Likewise, for videos that are left out.
         after: A date such as "2024-05-31". Only videos of that day and later count, by the date of their recording,
@@ -99,6 +101,7 @@ class VideoLibrary:
         dtype: str | None = None,
         speech_encoder: str | None = None,
         transcriber: str | None = None,
+        subtitle_encoding: str | None = None,
         include: Globs = None,
         exclude: Globs = None,
         after: Date = None,
@@ -133,6 +136,8 @@ class VideoLibrary:
             self._speech = Speech(self._store, self._root, needed["model"], needed["revision"])
         else:
             self._speech = Speech(self._store, self._root, speech_encoder)
+        if subtitle_encoding is not None:
+            self._speech.tracks.keep_subtitle_encoding(subtitle_encoding)
         self.model: Grounder | None = None
         self.use_model(grounder)
 
@@ -183,6 +188,8 @@ class VideoLibrary:
             update = indexer.run(wait or shared)
             if not (update.busy or (shared and jax.process_index())):
                 update.broken |= self._update_text(report, stop)
+                if not self._narrowing:
+                    update.broken |= subtitles.unpaired(self._root, names_under(self._root, skip=self.index))
             return update
 
         return despite_damage(attempt)
@@ -235,7 +242,7 @@ class VideoLibrary:
         # It differs after any of the text has changed, or got its rows.
         return files.digest([self._tracks_by_video(), self._speech.encoded_count()])
 
-    def _tracks_by_video(self) -> list[list[str]]:
+    def _tracks_by_video(self) -> list[dict[str, str]]:
         texts = self._speech.tracks.by_path()
         return [text.tracks for video in self.videos() if (text := texts.get(video.path)) and text.tracks]
 
@@ -382,10 +389,13 @@ class VideoLibrary:
         is_unsaid = quoted_phrases(query) and not in_ and not self._speech.is_said(query, self._ready.all())
         return [ONLY_SAID] * bool(is_unsaid) + [*filter(None, [self._speech.failure])]
 
-    def cues(self, video: str) -> list[Cue]:
-        """The `start`, `end` and `text` of what is said in the video, from its first subtitles or its transcript."""
-        tracks = self._speech.tracks_of(self._ready.find(video))
-        return self._speech.tracks.cues(tracks[0])[0] if tracks else []
+    def tracks(self, video: str) -> list[str]:
+        """The names of the video's subtitles or transcript, with those beside its copies. `Match.track` is one."""
+        return list(self._speech.tracks_of(self._ready.find(video), self._ready.all()))
+
+    def cues(self, video: str, track: str | None = None) -> list[Cue]:
+        """The `start`, `end` and `text` of what is said in the video, in one of its `tracks`, or else in the first."""
+        return self._speech.cues(self._ready.find(video), self._ready.all(), track)
 
     def curve(
         self, query: str | Example, video: str, in_: str | None = None
@@ -403,7 +413,7 @@ class VideoLibrary:
         if said is not None:
             at_times = said[np.minimum(times * spoken.RATE, len(said) - 1).astype(int)]
             scores *= not quoted_phrases(str(query))
-            scores = np.maximum(scores, [as_listed(score) for score in at_times])
+            scores = np.maximum(scores, at_times)
         return times, scores
 
     def peak(self, query: str | Example, match: Match) -> float:

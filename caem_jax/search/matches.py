@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from caem_jax.encoders import spoken
-from caem_jax.inference.presence import CONFIDENT, Scale
+from caem_jax.inference.presence import Scale
 from caem_jax.search import ranking
 from caem_jax.search.asking import Direction, Example, Wanted
 from caem_jax.search.pictures import Pictures
@@ -17,9 +17,6 @@ from caem_jax.search.speech import Heard, Speech, quoted_phrases
 
 if TYPE_CHECKING:
     from caem_jax.inference.grounder import Grounder
-
-# Some talk is always loosely about a query. Short of a match, it counts this much beside a picture that is close.
-_LOOSE_TALK = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +34,7 @@ class Match:
         copies: The paths of other files with the very same content.
         source: "picture" or "speech".
         text: For speech, the words that are said.
+        track: For speech, the name of the subtitles or the transcript that they are from.
     """
 
     video: str
@@ -48,6 +46,7 @@ class Match:
     copies: tuple[str, ...] = ()
     source: str = "picture"
     text: str | None = None
+    track: str | None = None
 
 
 def is_of_speech(model: "Grounder | None") -> bool:
@@ -106,10 +105,15 @@ class Searcher:
         for span in listed:
             if span in heard:
                 match = self._match(span, Scale(is_measured=heard[span].has_level))
-                matches.append(dataclasses.replace(match, source="speech", text=words[heard[span]]))
+                said = heard[span]
+                track = self._names(said.span.video).get(said.track)
+                matches.append(dataclasses.replace(match, source="speech", text=words[said], track=track))
             else:
                 matches.append(self._match(span, scale))
         return matches
+
+    def _names(self, number: int) -> dict[str, str]:
+        return {track: name for name, track in self._speech.tracks_of(self._videos[number]).items()}
 
     def _heard(self, query: str) -> dict[Span, Heard]:
         found = {}
@@ -118,15 +122,10 @@ class Searcher:
             video = self._videos[number]
             number = self._numbers[video.checksum]
             if start < video.video.duration and self._paths(number):
-                found[Span(number, start, min(end, video.video.duration), as_listed(score))] = heard
+                found[Span(number, start, min(end, video.video.duration), score)] = heard
         return found
 
     def _match(self, span: Span, scale: Scale) -> Match:
         path, *copies = self._paths(span.video)
         video_id = self._distinct[span.video].video.id
         return Match(path, *span[1:], video_id, scale.is_confident(span.score), tuple(copies))
-
-
-def as_listed(score: float) -> float:
-    """A score of speech, as it stands beside the picture's."""
-    return score if score >= CONFIDENT else score * _LOOSE_TALK

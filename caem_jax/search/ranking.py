@@ -1,5 +1,6 @@
 """Ranks moments across videos. A scan of their summaries decides which rows the zero-shot rule gets to read."""
 
+import bisect
 import collections
 import concurrent.futures
 import functools
@@ -106,8 +107,10 @@ def apart(spans: Iterable[Span]) -> list[Span]:
     """Best first, without those that overlap a better one."""
     kept: dict[int, list[Span]] = collections.defaultdict(list)
     for span in best_first(spans):
-        if not any(span.overlaps(other.start, other.end) for other in kept[span.video]):
-            kept[span.video].append(span)
+        own = kept[span.video]  # in the order of time
+        after = bisect.bisect(own, span)
+        if not any(span.overlaps(other.start, other.end) for other in own[max(after - 1, 0) : after + 1]):
+            own.insert(after, span)
     return best_first(itertools.chain.from_iterable(kept.values()))
 
 

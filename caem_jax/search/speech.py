@@ -1,6 +1,8 @@
 """Searches what is said: by meaning, in rows of the tracks' passages, and by exact words."""
 
+import bisect
 import collections
+import itertools
 import math
 import re
 import threading
@@ -16,6 +18,7 @@ from caem_jax.encoders.spoken import SpeechExtractor
 from caem_jax.errors import CaemError
 from caem_jax.inference.moments import Curve
 from caem_jax.inference.presence import CONFIDENT, Scale
+from caem_jax.readers.cues import Cue
 from caem_jax.readers.features import unit_rows
 from caem_jax.search import asking, records
 from caem_jax.search.asking import Direction, Sentences, Wanted
@@ -25,7 +28,7 @@ from caem_jax.search.progress import Meter, Progress
 from caem_jax.search.ranking import Span
 from caem_jax.search.ready import ReadyVideo
 from caem_jax.search.store import Content, Entry, Store
-from caem_jax.search.tracks import Tracks
+from caem_jax.search.tracks import FileText, Tracks
 
 if TYPE_CHECKING:
     from caem_jax.inference.grounder import Grounder
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
 ENCODED_TRACKS = 3  # of a video. A film may have thirty languages, and the others are searched by their words alone.
 _FEWEST_TRACKS = 50  # in which exact words are looked up
 _QUOTED = re.compile('["“„«]([^"“”„«»]*\\w[^"“”„«»]*)["”“»]')
+_SPREAD = 4.0  # docs/results.md says how it was chosen.
 _TELLING = 0.9  # the least score of exact words, but for one or two plain ones, which may be said in passing
 
 
@@ -40,6 +44,14 @@ class _Meaning(NamedTuple):
     extractor: SpeechExtractor
     store: Store  # of rows by track, in a folder of the index
     sentences: Sentences
+
+
+class _Scale(Scale):
+    """Sentences' similarities lie further apart than the picture's, so short of a match a score falls more slowly."""
+
+    def score(self, similarity: Float[np.ndarray, "*shape"] | float) -> Float[np.ndarray, "*shape"]:
+        lead = np.asarray(similarity, np.float64) - self.level
+        return super().score(self.level + np.where(lead < 0, lead / _SPREAD, lead))
 
 
 class Heard(NamedTuple):
@@ -52,12 +64,18 @@ def quoted_phrases(query: str) -> list[str]:
     return _QUOTED.findall(query)
 
 
-def names_and_numbers(query: str) -> list[str]:
-    """Words of three signs or more with a digit, or with a capital that does not merely open the sentence."""
+def names_and_numbers(query: str) -> tuple[list[str], float]:
+    """Words of three signs or more with a digit, or with a capital that does not merely open the sentence.
+
+    With them comes their share among all words of that length.
+    """
     words = query.split()
     names = [word for word in words[1:] or words if word[0].isupper()]
-    telling = names + [word for word in words if re.search(r"\d", word)]
-    return [word for word in dict.fromkeys(telling) if len(re.findall(r"\w", word)) >= 3]
+    long = [word for word in words if len(re.findall(r"\w", word)) >= 3]
+    telling = [word for word in long if word in names or re.search(r"\d", word)]
+    # "Angela" before "Merkel" is a part of the name, though it need not be said.
+    has_first_name = len(words) > 1 and long[:2] == words[:2] and words[0][0].isupper() and words[1] in names
+    return telling, min((len(telling) + has_first_name) / max(len(long), 1), 1)
 
 
 class Speech:
@@ -106,8 +124,18 @@ class Speech:
         store = Store(place, extractor.tower.width, spoken.RATE)
         return _Meaning(extractor, store, Sentences(extractor.tower, store))
 
-    def tracks_of(self, video: ReadyVideo) -> list[str]:
-        return list(self._owners([video]))
+    def tracks_of(self, video: ReadyVideo, videos: Sequence[ReadyVideo] = ()) -> dict[str, str]:
+        """By their names: its own, and then those of its copies among `videos`."""
+        texts = self.tracks.by_path()
+        names: dict[str, str] = {}
+        for copy in (each for each in (video, *videos) if each.checksum == video.checksum):
+            names |= _tracks_in(texts, copy)
+        return names
+
+    def cues(self, video: ReadyVideo, videos: Sequence[ReadyVideo], name: str | None) -> list[Cue]:
+        """Of the track with that name, or else of the first."""
+        tracks = self.tracks_of(video, videos)
+        return self.tracks.cues(tracks.get(name or "") or next(iter(tracks.values()), ""))[0]
 
     def has_text(self, videos: Sequence[ReadyVideo]) -> bool:
         return bool(self._owners(videos))
@@ -140,20 +168,19 @@ class Speech:
         meaning.store.prune()
 
     def _owners(self, videos: Sequence[ReadyVideo], most: int | None = None) -> dict[str, list[int]]:
-        """The numbers of each track's videos. Text that was read for a file's former content does not count."""
+        """The numbers of each track's videos."""
         texts = self.tracks.by_path()
         owners: dict[str, list[int]] = {}
         for number, video in enumerate(videos):
-            text = texts.get(video.video.path)
-            if text and text.stamp.startswith(video.checksum):
-                for track in text.tracks[:most]:
-                    owners.setdefault(track, []).append(number)
+            for track in [*_tracks_in(texts, video).values()][:most]:
+                owners.setdefault(track, []).append(number)
         return owners
 
     def _rows_by_track(self, meaning: _Meaning) -> dict[str, Content]:
         version = (self._store.version(), meaning.store.version())
         if version != self._contents[0]:
-            tracks = (track for text in self.tracks.by_path().values() for track in text.tracks[:ENCODED_TRACKS])
+            texts = self.tracks.by_path().values()
+            tracks = (track for text in texts for track in [*text.tracks.values()][:ENCODED_TRACKS])
             self._contents = (version, meaning.store.contents(tracks, drafts=False))
         return self._contents[1]
 
@@ -162,20 +189,24 @@ class Speech:
 
     def content(self, video: ReadyVideo) -> Content | None:
         """The rows of the video's first track, if it has one and the encoder is there."""
-        tracks = self.tracks_of(video)
+        tracks = list(self._owners([video]))
         meaning = self.meaning() if tracks else None
         return self._rows_by_track(meaning).get(tracks[0]) if meaning else None
 
     def curve(self, query: str, video: ReadyVideo, videos: Sequence[ReadyVideo]) -> Float[np.ndarray, " rows"] | None:
-        """The score of each second, on the scale of a search among `videos`."""
-        content = self.content(video)
-        if content is None:
+        """The score of each second in the best of its tracks, on the scale of a search among `videos`."""
+        tracks = list(self.tracks_of(video, videos).values())
+        meaning = self.meaning() if tracks else None
+        if meaning is None:
             return None
-        meaning = self.required()
+        contents = self._rows_by_track(meaning)
         direction = meaning.sentences.one(_QUOTED.sub(r"\1", query))
         scale = self._scale(videos, self._owners(videos))
-        scores = scale.score(Curve.of(content.rows, direction, 1 / spoken.RATE).by_row()) * (not quoted_phrases(query))
-        for heard in self._exact(query, self.tracks_of(video), None, self._rows_by_track(meaning), direction, scale):
+        scores = np.zeros(max(round(video.video.duration * spoken.RATE), 1))
+        for content in () if quoted_phrases(query) else filter(None, map(contents.get, tracks)):
+            own = scale.score(Curve.of(content.rows, direction, 1 / spoken.RATE).by_row())[: len(scores)]
+            scores[: len(own)] = np.maximum(scores[: len(own)], own)
+        for heard in self._exact(query, tracks, None, contents, direction, scale):
             _, start, end, score = heard.span
             said = scores[int(start * spoken.RATE) : math.ceil(end * spoken.RATE)]
             np.maximum(said, score, out=said)
@@ -184,7 +215,7 @@ class Speech:
     def _scale(self, videos: Sequence[ReadyVideo], owners: dict[str, list[int]]) -> Scale:
         seconds = sum(videos[number].video.duration for number in {numbers[0] for numbers in owners.values()})
         is_default = self._opened is not None and self._opened.extractor.is_default
-        return Scale.of_speech(seconds, is_default)
+        return _Scale.of_speech(seconds, is_default)
 
     def is_said(self, query: str, videos: Sequence[ReadyVideo]) -> bool:
         """Whether its phrases in quotation marks are."""
@@ -220,14 +251,17 @@ class Speech:
         direction: Direction | None,
         scale: Scale,
     ) -> list[Heard]:
-        """Exact words are a match whatever they mean, and their meaning ranks them above their floor."""
+        """Exact words are a match whatever they mean, and their meaning ranks them above their floor.
+
+        The query's names and numbers alone count for as much of that as they make up the query.
+        """
         phrases = quoted_phrases(query)
-        telling = names_and_numbers(query)
+        telling, share = names_and_numbers(query)
         floor = _TELLING if phrases or telling or len(query.split()) > 2 else CONFIDENT
         found = []
-        for together in filter(None, [phrases] if phrases else [[query], telling]):
+        for together, weight in [(phrases, 1.0)] if phrases else [([query], 1.0), (telling, share)]:
             for track, places in self.tracks.occurrences(together, tracks, most).items():
-                scores = floor + (1 - floor) * _meaning_at(places, contents.get(track), direction, scale)
+                scores = weight * (floor + (1 - floor) * _meaning_at(places, contents.get(track), direction, scale))
                 for place, score in zip(places, scores.tolist(), strict=True):
                     found.append(Heard(Span(0, *place, score), track, True))
         return found
@@ -240,12 +274,21 @@ class Speech:
         words = {}
         for track, own in by_track.items():
             cues, _ = self.tracks.cues(track)
+            starts = [cue.start for cue in cues]
+            reached = list(itertools.accumulate((cue.end + spoken.PAUSE for cue in cues), max))
             for heard in own:
                 _, start, end, _ = heard.span
-                near = [cue for cue in cues if cue.start < end and start < cue.end + spoken.PAUSE]
+                around = cues[bisect.bisect(reached, start) : bisect.bisect_left(starts, end)]
+                near = [cue for cue in around if start < cue.end + spoken.PAUSE]
                 inside = [cue for cue in near if min(cue.end, end) - max(cue.start, start) >= _least_overlap(cue)]
                 words[heard] = " ".join(cue.text for cue in inside or near[-1:])
         return words
+
+
+def _tracks_in(texts: dict[str, FileText], video: ReadyVideo) -> dict[str, str]:
+    """Text that was read for a file's former content does not count."""
+    text = texts.get(video.video.path)
+    return text.tracks if text and text.stamp.startswith(video.checksum) else {}
 
 
 def _least_overlap(cue: tuple[float, float, str]) -> float:

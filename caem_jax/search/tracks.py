@@ -4,27 +4,22 @@ A track is known by the checksum of its cues. It is one document of the full-tex
 that a phrase is found across cues too.
 """
 
+import itertools
 import json
 import os
 import re
-import sqlite3
-import unicodedata
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from caem_jax import files
 from caem_jax.readers.cues import Cue
-from caem_jax.search.catalogue import accents_apart
+from caem_jax.readers.text import require_encoding
+from caem_jax.search import records, words
 from caem_jax.search.ranking import stretches
 from caem_jax.search.store import Store
 
-NEAR_WORDS = 30  # the most that may lie between the phrases of one query
-# Thai, Japanese and Chinese have no spaces. With a break around each sign, a word of theirs is found as a phrase.
-_UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")
-_BREAK = "\u200b"
-_HIT = re.compile("\x01[^\x02]*\x02")
 _CONTROL = re.compile("[\x00-\x1f\ud800-\udfff]")
 
 
@@ -32,20 +27,25 @@ class FileText(NamedTuple):
     """What a video says, as its file, its subtitles and its transcript were at `stamp`."""
 
     stamp: str  # It begins with the video's checksum.
-    tracks: list[str]
+    tracks: dict[str, str]  # by their names
     problems: dict[str, str]  # by the path of the file that cannot be read
     is_unheard: bool  # It has sound, and neither subtitles nor a whole transcript.
-
-
-def _searchable(text: str) -> str:
-    return _UNSPACED.sub(rf"{_BREAK}\g<0>{_BREAK}", _CONTROL.sub(" ", accents_apart(text)))
 
 
 class Tracks:
     def __init__(self, store: Store, folder: str) -> None:
         self._store = store
         self._folder = os.fsencode(folder)
+        self._encoding_file = store.place / "speech" / f"subtitles-{files.digest(folder)}.json"
         self._read: tuple[object, dict[str, FileText]] = (object(), {})
+
+    def subtitle_encoding(self) -> str:
+        """The one that was last given for this folder, or "" for a guess."""
+        return (records.read(self._encoding_file) or {}).get("encoding", "")
+
+    def keep_subtitle_encoding(self, encoding: str) -> None:
+        require_encoding(encoding)
+        records.write(self._encoding_file, {"encoding": encoding})
 
     def by_path(self) -> dict[str, FileText]:
         """A file that names an unknown track is left out, and so read again."""
@@ -54,11 +54,11 @@ class Tracks:
             with self._store.catalogue() as db:
                 query = "SELECT path, stamp, tracks, problems, is_unheard FROM texts WHERE folder = ?"
                 texts = {
-                    os.fsdecode(path): FileText(stamp, json.loads(tracks), json.loads(problems), bool(is_unheard))
+                    os.fsdecode(path): FileText(stamp, dict(json.loads(tracks)), json.loads(problems), bool(is_unheard))
                     for path, stamp, tracks, problems, is_unheard in db.execute(query, [self._folder])
                 }
                 known = {track for (track,) in db.execute("SELECT track FROM tracks")}
-                sound = {path: text for path, text in texts.items() if known.issuperset(text.tracks)}
+                sound = {path: text for path, text in texts.items() if known.issuperset(text.tracks.values())}
             self._read = (version, sound)
         return self._read[1]
 
@@ -67,26 +67,31 @@ class Tracks:
         path: str,
         stamp: str,
         duration: float,
-        tracks: Sequence[Sequence[Cue]],
+        tracks: Mapping[str, Sequence[Cue]],
         problems: dict[str, str],
         is_unheard: bool,
     ) -> None:
-        named = {files.digest([round(duration), cues]): cues for cues in tracks}
+        distinct: dict[str, str] = {}
         with self._store.catalogue(write=True) as db:
-            for track, cues in named.items():
+            for name, cues in tracks.items():
+                track = files.digest([round(duration), cues])
+                if track not in distinct.values():
+                    distinct[name] = track
                 times = np.array([cue[:2] for cue in cues], "<f8").tobytes()
                 added = db.execute("INSERT OR IGNORE INTO tracks VALUES (NULL, ?, ?, ?)", [track, duration, times])
                 if added.rowcount:
-                    lines = "\n".join(_searchable(cue.text) for cue in cues)
-                    db.execute("INSERT INTO words (rowid, text) VALUES (?, ?)", [added.lastrowid, lines])
-            values = [self._folder, os.fsencode(path), stamp, json.dumps([*named]), json.dumps(problems), is_unheard]
+                    lines = "\n".join(_CONTROL.sub(" ", cue.text) for cue in cues)
+                    row = [added.lastrowid, lines, words.normalised(lines)]
+                    db.execute("INSERT INTO words (rowid, text, normalised) VALUES (?, ?, ?)", row)
+            values = [self._folder, os.fsencode(path), stamp, json.dumps(distinct), json.dumps(problems), is_unheard]
             db.execute("REPLACE INTO texts VALUES (?, ?, ?, ?, ?, ?)", values)
 
     def prune(self) -> set[str]:
         """Forgets the text of files that have gone, and gives the tracks that remain in any folder."""
         with self._store.catalogue() as db:
             db.execute("DELETE FROM texts WHERE (folder, path) NOT IN (SELECT folder, path FROM files)")
-            in_use = {track for (tracks,) in db.execute("SELECT tracks FROM texts") for track in json.loads(tracks)}
+            named = (dict(json.loads(tracks)) for (tracks,) in db.execute("SELECT tracks FROM texts"))
+            in_use = {track for tracks in named for track in tracks.values()}
             unused = [[number] for number, track in db.execute("SELECT id, track FROM tracks") if track not in in_use]
             db.executemany("DELETE FROM words WHERE rowid = ?", unused)
             db.executemany("DELETE FROM tracks WHERE id = ?", unused)
@@ -97,37 +102,30 @@ class Tracks:
         with self._store.catalogue() as db:
             query = "SELECT text, times, duration FROM tracks JOIN words ON words.rowid = id WHERE track = ?"
             text, times, duration = db.execute(query, [track]).fetchone() or ("", b"", 0.0)
-            lines = unicodedata.normalize("NFC", text.replace(_BREAK, "")).split("\n")
+            lines = text.split("\n")
             return [Cue(start, end, line) for (start, end), line in zip(_spans(times), lines, strict=False)], duration
 
     def occurrences(
         self, phrases: Sequence[str], among: Container[str], most: int | None
-    ) -> dict[str, list[tuple[float, float]]]:
+    ) -> dict[str, list[words.Place]]:
         """By track, the seconds where all the phrases are said close together, in the `most` likeliest tracks."""
+        wanted = [*filter(None, (" ".join(words.normalised(phrase).split()) for phrase in phrases))]
+        if not wanted:
+            return {}
         # In double quotes, nothing of a user's text is an operator of the full-text index.
-        terms = " ".join('"{}"'.format(_searchable(phrase).replace('"', " ")) for phrase in phrases)
-        expression = f"NEAR({terms}, {NEAR_WORDS})"
+        expression = " ".join(f'"{phrase}"*' if words.takes_particles(phrase) else f'"{phrase}"' for phrase in wanted)
+        joined = "FROM words JOIN tracks ON words.rowid = id"
         with self._store.catalogue() as db:
-            query = "SELECT id, track FROM words JOIN tracks ON words.rowid = id WHERE words MATCH ? ORDER BY rank"
-            found = [row for row in db.execute(query, [expression]) if row[1] in among]
-            return {track: _places(db, expression, number) for number, track in found[:most]}
+
+            def places(number: int) -> list[words.Place]:
+                query = f"SELECT normalised, times {joined} WHERE id = ?"
+                lines, times = db.execute(query, [number]).fetchone() or ("", b"")
+                return stretches(words.places(wanted, lines, _spans(times)), np.inf)
+
+            ranked = db.execute(f"SELECT id, track {joined} WHERE words MATCH ? ORDER BY rank", [expression]).fetchall()
+            found = ((track, own) for number, track in ranked if track in among and (own := places(number)))
+            return dict(itertools.islice(found, most))
 
 
 def _spans(times: bytes) -> list[list[float]]:
     return np.frombuffer(times, "<f8").reshape(-1, 2).tolist()
-
-
-def _places(db: sqlite3.Connection, expression: str, number: int) -> list[tuple[float, float]]:
-    query = "SELECT highlight(words, 0, char(1), char(2)), times FROM words JOIN tracks ON words.rowid = id"
-    found = db.execute(f"{query} WHERE words MATCH ? AND words.rowid = ?", [expression, number]).fetchone()
-    marked, times = found or ("", b"")
-    spans = _spans(times)
-    places = []
-    line = 0
-    counted_to = 0
-    for hit in _HIT.finditer(marked):
-        line += marked.count("\n", counted_to, hit.start())
-        counted_to = hit.start()
-        last = line + hit[0].count("\n")
-        places.append((spans[line][0], max(end for _, end in spans[line : last + 1])))
-    return stretches(places, np.inf)

@@ -137,20 +137,19 @@ def read_tracks(
 ) -> tuple[dict[str, list[Cue]], dict[str, str]]:
     """The cues of the files and then of the streams, with forced ones last, and why any file cannot be read.
 
-    Both are by name, which for a file is its path from the video's folder.
+    Both are by name, which for a file is its path as given.
     """
     tracks = {}
     problems = {}
     for file in beside:
-        name = os.path.relpath(file, os.path.dirname(video))
         try:
-            tracks[name] = read_file(file, duration, encoding)
+            tracks[file] = read_file(file, duration, encoding)
         except CaemError as error:
-            problems[name] = printable(error)
+            problems[file] = printable(error)
     try:
         tracks |= _streams(video)
     except UnreadableFile as error:
-        problems[os.path.basename(video)] = printable(error)
+        problems[os.fspath(video)] = printable(error)
     except BrokenVideo:  # The picture's pass names a damaged file.
         pass
     return {name: cues for name in sorted(tracks, key=is_forced) if (cues := within(tracks[name], duration))}, problems
@@ -196,10 +195,6 @@ def _read_text(place: files.Path, encoding: str) -> text.Text:
     if b"/ttml" not in content:  # It begins as a web page may.
         text.refuse_other_formats(place, content)
     return text.decode(place, content, encoding, errors="replace")
-
-
-def embedded(video: files.PathLike) -> list[list[Cue]]:
-    return list(_streams(video).values())
 
 
 def _streams(video: files.PathLike) -> dict[str, list[Cue]]:

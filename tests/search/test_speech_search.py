@@ -58,8 +58,10 @@ def test_meaning_and_the_picture_share_one_list(library):
     [
         ("okonkwo", (9, 12)),
         ("where does she bring up Okonkwo's name, Okonkwo?", None),
-        ("where does she bring up Okonkwo?", (9, 12)),
-        ("anything about figure 4471", (9, 12)),
+        ("an elephant dances with Okonkwo", None),
+        ("a swimmer wins the 4471 metres", None),
+        ("Ada Okonkwo", (9, 12)),
+        ("is it Okonkwo, at 4471?", (9, 12)),
         ('"long and rainy summer"', (9, 15)),
         ("“CAFE gardens”", (12, 15)),
         ('"summer rainy"', None),
@@ -70,6 +72,56 @@ def test_meaning_and_the_picture_share_one_list(library):
 def test_exact_words(library, query, span):
     found = places(library, query, in_="speech")
     assert found == ([("talk.mp4", *span, "speech")] if span else [])
+
+
+def test_a_name_lifts_a_moment_by_its_share_of_the_query(library):
+    best = library.search("elephants dance with Okonkwo", in_="speech")[0]
+    assert (best.start, best.confident) == (9, False) and 0.9 / 4 <= best.score <= 1 / 4
+
+
+def test_words_that_are_said_far_apart_are_no_phrase(library):
+    tracks = library._speech.tracks
+    cues = [Cue(1, 3, "a white"), Cue(3480, 3482, "car"), Cue(3484, 3486, "park")]
+    tracks.record("far.mp4", "", 3600, {"far.srt": cues}, {}, False)
+    (track,) = tracks.by_path()["far.mp4"].tracks.values()
+    for phrases in (["white car"], ["white", "car"], ["?"]):
+        assert tracks.occurrences(phrases, {track}, None) == {}
+    assert tracks.occurrences(["car park"], {track}, None) == {track: [(3480, 3486)]}
+
+
+def test_every_script_is_found_through_the_index_and_shown_as_written(library, videos):
+    said = ["ＮＨＫ in Łódź", "서울에서 만나요", "आज दाल बनी है", "वह दिल से गाता है"]
+    write_srt(videos / "talk.en.srt", [(4 * n, 4 * n + 2, words) for n, words in enumerate(said)])
+    library.update()
+    for query, words in zip(["nhk in lodz", "서울", "दाल", "दिल"], said, strict=True):
+        assert [match.text for match in library.search(f'"{query}"')] == [words]
+
+
+def test_a_match_names_its_track_also_beside_a_copy(library, videos):
+    (videos / "more").mkdir()
+    shutil.copy(videos / "talk.mp4", videos / "more")
+    write_srt(videos / "more" / "talk.de.srt", [(16, 18, "Guten Abend")])
+    library.update()
+    (match,) = library.search('"guten abend"')
+    assert match.track == "more/talk.de.srt"
+    assert sorted(library.tracks(match.video_id)) == ["more/talk.de.srt", "talk.en.srt"]
+    assert library.cues("talk.mp4", match.track) == [(16, 18, "Guten Abend")] and library.cues("talk.mp4") == LECTURE
+    times, scores = library.curve('"guten abend"', "talk.mp4")
+    assert times[scores > 0].tolist() == [16.5, 17.5]
+
+
+def test_a_file_that_fits_no_video_is_named(library, videos):
+    write_srt(videos / "lecture.srt", LECTURE)
+    assert "fits no single video" in library.update().broken["lecture.srt"]
+
+
+def test_the_index_keeps_the_encoding_that_was_given(library, videos, encoder):
+    (videos / "cam.srt").write_text("1\n00:00:01,000 --> 00:00:02,000\ncafé\n", "mac-roman")
+    for given, is_right in [(None, False), ("mac-roman", True), (None, True), ("", False)]:
+        VideoLibrary(videos, encoder=encoder, subtitle_encoding=given).update()
+        assert (library.cues("cam.mp4") == [(1, 2, "café")]) is is_right
+    with pytest.raises(CaemError, match="not an encoding"):
+        VideoLibrary(videos, encoder=encoder, subtitle_encoding="polish")
 
 
 def test_a_quoted_phrase_must_be_said_unless_nothing_is(library, videos):
