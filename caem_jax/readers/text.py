@@ -162,7 +162,7 @@ def decode(path: files.Path, data: bytes, encoding: str = "", errors: str = "str
     if "\r" in content:
         content = LINE_END.sub("\n", content)
     content = content.replace("\ufeff", "").rstrip("\x00\x1a")
-    if "\x00" in content:
+    if "\x00" in content and errors == "strict":
         raise CaemError(f"{path} is not a text file. Save it as UTF-8 text.")
     return Text(path, _without_wrapping(content), encoding)
 

@@ -185,6 +185,8 @@ def _read_text(place: files.Path, encoding: str) -> text.Text:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise CaemError(f"{place} cannot be read ({error.strerror}). Check the drive and the permissions.") from error
+    if not content:
+        raise CaemError(f"{place} is empty. Check that it was saved or downloaded whole.")
     if content.startswith(_PICTURES):
         raise CaemError(f"{place} holds pictures of text. Convert it to SubRip with OCR, or transcribe the video.")
     if len(content) > MAX_BYTES:

@@ -74,6 +74,20 @@ def test_exact_words(library, query, span):
     assert found == ([("talk.mp4", *span, "speech")] if span else [])
 
 
+def test_talk_short_of_a_match_comes_before_pictures_of_nothing_like_it(library):
+    best = library.search("how leaves get sugar from light")[0]
+    assert (best.source, best.start, best.confident) == ("speech", 4, False)
+
+
+def test_forced_subtitles_leave_a_video_to_be_transcribed(library, videos, monkeypatch):
+    use_transcriber(monkeypatch)
+    (videos / "talk.en.srt").unlink()
+    write_srt(videos / "talk.en.forced.srt", [(16, 18, "Exit")])
+    library.update()
+    library.transcribe()
+    assert library.tracks("talk.mp4") == ["transcript", "talk.en.forced.srt"]
+
+
 def test_a_name_lifts_a_moment_by_its_share_of_the_query(library):
     best = library.search("elephants dance with Okonkwo", in_="speech")[0]
     assert (best.start, best.confident) == (9, False) and 0.9 / 4 <= best.score <= 1 / 4

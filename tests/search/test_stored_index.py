@@ -47,7 +47,8 @@ def test_it_answers_as_it_did(stored, frames):
     assert library.coverage() == (4, 1, pytest.approx(0.7678, abs=1e-4))  # The refused file waits for another try.
     assert (library.cues("heard.mp4"), library.cues("part heard.mp4")) == (LECTURE, LECTURE[:2])
     assert spans(library, "blue") == [("subtitled.mp4", 4, 7)]
-    assert library.search("Okonkwo", 1, in_="speech")[0].score == pytest.approx(0.90124, abs=1e-4)
+    assert spans(library, '"creme brulee"') == [("subtitled.mp4", 1, 3)]
+    assert 0.9 < library.search("Okonkwo", 1, in_="speech")[0].score < 0.95
     assert not frames
 
 

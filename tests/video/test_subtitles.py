@@ -157,7 +157,7 @@ def test_a_given_encoding_replaces_the_guess_and_leaves_utf_alone(write):
 
 
 def test_a_stray_byte_costs_only_itself(write, caplog):
-    cues = read_file(write("a.srt", srt("déjà près", "merci ? tous").encode().replace(b"?", b"\xe0")))
+    cues = read_file(write("a.srt", srt("déjà près", "mer\0ci ? tous").encode().replace(b"?", b"\xe0")))
     assert [cue.text for cue in cues] == ["déjà près", "merci \ufffd tous"] and "are lost: 1" in caplog.text
 
 
@@ -220,8 +220,8 @@ def test_forced_tracks_are_known_by_their_names():
         (b"\0\0\1\xba\x44", "pictures of text"),
         ("Just some notes.", "holds no cues"),
         ("<!DOCTYPE html><title>Not found</title>", "is a web page"),
-        (bytes(range(256)) * 4, "UTF-8"),
-        ("", "holds no cues"),
+        (bytes(range(256)) * 4, "holds no cues"),
+        ("", "is empty"),
     ],
 )
 def test_a_broken_file_is_named(content, message, write):
