@@ -60,6 +60,8 @@ def files_by_video(folder: files.PathLike) -> dict[str, list[str]]:
         if name.lower().endswith(VIDEO_SUFFIXES):
             named[files.folded(name)].append(name)
             named[_stem(name)].append(name)
+            if sized := re.fullmatch(r"(.+_recording)_\d+x\d+", _stem(name)):  # Zoom's, which lies beside other views
+                named[sized[1]].append(name)
     titles = {name: _stem(name) for name in names}
     for inner in (name for name in names if name.lower() in _FOLDERS):
         for name in _visible(os.path.join(folder, inner)):

@@ -176,7 +176,7 @@ def test_a_bad_cue_costs_only_itself(content, line, cues, write, caplog):
 @pytest.mark.parametrize(
     ("videos", "subtitles", "owner"),
     [
-        (["GMT-09_Recording_1280x720.mp4", "GMT-10_Recording_1280x720.mp4"], "GMT-09_Recording.transcript.vtt", 0),
+        (["GMT-09_Recording_1280x720.mp4", "GMT-09_Recording_avo_640x360.mp4"], "GMT-09_Recording.transcript.vtt", 0),
         (["Crossing - 1080p.mkv", "Crossing 2 - 1080p.mkv"], "Crossing.en.srt", 0),
         (["talk.mp4", "walk.mp4"], "talk_en.srt", 0),
         (["talk.mp4", "walk.mp4"], "Subs/walk/2_English.srt", 1),
