@@ -118,7 +118,7 @@ def files_on_activitynet(write):
     queries = [{"qid": f"q{n}", "vid": f"v{n}", "query": f"$say {n}", "duration": 20} for n in range(4)]
     for split in ("train", "test_ood"):
         truth = write(
-            f"anet_cd/{split}.jsonl", json_lines(*(q | {"relevant_windows": [[2, 6], [10, 14]]} for q in queries))
+            f"ActivityNet-CD/{split}.jsonl", json_lines(*(q | {"relevant_windows": [[2, 6], [10, 14]]} for q in queries))
         )
     answers = {"mine": [[2, 3 + n, 1] for n in range(4)], "rival": [[8, 9 + n, 1] for n in range(4)]}
     paths = [

@@ -8,6 +8,7 @@ from typing import Any
 
 from caem_jax import files, metrics
 from caem_jax.config.loading import bundled_configs, read_settings
+from caem_jax.data.benchmarks import BENCHMARKS
 from caem_jax.data.splits import split_files, split_named
 from caem_jax.errors import CaemError
 from caem_jax.evaluation.audit import blind_label, blind_windows, score_window
@@ -211,8 +212,10 @@ def _benchmark_in(annotations: files.Path) -> tuple[str, metrics.Rules, bool]:
     with contextlib.suppress(*UNREADABLE):
         if (run := RunFolder(folder.parent)).truth("val").parent == folder:
             return _benchmark_of(Run(run))
-    config = bundled_configs().get(folder.name)
-    return folder.name, read_settings(str(config)).scoring.rules if config else metrics.USUAL, False
+    titles = {benchmark.title.lower(): name for name, benchmark in BENCHMARKS.items()}
+    name = titles.get(folder.name.lower().replace("_", "-"), folder.name)  # as in ActivityNet-CD's own repository
+    config = bundled_configs().get(name)
+    return name, read_settings(str(config)).scoring.rules if config else metrics.USUAL, False
 
 
 def _is_file(path: files.Path) -> bool:
