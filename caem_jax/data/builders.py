@@ -5,11 +5,12 @@ import contextlib
 import io
 import logging
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
+from google.protobuf import json_format, message
 from tensorflow_datasets.core.decode import DeserializeMethod
 from tensorflow_datasets.proto import tf_example_pb2
 
@@ -18,6 +19,7 @@ from caem_jax.data.corpus import Corpus
 from caem_jax.data.pooling import Sums, running_sums
 from caem_jax.errors import CaemError
 from caem_jax.readers.annotations import Query
+from caem_jax.readers.stores import is_damage
 
 logger = logging.getLogger(__name__)
 
@@ -184,24 +186,26 @@ def open_prepared(corpus: Corpus) -> Callable[[str], Sums]:
         for index, video in enumerate(_by_video(queries))
     }
 
-    def damaged(error: Exception) -> CaemError:
-        return CaemError(
-            f"The prepared data in {folder} is damaged ({str(error)[:200]}). Delete that folder, and run again."
-        )
+    @contextlib.contextmanager
+    def reading() -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not (is_damage(error) or isinstance(error, FileNotFoundError | json_format.Error | message.Error)):
+                raise
+            raise CaemError(
+                f"The prepared data in {folder} is damaged ({str(error)[:200]}). Delete that folder, and run again."
+            ) from error
 
-    try:
+    with reading():
         records = tfds.builder_from_directory(folder).as_data_source(deserialize_method=DeserializeMethod.RAW_BYTES)
-    except Exception as error:
-        raise damaged(error) from error
 
     def read(video: str) -> Sums:
         split, index = places[video]
-        try:
+        with reading():
             # Only this field is decoded, which is several times faster than TFDS decoding them all.
             sums = tf_example_pb2.Example.FromString(records[split][index]).features.feature["running_sums"]
             shape = (corpus.scan.rows[video] + 1, corpus.scan.width)
             return np.frombuffer(sums.bytes_list.value[0], np.float32).reshape(shape)
-        except Exception as error:
-            raise damaged(error) from error
 
     return read

@@ -1,11 +1,13 @@
 """The places that hold features: an HDF5 file, one file of many arrays, or a folder with a file for each video."""
 
 import contextlib
+import errno
 import json
 import math
 import os
 import re
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
@@ -21,6 +23,11 @@ MAX_VALUES = 1 << 30
 USUAL_NAMES = ("features", "c3d_features")
 TORCH_SUFFIXES = (".pt", ".pth")
 _STREAM = re.compile(r"(.*[_/])?(rgb|flow)(_[^/]*)?", re.IGNORECASE)
+# What h5py, zipfile and NumPy raise on damaged files.
+_DAMAGE = (ValueError, TypeError, LookupError, OverflowError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
+_NPY_TYPE = re.compile(rb"""descr['"]: *['"]([<>|=]?\w+)""")
+_NPY_SHAPE = re.compile(rb"""shape['"]: *\(([\dL, ]*)\)""")
+_NPY_ORDER = re.compile(rb"""fortran_order['"]: *(True|False)""")
 
 
 def as_rows(array: Any, source: str) -> Float[np.ndarray, "rows width"]:
@@ -41,13 +48,22 @@ def as_rows(array: Any, source: str) -> Float[np.ndarray, "rows width"]:
     return rows
 
 
+def is_damage(error: Exception) -> bool:
+    """Whether an error in reading comes from the file's content, and not from the machine, the network or Python."""
+    if type(error) is OSError:  # HDF5's own errors have no number, and a damaged offset is an invalid argument.
+        return error.errno in (None, errno.EINVAL)
+    return isinstance(error, _DAMAGE)
+
+
 @contextlib.contextmanager
 def reading(source: object) -> Iterator[None]:
     try:
         yield
-    except CaemError:
-        raise
-    except Exception as error:  # h5py, zipfile and NumPy each raise several kinds on damaged files
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            error.filename = error.filename or str(source)
+        if not is_damage(error):
+            raise
         raise CaemError(
             f"{source} cannot be read as features ({type(error).__name__}: {str(error)[:200]}). "
             "If it is damaged or cut short, download or extract it again."
@@ -60,14 +76,25 @@ def _check_size(shape: Sequence[int], source: str) -> None:
 
 
 class StoredArray:
-    """An array of a .npy or .npz file. Its shape comes from the header, and its values are read on demand."""
+    """An array of a .npy or .npz file. Its shape comes from the header, and its values are read on demand.
+
+    NumPy's own reader parses the header with `ast`, which fails in Python 3.11.7 if any other thread does so too
+    (python/cpython#106905).
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        first = np.lib.format.read_magic(file) == (1, 0)
-        header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-        self.shape, _, dtype = header(file)
-        self.is_pickled = dtype.hasobject
+        is_first_version = np.lib.format.read_magic(file) == (1, 0)
+        length = int.from_bytes(file.read(2 if is_first_version else 4), "little")
+        header = file.read(min(length, 1 << 16))
+        shape, order, kind = (pattern.search(header) for pattern in (_NPY_SHAPE, _NPY_ORDER, _NPY_TYPE))
+        if not (shape and order and header.rstrip().endswith(b"}")):
+            raise ValueError("its header is not that of a .npy file")
+        self._start = file.tell()
+        self._is_transposed = order[1] == b"True"
+        self._dtype = np.dtype(kind[1].decode() if kind else "V")  # Records have a list of types.
+        self.shape = tuple(int(size) for size in re.findall(rb"\d+", shape[1]))
+        self.is_pickled = self._dtype.hasobject
 
     def load(self, source: str) -> np.ndarray:
         if self.is_pickled:
@@ -75,8 +102,13 @@ class StoredArray:
                 f"{source} cannot be read: it holds pickled objects, which could run code. If you trust it, load it "
                 "with numpy.load(allow_pickle=True), and save each video's numbers as a .npy file of their own."
             )
-        self._file.seek(0)
-        return np.lib.format.read_array(self._file, allow_pickle=False)
+        if self._dtype.kind not in "fiu":
+            raise CaemError(f"{source} has shape {self.shape} and type {self._dtype}. Give numbers as [time, width].")
+        count = math.prod(self.shape)
+        self._file.seek(0)  # An archive checks its checksum only if the member is read from the start.
+        content = self._file.read(self._start + count * self._dtype.itemsize)
+        values = np.frombuffer(content, self._dtype, count, self._start).copy()
+        return values.reshape(self.shape, order="F" if self._is_transposed else "C")
 
 
 def read_rows(array: Any, source: str) -> Float[np.ndarray, "rows width"]:

@@ -1,3 +1,5 @@
+import ast
+import errno
 import pickle
 import textwrap
 
@@ -8,6 +10,7 @@ from helpers import random_rows, write_hdf5
 
 from caem_jax.data.corpus import scan_features
 from caem_jax.errors import CaemError
+from caem_jax.readers import stores
 from caem_jax.readers.features import Features, unit_rows
 
 ROWS = random_rows(7, 4).astype(np.float16).astype(np.float32)
@@ -191,3 +194,41 @@ def test_lmdb_is_named(write):
     for path in (database, database.parent):
         with pytest.raises(CaemError, match=r"LMDB.*Convert it"):
             read(path)
+
+
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
+@pytest.mark.parametrize(("dtype", "order"), [("<f4", "C"), (">f8", "F"), ("<f2", "F"), ("u1", "C"), (">i2", "C")])
+def test_npy_files_are_read_without_ast_which_threads_cannot_share(tmp_path, monkeypatch, version, dtype, order):
+    rows = np.arange(12).reshape(4, 3).astype(dtype, order=order)
+    with open(tmp_path / "a.npy", "wb") as file:
+        np.lib.format.write_array(file, rows, version)
+    np.savez_compressed(tmp_path / "b.npz", features=rows, records=np.zeros(2, "f4,O"))
+    with monkeypatch.context() as patch:
+        patch.delattr(ast, "parse")
+        found = [read(tmp_path, video=video) for video in "ab"]
+    np.testing.assert_array_equal(found, [rows, rows])
+
+
+def test_every_flipped_byte_or_cut_of_an_archive_is_harmless_or_named(tmp_path):
+    np.savez_compressed(path := tmp_path / "a.npz", features=ROWS)
+    whole = path.read_bytes()
+    for at in range(len(whole)):
+        for content in (whole[:at], whole[:at] + bytes([whole[at] ^ 0xFF]) + whole[at + 1 :]):
+            path.write_bytes(content)
+            try:
+                np.testing.assert_array_equal(read(tmp_path), ROWS)
+            except CaemError as error:
+                assert str(path) in str(error)
+
+
+@pytest.mark.parametrize(
+    "error", [SystemError(), MemoryError(), TimeoutError(), OSError(errno.EMFILE, "Too many open files")], ids=repr
+)
+def test_a_fault_of_the_machine_is_not_blamed_on_the_file(tmp_path, monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    np.save(tmp_path / "a.npy", ROWS)
+    monkeypatch.setattr(stores.StoredArray, "load", fail)
+    with pytest.raises(type(error)):
+        read(tmp_path)
