@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -99,6 +100,9 @@ def _notes_on_lists(queries: Sequence[Query], found: Sequence[Prediction], rules
     notes = []
     if unsorted := sum(any(a[2] < b[2] for a, b in itertools.pairwise(own.spans)) for own in found):
         notes.append(f"{unsorted:,} predictions are not listed by falling score; the listed order is the ranking.")
+    is_unscored = [math.isnan(score) for own in found for _, _, score in own.spans[: rules.depth]]
+    if any(is_unscored) and not all(is_unscored):
+        notes.append(f"{sum(is_unscored):,} of {len(is_unscored):,} spans have no score, and mAP needs one for each.")
     longest = max(len(own.spans) for own in found)
     if max(rules.ranks) > max(longest, *metrics.RANKS):
         notes.append(f"No query has more than {longest} spans, so recall at higher ranks equals that at {longest}.")

@@ -25,6 +25,10 @@ _PREDICTED = re.compile(r"pred(?!ica)(ict(ed|ion)?)?(s$)?")
 _NOT_A_SPAN = re.compile(r"score|saliency|iou|conf|prob|logit|label|class|count|error|correct|status|path|id$")
 _TRUTH = re.compile(r"^(gt|true|truth|groundtruth|gold|target|label|ref|relevantwindows)|(gt|true|truth)$")
 _TEXTS = ("response", "modelresponse", "output", "modeloutput", "generatedtext", "completion", "modelanswer", "answer")
+_PRESENCE_REMEDY = (
+    "Give every prediction a number from 0 to 1, not a percentage or a logit, "
+    f"or leave all unread with {advice.prediction_fields_flag('presence=')}"
+)
 # What a line may hold beside its spans, by role.
 EXTRAS = {
     "presence": "presence",
@@ -33,7 +37,6 @@ EXTRAS = {
     "ranked_videos": "ranked_videos",
 }
 
-Span = tuple[float, float, float]
 Source = dict[str, str]  # the fields of one place where a file may hold its predictions
 
 
@@ -140,6 +143,10 @@ def read_prediction_file(
         raise CaemError(f"{path} names no video for its spans, which --corpus needs. See docs/data.md for the layouts.")
     if hints is None:
         predictions = _merge_ranks(predictions, records, is_search)
+    if any(record.values.get("presence") not in (None, "") for record in records):
+        for each in predictions:
+            if each.spans and math.isnan(each.presence):  # Without a span, a query is rejected anyway.
+                raise CaemError(f"{path}, {each.place}: the presence is missing or NaN. {_PRESENCE_REMEDY}.")
     if corpus and found.layout is known.TVR["VCMR"]:
         rankings = {}
         of_videos = Selection(document, known.TVR["VR"], {}, _spell)
@@ -153,7 +160,10 @@ def read_prediction_file(
 def _prediction(record: Record, place: str, clock: times.Clock, names: Mapping[str, str], corpus: bool) -> Prediction:
     """`names` are those of videos that the file calls by a number."""
     values = record.values
-    spans = _spans(record, clock)
+    scored = _spans(record, clock)
+    if any(score is not None and math.isnan(score) for start, end, score in scored if start or end):
+        raise BadValue("a span's score is NaN. Give it a number, or no score")
+    spans = [(start, end, math.nan if score is None else score) for start, end, score in scored]
     video = values.get("video")
     videos = values.get("videos") or _videos_within(values.get("predicted"))
     if isinstance(video, list) or (corpus and video is not None):
@@ -163,11 +173,11 @@ def _prediction(record: Record, place: str, clock: times.Clock, names: Mapping[s
     if videos and len(videos) != len(spans):
         raise BadValue(f"it has {len(spans)} spans in {len(videos)} videos. Give each span its times and its video")
     sentence = values.get("query")
-    presence = _score([values.get("presence")])
-    if math.isnan(presence) and not is_blank(values.get("presence")):
-        raise BadValue(f"the presence is {quoted(values['presence'])}. Give a number from 0 to 1")
+    presence = _number(values.get("presence"))
+    if not (0 <= round(presence, 4) <= 1 or is_blank(values.get("presence"))):
+        raise BadValue(f"the presence is {quoted(values['presence'])}. {_PRESENCE_REMEDY}")
     rated = values.get("saliency")
-    saliency = [] if is_blank(rated) else [_score([each]) for each in (rated if isinstance(rated, list) else [rated])]
+    saliency = [] if is_blank(rated) else [_number(each) for each in (rated if isinstance(rated, list) else [rated])]
     if not all(map(math.isfinite, saliency)):
         raise BadValue(
             f"the saliency is {quoted(rated)}. Give a list with one finite number for each clip, "
@@ -288,7 +298,8 @@ def rival_sources(path: files.PathLike, sources: Sequence[Source], reason: str) 
     )
 
 
-def _spans(record: Record, clock: times.Clock) -> list[Span]:
+def _spans(record: Record, clock: times.Clock) -> list[tuple[float, float, float | None]]:
+    """Each one's start, end and score, which is None if it has none."""
     values = record.values
     if "start" in values or "end" in values:
         spans = clock.spans(record, "start", times.paired(values), blanks=True)
@@ -301,7 +312,7 @@ def _spans(record: Record, clock: times.Clock) -> list[Span]:
         spans = clock.spans(record, "predicted", answer if text is None else text, blanks=True)
     scores = values["score"] if isinstance(values.get("score"), list) else [values.get("score")]
     scores = scores if len(scores) == len(spans) else [None] * len(spans)
-    read = [(start, end, _score([*rest, score])) for (start, end, rest), score in zip(spans, scores, strict=True)]
+    read = [(start, end, _score([*rest, score][0])) for (start, end, rest), score in zip(spans, scores, strict=True)]
     while read and math.isnan(read[-1][0]):
         read.pop()
     # A blank span before others keeps its rank, as one that can hit nothing.
@@ -319,7 +330,7 @@ def _merge_ranks(predictions: list[Prediction], records: Sequence[Record], is_se
     latest: dict[Any, dict[float, Prediction]] = {}
     for index, (record, prediction) in enumerate(zip(records, predictions, strict=True)):
         key = (prediction.qid, prediction.video, prediction.sentence)
-        rank = _score([record.values["rank"]]) if ranked else index
+        rank = _number(record.values["rank"]) if ranked else index
         if key not in latest or rank in latest[key]:  # A rank that comes again starts a repeated sentence.
             latest[key] = {}
             groups.append(latest[key])
@@ -332,12 +343,18 @@ def joined(rows: Sequence[Prediction], by_score: bool = True) -> Prediction:
     if len(rows) == 1:
         return rows[0]
     found = list(dict.fromkeys(pair for row in rows for pair in itertools.zip_longest(row.spans, row.videos)))
-    found = sorted(found, key=lambda pair: -pair[0][2]) if by_score else found
+    found = sorted(found, key=lambda pair: (math.isnan(pair[0][2]), -pair[0][2])) if by_score else found
     return rows[0]._replace(spans=[span for span, _ in found], videos=[video for _, video in found if video])
 
 
-def _score(rest: list[Any]) -> float:
+def _score(value: Any) -> float | None:
     try:
-        return float(rest[0].replace(",", ".") if isinstance(rest[0], str) else rest[0])
-    except (IndexError, TypeError, ValueError, OverflowError):
-        return float("nan")
+        return float(value.replace(",", ".") if isinstance(value, str) else value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _number(value: Any) -> float:
+    """NaN if it is none."""
+    number = _score(value)
+    return math.nan if number is None else number

@@ -273,3 +273,30 @@ def test_a_report_of_files_is_ready_for_a_paper(caem, write, tmp_path):
     captions = [line for table in tables.values() for line in table.splitlines() if line.startswith(r"\caption")]
     assert all("TACoS" in line and "run" not in line and "known" not in line for line in captions)
     assert "are not known" in (tmp_path / "out/tables/tacos_compact.md").read_text()
+
+
+@pytest.mark.parametrize("presence", [90, -0.5, float("nan"), float("inf"), None])
+def test_a_presence_that_is_no_probability_is_refused_or_left_unread(score, presence):
+    lines = [answer(line, HIT, presence=0.9) for line in TRUTH] + [answer(ABSENT[0], HIT, presence=presence)]
+    with pytest.raises(CaemError, match=r"line 5: the presence is .* from 0 to 1.*presence="):
+        score(lines, absent=[ABSENT[:1]])
+    assert score(lines, absent=[ABSENT[:1]], prediction_fields="presence=")["rejection"] == 0
+
+
+def test_a_query_without_a_span_needs_no_presence(score):
+    lines = [answer(line, HIT, presence=0.9) for line in TRUTH] + [answer(ABSENT[0], presence=float("nan"))]
+    assert score(lines, absent=[ABSENT[:1]])["rejection"] == 100
+
+
+def test_map_never_vanishes_in_silence(score):
+    lines = [answer(line, HIT) for line in TRUTH[1:]]
+    with pytest.raises(CaemError, match="line 1: a span's score is NaN"):
+        score([answer(TRUTH[0], [10, 19, float("nan")]), *lines])
+    result = score([answer(TRUTH[0], [10, 19]), *lines])
+    assert "mAP" not in result and "1 of 4 spans have no score, and mAP needs one for each." in result["notes"]
+    assert "mAP" in score([answer(TRUTH[0], HIT, [float("nan")] * 3), *lines])  # Padding is no span.
+
+
+def test_a_row_without_a_score_ranks_last_and_leaves_the_others_in_order(score):
+    table = "qid,start,end,score\n0,50,60,0.1\n0,70,80,\n0,10,20,0.9\n"
+    assert score(table)["R@1,IoU=0.5"] == 25
