@@ -1,6 +1,8 @@
+import contextlib
 import json
 import pathlib
 import re
+import resource
 
 import h5py
 import numpy as np
@@ -73,6 +75,17 @@ def logged_losses(run):
 
 def predictions_of(run):
     return {path.name: path.read_bytes() for path in (run / "predictions").glob("*.jsonl")}
+
+
+@contextlib.contextmanager
+def room_for(size):
+    """A limit on the size of files stands for a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def random_rows(count, width=32, seed=0):

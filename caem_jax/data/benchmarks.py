@@ -1,6 +1,7 @@
 """The benchmarks, the made-up demo among them: their splits, shifts and metrics, and where their files come from."""
 
 import dataclasses
+import io
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -63,10 +64,8 @@ def write_demo(folder: files.Path, videos: int, bias: float) -> None:
             shown.append({"timestamps": [span], "sentences": [random.choice(PHRASINGS).format(*event)]})
         return rows.astype(np.float32), {"duration": duration} | shown[0 if is_early else 1]
 
-    with (
-        files.atomic_local_file(folder / FEATURES) as partial,
-        h5py.File(partial, "w") as file,
-    ):
+    packed = io.BytesIO()  # Writing to the disk itself, h5py can swallow a full disk when it closes the file.
+    with h5py.File(packed, "w") as file:
         for split, count in sizes.items():
             entries = {}
             for index in range(count):
@@ -74,6 +73,7 @@ def write_demo(folder: files.Path, videos: int, bias: float) -> None:
                 file[name], entries[name] = make_video(random.random() < bias and split != "test_ood")
                 file[name].attrs["duration"] = entries[name]["duration"]
             files.write_json(folder / ANNOTATIONS / f"{split}.json", entries)
+    files.write_bytes(folder / FEATURES, packed.getvalue())
     words = sorted({word for phrasing in PHRASINGS for event in events for word in phrasing.format(*event).split()})
     lines = (" ".join([word, *(f"{value:.4f}" for value in random.normal(size=WORD_WIDTH))]) for word in words)
     files.write_text(folder / WORD_VECTORS, "\n".join(lines) + "\n")
@@ -85,6 +85,7 @@ _RAW = "https://raw.githubusercontent.com"
 _CD = f"{_RAW}/yytzsy/grounding_changing_distribution/83b07d484104e2b5a33da9e17352aeabcc10fe5a"
 _CG = f"{_RAW}/YYJMJC/Compositional-Temporal-Grounding/2372337e9166b8e26b83ce936a8474c6ae127290"
 _QV = f"{_RAW}/jayleicn/moment_detr/b7e553ac3b0c898ee6b85e03ee507c064eab89ca/data"
+_VIDEOX = "https://github.com/microsoft/VideoX/tree/master"
 _CD_TESTS = ("test_iid", "test_ood")
 _CG_TESTS = ("test_trivial", "novel_composition", "novel_word")
 USUAL_SHIFTS = (("test_ood", "test_iid"), ("novel_composition", "test_trivial"), ("novel_word", "test_trivial"))
@@ -96,13 +97,26 @@ class FeatureFile(NamedTuple):
     names: tuple[str, ...]
     what: str
     width: int
-    page: str = "https://github.com/microsoft/VideoX/tree/master/MS-2D-TAN"
+    page: str = f"{_VIDEOX}/2D-TAN"
     streams: tuple[str, ...] = ()  # If the download is a folder: its folders of video features, which are joined,
     text: str = ""  # and that of the queries' features.
+    clips: int = 0  # The most rows that its publisher's loader takes from a stream.
+    other_names: tuple[str, ...] = ()  # of such features from other publishers
 
 
-I3D = FeatureFile(("charades_i3d_rgb_25fps.hdf5", "i3d_adam_epoch16_25fps.hdf5"), "Charades' I3D features", 1024)
-C3D = FeatureFile(("sub_activitynet_v1-3.c3d.hdf5",), "ActivityNet's C3D features", 500)
+I3D = FeatureFile(
+    ("charades_i3d_rgb_25fps.hdf5", "i3d_adam_epoch16_25fps.hdf5"),
+    "Charades' I3D features",
+    1024,
+    f"{_VIDEOX}/MS-2D-TAN",
+    other_names=("i3d_features.hdf5", "i3d_charades_features.hdf5"),
+)
+C3D = FeatureFile(
+    ("sub_activitynet_v1-3.c3d.hdf5",),
+    "ActivityNet's C3D features",
+    500,
+    other_names=("activitynet_c3d_fc6_stride_1s.hdf5",),
+)
 
 
 class UsualSizes(NamedTuple):
@@ -313,6 +327,7 @@ BENCHMARKS = {
             "https://github.com/jayleicn/moment_detr",
             streams=("slowfast_features", "clip_features"),
             text="clip_text_features",
+            clips=75,
         ),
         (
             Remote(f"{_QV}/highlight_train_release.jsonl", git_blob="0dda92dfdbc50598d9a5eade5972d5736ed2a728"),
@@ -330,7 +345,12 @@ BENCHMARKS = {
     "tacos": Benchmark(
         "TACoS",
         ("test",),
-        FeatureFile(("tall_c3d_features.hdf5",), "TACoS' C3D features", 4096),
+        FeatureFile(
+            ("tall_c3d_features.hdf5",),
+            "TACoS' C3D features",
+            4096,
+            other_names=("tall_c3d_64_features.hdf5", "tacos_c3d_fc6_nonoverlap.hdf5"),
+        ),
         manual_annotations="a folder with train.json, val.json and test.json (see third_party/README.md)",
         usual=UsualSizes(4096, 12, 500, 1500, 75),
         backbone_values={"tan2d": {"model.clips": 128, "model.layers": 8, "model.kernel": 5}},

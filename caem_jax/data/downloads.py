@@ -1,5 +1,6 @@
 """Downloads a file once and keeps it only if it is whole, and fetches the CLIP subset of Charades."""
 
+import errno
 import hashlib
 import http.client
 import io
@@ -41,6 +42,8 @@ def fetch(remote: Remote, folder: files.Path, config_key: str) -> files.Path:
                 _copy(remote.url, partial)
                 _verify(remote, partial)
         except (OSError, http.client.HTTPException, ValueError) as error:
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
             raise CaemError(
                 f"Could not download {remote.url} ({error}). Get it by hand and save it as {target}, "
                 f"or set --config.{config_key}."
@@ -136,7 +139,9 @@ def _checked_files(archive: files.Path) -> dict[str, bytes]:
 
 
 def _write_features(contents: dict[str, bytes], target: files.Path) -> None:
-    with files.atomic_local_file(target) as partial, h5py.File(partial, "w") as features:
+    packed = io.BytesIO()  # Writing to the disk itself, h5py can swallow a full disk when it closes the file.
+    with h5py.File(packed, "w") as features:
         for name, content in contents.items():
             video = name.partition("__")[0]
             features[video] = np.load(io.BytesIO(content))["image_embeddings"]
+    files.write_bytes(target, packed.getvalue())

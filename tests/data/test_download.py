@@ -9,7 +9,7 @@ import zipfile
 import h5py
 import numpy as np
 import pytest
-from helpers import flags, own_data, random_rows
+from helpers import flags, own_data, random_rows, room_for
 
 from caem_jax import files
 from caem_jax.data import benchmarks, downloads
@@ -135,3 +135,12 @@ def test_a_broken_clip_subset_is_never_used_and_starts_again(published, check_cl
 
 def test_the_clip_subset_is_of_charades_alone(caem):
     assert "charades_cd:small,clip" in caem("--config=anet_cd:clip", status=2).err
+
+
+@pytest.mark.parametrize("step", ["download", "repack"])
+def test_a_full_disk_is_not_blamed_on_the_server_and_leaves_no_features(published, write, tmp_path, step):
+    folder = files.Path(tmp_path / "got")
+    kept = [write(f"got/{published.name}", published.read_bytes())] if step == "repack" else []
+    with pytest.raises(OSError, match="File too large"), room_for(2000):
+        downloads.ensure_clip_subset(folder)
+    assert files.visible_files(folder) == kept

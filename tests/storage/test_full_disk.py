@@ -1,24 +1,13 @@
 """A limit on the size of files stands for a full disk. Each writer must fail by its output's name, and lose nothing."""
 
-import contextlib
 import errno
 import os
-import resource
 
 import numpy as np
 import pytest
+from helpers import room_for
 
 from caem_jax import files, tensors
-
-
-@contextlib.contextmanager
-def room_for(size):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def write_folder(path, _):
