@@ -73,7 +73,7 @@ def test_nms_equals_a_plain_loop(pairs):
 
 def test_best_fixed_window_and_rarity():
     moments = np.array([[0.0, 0.3]] * 9 + [[0.6, 0.9]])
-    window, recall = positions.best_fixed_window(moments)
+    window, recall = positions.best_fixed_window(moments, np.arange(10))
     assert recall == 90 and span_iou(np.array(window), moments[0]) > 0.5
     weights = positions.rarity(moments, positions.position_density(moments))
     assert weights[-1] > 5 * weights[0]

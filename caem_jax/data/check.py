@@ -30,6 +30,7 @@ def check_corpus(corpus: Corpus, text: QueryVectors) -> dict[str, Any]:
         "notes": [
             *(note for file in corpus.files.values() for note in file.notes),
             *corpus.scan.notes,
+            *(["The queries' features are scaled to unit length, as Moment-DETR does."] if text.is_scaled else []),
             *corpus.caveats(),
         ],
     }
@@ -73,8 +74,8 @@ def _check_split(corpus: Corpus, text: QueryVectors, queries: list[Query]) -> di
 
 
 def _position_bias(queries: list[Query]) -> dict[str, Any]:
-    moments = positions.fractions(queries)
-    window, recall = positions.best_fixed_window(moments)
+    moments, owner = positions.every_moment(queries)
+    window, recall = positions.best_fixed_window(moments, owner)
     thirds, _ = np.histogram(moments.mean(axis=1), 3, (0, 1))
     return {
         "best_fixed_window": window,

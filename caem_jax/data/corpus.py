@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from caem_jax import files
+from caem_jax import files, metrics
 from caem_jax.data import splits
 from caem_jax.data.sources import DataSettings
 from caem_jax.errors import CaemError, some_of
@@ -195,7 +195,13 @@ def read_files(settings: DataSettings, more_durations: Callable[[], dict[str, fl
 def load_corpus(settings: DataSettings, *, tolerate_missing: bool = False, whole_file: bool = False) -> Corpus:
     """Reads and checks everything but the word vectors. `whole_file` leaves a single file unsplit, as "all"."""
     features = Features(settings.feature_paths(), arrays=settings.feature_arrays, transpose=settings.transpose_features)
+    if settings.benchmark.features and not settings.features:
+        logger.info("Found the features %s", features.location)
     read = read_files(settings, functools.cache(features.durations))
+    clips = settings.published_clips()
+    # Cutting a longer video would misplace all its moments.
+    if all(query.duration <= clips * metrics.CLIP_SECONDS for file in read.values() for query in file.queries):
+        features.most_rows = clips
     videos = {query.video for file in read.values() for query in file.queries}
     present = {video for video in videos if video in features}
     if len(present) < len(videos) and not (present and (settings.skip_missing or tolerate_missing)):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from caem_jax import metrics
 from caem_jax.readers.annotations import Query
@@ -19,10 +19,19 @@ def fractions(queries: Sequence[Query]) -> Float[np.ndarray, "moments 2"]:
     return np.array([query.windows[0] for query in queries]) / np.array([[query.duration] for query in queries])
 
 
-def best_fixed_window(moments: Float[np.ndarray, "moments 2"]) -> tuple[tuple[float, float], float]:
-    """The window on a grid of 0.05 with the best R@1 at IoU 0.5, and that score."""
+def every_moment(queries: Sequence[Query]) -> tuple[Float[np.ndarray, "moments 2"], Int[np.ndarray, " moments"]]:
+    """All true moments as fractions of their videos, and the index of each one's query."""
+    moments = np.array([np.divide(window, query.duration) for query in queries for window in query.windows])
+    return moments, np.repeat(np.arange(len(queries)), [len(query.windows) for query in queries])
+
+
+def best_fixed_window(
+    moments: Float[np.ndarray, "moments 2"], owner: Int[np.ndarray, " moments"]
+) -> tuple[tuple[float, float], float]:
+    """The window on a grid of 0.05 with the best R@1 at IoU 0.5, and that score. Any moment of a query is a hit."""
     windows = np.column_stack(np.triu_indices(WINDOW_GRID + 1, k=1)) / WINDOW_GRID
-    recall = [100 * np.mean(span_iou(moments, window) > 0.5 + metrics.TIE) for window in windows]
+    hits = (np.bincount(owner, span_iou(moments, window) > 0.5 + metrics.TIE) for window in windows)
+    recall = [100 * np.mean(by_query > 0) for by_query in hits]
     start, end = windows[np.argmax(recall)].tolist()
     return (start, end), float(max(recall))
 

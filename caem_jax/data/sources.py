@@ -87,6 +87,12 @@ class DataSettings:
     skip_missing: bool = key(
         "data.skip_missing", False, "Go on without the queries whose video has no features.", at_inference=True
     )
+    as_moment_detr: bool = key(
+        "data.as_moment_detr",
+        True,
+        "Scale data.text_features to unit length, and cut QVHighlights' streams to one length, as Moment-DETR does.",
+        formerly=False,
+    )
     center: bool = key("data.center", False, "Subtract each video's mean row before rows are scaled to unit length.")
     val_fraction: float = key(
         "data.val_fraction",
@@ -149,6 +155,13 @@ class DataSettings:
         folder = wanted and self._published_folder((wanted.text,))
         return folder / wanted.text if wanted and folder else None
 
+    def published_clips(self) -> int:
+        """The most rows that a stream gives, if the features are the benchmark's published streams. Otherwise 0."""
+        wanted = self.benchmark.features
+        if wanted and self.as_moment_detr and all(path.name in wanted.streams for path in self.feature_paths()):
+            return wanted.clips
+        return 0
+
     def feature_paths(self) -> list[files.Path]:
         wanted = self.benchmark.features
         if wanted and (folder := self._published_folder(wanted.streams)):
@@ -163,7 +176,7 @@ class DataSettings:
                 ".npy, .npz or .pt files. `caem extract` makes such a file from videos."
             )
         manual = downloads_folder() / "manual"
-        for name in wanted.names:
+        for name in (*wanted.names, *wanted.other_names):
             if (manual / name).exists():
                 return [manual / name]
         raise CaemError(

@@ -124,6 +124,7 @@ class TextSettings:
         "A folder or HDF5 file of each query's features, by its id, in place of encoding the annotations' sentences.",
         **DATA_FILE,
     )
+    as_moment_detr: bool = same_as("data.as_moment_detr", True)
     unit: str = key(
         "data.text_unit",
         "word",
@@ -222,6 +223,7 @@ def load_sentences(
     if settings.features:
         vectors = text.sentence_vectors(sorted({query.sentence for query in queries if not query.absent}))
         description["features"] = files.digest_bytes(vectors.tobytes())
+        text.is_scaled = settings.as_moment_detr
     return text, description
 
 
@@ -269,6 +271,8 @@ def _whole_sentences(
         return Directions(encoder, generic, settings.generic_part) if settings.unit == "direction" else encoder
 
     text = WholeSentences(lambda: in_unit(make_encoder()), settings.max_words, width)
+    # A model that learnt on stored features gets its encoder's vectors in the same way.
+    text.is_scaled = settings.as_moment_detr and "features" in description
     sentences = [query.sentence for query in queries]
     if sentences and settings.features:
         with contextlib.closing(StoredText(files.absolute(settings.features), queries, make_encoder)) as stored:

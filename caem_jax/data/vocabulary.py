@@ -15,6 +15,7 @@ from caem_jax import files, tensors
 from caem_jax.batch import CHARACTERS_PER_WORD, Text
 from caem_jax.encoders.protocols import EncodedSentences, SentenceEncoder
 from caem_jax.errors import CaemError
+from caem_jax.readers.features import unit_rows
 from caem_jax.readers.word_vectors import tokenise
 
 # A batch is padded to the first of these that holds its longest query. Each costs one compilation.
@@ -77,6 +78,7 @@ class QueryVectors(abc.ABC):
     vectors: Float[np.ndarray, "vocabulary embedding"]
     max_words: int
     tokenise: Tokeniser = staticmethod(tokenise)
+    is_scaled = False  # whether every vector is given at unit length
 
     @property
     def width(self) -> int:
@@ -211,6 +213,8 @@ class WholeSentences(QueryVectors):
                 "Give the encoder of training."
             )
         vectors = np.concatenate([np.zeros_like(rows[0][:1]), *rows])
+        if self.is_scaled:
+            vectors = unit_rows(vectors)
         table = TextTable(vectors, np.zeros((len(vectors), CHARACTERS_PER_WORD), np.uint8))
         lengths = np.array([len(own) for own in rows], np.int32)
         return Sentences(table, np.arange(1, len(vectors), dtype=np.int32), lengths, [""])

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from caem_jax import metrics
 from caem_jax.data import positions
+from caem_jax.data.positions import every_moment
 from caem_jax.errors import aligned
 from caem_jax.metrics import over_seeds
 from caem_jax.readers.annotations import Query
@@ -18,15 +19,9 @@ PRIOR = "a random training moment"
 _SHOWN = ("R@1,IoU=0.3", "R@1,IoU=0.5", "R@1,IoU=0.7", "mIoU")
 
 
-def every_moment(queries: Sequence[Query]) -> tuple[Float[np.ndarray, "moments 2"], Int[np.ndarray, " moments"]]:
-    """All true moments as fractions of their videos, and the index of each one's query."""
-    moments = np.array([np.divide(window, query.duration) for query in queries for window in query.windows])
-    return moments, np.repeat(np.arange(len(queries)), [len(query.windows) for query in queries])
-
-
 def blind_windows(train: Sequence[Query]) -> dict[str, tuple[float, float]]:
     """Answers that look at neither the video nor the query, as fractions of the video."""
-    fixed, _ = positions.best_fixed_window(every_moment(train)[0])
+    fixed, _ = positions.best_fixed_window(*every_moment(train))
     return {"whole video": (0.0, 1.0), "best fixed window": fixed}
 
 

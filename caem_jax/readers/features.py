@@ -67,7 +67,7 @@ class Features(contextlib.AbstractContextManager["Features"]):
     """Feature rows by video id, from one path or from several streams.
 
     `arrays` chooses among each video's named arrays, as in "rgb" or "rgb,flow". `transpose` reads arrays that are
-    stored as [width, time].
+    stored as [width, time]. With `most_rows`, streams are cut to so many rows and to the shortest, however far apart.
     """
 
     def __init__(self, paths: Sequence[files.PathLike], *, arrays: str = "", transpose: bool = False) -> None:
@@ -78,6 +78,8 @@ class Features(contextlib.AbstractContextManager["Features"]):
         self.paths = [stream.path for stream in self._streams]
         self.location = ",".join(str(stream.path) for stream in self._streams)
         self.extractor: dict[str, Any] | None = self._streams[0].store.extractor if len(paths) == 1 else None
+        self.most_rows = 0
+        self._cut: set[str] = set()
 
     def __exit__(self, *_: object) -> None:
         for stream in self._streams:
@@ -96,7 +98,7 @@ class Features(contextlib.AbstractContextManager["Features"]):
 
     def signature(self) -> list[Any]:
         """Changes whenever any file that the rows come from does."""
-        return [stream.store.signature() for stream in self._streams] + self._options
+        return [*(stream.store.signature() for stream in self._streams), *self._options, self.most_rows]
 
     def refuse_shared(self, videos: Iterable[str]) -> None:
         """Raises if videos of different folders would be given the same rows."""
@@ -125,6 +127,11 @@ class Features(contextlib.AbstractContextManager["Features"]):
                     f"({some_of(sorted(stream.trimmed), 3)}), and those rows are left out. "
                     "If longer videos were cut to that length, extract them again."
                 )
+        if self._cut:
+            notes.append(
+                f"{self.name}: {len(self._cut):,} videos ({some_of(sorted(self._cut), 3)}) are cut to their shortest "
+                f"stream, and to {self.most_rows} rows at most, as Moment-DETR reads them."
+            )
         return notes
 
     def duration(self, video: str) -> float | None:
@@ -152,15 +159,18 @@ class Features(contextlib.AbstractContextManager["Features"]):
 
     def _joined(self, video: str, names: list[str]) -> Float[np.ndarray, "rows width"]:
         parts = [part for stream, name in zip(self._streams, names, strict=True) for part in stream.read(name)]
-        if len(parts) == 1:
-            return parts[0]
         lengths = [len(part) for part in parts]
-        if max(lengths) - min(lengths) > STREAM_SLACK:
+        kept = min(*lengths, self.most_rows) if self.most_rows else min(lengths)
+        if self.most_rows and kept < max(lengths):
+            self._cut.add(video)
+        elif max(lengths) - kept > STREAM_SLACK:
             raise CaemError(
                 f"{self.location}: the streams of {video} have {' and '.join(map(str, lengths))} rows, "
                 f"more than {STREAM_SLACK} apart. Extract them at the same rate."
             )
-        return np.concatenate([unit_rows(part[: min(lengths)]) for part in parts], axis=1)
+        if len(parts) == 1:
+            return parts[0][:kept]
+        return np.concatenate([unit_rows(part[:kept]) for part in parts], axis=1)
 
 
 def _ids_of(names: list[str], path: files.Path) -> tuple[fields.VideoIds, dict[str, str]]:

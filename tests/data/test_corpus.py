@@ -5,12 +5,16 @@ import os
 
 import numpy as np
 import pytest
-from helpers import flags, own_data, random_rows, write_hdf5
+from helpers import flags, json_lines, own_data, random_rows, room_for, write_hdf5
 
+import caem_jax
+from caem_jax import CaemError, files
 from caem_jax.config.loading import read_settings
-from caem_jax.data import builders
+from caem_jax.config.settings import Settings, flatten
+from caem_jax.data import benchmarks, builders
 from caem_jax.data.corpus import load_corpus
 from caem_jax.data.pooling import running_sums
+from caem_jax.data.text import load_text, restore_text
 
 
 @pytest.fixture
@@ -128,3 +132,98 @@ def test_prepared_data_and_caches_are_no_more_open_than_their_sources(
     folder = builders.prepare(load_corpus(read_settings("custom", data).data))
     assert os.stat(folder.parent).st_mode & 0o777 == prepared & os.stat(tmp_path / "tfds").st_mode
     assert {path.stat().st_mode & 0o777 for path in (tmp_path / "tfds" / "caem_cache").iterdir()} == {0o600}
+
+
+def test_the_position_bias_counts_every_moment_and_a_hit_on_any(data, write):
+    rows = "a,v0,0,3,a,10\na,v0,7,10,a,10\nb,v0,4,5,b,10\nb,v0,7,10,b,10\n"
+    for split in ("train", "val"):
+        table = write(f"splits/{split}.csv", "qid,video,start,end,query,duration\n" + rows)
+    report = caem_jax.check(caem_jax.load_config("custom", data | {"data.annotations": table.parent}))
+    bias = report["splits"]["train"]["position_bias"]
+    assert bias["midpoints_by_third"] == [25, 25, 50] and bias["R@1,IoU=0.5"] == 100
+
+
+@pytest.mark.parametrize(
+    ("config", "page", "name"),
+    [
+        ("anet_cd", "2D-TAN", "activitynet_c3d_fc6_stride_1s"),
+        ("tacos", "2D-TAN", "tacos_c3d_fc6_nonoverlap"),
+        ("tacos", "2D-TAN", "tall_c3d_64_features"),
+        ("charades_cd", "MS-2D-TAN", "i3d_features"),
+        ("charades_cg", "MS-2D-TAN", "i3d_charades_features"),
+    ],
+)
+def test_missing_features_name_their_page_and_found_ones_their_file(
+    caem, data, write, tmp_path, monkeypatch, config, page, name
+):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    command = ["check", f"--config={config}", *flags(data | {"data.features": ""})]
+    assert f"/master/{page}\n" in caem(*command, status=2).err
+    path = write(f"tfds/downloads/manual/{name}.hdf5", data["data.features"].read_bytes())
+    assert f"Found the features {path}" in caem(*command).err
+
+
+def qvhighlights(folder, lengths, duration=150):
+    """The config of one made-up video in Moment-DETR's layout, with streams of these lengths."""
+    for name, rows in zip(("slowfast_features", "clip_features"), lengths, strict=True):
+        (folder / name).mkdir()
+        np.savez(folder / name / "v", features=np.tile([3.0, 4.0], (rows, 1)))
+    (folder / "clip_text_features").mkdir()
+    np.savez(folder / "clip_text_features/qid1", last_hidden_state=[[3.0, 4.0]], pooler_output=[0.0, 2.0])
+    line = {"qid": 1, "vid": "v", "query": "event", "duration": duration, "relevant_windows": [[2, 6]], "split": "val"}
+    (folder / "labels.jsonl").write_text(json_lines(line))
+    return caem_jax.load_config("qvhighlights", {"data.annotations": folder / "labels.jsonl", "data.features": folder})
+
+
+def as_stored_by_0_3(config):
+    values = flatten(config.to_dict())
+    del values["data.as_moment_detr"]
+    return Settings.from_stored(values)
+
+
+@pytest.mark.parametrize(("lengths", "rows"), [((75, 70), 70), ((77, 76), 75)])
+def test_qvhighlights_streams_are_cut_as_moment_detr_cuts_them(tmp_path, lengths, rows):
+    config = qvhighlights(tmp_path, lengths)
+    joined = load_corpus(read_settings(config).data).features.read("v")
+    np.testing.assert_allclose(joined, np.tile([0.6, 0.8], (rows, 2)), rtol=1e-6)
+    notes = " ".join(caem_jax.check(config)["notes"])
+    assert "1 videos (v) are cut to their shortest stream" in notes and "scaled to unit length" in notes
+
+
+def test_a_longer_video_is_never_cut_to_qvhighlights_length(tmp_path):
+    assert load_corpus(read_settings(qvhighlights(tmp_path, (100, 100), 200)).data).scan.rows == {"v": 100}
+
+
+def test_new_models_scale_text_features_and_stored_ones_keep_their_rows_and_vectors(tmp_path):
+    config = qvhighlights(tmp_path, (77, 76))
+    ways = [(read_settings(config), 75, [[0, 1], [0.6, 0.8]]), (as_stored_by_0_3(config), 76, [[0, 2], [3, 4]])]
+    for settings, rows, vectors in ways:
+        corpus = load_corpus(settings.data)
+        assert corpus.scan.rows == {"v": rows}
+        trained, description = load_text(settings.text, corpus.queries())
+        restored = restore_text(settings.text, [], trained.vectors, description, corpus.queries())
+        for text in (trained, restored):
+            np.testing.assert_allclose(text.sentences(["event"]).table.vectors[1:], vectors, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["dataset_info.json", "features.json", "*train.array_record*"])
+def test_damaged_prepared_data_is_named(data, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    corpus = load_corpus(read_settings("custom", data).data)
+    os.truncate(next(builders.prepare(corpus).glob(name)), 90)
+    with pytest.raises(CaemError, match="Delete that folder"):
+        builders.open_prepared(corpus)(corpus.splits["train"][0].video)
+
+
+def test_prepared_data_that_met_a_full_disk_is_built_again(data, tmp_path, monkeypatch):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    corpus = load_corpus(read_settings("custom", data).data)
+    with pytest.raises(CaemError, match="Free some space"), room_for(100_000):
+        builders.prepare(corpus)
+    np.testing.assert_array_equal(builders.open_prepared(corpus)("v3"), running_sums(random_rows(20, 6, 3), False))
+
+
+def test_a_demo_that_met_a_full_disk_leaves_no_features(tmp_path):
+    with pytest.raises(OSError, match=benchmarks.FEATURES), room_for(50_000):
+        benchmarks.write_demo(files.Path(tmp_path), 8, 0.8)
+    assert os.listdir(tmp_path) == [benchmarks.ANNOTATIONS]
