@@ -153,11 +153,24 @@ def _build_and_upload(kind: type[CaemCustom], corpus: Corpus, folder: files.Path
             path.copy(folder / path.name, overwrite=True)
 
 
+@contextlib.contextmanager
+def _reading(folder: files.Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not (is_damage(error) or isinstance(error, FileNotFoundError | json_format.Error | message.Error)):
+            raise
+        raise CaemError(
+            f"The prepared data in {folder} is damaged ({str(error)[:200]}). Delete that folder, and run again."
+        ) from error
+
+
 def prepare(corpus: Corpus) -> files.Path:
     """Builds the data set unless these very sources have been built, and returns its folder."""
     name = f"caem_{corpus.settings.benchmark_part.name}"
     kind = next((kind for kind in CaemCustom.__subclasses__() if kind.name == name), CaemCustom)
-    folder = files.Path(kind(corpus).data_dir)
+    with _reading(files.data_dir() / kind.name):  # A new builder reads what it finds there.
+        folder = files.Path(kind(corpus).data_dir)
     with files.locked(folder.parent.with_name(f".{folder.parent.name}.lock")):
         if not (folder / _WRITTEN_LAST).exists():
             logger.info("Preparing %s videos in %s", f"{len(corpus.scan.rows):,}", folder)
@@ -186,23 +199,12 @@ def open_prepared(corpus: Corpus) -> Callable[[str], Sums]:
         for index, video in enumerate(_by_video(queries))
     }
 
-    @contextlib.contextmanager
-    def reading() -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if not (is_damage(error) or isinstance(error, FileNotFoundError | json_format.Error | message.Error)):
-                raise
-            raise CaemError(
-                f"The prepared data in {folder} is damaged ({str(error)[:200]}). Delete that folder, and run again."
-            ) from error
-
-    with reading():
+    with _reading(folder):
         records = tfds.builder_from_directory(folder).as_data_source(deserialize_method=DeserializeMethod.RAW_BYTES)
 
     def read(video: str) -> Sums:
         split, index = places[video]
-        with reading():
+        with _reading(folder):
             # Only this field is decoded, which is several times faster than TFDS decoding them all.
             sums = tf_example_pb2.Example.FromString(records[split][index]).features.feature["running_sums"]
             shape = (corpus.scan.rows[video] + 1, corpus.scan.width)
