@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import h5py
 import numpy as np
 from jaxtyping import Float
 
@@ -43,6 +42,8 @@ def write_demo(folder: files.Path, videos: int, bias: float) -> None:
 
     That is the early one with chance `bias` in train, val and test_iid, and never in test_ood.
     """
+    import h5py  # `score` reads the table of benchmarks, and must start quickly.
+
     random = np.random.default_rng(0)
     events = list(itertools.product(ACTIONS, THINGS))
     looks = {word: random.normal(size=FEATURE_WIDTH) for word in (*ACTIONS, *THINGS)}

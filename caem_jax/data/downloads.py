@@ -12,7 +12,6 @@ import zipfile
 import zlib
 from typing import NamedTuple
 
-import h5py
 import numpy as np
 from tqdm import tqdm
 
@@ -139,6 +138,8 @@ def _checked_files(archive: files.Path) -> dict[str, bytes]:
 
 
 def _write_features(contents: dict[str, bytes], target: files.Path) -> None:
+    import h5py  # `score` imports this module, and must start quickly.
+
     packed = io.BytesIO()  # Writing to the disk itself, h5py can swallow a full disk when it closes the file.
     with h5py.File(packed, "w") as features:
         for name, content in contents.items():
