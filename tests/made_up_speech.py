@@ -54,12 +54,14 @@ def use_transcriber(monkeypatch):
     calls = []
 
     class Transcriber:
-        def __init__(self, name):
+        def __init__(self, name, language):
+            if name == "absent":
+                raise CaemError("Could not download absent.")
             self.name = name
 
-        def transcribe(self, file, start, language):
+        def transcribe(self, file, start):
             calls.append((self.name, start))
-            yield from (([cue], cue[1], "en") for cue in LECTURE if cue[0] >= start)
+            yield from (([cue], cue[1]) for cue in LECTURE if cue[0] >= start and "music." not in str(file))
 
     monkeypatch.setattr("caem_jax.encoders.transcriber.Transcriber", Transcriber)
     return calls

@@ -80,3 +80,17 @@ def write_colour_encoder(folder, has_level=True):
     projection = np.ascontiguousarray(np.linalg.lstsq(np.array(hidden), rows)[0].T, np.float32)
     save_file(weights | {"visual_projection.weight": projection}, folder / "model.safetensors")
     return folder
+
+
+def write_sound(path, *tracks, layouts=None):
+    """A file without a picture. Each track is [channels, samples] at 16 kHz."""
+    layouts = layouts or [["mono", "stereo"][len(track) - 1] for track in tracks]
+    with av.open(str(path), "w") as container:
+        streams = [container.add_stream("pcm_s16le", rate=16_000, layout=layout) for layout in layouts]
+        for first in range(0, max(track.shape[1] for track in tracks), 4_000):
+            for stream, track in zip(streams, tracks, strict=True):
+                if (samples := np.int16(32_767 * track[:, first : first + 4_000].T).reshape(1, -1)).size:
+                    frame = av.AudioFrame.from_ndarray(samples, "s16", stream.layout.name)
+                    frame.sample_rate, frame.pts = 16_000, first
+                    container.mux(stream.encode(frame))
+    return path

@@ -185,8 +185,8 @@ def index_videos(videos: files.PathLike, *, quick: bool = False, transcribe: boo
         return _update(opened, quick, transcribe, sparse_first=True, wait=True)
     with _progress_bar("First pass over" if quick else "Indexing") as show:
         update = opened.update(show, quick=quick, shared=True)
-    if transcribe and not jax.process_index():
-        update.broken |= _transcribed(opened)
+    if transcribe:
+        update.broken |= _transcribed(opened, shared=True)
     wait_for_all("index written")  # JAX aborts every process 300 seconds after the first has left.
     if not jax.process_index():
         _report(opened, update)
@@ -200,13 +200,14 @@ def _update(
     offer_quick: bool = False,
     sparse_first: bool = False,
     wait: bool = False,
+    shared_sound: bool = False,
 ) -> Update:
     """Transcribing comes after the picture's first pass, and before the rest."""
     update = Update()
     if quick or transcribe or sparse_first:
         with _progress_bar("First pass over") as show:
             update = library.update(show, quick=True, wait=wait)
-    unheard = _transcribed(library) if transcribe else {}
+    unheard = _transcribed(library, shared_sound) if transcribe else {}
     if not quick:
         with _progress_bar("Indexing", offer_quick) as show:
             update = library.update(show, wait=wait)
@@ -215,9 +216,12 @@ def _update(
     return update
 
 
-def _transcribed(library: VideoLibrary) -> dict[str, str]:
+def _transcribed(library: VideoLibrary, shared: bool = False) -> dict[str, str]:
     with _progress_bar("Transcribing") as show:
-        return library.transcribe(show)
+        problems = library.transcribe(show, shared=shared)
+    if not (shared and jax.process_index()) and (wordless := library.wordless()):
+        logger.warning("No words were heard in the sound of %s.", some_of(files.shown(each.path) for each in wordless))
+    return problems
 
 
 def _report(library: VideoLibrary, update: Update) -> None:
@@ -280,6 +284,8 @@ def extract(
     speech_encoder: str | None = None,
     transcribe: bool = False,
     transcriber: str | None = None,
+    language: str | None = None,
+    subtitle_encoding: str | None = None,
     overwrite: bool = False,
 ) -> Extraction:
     """Encodes a folder of videos into one HDF5 file of features. Videos that the file already holds are kept.
@@ -298,6 +304,8 @@ def extract(
         speech_encoder: For speech, as for `VideoLibrary`. The default is the one that `output` records, if any.
         transcribe: For speech, as for `index_videos`.
         transcriber: Likewise.
+        language: Likewise.
+        subtitle_encoding: Likewise.
         overwrite: Whether an `output` that holds no extracted features may be replaced.
 
     Returns:
@@ -309,6 +317,7 @@ def extract(
     folder, names = find_videos(files.absolute(videos))
     paths = video_ids(filter(is_video_name, names))
     options: dict[str, Any] = {"encoder": encoder, "index": index, "transcriber": transcriber}
+    options |= {"language": language, "subtitle_encoding": subtitle_encoding}
     inputs = with_subtitles(folder, paths.values()) + _named_inputs(options | {"speech_encoder": speech_encoder})
     target = claim(output, FEATURES, inputs, overwrite)
     if files.is_remote(target):
@@ -321,8 +330,8 @@ def extract(
     begun = begun_with(target, paths)
     if begun and (begun.get("kind") == spoken.KIND) != (sources(in_) == ["speech"]):
         raise CaemError(f"{target} holds features that are not of the {in_}. Choose a new --output, or another --in.")
-    if in_ != "speech" and (transcribe or speech_encoder or transcriber):
-        raise CaemError("--transcribe, --transcriber and --speech_encoder are for speech. Add --in=speech.")
+    if in_ != "speech" and (transcribe or speech_encoder or transcriber or language or subtitle_encoding):
+        raise CaemError("The options of transcripts, subtitles and their encoder are for speech. Add --in=speech.")
     result = Extraction([], [], [])
     if in_ != "speech":
         store, extractor = open_index(place, encoder, fps, needed=begun, dtype=dtype, batch_size=batch_size)
@@ -336,12 +345,14 @@ def extract(
         speech_encoder = speech_encoder or (begun or {}).get("model")
         library = VideoLibrary(videos, fps=fps, dtype=dtype, speech_encoder=speech_encoder, **options)
         result = _extract_speech(library, target, transcribe, overwrite)
+    elif transcribe:
+        _transcribed(VideoLibrary(videos, fps=fps, dtype=dtype, **options), shared=True)
     wait_for_all("features written")
     return result
 
 
 def _extract_speech(library: VideoLibrary, output: files.Path, transcribe: bool, overwrite: bool) -> Extraction:
-    update = _update(library, quick=True, transcribe=transcribe, wait=True)
+    update = _update(library, quick=True, transcribe=transcribe, wait=True, shared_sound=jax.process_count() > 1)
     unheard = set(library.untranscribed())
     silent = [video.path for video in library.videos() if video in unheard or not library.cues(video.path)]
     remedy = "Put subtitles beside them" + (", or add --transcribe." if unheard else ".")

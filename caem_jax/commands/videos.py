@@ -37,6 +37,8 @@ _SPEECH = (
     text("speech_encoder", f"The sentence encoder of subtitles and transcripts. By default {DEFAULT_SPEECH_ENCODER}."),
     switch("transcribe", "Also transcribe the videos that have sound and no subtitles."),
     text("transcriber", f"The Whisper model, by hub name or folder. By default {DEFAULT_TRANSCRIBER}."),
+    text("language", "The language that is spoken, as in de, where its detection is wrong."),
+    text("subtitle_encoding", "The encoding of subtitles that are not UTF, as in iso-8859-2. The index keeps it."),
 )
 _LIBRARY = (
     text("videos", "The folder of videos, with its subfolders, or one video. It is never written to.", required=True),
@@ -104,7 +106,9 @@ def search(args: Arguments) -> None:
 
 
 def _as_json(match: Any) -> dict[str, Any]:
-    names = ["video", "start", "end", "score", "confident", "copies", "source"] + ["text"] * (match.text is not None)
+    names = ["video", "start", "end", "score", "confident", "copies", "source"] + ["text", "track"] * (
+        match.text is not None
+    )
     return {name: getattr(match, name) for name in names}
 
 

@@ -23,7 +23,8 @@ from caem_jax.errors import CaemError, import_extra
 logger = logging.getLogger(__name__)
 
 # In order of preference. OpenAI's first CLIP models were published in PyTorch's format alone.
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+# The last is CTranslate2's, for Whisper.
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "model.bin")
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -32,6 +33,8 @@ _SMALL_FILES = [
     "sentencepiece.bpe.model",
     "tokenizer.json",
     "tokenizer.model",
+    "vocabulary.json",
+    "vocabulary.txt",
     "modules.json",
     "sentence_bert_config.json",
     "1_Pooling/config.json",
@@ -140,6 +143,8 @@ class Pretrained:
         self.file("config.json")
         self.config = self.settings("config.json")
         kind = str(self.config.get("model_type") if isinstance(self.config, dict) else None)
+        if kind == "None" and "lang_ids" in str(self.config):  # CTranslate2 writes no type.
+            kind = "whisper"
         if kind not in self.families:
             raise CaemError(
                 f"{model} is a model of the type {kind}. Give one of the types {', '.join(self.families)}, "

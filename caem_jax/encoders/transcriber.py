@@ -1,233 +1,220 @@
-"""From a video's sound to timed text, one window of Whisper at a time."""
+"""From a video's sound to timed text: which stretches faster-whisper is given, and which of its words are kept."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Generator
-from typing import NamedTuple
+import os
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files
 from caem_jax.encoders import DEFAULT_TRANSCRIBER
-from caem_jax.encoders.pretrained import Pretrained
-from caem_jax.encoders.whisper import SAMPLE_RATE, WINDOW, NextLogits, Whisper
-from caem_jax.errors import CaemError, import_extra, quoted
+from caem_jax.encoders.whisper import load_whisper, model_folder
+from caem_jax.errors import CaemError, quoted
 from caem_jax.readers.cues import Cue
-from caem_jax.video.sound import Tape, mono_samples
+from caem_jax.video.sound import Tape, samples_by_track, signals
 
-_TICK = SAMPLE_RATE // 50  # the samples from one timestamp to the next
-_SILENCE = 1e-3  # A tick's root mean square: 60 dB below full scale.
-_LEAD_IN = 10 * _TICK  # of silence, which is kept before a sound
-_LEAST_ADVANCE = SAMPLE_RATE  # Whatever Whisper writes, the next window starts this much later.
-_SURE_OF_LANGUAGE = 0.8
-_FEW_TOKENS = 32  # different ones
-_LEAST_TRUST = 0.28  # Music and household noise reached 0.19, and a few words of speech had 0.39 and more.
-# A phrase is a loop once it has come so many times in a row, and these hold so many tokens.
-_LOOP_TIMES = 4
-_LOOP_TOKENS = 16
+SAMPLE_RATE = 16_000
+_STRETCH = 180  # the seconds that are held, and heard as one batch
+_SLOW_STRETCH = 60  # for the larger models on a CPU, where a kill would lose too much
+_LARGE = 200e6  # bytes. whisper-base has 145 MB, and whisper-small 480.
+_THRESHOLD = 0.35  # At its usual 0.5, the detector misses the first words after music.
+_PAD = 0.8  # seconds after a passage, and twice as many before it, since the detector can clip a word
+_LONGEST = 30 - 2 * _PAD  # Whisper hears 30 seconds at once.
+_SHORTEST = 20  # seconds of a passage that ends only for its length
+_PAUSE = 2.0  # A longer one ends a passage, since the language may change there.
+_MOST_MISSED = 0.5  # seconds of speech between two cues
+_SLOWEST = 1.0  # tokens a second of speech. Whisper stretches a sentence over speech that it leaves out.
+_LITTLE_SPEECH = 5  # seconds
+_LEAST_TRUST = 0.3
+
+Signal = Float[np.ndarray, " _"]
+Span = tuple[float, float]
 
 
 class Heard(NamedTuple):
-    """What one window adds.
-
-    Attributes:
-        cues: What was said, on a player's clock.
-        reached: The seconds up to which all is transcribed.
-        language: The code of the video's language, such as "de", once that is sure.
-    """
+    """What was said in one stretch, on a player's clock, and the seconds up to which all is transcribed."""
 
     cues: list[Cue]
     reached: float
-    language: str | None
 
 
-class Decoded(NamedTuple):
-    """Whisper's answer for one window: text and timestamps as `tokens`, and how far to trust them."""
+class Passage(NamedTuple):
+    """Speech that Whisper hears at once: the `spans` that lie close together in one signal, in seconds."""
 
-    tokens: list[int]
-    language: str
-    language_probability: float
-    no_speech_probability: float
-    mean_log_probability: float
-
-    @property
-    def is_speech(self) -> bool:
-        """Whisper's own test serves for much text. It passes most of the few words that are made up for music."""
-        if len(set(self.tokens)) > _FEW_TOKENS:
-            return self.no_speech_probability < 0.6 or self.mean_log_probability > -1
-        trust = (1 - self.no_speech_probability) * self.language_probability * math.exp(self.mean_log_probability)
-        return trust > _LEAST_TRUST
-
-
-class _Checkpoint(Pretrained):
-    families = {"whisper": "whisper"}  # noqa: RUF012
-    example = DEFAULT_TRANSCRIBER
+    signal: Signal
+    spans: list[Span]
+    start: float
+    end: float
 
 
 class Transcriber:
-    """Writes down what is said in a video, in the language in which it is said.
+    """Writes down what is said in a video, on any track or channel.
 
     Args:
-        name: A Whisper model: its name on the Hugging Face hub, or a folder.
-        dtype: The type of the encoder's products. The default is bfloat16 where the hardware has it, and else float32.
-        revision: The hub commit or the folder's checksum that the model must have.
-
-    Attributes:
-        description: The checkpoint's "model" and "revision".
+        name: A Whisper model, as transformers or CTranslate2 saves it: its name on the Hugging Face hub, or a folder.
+        language: The code of the language that is spoken, such as "de". The default is to detect it in each passage.
 
     Example:
         cues = [cue for heard in Transcriber().transcribe("talk.mp4") for cue in heard.cues]
     """
 
-    def __init__(self, name: str = DEFAULT_TRANSCRIBER, dtype: str | None = None, revision: str | None = None) -> None:
-        import_extra("av", "video", "Reading sound")  # before a long download
-        pretrained = _Checkpoint(name, revision)
-        self.description = pretrained.description
-        self._network = Whisper(pretrained, dtype)
-        self._tokenizer = pretrained.tokenizer()
-        path = pretrained.file("generation_config.json")
-        settings = pretrained.settings(path.name)
-        try:
-            self._start = settings["decoder_start_token_id"]
-            self._end = settings["eos_token_id"]
-            no_timestamps = settings["no_timestamps_token_id"]
-            self._languages = {mark.strip("<|>"): token for mark, token in settings.get("lang_to_id", {}).items()}
-            self._task = settings["task_to_id"]["transcribe"] if self._languages else None
-        except KeyError as error:
-            raise CaemError(f"{path} lacks {error}. Copy that file from the model that this one was made of.") from None
-        self._no_speech = no_timestamps - 1
-        self._first_time = no_timestamps + 1
-        self._suppressed = [*(settings.get("suppress_tokens") or []), no_timestamps]
-        self._latest_opening = self._first_time + (settings.get("max_initial_timestamp_index") or WINDOW // _TICK)
+    def __init__(self, name: str = DEFAULT_TRANSCRIBER, language: str | None = None) -> None:
+        folder = model_folder(name)
+        self._model = load_whisper(folder)
+        is_slow = self._model.model.device == "cpu" and os.path.getsize(os.path.join(folder, "model.bin")) > _LARGE
+        self._stretch = _SLOW_STRETCH if is_slow else _STRETCH
+        known = self._model.supported_languages
+        if language is not None and language not in known:
+            raise CaemError(f"{name} has no language {quoted(language)}. Give one of {', '.join(sorted(known))}.")
+        self._language = language
+        self._detects = language is None and len(known) > 1
 
-    def transcribe(
-        self, video: files.PathLike, start: float = 0.0, language: str | None = None
-    ) -> Generator[Heard, None, None]:
-        """Answers after each window of up to 30 seconds. A video without sound has none.
+    def transcribe(self, video: files.PathLike, start: float = 0.0) -> Generator[Heard, None, None]:
+        """Answers after each stretch. To resume, give the last `reached`. The rest is as it would have been."""
+        with contextlib.ExitStack() as stack:
+            tracks = samples_by_track(video, SAMPLE_RATE)
+            tapes = [Tape(stack.enter_context(contextlib.closing(track))) for track in tracks]
+            goes_on = bool(tapes)
+            while goes_on:
+                held = [tape.stretch(round(start * SAMPLE_RATE), self._stretch * SAMPLE_RATE) for tape in tapes]
+                seconds = max(channels.shape[1] for channels in held) / SAMPLE_RATE
+                goes_on = seconds == self._stretch
+                cues, used = self._hear_stretch(itertools.chain.from_iterable(map(signals, held)), seconds)
+                moved = [Cue(round(start + cue.start, 2), round(start + cue.end, 2), cue.text) for cue in cues]
+                start += used
+                yield Heard(moved, start)
 
-        To resume, give the last answer's `reached` and `language`. The rest is then as it would have been.
-        """
-        if language is not None and language not in (self._languages or ["en"]):
-            known = ", ".join(sorted(self._languages or ["en"]))
-            raise CaemError(f"{self.description['model']} has no language {quoted(language)}. Give one of {known}.")
-        first = round(start * SAMPLE_RATE)
-        with contextlib.closing(mono_samples(video, SAMPLE_RATE)) as pieces:
-            tape = Tape(pieces)
-            while len(samples := tape.stretch(first, WINDOW)):
-                cues: list[Cue] = []
-                used = _silence_to_skip(samples)
-                if not used:
-                    decoded = self.decode(samples, language)
-                    cues, used = self._cues(decoded.tokens if decoded.is_speech else [], first, len(samples))
-                    if cues and decoded.language_probability >= _SURE_OF_LANGUAGE:
-                        language = decoded.language
-                first += used
-                yield Heard(cues, first / SAMPLE_RATE, language)
-
-    def decode(self, samples: Float[np.ndarray, " samples"], language: str | None = None) -> Decoded:
-        """The likeliest token each time, for up to 30 seconds at 16 kHz. No earlier text is given as a prompt."""
-        next_logits = self._network.listen(samples)
-        logits = next_logits(self._start, 0)
-        if not np.isfinite(logits).all():
-            raise CaemError(f"The weights of {self.description['model']} are damaged. Download it again.")
-        no_speech = float(np.exp(_log_softmax(logits)[self._no_speech]))
-        prompt = [self._start]
-        sureness = 1.0
-        if self._languages:
-            shares = np.exp(_log_softmax(logits[list(self._languages.values())]))
-            probabilities = dict(zip(self._languages, shares.tolist(), strict=True))
-            language = language or max(probabilities, key=probabilities.__getitem__)
-            sureness = probabilities[language]
-            next_logits(self._languages[language], 1)
-            prompt += [self._languages[language], self._task]
-        tokens, mean = self._write(next_logits, prompt)
-        return Decoded(tokens, language or "en", sureness, no_speech, mean)
-
-    def _write(self, next_logits: NextLogits, prompt: list[int]) -> tuple[list[int], float]:
-        """The tokens that follow the prompt, and their mean log probability."""
-        tokens: list[int] = []
-        scores = []
-
-        def choices() -> Float[np.ndarray, " vocabulary"]:
-            written = prompt + tokens
-            return self._allowed(next_logits(written[-1], len(written) - 1), tokens)
-
-        while len(prompt) + len(tokens) < self._network.length:
-            likelihoods = _log_softmax(choices())
-            scores.append(likelihoods.max())
-            if likelihoods.argmax() == self._end:
-                break
-            tokens.append(int(likelihoods.argmax()))
-            places = [place for place, token in enumerate(tokens) if token < self._end]
-            if repeated := repeats_at_end([tokens[place] for place in places]):
-                # Whisper is asked when the phrase first ends, and the next window starts there.
-                del tokens[places[-repeated - 1] + 1 :]
-                tokens += 2 * [self._first_time + int(choices()[self._first_time :].argmax())]
-                break
-        return tokens, float(np.mean(scores))
-
-    def _allowed(self, logits: Float[np.ndarray, " vocabulary"], tokens: list[int]) -> Float[np.ndarray, " vocabulary"]:
-        """Whisper's grammar: each piece of text stands between two times, and times never go back."""
-        logits[self._suppressed] = -np.inf
-        others, times = np.split(logits, [self._first_time])
-        stamps = [token for token in tokens if token >= self._first_time]
-        if not tokens:
-            others[:] = -np.inf
-            logits[self._latest_opening + 1 :] = -np.inf
-        elif tokens[-1] < self._first_time:
-            logits[self._first_time : stamps[-1] + 1] = -np.inf
-        elif len(stamps) % 2:
-            times[:] = -np.inf
-        else:
-            logits[: self._end] = -np.inf
-            logits[self._first_time : stamps[-1]] = -np.inf
-        # Neighbouring times share their probability, so they compete as one.
-        if np.logaddexp.reduce(times) > others.max():
-            others[:] = -np.inf
-        return logits
-
-    def _cues(self, tokens: list[int], first: int, count: int) -> tuple[list[Cue], int]:
-        """The cues of a window of `count` samples from number `first`, and how many of them these account for."""
-        places = [place for place, token in enumerate(tokens) if token >= self._first_time]
-        times = [min((tokens[place] - self._first_time) * _TICK, count) for place in places]
-        used = count
-        if len(places) == 1:  # One piece of text fills the window.
-            places.append(len(tokens))
-            times.append(count)
-        elif len(places) % 2:  # The last piece runs past the window, so the next window starts with it.
-            used = min(max(times[-2], _LEAST_ADVANCE), count)
+    def _hear_stretch(self, signals: Iterable[Signal], used: float) -> tuple[list[Cue], float]:
+        """Its cues, and the seconds that they account for. A passage that may go on is left to the next stretch."""
         cues: list[Cue] = []
-        for opening in range(0, len(places) - 1, 2):
-            words = [token for token in tokens[places[opening] : places[opening + 1]] if token < self._end]
-            text = " ".join(self._tokenizer.decode(words).split())
-            start, end = ((first + time) / SAMPLE_RATE for time in times[opening : opening + 2])
-            if cues and cues[-1].text == text:
-                cues[-1] = cues[-1]._replace(end=end)
-            elif start < end and any(map(str.isalnum, text)):
-                cues.append(Cue(start, end, text))
-        return cues, used
+        for signal in signals:
+            # A later signal adds only what is not spoken over an earlier one, as a copy or a dubbed track is.
+            taken = [*(cue[:2] for cue in cues), (used, math.inf)]
+            spans = [span for span in _speech_in(signal) if _seconds(_within(taken, *span)) < _seconds([span]) / 2]
+            passages = _passages(signal, spans)
+            if passages and passages[-1].end > self._stretch - _PAUSE:
+                used = min(passages.pop().start, used)
+            cues += self._hear(passages)
+        return sorted(cue for cue in cues if cue.start < used), used
+
+    def _hear(self, passages: Sequence[Passage]) -> list[Cue]:
+        """Speech that Whisper leaves out, as it does in a loop or at a change of language, is heard again apart."""
+        if not passages:
+            return []
+        cues = []
+        again: list[Passage] = []
+        for passage, segments in zip(passages, self._segments(passages), strict=True):
+            kept = [cue for segment in segments if (cue := _cue_of(segment, passage))]
+            cues += kept
+            again += _left_out(passage, kept) if kept else _halves(passage)
+        return cues + self._hear(again)
+
+    def _segments(self, passages: Sequence[Passage]) -> list[list[Any]]:
+        """The library's segments of each passage, with times from its start."""
+        from faster_whisper import BatchedInferencePipeline
+
+        # Each passage lies in its own 30 seconds of one array, so that a segment's `seek` tells whose it is.
+        sound = np.zeros((len(passages), 30 * SAMPLE_RATE), np.float32)
+        clips = []
+        for number, (signal, _, start, end) in enumerate(passages):
+            samples = signal[round(start * SAMPLE_RATE) : round(end * SAMPLE_RATE)][: sound.shape[1]]
+            sound[number, : len(samples)] = samples
+            clips.append({"start": 30 * number, "end": 30 * number + len(samples) / SAMPLE_RATE})
+        segments, _ = BatchedInferencePipeline(self._model).transcribe(
+            sound.ravel(),
+            language=self._language or "en",  # Any language saves a pass of detection, which `multilingual` repeats.
+            multilingual=self._detects,
+            clip_timestamps=clips,
+            without_timestamps=False,
+            beam_size=1,
+        )
+        found: list[list[Any]] = [[] for _ in passages]
+        for segment in segments:
+            number = segment.seek // (30 * self._model.frames_per_second)
+            segment.start += passages[number].start - 30 * number
+            segment.end += passages[number].start - 30 * number
+            found[number].append(segment)
+        return found
 
 
-def repeats_at_end(tokens: list[int]) -> int:
-    """How many of the last tokens only repeat the phrase before them, if that is a loop, and else 0."""
-    for length in range(1, len(tokens) // _LOOP_TIMES + 1):
-        times = max(_LOOP_TIMES, -(-_LOOP_TOKENS // length))
-        if tokens[-length * times :] == tokens[-length:] * times:
-            return length * (times - 1)
-    return 0
+def _speech_in(signal: Signal) -> list[Span]:
+    from faster_whisper.vad import VadOptions, get_speech_timestamps
+
+    options = VadOptions(
+        _THRESHOLD, _THRESHOLD - 0.05, max_speech_duration_s=_LONGEST, min_silence_duration_ms=160, speech_pad_ms=0
+    )
+    return [(at["start"] / SAMPLE_RATE, at["end"] / SAMPLE_RATE) for at in get_speech_timestamps(signal, options)]
 
 
-def _silence_to_skip(samples: Float[np.ndarray, " samples"]) -> int:
-    """Whisper makes up words for silence, and dates its first words within a second of the window's start."""
-    ticks = samples[: len(samples) // _TICK * _TICK].reshape(-1, _TICK)
-    (audible,) = np.nonzero(ticks.std(axis=1) > _SILENCE)
-    if not len(audible):
-        return len(samples)
-    silent = int(audible[0]) * _TICK
-    return silent - _LEAD_IN if silent > SAMPLE_RATE else 0
+def _passages(signal: Signal, spans: list[Span]) -> list[Passage]:
+    groups: list[list[Span]] = []
+    for start, end in spans:
+        if not groups or start - groups[-1][-1][1] > _PAUSE:
+            groups.append([])
+        groups[-1].append((start, end))
+        if end - groups[-1][0][0] > _LONGEST and len(groups[-1]) > 1:
+            # Whisper drops the words of a sentence that is cut, so the passage ends at its longest late pause.
+            full = groups.pop()
+            early = sum(span[1] - full[0][0] < _SHORTEST or end - span[1] > _LONGEST for span in full[:-2])
+            count = early + _after_longest_pause(full[early:])
+            groups += [full[:count], full[count:]]
+    return list(_padded(Passage(signal, spans, 0, len(signal) / SAMPLE_RATE), groups))
 
 
-def _log_softmax(logits: Float[np.ndarray, " choices"]) -> Float[np.ndarray, " choices"]:
-    shifted = logits - logits.max()
-    return shifted - np.log(np.exp(shifted).sum())
+def _padded(whole: Passage, groups: Sequence[list[Span]]) -> Iterator[Passage]:
+    """The passages of these groups of spans. Neighbours share the pause between them."""
+    middles = [(before[-1][1] + after[0][0]) / 2 for before, after in itertools.pairwise(groups)]
+    for spans, earliest, latest in zip(groups, [whole.start, *middles], [*middles, whole.end], strict=False):
+        end = min(spans[-1][1] + _PAD, latest)
+        yield Passage(whole.signal, spans, max(spans[0][0] - 2 * _PAD, earliest, end - 30), end)
+
+
+def _after_longest_pause(spans: Sequence[Span]) -> int:
+    return 1 + int(np.argmax([after[0] - before[1] for before, after in itertools.pairwise(spans)]))
+
+
+def _halves(passage: Passage) -> Iterator[Passage]:
+    if len(passage.spans) > 1:
+        count = _after_longest_pause(passage.spans)
+        yield from _padded(passage, [passage.spans[:count], passage.spans[count:]])
+
+
+def _left_out(passage: Passage, cues: Sequence[Cue]) -> Iterator[Passage]:
+    starts = [passage.start, *(cue.end for cue in cues)]
+    ends = [*(cue.start for cue in cues), passage.end]
+    for start, end in zip(starts, ends, strict=True):
+        spans = _within(passage.spans, start, end)
+        if _seconds(spans) > _MOST_MISSED:
+            yield from _padded(Passage(passage.signal, spans, start, end), [spans])
+
+
+def _within(spans: Sequence[Span], start: float, end: float) -> list[Span]:
+    cut = [(max(span[0], start), min(span[1], end)) for span in spans]
+    return [(first, last) for first, last in cut if first < last]
+
+
+def _seconds(spans: Iterable[Span]) -> float:
+    return sum(end - start for start, end in spans)
+
+
+def _cue_of(segment: Any, passage: Passage) -> Cue | None:
+    """Its text over the speech that it covers, unless it is made up."""
+    spans = _within(passage.spans, segment.start, segment.end)
+    # Whisper's times often reach a little way into the sentences before and after.
+    spans = [span for span in spans if span in passage.spans or span[1] - span[0] > _MOST_MISSED] or spans
+    if not spans or _is_made_up(segment, passage) or len(segment.tokens) < _SLOWEST * _seconds(spans):
+        return None
+    return Cue(spans[0][0], spans[-1][1], " ".join(segment.text.split()))
+
+
+def _is_made_up(segment: Any, passage: Passage) -> bool:
+    """Whisper's own limits serve for much speech. They pass most of the few words that are made up for music."""
+    if segment.compression_ratio > 2.4 or not any(map(str.isalnum, segment.text)):
+        return True
+    if _seconds(passage.spans) > _LITTLE_SPEECH:
+        return segment.no_speech_prob > 0.6 and segment.avg_logprob < -1
+    return (1 - segment.no_speech_prob) * math.exp(segment.avg_logprob) < _LEAST_TRUST

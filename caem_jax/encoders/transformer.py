@@ -17,7 +17,6 @@ from caem_jax.errors import CaemError
 
 Weights = dict[str, Any]
 
-_LONG = 1024  # With more tokens, one head attends at a time. Its logits then fit a cache, which is 3 times as quick.
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_new": jax.nn.gelu,
@@ -104,19 +103,7 @@ def mlp(
 
 def attend(q: Array, k: Array, v: Array, design: Design, mask: Array | None = None, causal: bool = False) -> Array:
     """Written out with the heads first, which takes half the time of `jax.nn.dot_product_attention` on a CPU."""
-    q, k, v = (by_heads(x, design) for x in (q, k, v))
-    if q.shape[2] <= _LONG:
-        return attend_by_heads(q, k, v, mask, causal)
-    heads = jax.tree.map(lambda x: x.swapaxes(0, 1)[:, :, None], (q, k, v))
-    mixed = jax.lax.map(lambda head: attend_by_heads(head[0], head[1], head[2], mask, causal), heads)
-    return jnp.concatenate(mixed, axis=-1)
-
-
-def by_heads(x: Float[Array, "batch tokens hidden"], design: Design) -> Float[Array, "batch heads tokens head_width"]:
-    return x.reshape(*x.shape[:2], design.heads, -1).swapaxes(1, 2)
-
-
-def attend_by_heads(q: Array, k: Array, v: Array, mask: Array | None = None, causal: bool = False) -> Array:
+    q, k, v = (x.reshape(*x.shape[:2], design.heads, -1).swapaxes(1, 2) for x in (q, k, v))
     logits = (q * q.shape[-1] ** -0.5) @ k.swapaxes(2, 3)
     if mask is not None:
         logits = jnp.where(mask[:, None, None], logits, -jnp.inf)

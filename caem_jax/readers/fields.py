@@ -59,6 +59,7 @@ VIDEO_SUFFIXES = (
     *(".h264", ".264", ".h265", ".265", ".hevc", ".dav", ".mjpeg"),  # security recorders
     *(".vob", ".m2v", ".mpe", ".asf", ".wtv", ".f4v", ".divx", ".rm", ".rmvb", ".ogm", ".qt"),
 )
+SOUND_SUFFIXES = (".mp3", ".m4a", ".m4b", ".wav", ".flac", ".ogg", ".oga", ".opus", ".aac", ".mka", ".wma", ".aiff")
 
 
 class BadValue(ValueError):

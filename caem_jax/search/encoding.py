@@ -15,7 +15,7 @@ from caem_jax.search.drafts import Draft, Kind, Mark
 from caem_jax.search.store import Store
 from caem_jax.search.video_files import checksum, stamp_of
 from caem_jax.video.decode import FrameReader
-from caem_jax.video.source import BrokenVideo, UnreadableFile
+from caem_jax.video.source import BrokenVideo, UnreadableFile, sound_only_duration
 
 _Marked = Iterator[tuple[Mark, np.ndarray | None]]
 
@@ -91,7 +91,9 @@ class Encoder:
             if first is not job:
                 job.original = first
             elif not self._is_final(job.checksum):
-                for mark, pixels in _while_unchanged(job, frames(job, self._store.draft(job.checksum))):
+                seconds = sound_only_duration(job.file)
+                marked = _without_picture(seconds) if seconds else frames(job, self._store.draft(job.checksum))
+                for mark, pixels in _while_unchanged(job, marked):
                     yield (job, mark), pixels
         except BrokenVideo as error:
             job.error = error
@@ -125,6 +127,12 @@ class Encoder:
             count = max(count, number + 1)
             yield Mark(Kind.REPEAT if pixels is None else Kind.FINAL, number), pixels
         yield Mark(Kind.FINISHED, count, reader.duration), None
+
+
+def _without_picture(seconds: float) -> _Marked:
+    """One row of zeros gives a file of sound its place in the index."""
+    yield Mark(Kind.FINAL, 0), None
+    yield Mark(Kind.FINISHED, 1, seconds), None
 
 
 def _while_unchanged(job: Job, frames: _Marked) -> _Marked:

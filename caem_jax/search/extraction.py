@@ -15,10 +15,11 @@ from caem_jax import files
 from caem_jax.encoders import spoken
 from caem_jax.encoders.extractor import same_rows
 from caem_jax.errors import CaemError
+from caem_jax.readers.fields import SOUND_SUFFIXES
 from caem_jax.search.indexing import Indexer
 from caem_jax.search.ranking import Searchable
 from caem_jax.search.ready import ReadyVideo, ReadyVideos
-from caem_jax.search.video_files import checksum, is_video_name, names_under, no_videos, stamp_of
+from caem_jax.search.video_files import checksum, is_media_name, is_video_name, names_under, no_videos, stamp_of
 from caem_jax.storage.outputs import FEATURES
 
 logger = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ def find_videos(path: files.Path) -> tuple[files.Path, list[str]]:
     if not path.exists():
         raise CaemError(f"There is no folder {path}. Give a folder of video files.")
     folder, names = (path, names_under(path)) if path.is_dir() else (path.parent, [path.name])
-    if not any(map(is_video_name, names)):
+    if not any(map(is_media_name, names)):
         raise no_videos(path)
     return folder, names
 
@@ -217,12 +218,15 @@ def extract_videos(
         sources = dict.fromkeys(done, output)
         sources |= {video: parts[video] for video in resumed if marks.get(video) == resumed[video].checksum}
         kept = [video for video in videos if video in marks and _holds(video, marks[video], done, resumed)]
-        indexer.only = sorted(set(names) - {paths[video] for video in kept})
+        sounds = {name for name in names if name.lower().endswith(SOUND_SUFFIXES)}
+        indexer.only = sorted(set(names) - sounds - {paths[video] for video in kept})
         update = indexer.run(wait=True)
+        indexed = ReadyVideos(files.Path(indexer.folder), indexer.store)
+        for path in {each.video.path for each in indexed.all() if not each.video.has_picture} & {*paths.values()}:
+            update.broken[path] = f"{folder / path} has sound and no picture. Extract its speech instead."
         for problem in update.broken.values():
             logger.warning("Skipped: %s", problem)
-        indexed = ReadyVideos(files.Path(indexer.folder), indexer.store)
-        fresh = {*update.encoded, *update.kept}
+        fresh = {*update.encoded, *update.kept} - update.broken.keys()
         new = {video: indexed.find(path) for video, path in paths.items() if path in fresh}
         if not sources and not new:
             raise CaemError(

@@ -1,14 +1,21 @@
 """Brings the catalogue's timed text up to date, from subtitles beside and inside the videos, and from their sound."""
 
 import contextlib
+import dataclasses
 import functools
+import json
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
+import jax
+
 from caem_jax import files
+from caem_jax.encoders import DEFAULT_TRANSCRIBER
 from caem_jax.errors import printable
+from caem_jax.search.encoding import Job
 from caem_jax.search.filling import job_of
+from caem_jax.search.indexing import wait_for_all
 from caem_jax.search.progress import Meter, Progress
 from caem_jax.search.ready import ReadyVideo
 from caem_jax.search.tracks import Tracks
@@ -16,6 +23,8 @@ from caem_jax.search.transcripts import Transcript, Transcripts
 from caem_jax.search.video_files import stamp_of
 from caem_jax.video import subtitles
 from caem_jax.video.source import BrokenVideo
+
+_DETECTED = "detected"  # in place of the language of a transcript
 
 
 def read_changes(
@@ -68,53 +77,71 @@ def _read(
     return problems
 
 
-def transcribe(
-    tracks: Tracks,
-    transcripts: Transcripts,
-    videos: Sequence[ReadyVideo],
-    name: str,
-    is_demanded: bool,
-    on_progress: Callable[[Progress], object],
-    stop: threading.Event,
-) -> Iterator[dict[str, str]]:
-    """Transcribes the videos that have sound and no text, each from where it was left.
+@dataclasses.dataclass(frozen=True)
+class Transcribing:
+    """Makes the transcripts of an index. Where a `model` or a `language` is named, any other's are made again."""
 
-    After each video, and at a stop, it yields why those that have failed cannot be read. If this transcriber
-    `is_demanded` by name, the transcripts of any other are made again.
-    """
-    texts = tracks.by_path()
-    waiting = {}
-    for video in videos:
-        is_unheard = video.video.path in texts and texts[video.video.path].is_unheard
-        if not (is_unheard or is_demanded):
-            continue
-        whole = transcripts.whole(video.checksum)
-        is_wanted = (is_demanded and whole.transcriber != name) if whole else is_unheard
-        if is_wanted:
-            begun = transcripts.begun(video.checksum)
-            if begun is None or (is_demanded and begun.transcriber != name):
-                begun = Transcript(name)
-            waiting[video.checksum] = (job_of(video), begun)
-    if not waiting:
-        return
-    from caem_jax.encoders.transcriber import Transcriber
+    transcripts: Transcripts
+    model: str | None = None
+    language: str | None = None
 
-    problems: dict[str, str] = {}
-    meter = Meter([job for job, _ in waiting.values()], on_progress, problems, "sound")
-    transcriber = Transcriber(name)
-    for checksum, (job, transcript) in waiting.items():
-        windows = transcriber.transcribe(job.file, transcript.reached, transcript.language)
-        try:
-            with contextlib.closing(windows):
-                for cues, reached, language in windows:
-                    transcript = Transcript(name, reached, language, False, [*transcript.cues, *cues])
-                    transcripts.keep(checksum, transcript)
-                    meter.advance(job, reached, False)
-                    if stop.is_set():
-                        yield problems
-                        return
-            transcripts.keep(checksum, transcript._replace(is_done=True))
-        except BrokenVideo as error:
-            problems[job.path] = printable(error)
-        meter.advance(job, job.seconds, True)
-        yield problems
+    def waiting(self, tracks: Tracks, videos: Sequence[ReadyVideo]) -> list[Job]:
+        """The videos to transcribe, with one of each set of copies."""
+        texts = tracks.by_path()
+        jobs = {}
+        for video in videos:
+            text = texts.get(video.video.path)
+            if text is None or (text.tracks and not (text.is_unheard or self.model or self.language)):
+                continue
+            whole = self.transcripts.whole(video.checksum)
+            # Version 0.3 heard only the mix of one track. Where that had no words, it noted no language.
+            was_deaf = whole and not whole.cues and whole.language is None
+            if (was_deaf or not self._suits(whole)) if whole else text.is_unheard:
+                jobs[video.checksum] = job_of(video)
+        return list(jobs.values())
+
+    def _suits(self, transcript: Transcript) -> bool:
+        return self.model in (None, transcript.transcriber) and self.language in (None, transcript.language)
+
+    def run(
+        self, jobs: Sequence[Job], on_progress: Callable[[Progress], object], stop: threading.Event
+    ) -> Iterator[dict[str, str]]:
+        """Each goes on from where it was left. After each, and at a stop, it yields why any so far cannot be read."""
+        if not jobs:
+            return
+        from caem_jax.encoders.transcriber import Transcriber
+
+        problems: dict[str, str] = {}
+        meter = Meter(jobs, on_progress, problems, "sound")
+        new = Transcript(self.model or DEFAULT_TRANSCRIBER, language=self.language or _DETECTED)
+        transcriber = Transcriber(new.transcriber, self.language)
+        for job in jobs:
+            begun = self.transcripts.begun(job.checksum)
+            transcript = new._replace(reached=begun.reached, cues=begun.cues) if begun and self._suits(begun) else new
+            try:
+                with contextlib.closing(transcriber.transcribe(job.file, transcript.reached)) as stretches:
+                    for cues, reached in stretches:
+                        transcript = new._replace(reached=reached, cues=[*transcript.cues, *cues])
+                        self.transcripts.keep(job.checksum, transcript)
+                        meter.advance(job, reached, False)
+                        if stop.is_set():
+                            yield problems
+                            return
+                self.transcripts.keep(job.checksum, transcript._replace(is_done=True))
+            except BrokenVideo as error:
+                problems[job.path] = printable(error)
+            meter.advance(job, job.seconds, True)
+            yield problems
+
+
+@contextlib.contextmanager
+def dealt_out(jobs: Sequence[Job], file: files.Path) -> Iterator[list[Job]]:
+    """This process's share of the first one's jobs, which it hands over in the `file`. All leave the block together."""
+    if not jax.process_index():
+        longest_first = sorted(jobs, key=lambda job: -job.seconds)
+        listed = [[job.path, job.file, job.stamp, job.checksum, job.seconds] for job in longest_first]
+        files.write_bytes(file, json.dumps(listed).encode(), private=True)
+    wait_for_all("sound dealt")
+    yield [Job(*job) for job in json.loads(file.read_bytes())[jax.process_index() :: jax.process_count()]]
+    wait_for_all("sound transcribed")
+    file.unlink(missing_ok=True)

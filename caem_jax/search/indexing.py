@@ -18,7 +18,7 @@ from caem_jax.search.catalogue import DamagedIndex
 from caem_jax.search.encoding import Encoder, Job
 from caem_jax.search.progress import Meter, Progress
 from caem_jax.search.store import Entry, Store
-from caem_jax.search.video_files import is_video_name, may_be_video, names_under, stamp_of, why_left_out
+from caem_jax.search.video_files import is_media_name, may_be_video, names_under, stamp_of, why_left_out
 from caem_jax.video.source import BrokenVideo, UnreadableFile, stated_duration, was_misread
 
 logger = logging.getLogger(__name__)
@@ -103,19 +103,19 @@ class Indexer:
     def _pending(self) -> list[Job]:
         """The files to read. What has gone or changed leaves the index at once."""
         names = names_under(self.folder, skip=self.store.place) if self.only is None else self.only
-        stamps = {path: self._stamp(path) for path in names if is_video_name(path) or may_be_video(path)}
+        stamps = {path: self._stamp(path) for path in names if is_media_name(path) or may_be_video(path)}
         entries = self.store.entries(self.folder)
         sizes = self.store.known_sizes()
         same = {path: entry for path, entry in entries.items() if entry.stamp == stamps.get(path)}
         looked_at = (path for path in entries if self.only is None or path in stamps or self._stamp(path) == _GONE)
         self.store.forget(self.folder, set(looked_at) - same.keys())
         self._check_old_rows(same)
-        same |= self._other_files({path: stamps[path] for path in stamps.keys() - same if not is_video_name(path)})
+        same |= self._other_files({path: stamps[path] for path in stamps.keys() - same if not is_media_name(path)})
         held = self.store.contents((entry.checksum for entry in same.values() if entry.checksum), check_again=True)
         done = {checksum for checksum, content in held.items() if self.quick or content.draft is None}
         self._result.kept += [path for path, entry in same.items() if entry.checksum in done]
         self._result.broken |= {path: entry.problem for path, entry in same.items() if entry.problem}
-        waiting = filter(is_video_name, stamps.keys() - {*self._result.kept, *self._result.broken})
+        waiting = filter(is_media_name, stamps.keys() - {*self._result.kept, *self._result.broken})
         # A file of a known size has probably only moved, and can be searched again before the long work starts.
         order = sorted(waiting, key=lambda path: (path in same or stamps[path].split()[0] not in sizes, path))
         # A checksum that nothing was made under is worked out again, since the catalogue may have garbled it.

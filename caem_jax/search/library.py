@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files
-from caem_jax.encoders import DEFAULT_TRANSCRIBER, spoken
+from caem_jax.encoders import spoken
 from caem_jax.encoders.extractor import same_rows
 from caem_jax.errors import CaemError
 from caem_jax.inference.moments import Curve
@@ -26,7 +26,7 @@ from caem_jax.readers.features import unit_rows
 from caem_jax.search import NO_LEVEL, NO_TEXT, ONLY_SAID, asking, filling, hearing, location
 from caem_jax.search.asking import Direction, Example, Wanted
 from caem_jax.search.catalogue import DamagedIndex, despite_damage
-from caem_jax.search.encoding import Encoder
+from caem_jax.search.encoding import Encoder, Job
 from caem_jax.search.extraction import Source, video_ids, write_features
 from caem_jax.search.indexing import Indexer, Update, take_lock
 from caem_jax.search.matches import Match, Searcher, is_of_speech
@@ -68,6 +68,7 @@ class VideoLibrary:
         speech_encoder: The sentence encoder of subtitles and transcripts. It is downloaded once there is text. The
             default is that of `model`, else the one that the index last used, else a multilingual MiniLM.
         transcriber: The Whisper model of `transcribe`, as a hub name or a folder.
+        language: The code of the language that is spoken, such as "de". The default is to detect it in each passage.
         subtitle_encoding: The encoding of subtitle files that are not UTF. The index keeps it for this folder. The
             default is a guess for each file, and "" goes back to that.
         include: One glob or several. Only videos whose path, name or folder fits one are indexed and searched.
@@ -101,6 +102,7 @@ class VideoLibrary:
         dtype: str | None = None,
         speech_encoder: str | None = None,
         transcriber: str | None = None,
+        language: str | None = None,
         subtitle_encoding: str | None = None,
         include: Globs = None,
         exclude: Globs = None,
@@ -129,7 +131,7 @@ class VideoLibrary:
         self.progress = Progress()
         self._root = os.fspath(self.folder)
         self._rate = self.extractor["rows_per_second"]
-        self._transcriber = transcriber
+        self._transcribing = hearing.Transcribing(self._store.transcripts, transcriber, language)
         self._ready = ReadyVideos(self.folder, self._store, self._narrowing)
         self._pictures = Pictures(self._store, self._extractor)
         if is_of_speech(grounder) and not speech_encoder:
@@ -207,28 +209,50 @@ class VideoLibrary:
         return despite_damage(attempt)
 
     def transcribe(
-        self, on_progress: Callable[[Progress], object] = lambda _: None, stop: threading.Event | None = None
+        self,
+        on_progress: Callable[[Progress], object] = lambda _: None,
+        stop: threading.Event | None = None,
+        *,
+        shared: bool = False,
     ) -> dict[str, str]:
         """After an update, transcribes the videos that have sound and no subtitles. It returns why any cannot be.
 
         The arguments are those of `update`. A transcript stays in the index, and a stopped one goes on where it was.
         """
         stop = stop or threading.Event()
-        report = functools.partial(self._report, on_progress)
-        name = self._transcriber or DEFAULT_TRANSCRIBER
+        run = functools.partial(
+            self._transcribing.run, on_progress=functools.partial(self._report, on_progress), stop=stop
+        )
+        name = f".{files.digest(self._root)}.transcribing"
         problems: dict[str, str] = {}
-        is_demanded = bool(self._transcriber)
-        tracks = self._speech.tracks
+        if shared and jax.process_index():
+            with hearing.dealt_out([], self.index / f"{name}.json") as share:
+                list(run(share))
+            return problems
         with contextlib.ExitStack() as stack:
-            take_lock(
-                stack, self.index / f".{files.digest(self._root)}.transcribing.lock", f"transcribing {self._root}"
-            )
+            take_lock(stack, self.index / f"{name}.lock", f"transcribing {self._root}")
+            if shared:  # What fails here is tried again below, and named.
+                with hearing.dealt_out(self._to_transcribe(), self.index / f"{name}.json") as share:
+                    list(run(share))
+                self._read_transcripts()
             # Video by video, since each can then be searched while the next is heard.
-            videos = self._ready.all()
-            for problem in hearing.transcribe(tracks, self._store.transcripts, videos, name, is_demanded, report, stop):
+            for problem in run(self._to_transcribe()):
                 problems |= problem
-                self._mending(lambda: self._update_text(lambda _: None, threading.Event()))
+                self._read_transcripts()
         return problems
+
+    def _to_transcribe(self) -> list[Job]:
+        return self._transcribing.waiting(self._speech.tracks, self._ready.all())
+
+    def _read_transcripts(self) -> None:
+        self._mending(lambda: self._update_text(lambda _: None, threading.Event()))
+
+    def wordless(self) -> list[IndexedVideo]:
+        """The videos that were transcribed, and have neither words nor subtitles but forced ones."""
+        texts = self._speech.tracks.by_path()
+        bare = {path for path, text in texts.items() if all(map(subtitles.is_forced, text.tracks))}
+        ready = (each for each in self._ready.all() if each.video.path in bare)
+        return [each.video for each in ready if self._store.transcripts.whole(each.checksum)]
 
     def untranscribed(self) -> list[IndexedVideo]:
         """The videos that have sound, and neither subtitles nor a whole transcript."""
@@ -375,18 +399,19 @@ class VideoLibrary:
         if not self._pictures.has_level:
             raise CaemError(f"{NO_LEVEL} Leave out --all, or use the default encoder.")
 
-    def remarks(self, query: str | Example, in_: str | None = None) -> list[str]:
+    def remarks(self, query: str | Example, in_: str | None = None, **narrowing: Any) -> list[str]:
         """What the user should know about how the query is read."""
         if isinstance(query, Example):
             return []
-        hears = in_ == "speech" or (not in_ and self._speech.has_text(self._ready.all()))
-        return self.speech_remarks(query, in_) if hears else self._pictures.remarks(query)
+        hears = in_ == "speech" or (not in_ and self._speech.has_text(self._narrowed(**narrowing)))
+        return self.speech_remarks(query, in_, **narrowing) if hears else self._pictures.remarks(query)
 
-    def speech_remarks(self, query: str, in_: str | None) -> list[str]:
+    def speech_remarks(self, query: str, in_: str | None, **narrowing: Any) -> list[str]:
         # The picture's remarks are also given as warnings, and these are not.
-        if not self._speech.has_text(self._ready.all()):
+        videos = self._narrowed(**narrowing)
+        if not self._speech.has_text(videos):
             return [NO_TEXT] * (in_ == "speech")
-        is_unsaid = quoted_phrases(query) and not in_ and not self._speech.is_said(query, self._ready.all())
+        is_unsaid = quoted_phrases(query) and not in_ and not self._speech.is_said(query, videos)
         return [ONLY_SAID] * bool(is_unsaid) + [*filter(None, [self._speech.failure])]
 
     def tracks(self, video: str) -> list[str]:
@@ -402,9 +427,10 @@ class VideoLibrary:
     ) -> tuple[Float[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
         """The time of each row, and its zero-shot score on the scale of `Match.score`, of the better source there."""
         ready = self._ready.find(video)
-        times = np.minimum((np.arange(len(ready.content.rows)) + 0.5) / self._rate, ready.video.duration)
+        count = len(ready.content.rows) if ready.video.has_picture else math.ceil(ready.video.duration * self._rate)
+        times = np.minimum((np.arange(count) + 0.5) / self._rate, ready.video.duration)
         scores = np.zeros(len(times))
-        if "picture" in asking.sources(in_):
+        if "picture" in asking.sources(in_) and ready.video.has_picture:
             direction = self._direction(query)
             similarity = Curve.of(ready.content.rows, direction, 1 / self._rate).by_row()
             scores = self._pictures.scale(query, direction, self._ready.distinct()).score(similarity)
@@ -437,7 +463,10 @@ class VideoLibrary:
 
     def rows(self, video: str) -> Float[np.ndarray, "rows width"]:
         """The video's feature rows, as `caem extract` gives them. They are read-only."""
-        return self._ready.find(video).content.rows
+        ready = self._ready.find(video)
+        if not ready.video.has_picture:
+            raise CaemError(f"{ready.video.path} has sound and no picture. Search what is said in it, or give a video.")
+        return ready.content.rows
 
     def thumbnail(self, video: str, seconds: float, height: int = 180) -> bytes:
         """The frame on screen at that time, as a JPEG."""
@@ -472,10 +501,11 @@ class VideoLibrary:
         """Writes the rows of these videos, or of all that are ready, as the HDF5 file that `caem extract` would.
 
         It replaces `output`. Labels name a video by its relative path, and a model trained on it suits `use_model`.
-        Videos that have had only the first pass are completed first.
+        Videos that have had only the first pass are completed first, and files with no picture are left out.
         """
         refuse_inside(self._given, output, "feature file")
-        paths = [video.path for video in (self.videos() if videos is None else map(self.video, videos))]
+        named = self.videos() if videos is None else map(self.video, videos)
+        paths = [video.path for video in named if video.has_picture]
         refuse_inputs([output], with_subtitles(self.folder, paths))
         names = video_ids(paths)
         jobs = [filling.job_of(video) for video in map(self._ready.find, paths) if video.content.draft]

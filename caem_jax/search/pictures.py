@@ -49,6 +49,7 @@ class Pictures:
         return [next(encoded) if isinstance(query, str) else query.direction for query in queries]
 
     def scale(self, query: str | Example, direction: Direction, videos: Sequence[ReadyVideo]) -> Scale:
+        videos = [video for video in videos if video.video.has_picture]
         if not self.has_level:
             return ranking.usual_scale([video.content.mean for video in videos], direction)
         if isinstance(query, Example):
@@ -64,6 +65,12 @@ class Pictures:
         is_there: Callable[[int], bool],
         model: "Grounder | None",
     ) -> tuple[list[Span], Scale]:
+        if not all(video.video.has_picture for video in videos):
+            seen = [number for number, video in enumerate(videos) if video.video.has_picture]
+            spans, scale = self.search(
+                query, direction, [videos[n] for n in seen], wanted, lambda n: is_there(seen[n]), model
+            )
+            return [span._replace(video=seen[span.video]) for span in spans], scale
         scale = self.scale(query, direction, videos)
         contents = [video.content for video in videos]
         if isinstance(query, str) or query.origin is None:

@@ -22,11 +22,13 @@ class IndexedVideo:
         id: From the file's content, so it survives a move or a new name. Copies of one file share it.
         path: Relative to the folder, as in "day1/cam.mp4".
         duration: In seconds.
+        has_picture: False for a file of sound alone, which is searched by its speech.
     """
 
     id: str
     path: str
     duration: float
+    has_picture: bool = True
 
 
 class ReadyVideo(NamedTuple):
@@ -88,8 +90,10 @@ class ReadyVideos:
         by_name: dict[str, list[ReadyVideo]] = {}
         for path, (stamp, checksum, _) in entries.items():
             if checksum and checksum in contents:
-                video = IndexedVideo(checksum[:_ID_LENGTH], path, contents[checksum].duration)
-                videos.append(ReadyVideo(video, os.path.join(self._folder, path), stamp, checksum, contents[checksum]))
+                content = contents[checksum]
+                has_picture = len(content.summary) > 1 or bool(content.summary.any())  # Sound has one row, of zeros.
+                video = IndexedVideo(checksum[:_ID_LENGTH], path, content.duration, has_picture)
+                videos.append(ReadyVideo(video, os.path.join(self._folder, path), stamp, checksum, content))
                 for name in (video.id, path):
                     by_name.setdefault(name, []).append(videos[-1])
         self._videos = videos

@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 SUFFIXES = (".otio", ".edl", ".fcpxml")
 _TITLE = f"Moments {SEAL}"
 _NTSC = fractions.Fraction(1000, 1001)
+_USUAL_SIZE = (1920, 1080)
 _USUAL_RATES = (*map(fractions.Fraction, (24, 25, 30, 50, 60)), *(rate * _NTSC for rate in (24, 30, 60)))
 
 
@@ -62,6 +63,7 @@ class _Media(NamedTuple):
     counting: _Counting
     timecode: fractions.Fraction  # of its first frame
     frames: int  # 0 if the file does not say
+    has_picture: bool
     has_sound: bool
     size: tuple[int, int]  # on screen
 
@@ -102,20 +104,21 @@ def _one_line(text: str) -> str:
 
 def _media(file: files.PathLike) -> _Media:
     with open_video(file) as source:
-        rate = fractions.Fraction(source.picture.guessed_rate or FALLBACK_RATE)
-        holders = (source.picture, source.container, *source.container.streams)
+        rate = fractions.Fraction((source.picture and source.picture.guessed_rate) or FALLBACK_RATE)
+        holders = (source.picture or source.sound, source.container, *source.container.streams)
         tags = (value for own in holders for name, value in own.metadata.items() if name.lower() == "timecode")
         timecode = re.fullmatch(r"(\d+):(\d+):(\d+)([:;.])(\d+)", next(tags, ""))
         hours, minutes, seconds, frames = map(int, timecode.group(1, 2, 3, 5)) if timecode else (0, 0, 0, 0)
         base = _Counting(rate).base
-        _, picture = next(source.frames())  # Only a frame tells how it is turned.
-        width, height = source.shape(picture)
+        # Only a frame tells how it is turned.
+        width, height = source.shape(next(source.frames())[1]) if source.picture else _USUAL_SIZE
         return _Media(
             url=os.fspath(file) if files.is_remote(file) else pathlib.Path(source.path).as_uri(),
             name=_one_line(files.shown(source.path.name)),
             counting=_Counting(rate, drops_frames=timecode is not None and timecode[4] != ":" and base % 30 == 0),
             timecode=3600 * hours + 60 * minutes + seconds + fractions.Fraction(frames, base),
             frames=max(round((source.container.duration or 0) / 1e6 * rate), 0),
+            has_picture=source.picture is not None,
             has_sound=source.sound is not None,
             size=(round(width), round(height)),
         )
@@ -140,19 +143,20 @@ def _as_otio(cuts: Sequence[_Cut]) -> str:
     for media, first, frames, name, note in cuts:
         whole = _range(media.first, media.frames, media.rate) if media.frames else None
         clip = schema.Clip(name, schema.ExternalReference(media.url, whole), _range(first, frames, media.rate))
-        sound.append(clip.clone() if media.has_sound else schema.Gap(duration=clip.duration()))
+        copy = clip.clone() if media.has_picture and media.has_sound else schema.Gap(duration=clip.duration())
         if note:
             clip.markers.append(schema.Marker(note, _range(first, 1, media.rate)))
-        picture.append(clip)
+        picture.append(clip if media.has_picture else copy)
+        sound.append(copy if media.has_picture else clip)
     return library().adapters.write_to_string(schema.Timeline(_TITLE, [picture, sound]))
 
 
 def _leader(cuts: Sequence[_Cut]) -> tuple[_Counting, tuple[int, int]]:
     """The timeline's own timecode and size, which are those of the first video with a usual rate."""
     for media, *_ in cuts:
-        if rate := media.counting.usual_rate:
+        if media.has_picture and (rate := media.counting.usual_rate):
             return media.counting._replace(rate=rate), media.size
-    return _Counting(fractions.Fraction(30)), cuts[0].media.size if cuts else (1920, 1080)
+    return _Counting(fractions.Fraction(30)), cuts[0].media.size if cuts else _USUAL_SIZE
 
 
 def _as_edl(cuts: Sequence[_Cut]) -> str:
@@ -180,7 +184,8 @@ def _as_edl(cuts: Sequence[_Cut]) -> str:
         # Editors find a file by the clip's name.
         track.append(schema.Clip(cut.media.name, schema.ExternalReference(cut.media.url), span, {"cmx_3600": details}))
     events = library().adapters.write_to_string(schema.Timeline(tracks=[track]), "cmx_3600", rate=float(rate))
-    channels = ("AA/V " if cut.media.has_sound else "V    " for cut in cuts)  # The adapter writes no sound.
+    kinds = {(True, True): "AA/V ", (True, False): "V    ", (False, True): "AA   "}  # The adapter writes no sound.
+    channels = (kinds[cut.media.has_picture, cut.media.has_sound] for cut in cuts)
     return heading + re.sub(r"(?m)^(\d+  AX +)V    ", lambda event: event[1] + next(channels), events)
 
 
@@ -203,7 +208,7 @@ def _as_fcpxml(cuts: Sequence[_Cut]) -> str:
         add_format(f"format{number}", media.rate, media.size)
         frames = media.frames or max(cut.first + cut.frames for cut in cuts if cut.media == media) - media.first
         times = {"start": f"{media.first / media.rate}s", "duration": f"{frames / media.rate}s"}
-        tracks = {"format": f"format{number}", "hasVideo": 1, "hasAudio": int(media.has_sound)}
+        tracks = {"format": f"format{number}", "hasVideo": int(media.has_picture), "hasAudio": int(media.has_sound)}
         add(resources, "asset", id=f"video{number}", name=media.name, src=media.url, **times, **tracks)
     project = add(add(add(root, "library"), "event", name="caem-jax"), "project", name=_TITLE)
     spine = add(add(project, "sequence", format="timeline"), "spine")

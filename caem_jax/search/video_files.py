@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from caem_jax import files
 from caem_jax.errors import CaemError, some_of
-from caem_jax.readers.fields import VIDEO_SUFFIXES
+from caem_jax.readers.fields import SOUND_SUFFIXES, VIDEO_SUFFIXES
 from caem_jax.video import subtitles
 from caem_jax.video.source import BrokenVideo, UnreadableFile, has_moving_picture
 
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 _SYSTEM_FOLDERS = {"@eadir", "@recycle", "@recently-snapshot", "@__thumb", "#recycle", "#snapshot", "$recycle.bin"}
 _SYSTEM_FOLDERS |= {"recycler", "system volume information", "network trash folder", "lost+found", "__macosx"}
 _NO_VIDEO = ("image/", "audio/", "text/", "font/")
-_MAY_MOVE = (".gif", ".ogg")
+_MAY_MOVE = ".gif"
 _LARGE_FILE = 10**7  # bytes
 
 
@@ -28,10 +28,14 @@ def is_video_name(name: str) -> bool:
     return name.lower().endswith(VIDEO_SUFFIXES)
 
 
+def is_media_name(name: str) -> bool:
+    return name.lower().endswith(VIDEO_SUFFIXES + SOUND_SUFFIXES)
+
+
 def videos_under(folder: files.PathLike) -> list[str]:
-    """The relative paths of a folder's videos, or the name of a single one."""
+    """The relative paths of a folder's videos and files of sound, or the name of a single one."""
     names = [os.path.basename(folder)] if os.path.isfile(folder) else names_under(folder)
-    return [name for name in names if is_video_name(name)]
+    return [name for name in names if is_media_name(name)]
 
 
 def names_under(folder: files.PathLike, skip: files.PathLike | None = None) -> list[str]:
@@ -130,7 +134,7 @@ def videos_path(given: files.PathLike) -> files.Path:
     """The real path of a local folder, or a single video in its real folder, or a `CaemError`."""
     path = files.absolute(given)
     if os.path.isfile(path):
-        if not is_video_name(path.name):
+        if not is_media_name(path.name):
             raise no_videos(path)
         return files.Path(os.path.realpath(path.parent)) / path.name  # Its subtitles lie beside a link, not its target.
     if not os.path.isdir(path):

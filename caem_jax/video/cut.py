@@ -1,6 +1,7 @@
 """Writes part of a video as an MP4 file with H.264 and AAC, which browsers, phones and editors all play."""
 
 import fractions
+import itertools
 import math
 import os
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from caem_jax import files
 from caem_jax.errors import CaemError, import_extra
 from caem_jax.video import filters
-from caem_jax.video.sound import Mixer
+from caem_jax.video.sound import Mixer, sound_frames
 from caem_jax.video.source import FALLBACK_RATE, BrokenVideo, Source, open_video
 
 _TICK = fractions.Fraction(1, 90_000)
@@ -21,19 +22,22 @@ _SOUND_LAG = 1.0  # Seconds by which the sound may be stored behind the picture.
 _BROWSER_CODECS = {
     ".mp4": {"h264", "aac", "mp3", "mp3float"},
     ".webm": {"vp8", "vp9", "opus", "vorbis"},
+    ".mp3": {"mp3", "mp3float"},
+    ".wav": {"pcm_s16le"},
+    ".flac": {"flac"},
 }
 
 
 def plays_in_browsers(path: files.PathLike) -> bool:
     """Whether the common browsers all play this file as it is, with a clock that agrees with ours."""
     with open_video(path) as source:
-        suffix = source.path.suffix.lower().replace(".m4v", ".mp4")
+        suffix = source.path.suffix.lower().replace(".m4v", ".mp4").replace(".m4a", ".mp4")
         container = source.container
         codecs = {stream.codec_context.name for stream in (source.picture, source.sound) if stream is not None}
         return (
             suffix[1:] in container.format.name.split(",")
             and codecs <= _BROWSER_CODECS.get(suffix, set())
-            and source.picture.codec_context.pix_fmt in ("yuv420p", "yuvj420p")
+            and (not source.picture or source.picture.codec_context.pix_fmt in ("yuv420p", "yuvj420p"))
             and max(len(container.streams.video), len(container.streams.audio)) == 1
             and abs(container.start_time or 0) < 100_000
         )
@@ -65,6 +69,9 @@ def write_clip(
         av.open("file:" + os.fspath(partial), "w", format="mp4", options={"movflags": "+faststart"}) as container,
     ):
         container.metadata["comment"] = comment
+        if source.picture is None:
+            _write_sound(source, _Sound(container, start, end), end)
+            return
         picture = _Picture(container, source, start, end, max_height)
         sound = _Sound(container, start, end) if source.sound else None
         for time, frame in filters.deinterlaced(source.frames(start, with_sound=True)):
@@ -79,6 +86,15 @@ def write_clip(
         picture.finish()
         if sound:
             sound.finish()
+
+
+def _write_sound(source: Source, sound: "_Sound", end: float) -> None:
+    for time, frame in itertools.takewhile(lambda timed: timed[0] < end, sound_frames(source)):
+        sound.add(time, frame)
+        sound.write()
+    if not sound.placed:
+        raise BrokenVideo(f"{source.path} ends at {source.end(0):.1f} s. Give a start before that.")
+    sound.finish()
 
 
 class _Picture:
@@ -165,11 +181,11 @@ class _Sound:
         self._stream = container.add_stream("aac", _SAMPLE_RATE, layout="stereo")
         self._mixer = Mixer("stereo", _SAMPLE_RATE, start)
         self._waiting: list[Any] = []
-        self._placed = 0
+        self.placed = 0
 
     def add(self, time: float, frame: Any) -> None:
         for samples in self._mixer.place(time, frame):
-            if self._placed >= self._limit:
+            if self.placed >= self._limit:
                 break
             self._place(samples)
 
@@ -184,11 +200,11 @@ class _Sound:
         self._container.mux(self._stream.encode(None))
 
     def _place(self, samples: np.ndarray) -> None:
-        samples = samples[:, : int(min(samples.shape[1], max(self._limit - self._placed, 0)))]
+        samples = samples[:, : int(min(samples.shape[1], max(self._limit - self.placed, 0)))]
         if samples.size:
             frame = self._av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), "fltp", "stereo")
             frame.sample_rate = _SAMPLE_RATE
-            frame.pts = self._placed
+            frame.pts = self.placed
             frame.time_base = fractions.Fraction(1, _SAMPLE_RATE)
             self._waiting.append(frame)
-            self._placed += samples.shape[1]
+            self.placed += samples.shape[1]

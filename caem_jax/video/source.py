@@ -1,5 +1,6 @@
 """A video file as a player sees it: its tracks, its clock, and the shape of its picture."""
 
+import collections
 import contextlib
 import datetime
 import errno
@@ -77,6 +78,17 @@ def stated_duration(path: files.PathLike) -> float:
         return 0.0
 
 
+def sound_only_duration(path: files.PathLike) -> float | None:
+    """The seconds of a file without a picture, read through since its header may only guess, or else None."""
+    with open_video(path) as source, decoding(source.path):
+        if source.picture is not None:
+            return None
+        collections.deque(source.packets(), maxlen=0)
+        if not source.end(0):
+            raise ValueError("it has no picture, and next to no sound")
+        return source.end(0)
+
+
 def recorded_at(path: files.PathLike) -> datetime.datetime:
     """When the video was recorded, or else when its file was last changed, as a clock on the wall showed it."""
     tags = {}
@@ -95,8 +107,8 @@ def has_moving_picture(path: files.PathLike) -> bool:
     """Whether FFmpeg takes the file for more than a still picture. One that it cannot open is a `BrokenVideo`."""
     with open_video(path) as source:
         name = source.container.format.name
-        is_still = name.endswith("_pipe") or name in ("image2", "tty", "bin") or source.picture.frames == 1
-        return not is_still and (source.container.duration or math.inf) > SLACK * 1e6
+        is_still = name.endswith("_pipe") or name in ("image2", "tty", "bin") or not source.picture
+        return not is_still and source.picture.frames != 1 and (source.container.duration or math.inf) > SLACK * 1e6
 
 
 def was_misread(path: files.PathLike, duration: float, crops: bool) -> bool:
@@ -113,25 +125,27 @@ def was_misread(path: files.PathLike, duration: float, crops: bool) -> bool:
         )
 
 
-def _track(container: Any, kind: str) -> Any:
-    """The one that FFmpeg picks, unless that is a cover or cannot be decoded."""
-    streams = [container.streams.best(kind), *getattr(container.streams, kind)]
+def _tracks(container: Any, kind: str) -> list[Any]:
+    """Those that can be decoded and are no cover. The one that FFmpeg picks is first."""
+    streams = dict.fromkeys([container.streams.best(kind), *getattr(container.streams, kind)])
     usable = (stream for stream in streams if stream is not None and stream.codec_context)
-    return next((stream for stream in usable if not stream.disposition & stream.disposition.attached_pic), None)
+    return [stream for stream in usable if not stream.disposition & stream.disposition.attached_pic]
 
 
 class Source:
-    """The picture that a player shows of a file, and the sound that it plays, if there is any."""
+    """The picture that a player shows of a file, and the sound that it plays. One of the two may be None."""
 
     def __init__(self, path: files.Path, container: Any) -> None:
         self._av = import_extra("av", "video", "Reading video")
         self.path = path
         self.container = container
-        self.picture = _track(container, "video")
-        self.sound = _track(container, "audio")
-        if self.picture is None:
+        self.picture: Any = next(iter(_tracks(container, "video")), None)
+        self.sounds = _tracks(container, "audio")
+        self.sound: Any = next(iter(self.sounds), None)
+        if self.picture is not None:
+            self.picture.codec_context.thread_type = "AUTO"
+        elif self.sound is None or not all(stream.codec_context for stream in container.streams.video):
             raise ValueError("it has no video stream in a known format")
-        self.picture.codec_context.thread_type = "AUTO"
         self._may_restart = bool(container.format.flags & self._av.format.Flags.ts_discont.value)
         # A player's clock starts with the first stream to start, which may be the sound.
         self._origin = None if container.start_time is None else container.start_time / 1e6
@@ -145,6 +159,7 @@ class Source:
 
         A packet that cannot be decoded is skipped with a note, as a player skips it.
         """
+        self._require_picture()
         wanted = {self.picture, self.sound} if with_sound else {self.picture}
         ends = dict.fromkeys(wanted, 0.0)
         pictures = skipped = 0
@@ -173,6 +188,7 @@ class Source:
 
     def key_frames(self, spacing: float) -> Iterator[tuple[float, Any]]:
         """The first key frame in every `spacing` seconds, with its time. No other frame is decoded."""
+        self._require_picture()
         due = -math.inf
         decoder = self.picture.codec_context
         decoder.thread_type = "SLICE"
@@ -191,6 +207,10 @@ class Source:
                     due = (max(time, 0) // spacing + 1) * spacing
                     yield max(time, 0), decoded[0]
             self._refuse_if_cut_short(self.end(0) or math.inf)
+
+    def _require_picture(self) -> None:
+        if self.picture is None:
+            raise BrokenVideo(f"{self.path} has sound and no picture. Search what is said in it, or give a video.")
 
     def end(self, last_frame_end: float) -> float:
         """When the video ends, once it has been read through. Its last frame is held while the sound goes on."""

@@ -18,7 +18,7 @@ from caem_jax import files
 from caem_jax.errors import CaemError, import_extra, printable
 from caem_jax.readers import text
 from caem_jax.readers.cues import Cue, parse, without_styling
-from caem_jax.readers.fields import VIDEO_SUFFIXES
+from caem_jax.readers.fields import SOUND_SUFFIXES, VIDEO_SUFFIXES
 from caem_jax.video.source import BrokenVideo, UnreadableFile, decoding, open_video
 
 logger = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def files_by_video(folder: files.PathLike) -> dict[str, list[str]]:
     names = _visible(folder)
     named = collections.defaultdict(list)
     for name in names:
-        if name.lower().endswith(VIDEO_SUFFIXES):
+        if name.lower().endswith(VIDEO_SUFFIXES + SOUND_SUFFIXES):
             named[files.folded(name)].append(name)
             named[_stem(name)].append(name)
             if sized := re.fullmatch(r"(.+_recording)_\d+x\d+", _stem(name)):  # Zoom's, which lies beside other views

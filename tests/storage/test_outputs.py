@@ -42,6 +42,7 @@ TESTED_ELSEWHERE = {
 NOT_OUTPUTS = {
     *("against", "columns", "fields", "host", "prediction_fields", "prediction_unit", "row", "splits", "train", "unit"),
     *("absent", "ious", "ranks", "after", "before", "exclude", "image", "include", "speech_encoder", "transcriber"),
+    *("language", "subtitle_encoding"),
     "annotations",
     "baseline",
     "checkpoint",

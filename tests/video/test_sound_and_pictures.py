@@ -1,5 +1,6 @@
 import fractions
 import io
+import json
 
 import numpy as np
 import pytest
@@ -8,15 +9,17 @@ from hypothesis import strategies as st
 
 av = pytest.importorskip("av", reason="needs the video extra")
 
-from made_up_videos import write_scenes  # noqa: E402
+from made_up_videos import write_scenes, write_sound  # noqa: E402
 from PIL import Image  # noqa: E402
 from tiny_encoders import picture, write_encoder  # noqa: E402
 
 from caem_jax import CaemError  # noqa: E402
 from caem_jax.encoders.extractor import Extractor  # noqa: E402
 from caem_jax.encoders.loading import load_frame_encoder  # noqa: E402
-from caem_jax.video import pictures  # noqa: E402
-from caem_jax.video.sound import Tape, mono_samples  # noqa: E402
+from caem_jax.search.timelines import Clip, as_timeline  # noqa: E402
+from caem_jax.video import cut, decode, pictures  # noqa: E402
+from caem_jax.video.sound import Tape, samples_by_track, signals  # noqa: E402
+from caem_jax.video.source import sound_only_duration  # noqa: E402
 
 RATE = 16_000
 BEEP = [("grey", 1), ("white", 1), ("grey", 1)]
@@ -24,7 +27,7 @@ BEEP = [("grey", 1), ("white", 1), ("grey", 1)]
 
 def beeps(video):
     """The seconds at which the sound turns loud or quiet."""
-    samples = np.concatenate([*mono_samples(video, RATE), np.zeros(RATE // 10)])
+    samples = np.concatenate([*(piece.sum(axis=0) for piece in samples_by_track(video, RATE)[0]), np.zeros(RATE // 10)])
     loud = samples[: len(samples) // 160 * 160].reshape(-1, 160).std(axis=1) > 0.05
     return (np.flatnonzero(np.diff(loud)) + 1) / 100
 
@@ -34,7 +37,7 @@ def test_sound_is_on_the_players_clock_whatever_the_file_counts_from(tmp_path):
     assert beeps(part) == pytest.approx([1, 2], abs=0.05)
     (tmp_path / "joined.ts").write_bytes(part.read_bytes() * 2)
     assert beeps(tmp_path / "joined.ts") == pytest.approx([1, 2, 4, 5], abs=0.25)
-    assert not list(mono_samples(write_scenes(tmp_path / "mute.mp4", BEEP), RATE))
+    assert not samples_by_track(write_scenes(tmp_path / "mute.mp4", BEEP), RATE)
 
 
 def test_late_sound_and_gaps_are_silence_and_the_centre_channel_is_heard(tmp_path):
@@ -53,10 +56,44 @@ def test_late_sound_and_gaps_are_silence_and_the_centre_channel_is_heard(tmp_pat
 
 @given(st.lists(st.integers(0, 9), max_size=9), st.lists(st.integers(0, 12), max_size=6))
 def test_a_tape_gives_the_same_stretches_however_its_sound_comes(sizes, steps):
-    sound = np.arange(sum(sizes), dtype=np.float32)
-    tape = Tape(iter(np.split(sound, np.cumsum(sizes, dtype=int))))
+    sound = np.arange(sum(sizes), dtype=np.float32)[None]
+    tape = Tape(iter(np.split(sound, np.cumsum(sizes, dtype=int), axis=1)))
     for first in np.cumsum(steps, dtype=int).tolist():
-        assert tape.stretch(first, 7).tolist() == sound[first : first + 7].tolist()
+        assert tape.stretch(first, 7).tolist() == sound[:, first : first + 7].tolist()
+
+
+def test_a_channel_is_heard_apart_only_where_the_mix_is_unlike_it():
+    voice, music = np.random.default_rng(0).uniform(-0.1, 0.1, (2, 1000)).astype(np.float32)
+    for channels in ([voice, voice], [voice, -voice], [0 * voice, voice / 10]):
+        (mix,) = signals(np.stack(channels))
+        np.testing.assert_allclose(mix, voice / np.abs(voice).max(), atol=1e-6)
+    _, *apart = signals(np.stack([voice, music]))
+    np.testing.assert_allclose(apart, [voice / np.abs(voice).max(), music / np.abs(music).max()])
+    assert signals(np.zeros((2, 9), np.float32)) == signals(np.zeros((2, 0), np.float32)) == []
+
+
+@pytest.mark.parametrize(("layout", "channel"), [("7.1", 7), ("16 channels", 11)])
+def test_every_channel_of_a_wide_track_is_kept(layout, channel, tmp_path):
+    channels = np.zeros((av.AudioLayout(layout).nb_channels, RATE))
+    channels[channel] = np.sin(np.arange(RATE)) / 2
+    (track,) = samples_by_track(write_sound(tmp_path / "wide.wav", channels, layouts=[layout]), RATE)
+    np.testing.assert_allclose(np.concatenate(list(track), axis=1), channels, atol=1e-4)
+
+
+def test_a_file_without_a_picture_is_measured_cut_and_put_on_a_timeline(tmp_path):
+    tone = np.sin(np.arange(RATE)) / 2
+    file = write_sound(tmp_path / "talk.wav", np.concatenate([0 * tone, 0 * tone, tone, 0 * tone])[None])
+    assert sound_only_duration(file) == pytest.approx(4) and cut.plays_in_browsers(file)
+    cut.write_clip(file, tmp_path / "clip.mp4", 1.5, 3.5)
+    assert beeps(tmp_path / "clip.mp4") == pytest.approx([0.5, 1.5], abs=0.03)
+    with pytest.raises(CaemError, match=r"ends at 4\.0 s"):
+        cut.write_clip(file, tmp_path / "late.mp4", 5, 6)
+    with pytest.raises(CaemError, match="has sound and no picture"):
+        decode.thumbnail(file, 1)
+    clips = [Clip(file, 2, 3, "a tone")]
+    assert " AA   " in as_timeline(clips, ".edl") and 'hasVideo="0" hasAudio="1"' in as_timeline(clips, ".fcpxml")
+    tracks = json.loads(as_timeline(clips, ".otio"))["tracks"]["children"]
+    assert [track["children"][0]["OTIO_SCHEMA"].split(".")[0] for track in tracks] == ["Gap", "Clip"]
 
 
 def saved(image, kind, **options):
