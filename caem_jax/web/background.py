@@ -33,6 +33,7 @@ class BackgroundIndexer:
         self._on_settled = on_settled
         self._transcribes = transcribes
         self._unheard: dict[str, str] = {}
+        self._transcription_error: str | None = None
         self._status = Indexing(state="indexing")
         self._progress = Progress()
         self._is_filling_in = False
@@ -54,6 +55,7 @@ class BackgroundIndexer:
     def transcribe(self, is_wanted: bool) -> None:
         self._transcribes = is_wanted
         self._unheard = {}
+        self._transcription_error = None
         self.look_again()
 
     def look_again(self) -> None:
@@ -73,7 +75,7 @@ class BackgroundIndexer:
         indexed = self._library.videos()
         key, videos = self._videos
         if key != (indexed, settled):
-            videos = Videos((Video(each.id, each.path, each.duration) for each in indexed), settled, self._is_there)
+            videos = Videos((Video(**vars(each)) for each in indexed), settled, self._is_there)
             self._videos = ((indexed, settled), videos)
         return videos
 
@@ -96,6 +98,7 @@ class BackgroundIndexer:
             "with_text": self._library.count_with_text(),
             "untranscribed": len(self._library.untranscribed()),
             "transcribing": self._transcribes,
+            "transcription_error": self._transcription_error,
         }
         if not progress.files_total:
             return status.model_copy(update=values)
@@ -146,7 +149,7 @@ class BackgroundIndexer:
             self._unheard = self._library.transcribe(note, pause)
         except CaemError as error:  # The model cannot be had. The picture is still filled in.
             self._transcribes = False
-            self._unheard = {"": str(error)}
+            self._transcription_error = message_of(error)
 
     def _fill(self) -> None:
         while not self._stop.is_set():
@@ -166,7 +169,8 @@ class BackgroundIndexer:
                 logger.error("%s", message_of(error), exc_info=not isinstance(error, CaemError | OSError))
             return Indexing(state="failed", problems=[message_of(error)])
         problems = list((update.broken | self._unheard).values())
-        return Indexing(state="elsewhere" if update.busy else "ready", problems=problems)
+        wordless = [video.path for video in self._library.wordless()]
+        return Indexing(state="elsewhere" if update.busy else "ready", problems=problems, wordless=wordless)
 
 
 class Previews:

@@ -20,6 +20,7 @@ class Video(NamedTuple):
     id: str
     path: str
     duration: float
+    has_picture: bool = True
 
 
 class Videos:

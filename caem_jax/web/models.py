@@ -34,7 +34,8 @@ TEST_SHARE = 0.3  # of the videos
 
 def supply(labels: Sequence[SavedLabel], videos: Videos) -> Supply:
     """Says before training what `compare` would say about too few labels after it."""
-    paths = [videos.by_id[label.video_id].path for label in labels if label.video_id and not label.problem]
+    labelled = [videos.by_id[label.video_id] for label in labels if label.video_id and not label.problem]
+    paths = [video.path for video in labelled if video.has_picture]
     queries = [Query(0, posixpath.splitext(path)[0], "", 0, ()) for path in paths]
     count = len({query.video for query in queries})
     held_out = len(carve(queries, TEST_SHARE, "test")[1]) if count > 1 else 0
@@ -54,6 +55,8 @@ def supply(labels: Sequence[SavedLabel], videos: Videos) -> Supply:
         notes.append(f"To tell whether a model beats zero-shot, you need {', and '.join(needs)}.")
     for problem, number in collections.Counter(label.problem for label in labels if label.problem).items():
         notes.append(f"Left out: {counted(number, 'label')} ({problem}).")
+    if len(paths) < len(labelled):
+        notes.append(f"Left out: {counted(len(labelled) - len(paths), 'label')} (the file has no picture).")
     return Supply(labels=len(paths), videos=count, enough=can_start, notes=notes)
 
 

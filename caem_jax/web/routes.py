@@ -112,9 +112,15 @@ def curve(service: Service, video: VideoId, asked: Annotated[schemas.Stretch, Qu
 
 
 @router.get("/videos/{video}/words")
-def words(service: Service, video: VideoId) -> list[schemas.Cue]:
-    """What is said in the video, from its first subtitles or its transcript."""
-    return service.words(video)
+def words(service: Service, video: VideoId, track: str | None = None) -> list[schemas.Cue]:
+    """What is said in the video, in one of its tracks, or else in the first."""
+    return service.words(video, track)
+
+
+@router.get("/videos/{video}/tracks")
+def tracks(service: Service, video: VideoId) -> list[str]:
+    """The names of the video's subtitles or transcript, with those beside its copies."""
+    return service.library.tracks(service.video(video).id)
 
 
 @router.get("/videos/{video}/thumbnail", **_gives("image/jpeg"))

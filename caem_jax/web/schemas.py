@@ -118,6 +118,7 @@ class Result(BaseModel):
     copies: list[Shown] = Field(description="The paths of other files with the very same content.")
     source: Literal["picture", "speech"]
     text: str | None = Field(description="For speech, the words that are said.")
+    track: str | None = Field(default=None, description="For speech, the subtitles or the transcript that matched.")
     peak: float = Field(description="The time of the span's best frame, for a thumbnail.")
 
 
@@ -261,6 +262,8 @@ class Indexing(BaseModel):
     with_text: int = Field(default=0, description="How many videos have subtitles or a transcript.")
     untranscribed: int = Field(default=0, description="How many have sound and neither.")
     transcribing: bool = Field(default=False, description="Whether those are being transcribed, or will be.")
+    transcription_error: str | None = Field(default=None, description="Why the last request to transcribe failed.")
+    wordless: list[Shown] = Field(default=[], description="The videos in whose sound no words were heard.")
     files_done: int = 0
     files_total: int = 0
     fraction: float | None = None

@@ -94,7 +94,7 @@ class Service:
         threading.Thread(target=run, name="opener", daemon=True).start()
 
     def close(self) -> None:
-        self.training_job.cancel()
+        self.training_job.cancel(is_closing=True)
         with self._opening:  # A process aborts if it ends while a thread is inside XLA.
             self._is_closed = True
         if self._opened:
@@ -168,7 +168,7 @@ class Service:
         matches = library.search(query, asked.top_k, all=asked.all, in_=asked.in_, **asked.narrowing())
         indexer.fill_in_first(matches)
         cannot_tell = any(match.confident is None for match in matches)
-        notes = library.remarks(query, asked.in_)
+        notes = library.remarks(query, asked.in_, **asked.narrowing())
         if any(match.source == "picture" for match in matches):
             notes += [note for note in library.remarks(query, "picture") if note not in notes]
         return schemas.Answer(
@@ -225,8 +225,8 @@ class Service:
         best = [part[scores[part].argmax()] for part in parts]
         return schemas.Curve(times=times[best].tolist(), scores=scores[best].tolist())
 
-    def words(self, video: str) -> list[schemas.Cue]:
-        return [schemas.Cue(**cue._asdict()) for cue in self.library.cues(self.video(video).id)]
+    def words(self, video: str, track: str | None) -> list[schemas.Cue]:
+        return [schemas.Cue(**cue._asdict()) for cue in self.library.cues(self.video(video).id, track)]
 
     def thumbnail(self, video: str, seconds: float) -> bytes:
         return self.library.thumbnail(video, min(seconds, self.video(video).duration), THUMBNAIL_HEIGHT)

@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 LABELS = "labels.json"
 FEATURES = "features.hdf5"
+_LOST = "The last training was lost, since the server ended before it did. Train again."
 
 
 class TrainingJob:
@@ -32,16 +33,23 @@ class TrainingJob:
         self._workdir = workdir
         self._lock = threading.Lock()
         self._cancelled = threading.Event()
+        self._is_closing = False
         self._thread: threading.Thread | None = None
         self._process: subprocess.Popen[str] | None = None
         self.status = Training()
+        self._under_way = workdir / ".training"  # It outlives a server that ends in the middle.
+        if self._under_way.exists():
+            with contextlib.suppress(CaemError, OSError), files.locked(workdir / ".training.lock", "busy"):
+                self._under_way.unlink()
+                self.status = Training(state="cancelled", message=_LOST)
 
     def start(self, library: VideoLibrary, labels: Labels) -> Training:
         if not labels.supply.enough:
             is_few = labels.supply.videos < FEWEST_TO_TRAIN
             opening = "There are too few labels to train." if is_few else "Training cannot start."
             raise CaemError(f"{opening} {' '.join(labels.supply.notes)}")
-        usable = [label for label in labels.labels if not label.problem]
+        seen = {video.id for video in library.videos() if video.has_picture}
+        usable = [label for label in labels.labels if label.video_id in seen and not label.problem]
         with self._lock:
             if self.status.state == "running":
                 raise Conflict("A model is being trained already. Wait for it, or cancel it.")
@@ -56,8 +64,9 @@ class TrainingJob:
             if self.status.state != "running":
                 self.status = Training()
 
-    def cancel(self) -> Training:
+    def cancel(self, is_closing: bool = False) -> Training:
         with self._lock:
+            self._is_closing = is_closing
             self._cancelled.set()
             if self._process:
                 self._process.kill()
@@ -71,9 +80,12 @@ class TrainingJob:
             with files.locked(self._workdir / ".training.lock", busy):
                 self._remove_unfinished()
                 number = max([last_number(self._workdir), *numbered_folders(self._workdir)]) + 1
+                self._under_way.touch()
                 try:
                     self._train(library, labels, self._workdir / f"model_{number}")
                 finally:
+                    if not self._is_closing:
+                        self._under_way.unlink()
                     self._remove_unfinished()
                 last_number(self._workdir)
             outcome = Training(state="finished", message=f"Model {number} is ready.")

@@ -12,7 +12,7 @@ pytest.importorskip("playwright")
 
 import av
 from made_up_speech import LECTURE, use_bag_of_words, use_transcriber, write_srt
-from made_up_videos import colour_of, write_scenes
+from made_up_videos import colour_of, write_scenes, write_sound
 from playwright import sync_api as playwright
 from serving import TOKEN, rescan, serving, until, write_labelled_videos, write_videos
 
@@ -588,6 +588,33 @@ def test_speech_is_transcribed_found_read_and_narrowed(page, tmp_path, encoder, 
         page.get_by_label("But not").press("Enter")
         expect(page.locator("#summary")).to_contain_text("1 matching moment among 1 video")
         expect(first_result(page).locator("q")).to_have_text("sugar <img src=x onerror=alert(1)>")
+
+
+def test_a_file_of_sound_plays_with_the_track_that_matched(page, tmp_path, encoder, monkeypatch):
+    use_bag_of_words(monkeypatch)
+    use_transcriber(monkeypatch)
+    monkeypatch.setattr("caem_jax.search.hearing.DEFAULT_TRANSCRIBER", "absent")
+    (videos := tmp_path / "videos").mkdir()
+    write_sound(videos / "talk.wav", np.zeros((1, 20 * 16_000)))
+    write_sound(videos / "music.mka", np.zeros((1, 3 * 16_000)))
+    write_srt(videos / "talk.de.srt", [(9, 12, "Guten Morgen")])
+    write_srt(videos / "talk.en.srt", LECTURE)
+    with serving(tmp_path, encoder) as client:
+        page.goto(f"{client.base_url}/?q=okonkwo")
+        page.get_by_role("button", name="Transcribe").click()
+        expect(page.locator("#found .notice.bad")).to_have_text("Could not download absent. Transcribe")
+        monkeypatch.setattr("caem_jax.search.hearing.DEFAULT_TRANSCRIBER", "present")
+        page.get_by_role("button", name="Transcribe").click()
+        expect(page.get_by_text("No words were heard in 1 video")).to_be_visible()
+        expect(page.locator("#found .notice.bad")).to_have_count(0)
+        first_result(page).click()
+        page.wait_for_function("() => document.querySelector('video')?.currentTime > 9.1")
+        expect(page.locator("#words .said").first).to_contain_text("Okonkwo")
+        page.get_by_label("Subtitles").select_option("talk.de.srt")
+        expect(page.locator("#words span")).to_have_text(["Guten Morgen"])
+        page.get_by_role("button", name="More like this").click()
+        expect(page).to_have_url(re.compile("but="))
+        expect(page.locator("#summary")).to_contain_text("0 matching moments")
 
 
 def test_a_picture_and_a_moment_are_queries(page, site, server, tmp_path):

@@ -6,7 +6,7 @@ import { act, go, link, setTyped, state } from "./state.js";
 const MOST_BYTES = 32 << 20;
 
 const narrowing = ({ in: source, only, not, after, before } = state.address) => ({ in: source, only, not, after, before });
-export const asked = ({ q, like, name } = state.address) => ({ q, like, name, ...narrowing() });
+export const asked = ({ q, like, name, but } = state.address) => ({ q, like, name, but, ...narrowing() });
 export const isAsked = () => Boolean(state.address.q || state.address.like);
 // The query as a label's sentence. Marks around the whole of it only said how to search.
 export const askedSentence = () => state.address.q?.replace(/^["“„«]([^"“”„«»]*)["”“»]$/, "$1");
@@ -23,7 +23,7 @@ function search(values) {
 }
 
 export const searchLike = (like, name) => search({ like, name, in: null });
-export const searchWords = (q) => search({ q: q.slice(0, 1000) });
+export const searchWords = (q, but) => search({ q: q.slice(0, 1000), but }); // `but` is a moment to leave out.
 
 const searchPicture = (file) => act("picture", async () => {
   if (file.size > MOST_BYTES) throw new Error(`${file.name} is larger than the limit of ${MOST_BYTES >> 20} MB. Give a smaller picture.`);

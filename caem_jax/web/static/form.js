@@ -1,7 +1,7 @@
 // A label's form, in the player or in the list. What is typed lives in state.drafts, so no redraw or reload drops it.
 //
 // A draft lies under its label's id, or under a key for a span that is no label yet. It holds the fields that were
-// typed, the label that it edits as `base`, whether that has `gone`, the ends that were `marked`, and any `error` or `note`.
+// typed, the label that it edits as `base`, whether that has `gone`, the ends that were `marked`, any `note`, and whether a save was `refused`.
 
 import { api, clock, html, notice, overlap, secondsIn, spanText } from "./common.js";
 import { act, allLabels, allVideos, amend, fetchedLabels, set, state } from "./state.js";
@@ -30,7 +30,7 @@ export function setDraft(key, draft) {
 
 export function type({ key, label }, texts, more = {}) {
   const draft = state.drafts[key];
-  setDraft(key, { ...draft, base: label ?? draft?.base, typed: { ...draft?.typed, ...texts }, error: null, ...more });
+  setDraft(key, { ...draft, base: label ?? draft?.base, typed: { ...draft?.typed, ...texts }, refused: null, ...more });
 }
 
 // Whether the form has left its label for another moment, which must not replace it.
@@ -40,21 +40,21 @@ export function isAnotherMoment({ label, draft, span, changed }) {
   return isElsewhere || changed.length === FIELDS.length || SIDES.every((side) => draft.marked?.[side]);
 }
 
-function mistakeIn({ texts, span, video, changed }) {
+function mistakeIn({ texts, span, video, changed }, asNew) {
   const unread = SIDES.find((side) => Number.isNaN(span[side]));
   if (unread) return `The ${unread} is ${texts[unread].trim() ? "not a time" : "missing"}. Write it as 65.5 or as 1:05.5.`;
   if (span.start >= span.end) return `A span must end after it starts, unlike ${spanText(span)}.`;
   if (span.start >= video?.duration && SIDES.some((side) => changed.includes(side))) {
     return `The span starts at ${clock(span.start)}, and the video ends at ${clock(video.duration)}.`;
   }
-  return texts.query.trim() ? null : "The sentence is missing. Describe the moment in it.";
+  if (!texts.query.trim()) return "The sentence is missing. Describe the moment in it.";
+  return asNew && !video ? "Its video is missing, so it cannot be saved as a new label." : null;
 }
 
 // Only the fields that were changed are sent, so the others keep every digit.
 export function save(form, asNew) {
   const { key, label, texts, span, changed } = form;
-  const error = mistakeIn(form) ?? (asNew && !form.video ? "Its video is missing, so it cannot be saved as a new label." : null);
-  if (error) return type(form, {}, { error });
+  if (mistakeIn(form, asNew)) return type(form, {}, { refused: { asNew } });
   const values = { query: texts.query, ...span };
   const { visit } = state;
   return act(`label ${key}`, async () => {
@@ -125,12 +125,13 @@ export function Form({ form, onSubmit, onKeyDown, onTyped, children }) {
     event.preventDefault();
     onSubmit();
   };
+  const error = form.draft.refused && mistakeIn(form, form.draft.refused.asNew); // It goes with its cause.
   return html`
     <form class="editor" onSubmit=${submit} onKeyDown=${onKeyDown}>
       ${field("Sentence", "query")}${field("Start", "start")}${field("End", "end")}${children}
       <div class="remarks" role="status">
         ${form.draft.gone && !form.label && notice("This label has meanwhile been removed. Saving adds it again.")}
-        ${form.draft.note && notice(form.draft.note)}${form.draft.error && notice(form.draft.error, "bad")}
+        ${form.draft.note && notice(form.draft.note)}${error && notice(error, "bad")}
       </div>
     </form>`;
 }

@@ -23,7 +23,8 @@ function indexText({ state: phase, videos, seconds, files_done, files_total, sec
   if (phase === "loading") return "Loading the encoder…";
   if (phase === "indexing" && !files_total) return "Looking for videos…";
   if (phase === "indexing") {
-    const left = seconds_left == null ? "" : `, ${roughly(seconds_left)} left`;
+    const isLastStep = work === "picture" && !first_pass; // Each other step is followed by filling in, which is the longest.
+    const left = seconds_left ? `, ${roughly(seconds_left)} left${isLastStep ? "" : " in this step"}` : "";
     const doing = { text: "Reading subtitles", sound: "Transcribing" }[work] ?? (first_pass ? "Indexing" : "All searchable. Filling in");
     return `${doing} ${Math.min(files_done + 1, files_total)} of ${files_total}${left}`;
   }

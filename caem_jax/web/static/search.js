@@ -20,13 +20,15 @@ function fetchedAnswer() {
   const { model, indexing } = state.status;
   if (!isAsked() || !indexing.videos) return {};
   const topK = Math.min(shown(), MOST_RESULTS);
-  return fetched("answer", JSON.stringify([query(), filters(), model.id]), topK, async () => {
+  return fetched("answer", JSON.stringify([query(), filters(), model.id, state.address.but]), topK, async () => {
     const earlier = state.fetched.answer.value;
     const answer = await api("GET", withParameters("answer", { ...query(), ...filters(), top_k: topK }));
     const found = answer.results.map((result) => ({ ...result, start: hundredths(result.start), end: hundredths(result.end) }));
     // A longer list is ranked anew, but the cards on show keep their places.
     const kept = earlier?.results ?? [];
-    const isNew = (result) => !kept.some((old) => old.video_id === result.video_id && old.source === result.source && overlap(old, result));
+    const [id, start, end] = state.address.but?.split(",") ?? [];
+    const isOther = (result) => result.video_id !== id || !overlap(result, { start: Number(start), end: Number(end) });
+    const isNew = (result) => isOther(result) && !kept.some((old) => old.video_id === result.video_id && old.source === result.source && overlap(old, result));
     const hasMore = found.length === topK && topK < MOST_RESULTS;
     return { ...answer, ...earlier, results: [...kept, ...found.filter(isNew)], model, hasMore };
   });

@@ -108,7 +108,7 @@ function newSpan() {
 function saveCurrent(asNew = isAnotherMoment(current())) {
   const form = current();
   save(form, asNew);
-  if (!state.drafts[form.key]?.error) $("watch").focus({ preventScroll: true });
+  if (!state.drafts[form.key]?.refused) $("watch").focus({ preventScroll: true });
 }
 
 function backTo(result) {
@@ -126,7 +126,7 @@ function clipPath({ video, shown, texts }) {
 function moreLikeThis() {
   const { video, shown } = current();
   const result = results().find(isOpen);
-  if (result?.source === "speech") return searchWords(result.text.replace(/["“”„«»]/g, ""));
+  if (result?.source === "speech") return searchWords(result.text.replace(/["“”„«»]/g, ""), [video.id, result.start, result.end].join());
   const { start, end } = shown ?? { start: state.playhead, end: state.playhead + 1 };
   searchLike([video.id, hundredths(start), hundredths(end)].join(), `${video.path} at ${clock(start)}`);
 }
@@ -194,7 +194,7 @@ function tools(form) {
     <${Timeline} video=${video} query=${label ? { q: label.query } : query()} hasLevel=${results()[0]?.confident != null}
       span=${shown} results=${resultMarks} labels=${labelMarks}
       seek=${seek} moveEnd=${moveEnd} onMoved=${keepSpanInAddress}/>
-    <${Words} video=${video} span=${shown} seek=${seek}/>
+    <${Words} video=${video} matched=${results().find(isOpen)?.track} span=${shown} seek=${seek}/>
     <${Form} form=${form} onSubmit=${() => saveCurrent()} onTyped=${keepSpanInAddress}>
       <button class="primary">${asNew ? "Save label" : "Update label"}</button>
     <//>
