@@ -290,6 +290,7 @@ def test_no_process_leaves_before_the_transcription_is_over(command, process, ru
     monkeypatch.setattr(jax, "process_index", lambda: process)
     monkeypatch.setattr("caem_jax.search.indexing.Indexer._encode_a_share", lambda _: None)
     monkeypatch.setattr("caem_jax.search.indexing.wait_for_all", lambda _: None)
+    monkeypatch.setattr("caem_jax.search.hearing.dealt_out", lambda jobs, _: contextlib.nullcontext(jobs))
     monkeypatch.setattr("caem_jax.api.videos.wait_for_all", lambda _: calls.append("all meet"))
     run(*command, "--transcribe")
     assert calls == [(WHISPER, 0), "all meet"][process:]
