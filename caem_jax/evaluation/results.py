@@ -103,9 +103,10 @@ def evaluate_splits(
     summary = results.metrics
     summary |= {
         "lambda": weight if has_two_branches else None,
+        "has_presence": _has_learnt_presence(evaluator.model.backbone),
         "precision": describe_precision(evaluator.model.dtype, evaluator.model.backbone.precision),
     }
-    if not _has_learnt_presence(evaluator.model.backbone):
+    if not summary["has_presence"]:
         _doubt_rejection(summary, "This model has not learnt presence")
     beside = [] if shift.corpus else list(summary["splits"])
     if baseline := beside and zero_shot.zero_shot_baseline(settings, corpus, evaluator.text, beside):
@@ -135,7 +136,7 @@ def evaluate_zero_shot(settings: Settings, corpus: Corpus, splits: list[str], sh
     else:
         answers = {split: answer(corpus.asked(split), with_saliency=corpus.has_highlights) for split in splits}
     results = _scored(settings, corpus, answers, answer, shift)
-    results.metrics.update({"name": "zero-shot", "lambda": None} | shift.record())
+    results.metrics.update({"name": "zero-shot", "lambda": None, "has_presence": True} | shift.record())
     if not zero_shot.has_level(settings, directions):
         _doubt_rejection(results.metrics, "No level of a match is known for this encoder")
     return results
@@ -192,6 +193,7 @@ def _scored(settings: Settings, corpus: Corpus, answers: dict[str, Answers], ans
     results.metrics.update(
         format_version=run_folder.FORMAT_VERSION,
         name=settings.name,
+        benchmark=settings.data.benchmark_name,
         seed=settings.seed,
         splits=scores,
         intervals=intervals,

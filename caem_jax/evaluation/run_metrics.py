@@ -65,7 +65,7 @@ class RunMetrics:
     selection: Selection | None
     precision: Precision | None
     computed_on: str  # where the data lay and the devices, or nothing
-    has_presence: bool  # whether it learnt or was given one; unknown for early runs, which show theirs
+    has_presence: bool  # whether it is known to tell if a query is in a video
     is_made_up: bool
     notes: list[str]
 
@@ -95,7 +95,7 @@ class RunMetrics:
             selection=_record(Selection, stored["selection"]) if stored.get("selection") else None,
             precision=_record(Precision, stored["precision"]) if "precision" in stored else None,
             computed_on="the {placement}, on {devices}".format(**stored) if "placement" in stored else "",
-            has_presence=bool(stored.get("has_presence", True)),
+            has_presence=bool(stored.get("has_presence")),
             is_made_up=bool(stored.get("made_up", any("data is made up" in note for note in notes))),
             notes=notes,
         )

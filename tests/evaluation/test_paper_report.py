@@ -118,7 +118,8 @@ def files_on_activitynet(write):
     queries = [{"qid": f"q{n}", "vid": f"v{n}", "query": f"$say {n}", "duration": 20} for n in range(4)]
     for split in ("train", "test_ood"):
         truth = write(
-            f"ActivityNet-CD/{split}.jsonl", json_lines(*(q | {"relevant_windows": [[2, 6], [10, 14]]} for q in queries))
+            f"ActivityNet-CD/{split}.jsonl",
+            json_lines(*(q | {"relevant_windows": [[2, 6], [10, 14]]} for q in queries)),
         )
     answers = {"mine": [[2, 3 + n, 1] for n in range(4)], "rival": [[8, 9 + n, 1] for n in range(4)]}
     paths = [
@@ -178,7 +179,7 @@ def test_the_page_and_the_terminal_have_results_first_and_each_note_once(caem, s
 
 def test_a_summary_on_the_papers_benchmark_has_its_rows_unless_the_videos_were_changed(tiny_run):
     metrics = read_json(tiny_run / "metrics.json")
-    assert "the paper" not in run_summary(metrics)
+    assert metrics["benchmark"] == "demo" and "the paper" not in run_summary(metrics)
     metrics["benchmark"] = "anet_cd"
     for text in (run_summary(metrics), seeds_summary([metrics, metrics])):
         assert re.search(r"\nCAEM +C3D +51.55 +28.98 +36.36 +15.54 +46.07 +26.42 +33.92 +14.80\n", text)
@@ -188,9 +189,7 @@ def test_a_summary_on_the_papers_benchmark_has_its_rows_unless_the_videos_were_c
 
 def test_only_a_model_that_learnt_presence_prints_its_auroc(tiny_run):
     metrics = read_json(tiny_run / "metrics.json")
-    assert "presence AUROC" in metrics["splits"]["test_ood"] and "AUROC" not in run_summary(
-        metrics | {"has_presence": False}
-    )
+    assert "presence AUROC" in metrics["splits"]["test_ood"] and "AUROC" not in run_summary(metrics)
     assert "Presence AUROC on test_ood" in run_summary(metrics | {"has_presence": True})
 
 

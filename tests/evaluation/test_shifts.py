@@ -73,7 +73,7 @@ def test_auroc_by_hand():
 
 def test_evaluate_hides_videos_and_says_so(caem, tiny_run):
     plain = caem("evaluate", f"--model={tiny_run}", "--split=test_ood").out
-    assert "Presence AUROC on test_ood" in plain and "mAP" in plain
-    among = caem("evaluate", f"--model={tiny_run}", "--split=test_ood", "--among=2").out
+    assert "AUROC" not in plain and "mAP" in plain
+    among = caem("evaluate", f"--model={tiny_run}", "--split=test_ood", "--among=2", "--json").out
     assert "hidden among others" in among and "AUROC" not in among
     assert "leave train" in caem("evaluate", f"--model={tiny_run}", "--split=train", "--among=2", status=2).err
