@@ -313,10 +313,14 @@ def _spans(record: Record, clock: times.Clock) -> list[tuple[float, float, float
     scores = values["score"] if isinstance(values.get("score"), list) else [values.get("score")]
     scores = scores if len(scores) == len(spans) else [None] * len(spans)
     read = [(start, end, _score([*rest, score][0])) for (start, end, rest), score in zip(spans, scores, strict=True)]
-    while read and math.isnan(read[-1][0]):
-        read.pop()
-    # A blank span before others keeps its rank, as one that can hit nothing.
-    return [(0.0, 0.0, span[2]) if math.isnan(span[0]) else span for span in read]
+    return _without_blanks(read)
+
+
+def _without_blanks(spans: list[tuple[float, float, Any]]) -> list[tuple[float, float, Any]]:
+    """A blank span before others keeps its rank, as one that can hit nothing."""
+    while spans and math.isnan(spans[-1][0]):
+        spans.pop()
+    return [(0.0, 0.0, span[2]) if math.isnan(span[0]) else span for span in spans]
 
 
 def _merge_ranks(predictions: list[Prediction], records: Sequence[Record], is_search: bool) -> list[Prediction]:
@@ -334,8 +338,10 @@ def _merge_ranks(predictions: list[Prediction], records: Sequence[Record], is_se
         if key not in latest or rank in latest[key]:  # A rank that comes again starts a repeated sentence.
             latest[key] = {}
             groups.append(latest[key])
-        latest[key][rank] = prediction
-    return [joined([group[rank] for rank in sorted(group)], by_score=not ranked) for group in groups]
+        blank = (math.nan, math.nan, _number(record.values.get("score")))
+        latest[key][rank] = prediction if prediction.spans or is_search else prediction._replace(spans=[blank])
+    merged = [joined([group[rank] for rank in sorted(group)], by_score=not ranked) for group in groups]
+    return [each._replace(spans=_without_blanks(each.spans)) for each in merged]
 
 
 def joined(rows: Sequence[Prediction], by_score: bool = True) -> Prediction:

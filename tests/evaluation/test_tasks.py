@@ -300,3 +300,9 @@ def test_map_never_vanishes_in_silence(score):
 def test_a_row_without_a_score_ranks_last_and_leaves_the_others_in_order(score):
     table = "qid,start,end,score\n0,50,60,0.1\n0,70,80,\n0,10,20,0.9\n"
     assert score(table)["R@1,IoU=0.5"] == 25
+
+
+@pytest.mark.parametrize(("column", "best", "second"), [("score", 0.9, 0.2), ("rank", 1, 2)])
+def test_a_blank_row_keeps_its_rank_as_a_miss(score, column, best, second):
+    result = score(f"qid,start,end,{column}\n0,,,{best}\n0,10,20,{second}\n1,,,{best}\n")
+    assert (result["R@1,IoU=0.5"], result["R@5,IoU=0.5"], result["missing"]) == (0, 25, 3)
