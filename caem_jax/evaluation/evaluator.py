@@ -18,20 +18,18 @@ from caem_jax.data.corpus import Corpus
 from caem_jax.data.feeds import prefetch
 from caem_jax.data.vocabulary import QueryVectors, Sentences, padded_length
 from caem_jax.evaluation.answers import Answers, Ranked, score_answers
-from caem_jax.inference.ranking import best_in_windows, merged, saliency_of_clips, window_weights
+from caem_jax.inference.answering import WindowBatch, answer_windows, run_batches
+from caem_jax.inference.ranking import best_in_windows
 from caem_jax.inference.windows import EncodedVideo, Layout, Windowing, batch_of
 from caem_jax.models.build import Params
 from caem_jax.models.counterfactual import Counterfactual
-from caem_jax.paper.caf import mixed
 from caem_jax.paper.heads import Proposals
 from caem_jax.readers.annotations import Query
-
-Inputs = tuple[Int[np.ndarray, " batch"], tuple[AnyVideo, Text, jax.Array]]
 
 CACHE_SHARE = 0.25  # of data.cache_gb, for pooled windows
 
 
-class Work(NamedTuple):
+class Batching(NamedTuple):
     """Every window of every query's video, in batches of queries of like length."""
 
     sentences: Sentences
@@ -77,7 +75,7 @@ class Evaluator:
     def _encode(self, video: str, duration: float, whole: bool) -> EncodedVideo:
         return self._windowing.encode(self._corpus.features.read(video), duration, self._layout(video, duration, whole))
 
-    def _work(self, queries: Sequence[Query], whole: bool) -> Work:
+    def _batching(self, queries: Sequence[Query], whole: bool) -> Batching:
         size = self._placement.batch_size
         sentences = self.text.sentences(query.sentence for query in queries)
         counts = [len(self._layout(query.video, query.duration, whole).rows) for query in queries]
@@ -85,35 +83,41 @@ class Evaluator:
         buckets = padded_length(sentences.lengths, self.text.max_words)[owner]
         groups = np.split(np.argsort(buckets, kind="stable"), range(size, len(owner), size))
         window = np.concatenate([np.arange(count) for count in counts])
-        return Work(sentences, owner, window, groups, [int(buckets[rows].max()) for rows in groups])
+        return Batching(sentences, owner, window, groups, [int(buckets[rows].max()) for rows in groups])
 
     def input_bytes(self, queries: Sequence[Query]) -> int:
         """What all of `inputs(queries)` take on each device."""
-        work = self._work(queries, whole=False)
+        batching = self._batching(queries, whole=False)
         video = 4 * self._windowing.sampling.tokens * self._corpus.scan.width
-        word = sum(part[0].nbytes for part in work.sentences.table)
-        return sum(video + size * word for size in work.sizes) * self._placement.batch_size // self._placement.mesh.size
+        word = sum(part[0].nbytes for part in batching.sentences.table)
+        return (
+            sum(video + size * word for size in batching.sizes)
+            * self._placement.batch_size
+            // self._placement.mesh.size
+        )
 
-    def _batch(self, queries: Sequence[Query], whole: bool, work: Work, index: int) -> Inputs:
+    def _batch(self, queries: Sequence[Query], whole: bool, batching: Batching, index: int) -> WindowBatch:
         placement = self._placement
-        own = np.resize(work.groups[index], placement.batch_size)[placement.share]
-        videos = (self._encoded(queries[row].video, queries[row].duration, whole) for row in work.query[own])
-        video, limits = batch_of(self._windowing.sampling, list(zip(videos, work.window[own].tolist(), strict=True)))
-        local = (video, work.sentences.text(work.query[own], work.sizes[index]), limits)
-        return work.groups[index], devices.put(local, placement.along(0))
+        own = np.resize(batching.groups[index], placement.batch_size)[placement.share]
+        videos = (self._encoded(queries[row].video, queries[row].duration, whole) for row in batching.query[own])
+        video, limits = batch_of(
+            self._windowing.sampling, list(zip(videos, batching.window[own].tolist(), strict=True))
+        )
+        local = (video, batching.sentences.text(batching.query[own], batching.sizes[index]), limits)
+        return batching.groups[index], devices.put(local, placement.along(0))
 
-    def inputs(self, queries: Sequence[Query], whole: bool = False) -> Iterator[Inputs]:
+    def inputs(self, queries: Sequence[Query], whole: bool = False) -> Iterator[WindowBatch]:
         """Each batch's indices among all windows, and inputs. The last is padded, so it can have fewer indices."""
-        work = self._work(queries, whole)
-        of_batch = functools.partial(self._batch, queries, whole, work)
-        return prefetch(of_batch, 0, len(work.groups), self.settings.batches.threads)
+        batching = self._batching(queries, whole)
+        of_batch = functools.partial(self._batch, queries, whole, batching)
+        return prefetch(of_batch, 0, len(batching.groups), self.settings.batches.threads)
 
     def lowered(self, shapes: Params, queries: Sequence[Query]) -> Iterator[Any]:
         """The programs that `answer` needs for these queries. Once they are compiled, JAX finds them again."""
-        work = self._work(queries, whole=False)
+        batching = self._batching(queries, whole=False)
         whole = functools.partial(devices.with_shardings, shardings=self._placement.replicated)
-        for size in sorted(set(work.sizes)):
-            _, (video, text, limits) = self._batch(queries, False, work, work.sizes.index(size))
+        for size in sorted(set(batching.sizes)):
+            _, (video, text, limits) = self._batch(queries, False, batching, batching.sizes.index(size))
             answer = self._answer.lower({"params": whole(shapes)}, video, text)
             yield answer
         yield self._top.lower(*whole((answer.out_info.proposals, np.float32(0))), limits)
@@ -122,7 +126,7 @@ class Evaluator:
         self, function: Callable[..., Any], params: Params, queries: Sequence[Query]
     ) -> Iterator[tuple[Int[np.ndarray, " batch"], Any]]:
         """Each batch's query indices, and what a function that `compiled` gave makes of their whole videos."""
-        return _results(
+        return run_batches(
             lambda video, text, _: function({"params": params}, video, text), self.inputs(queries, whole=True)
         )
 
@@ -137,7 +141,7 @@ class Evaluator:
         params: Params,
         queries: Sequence[Query],
         weights: Sequence[float],
-        inputs: Iterable[Inputs] | None = None,
+        inputs: Iterable[WindowBatch] | None = None,
         with_saliency: bool = False,
     ) -> list[Answers]:
         """The top moments in seconds and the presence, for each λ in `weights`, from one pass of the model.
@@ -147,51 +151,26 @@ class Evaluator:
         """
         depth = self.rules.depth
         layouts = [self._layout(query.video, query.duration, False) for query in queries]
-        ends = np.cumsum([len(layout.rows) for layout in layouts])
-        tops = np.full((len(weights), ends[-1], depth, 3), np.nan)
-        presence = np.empty(ends[-1])
-        curves: dict[int, np.ndarray] = {}  # by window
-        lambdas = [devices.put(np.float32(weight), self._placement.replicated) for weight in weights]
+        on_device = {weight: devices.put(np.float32(weight), self._placement.replicated) for weight in weights}
 
-        def of_batch(video: AnyVideo, text: Text, limits: jax.Array) -> tuple[list[jax.Array], jax.Array, Any]:
-            branches, chances, saliency = self._answer({"params": params}, video, text)
-            return (
-                [self._top(branches, weight, limits) for weight in lambdas],
-                chances,
-                saliency if with_saliency else None,
-            )
+        def network(video: AnyVideo, text: Text) -> Any:
+            answer = self._answer({"params": params}, video, text)
+            return answer if with_saliency else answer._replace(saliency=None)
 
-        for rows, (found, chances, saliency) in _results(of_batch, self.inputs(queries) if inputs is None else inputs):
-            tops[:, rows, : found[0].shape[1]] = np.array(found)[:, : len(rows)]
-            presence[rows] = chances[: len(rows)]
-            if saliency is not None:
-                curves |= zip(rows.tolist(), np.asarray(mixed(saliency, weights[0])), strict=False)
+        def rank(branches: Proposals, weight: float, limits: jax.Array) -> jax.Array:
+            return self._top(branches, on_device[weight], limits)
 
+        batches = self.inputs(queries) if inputs is None else inputs
+        found = answer_windows(network, rank, weights, batches, [len(layout.rows) for layout in layouts])
         ranked = np.full((len(weights), len(queries), depth, 3), np.nan)
-        by_clip = []
-        windows = np.split(np.arange(ends[-1]), ends[:-1])
-        for row, own in enumerate(windows):
-            shares = window_weights(presence[own])
-            for result, of_windows in zip(ranked, tops[:, own], strict=True):
-                top = merged(of_windows, shares, layouts[row], self.settings.ranking.nms, depth)
+        saliency = []
+        for row, (own, layout) in enumerate(zip(found, layouts, strict=True)):
+            for result, top in zip(ranked, own.moments(layout, self.settings.ranking.nms, depth), strict=True):
                 result[row, : len(top)] = top
-            if curves:
-                edges = metrics.CLIP_SECONDS * np.arange(queries[row].clips + 1.0)
-                by_clip.append(
-                    saliency_of_clips(np.stack([curves[n] for n in own]), shares, layouts[row], edges).tolist()
-                )
-        of_videos = np.array([presence[own].max() for own in windows])
-        return [Answers(ranked[0], of_videos, by_clip or None), *(Answers(other, of_videos) for other in ranked[1:])]
-
-
-def _results(function: Callable[..., Any], inputs: Iterable[Inputs]) -> Iterator[tuple[Int[np.ndarray, " batch"], Any]]:
-    """Fetches a batch's results only once the next batch is queued, so that the devices do not wait."""
-    queued = []
-    for rows, batch in inputs:
-        queued.append((rows, function(*batch)))
-        if len(queued) > 1:
-            yield jax.device_get(queued.pop(0))
-    yield from jax.device_get(queued)
+            if own.saliency is not None:
+                saliency.append(own.clip_saliency(layout, queries[row].clips).tolist())
+        presence = np.array([own.presence.max() for own in found], float)
+        return [Answers(ranked[0], presence, saliency or None), *(Answers(other, presence) for other in ranked[1:])]
 
 
 def validation_scores(

@@ -18,9 +18,9 @@ from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.encoders.protocols import SentenceEncoder
 from caem_jax.errors import CaemError
 from caem_jax.evaluation.answers import Answers, score_answers
-from caem_jax.inference.moments import Curve, Hint
+from caem_jax.inference.moments import Hint
 from caem_jax.inference.presence import Scale
-from caem_jax.inference.zero_shot import best_moments, clip_scores
+from caem_jax.inference.zero_shot import Similarity
 from caem_jax.models import evidence
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.features import unit_rows
@@ -55,12 +55,12 @@ def answer_zero_shot(
     for (video, duration), numbers in by_video.items():
         rows = corpus.features.read(video)
         for number in numbers:
-            curve = Curve.of(rows, vectors[number], duration / len(rows), hint)
             scale = Scale.of(encoder, queries[number].sentence, duration) if encoder else Scale()
-            moments = best_moments(curve, duration, scale, depth, settings.ranking.nms)
+            similarity = Similarity(rows, duration, vectors[number], hint, scale)
+            moments = similarity.moments(depth, settings.ranking.nms)
             ranked[number, : len(moments)] = moments
             if with_saliency:
-                saliency[number] = clip_scores(curve, duration, scale, queries[number].clips).tolist()
+                saliency[number] = similarity.saliency(queries[number].clips).tolist()
     return Answers(ranked, presence=ranked[:, 0, 2], saliency=saliency if with_saliency else None)
 
 

@@ -1,7 +1,6 @@
 """Grounder: answers queries about videos from a model folder."""
 
 import functools
-import operator
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,10 +10,11 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from caem_jax import files
-from caem_jax.batch import Text
+from caem_jax.batch import AnyVideo, Text
 from caem_jax.data.vocabulary import QueryVectors, Sentences, padded_length
 from caem_jax.encoders.protocols import warn_of_cut
 from caem_jax.errors import CaemError, quoted, some_of
+from caem_jax.inference.answering import WindowAnswers, WindowBatch, answer_windows
 from caem_jax.inference.ranking import (
     TOP_K,
     best_in_windows,
@@ -23,13 +23,11 @@ from caem_jax.inference.ranking import (
     require_queries,
     require_seconds,
     require_sentences,
-    saliency_of_clips,
     window_weights,
 )
 from caem_jax.inference.windows import EncodedVideo, Windowing, batch_of
-from caem_jax.metrics import CLIP_SECONDS, saliency_from_spans, whole_clips
+from caem_jax.metrics import saliency_from_spans, whole_clips
 from caem_jax.models.analysis import analyse_batch, attention_weights, labelled_attention
-from caem_jax.paper.caf import mixed
 from caem_jax.readers.stores import as_rows
 from caem_jax.storage.model_folder import SavedModel, load_model, restore_model
 
@@ -48,14 +46,6 @@ class Moment(NamedTuple):
     start: float
     end: float
     score: float
-
-
-class _Found(NamedTuple):
-    """What each window says of one query."""
-
-    tops: Float[np.ndarray, "windows ranks 3"]
-    presence: Float[np.ndarray, " windows"]
-    saliency: Float[np.ndarray, "windows parts"] | None
 
 
 class Grounder:
@@ -177,8 +167,8 @@ class Grounder:
         video = self._encoded(features, duration, window)
         if not len(queries):
             return []
-        found = self._answer([video], queries, top_k)
-        return [self._moments(video, tops, window_weights(presence), top_k) for tops, presence, _ in found]
+        tops = (own.moments(video, self._ranking.nms, top_k)[0] for own in self._answer([video], queries, top_k))
+        return [_as_moments(top) for top in tops]
 
     def ground_across(self, videos: Sequence[EncodedVideo], query: str, top_k: int = 5) -> list[list[Moment]]:
         """As `ground`, for several `videos` that `encode` gave. The scores of all their moments can be compared."""
@@ -187,8 +177,8 @@ class Grounder:
             return []
         ((tops, presence, _),) = self._answer(videos, [query], top_k)
         ends = np.cumsum([len(video.windows) for video in videos])[:-1]
-        parts = zip(videos, np.split(tops, ends), np.split(window_weights(presence), ends), strict=True)
-        return [self._moments(*part, top_k) for part in parts]
+        parts = zip(videos, np.split(tops[:, 0], ends), np.split(window_weights(presence), ends), strict=True)
+        return [_as_moments(merged(own, weights, video, self._ranking.nms, top_k)) for video, own, weights in parts]
 
     def presence(
         self, features: Float[np.ndarray, "rows width"] | EncodedVideo, query: str, duration: float | None = None
@@ -209,44 +199,36 @@ class Grounder:
         """
         video = self._encoded(features, duration, None)
         (found,) = self._answer([video], [query], TOP_K)
-        weights = window_weights(found.presence)
         clips = whole_clips(video.duration)
         if found.saliency is None:
-            return saliency_from_spans(merged(found.tops, weights, video, self._ranking.nms, TOP_K), clips)
-        return saliency_of_clips(found.saliency, weights, video, CLIP_SECONDS * np.arange(clips + 1.0))
+            return saliency_from_spans(found.moments(video, self._ranking.nms, TOP_K)[0], clips)
+        return found.clip_saliency(video, clips)
 
     @property
     def reach_seconds(self) -> float:
         """The most footage that the model sees at once."""
         return self._windowing.seconds
 
-    def _answer(self, videos: Sequence[EncodedVideo], queries: Sequence[str], top_k: int) -> list[_Found]:
+    def _answer(self, videos: Sequence[EncodedVideo], queries: Sequence[str], top_k: int) -> list[WindowAnswers]:
         """For each query, over every window of the videos."""
         sentences = checked_sentences(self._text, queries)
         places = [(video, part) for video in videos for part in range(len(video.windows))]
         # Only two batch sizes and a few query lengths are ever compiled.
         total = len(queries) * len(places)
         size = 1 if total == 1 else BATCH
-        found = []
-        for first in range(0, total, size):
-            query, place = np.divmod(np.minimum(np.arange(first, first + size), total - 1), len(places))
-            inputs, limits = batch_of(self._windowing.sampling, [places[number] for number in place])
-            words = padded_text(self._text, sentences, query)
-            branches, presence, saliency = jax.device_get(self._run(self._variables, inputs, words))
-            best = best_in_windows(self._ranking, branches, self._ranking.weight, limits, max(top_k, TOP_K))
-            found.append(_Found(best, presence, None if saliency is None else mixed(saliency, self._ranking.weight)))
-        joined = jax.tree.map(lambda *parts: np.concatenate(parts), *found)
-        by_query = np.arange(total).reshape(len(queries), -1)
-        return [jax.tree.map(operator.itemgetter(rows), joined) for rows in by_query]
 
-    def _moments(
-        self,
-        video: EncodedVideo,
-        tops: Float[np.ndarray, "windows ranks 3"],
-        weights: Float[np.ndarray, " windows"],
-        top_k: int,
-    ) -> list[Moment]:
-        return [Moment(*moment) for moment in merged(tops, weights, video, self._ranking.nms, top_k).tolist()]
+        def batch(first: int) -> WindowBatch:
+            rows = np.arange(first, first + size)
+            query, place = np.divmod(np.minimum(rows, total - 1), len(places))
+            inputs, limits = batch_of(self._windowing.sampling, [places[number] for number in place])
+            return rows[rows < total], (inputs, padded_text(self._text, sentences, query), limits)
+
+        def network(video: AnyVideo, text: Text) -> Any:
+            return jax.device_get(self._run(self._variables, video, text))  # NumPy ranks, so no top_k is compiled.
+
+        rank = functools.partial(best_in_windows, self._ranking, top_k=max(top_k, TOP_K))
+        batches = map(batch, range(0, total, size))
+        return answer_windows(network, rank, [self._ranking.weight], batches, [len(places)] * len(queries))
 
     def analyse(
         self, features: Float[np.ndarray, "rows width"] | EncodedVideo, query: str, duration: float | None = None
@@ -297,6 +279,10 @@ class Grounder:
         if window is not None:
             raise CaemError("This video is already encoded. Give the window to encode() instead.")
         return features
+
+
+def _as_moments(top: Float[np.ndarray, "kept 3"]) -> list[Moment]:
+    return [Moment(*moment) for moment in top.tolist()]
 
 
 def padded_text(text: QueryVectors, sentences: Sentences, query: Int[np.ndarray, " batch"]) -> Text:

@@ -22,21 +22,38 @@ from caem_jax.metrics import CLIP_SECONDS, whole_clips
 from caem_jax.readers.stores import as_rows
 
 
-def best_moments(
-    curve: Curve, duration: float, scale: Scale, top_k: int, nms: float = RankingSettings.nms
-) -> list[Moment]:
-    """In seconds. Other readings of a moment's ends follow it, as long as they overlap it by no more than `nms`."""
-    found = curve.moments(nms, scale.level if scale.is_measured else math.inf)
-    return [
-        Moment(start * duration / curve.rows, min(end * duration / curve.rows, duration), float(scale.score(height)))
-        for start, end, height in itertools.islice(found, top_k)
-    ]
+class Similarity:
+    """One query's similarity with one video's rows. `ZeroShot` and evaluation both read their answers off it."""
 
+    def __init__(
+        self,
+        rows: Float[np.ndarray, "rows width"],
+        duration: float,
+        direction: Float[np.ndarray, " width"],
+        hint: Hint,
+        scale: Scale,
+    ) -> None:
+        self._curve = Curve.of(rows, direction, duration / len(rows), hint)
+        self._duration = duration
+        self._scale = scale
 
-def clip_scores(curve: Curve, duration: float, scale: Scale, clips: int) -> Float[np.ndarray, " clips"]:
-    """The curve at the middle of each clip."""
-    row_middles = (np.arange(curve.rows) + 0.5) * duration / curve.rows
-    return scale.score(np.interp((np.arange(clips) + 0.5) * CLIP_SECONDS, row_middles, curve.by_row()))
+    def moments(self, top_k: int, nms: float = RankingSettings.nms) -> list[Moment]:
+        """In seconds. Other readings of a moment's ends follow it, if they overlap it by no more than `nms`."""
+        rows = self._curve.rows
+        duration = self._duration
+        found = self._curve.moments(nms, self._scale.level if self._scale.is_measured else math.inf)
+        return [
+            Moment(start * duration / rows, min(end * duration / rows, duration), float(self._scale.score(height)))
+            for start, end, height in itertools.islice(found, top_k)
+        ]
+
+    def saliency(self, clips: int) -> Float[np.ndarray, " clips"]:
+        """The curve at the middle of each clip."""
+        row_middles = (np.arange(self._curve.rows) + 0.5) * self._duration / self._curve.rows
+        return self._scale.score(np.interp((np.arange(clips) + 0.5) * CLIP_SECONDS, row_middles, self._curve.by_row()))
+
+    def presence(self) -> float:
+        return float(self._scale.score(self._curve.best))
 
 
 class ZeroShot:
@@ -116,28 +133,26 @@ class ZeroShot:
         """As `ground`, for several `queries` about one video. It returns a list of moments for each."""
         require_queries(queries, top_k)
         video = self._encoded(features, duration)
-        return [best_moments(curve, video.duration, scale, top_k) for curve, scale in self._curves(video, queries)]
+        return [each.moments(top_k) for each in self._similarities([video], queries)]
 
     def ground_across(self, videos: Sequence[EncodedVideo], query: str, top_k: int = 5) -> list[list[Moment]]:
         """As `ground`, for several `videos` that `encode` gave. The scores of all their moments can be compared."""
         require_queries([query], top_k)
-        (direction,) = self._directions_of([query])
-        scale = Scale.of(self._directions, query, sum(video.duration for video in videos))
-        return [best_moments(self._curve(video, direction), video.duration, scale, top_k) for video in videos]
+        return [each.moments(top_k) for each in self._similarities(videos, [query])]
 
     def saliency(self, features: Any, query: str, duration: float | None = None) -> Float[np.ndarray, " clips"]:
         """How well each whole clip of 2 seconds shows the query. The arguments are those of `ground`."""
         video = self._encoded(features, duration)
-        ((curve, scale),) = self._curves(video, [query])
-        return clip_scores(curve, video.duration, scale, whole_clips(video.duration))
+        (similarity,) = self._similarities([video], [query])
+        return similarity.saliency(whole_clips(video.duration))
 
     def presence(self, features: Any, query: str, duration: float | None = None) -> float:
         """From 0 to 1: how likely the video holds the moment at all. The arguments are those of `ground`.
 
         If the encoder `has_level`, 0.5 and more is a match. Otherwise it only ranks videos. It is not calibrated.
         """
-        ((curve, scale),) = self._curves(self._encoded(features, duration), [query])
-        return float(scale.score(curve.best))
+        (similarity,) = self._similarities([self._encoded(features, duration)], [query])
+        return similarity.presence()
 
     @property
     def has_level(self) -> bool:
@@ -149,15 +164,12 @@ class ZeroShot:
             return features
         return self.encode(features, require_duration(features, duration))
 
-    def _curves(self, video: EncodedVideo, queries: Sequence[str]) -> Iterator[tuple[Curve, Scale]]:
-        for query, direction in zip(queries, self._directions_of(queries), strict=True):
-            yield self._curve(video, direction), Scale.of(self._directions, query, video.duration)
-
-    def _directions_of(self, queries: Sequence[str]) -> list[Float[np.ndarray, " width"]]:
+    def _similarities(self, videos: Sequence[EncodedVideo], queries: Sequence[str]) -> Iterator[Similarity]:
+        """Of each query with each video, on one scale for all the videos."""
         require_sentences(queries)
         warn_of_cut(self._directions.too_long, queries)
-        return list(self._directions.encode(queries).sentence) if len(queries) else []
-
-    def _curve(self, video: EncodedVideo, direction: Float[np.ndarray, " width"]) -> Curve:
-        rows = np.asarray(video.inputs.tokens[0])
-        return Curve.of(rows, direction, video.duration / len(rows), self._hint)
+        directions = self._directions.encode(queries).sentence if len(queries) else ()
+        for query, direction in zip(queries, directions, strict=True):
+            scale = Scale.of(self._directions, query, sum(video.duration for video in videos))
+            for video in videos:
+                yield Similarity(np.asarray(video.inputs.tokens[0]), video.duration, direction, self._hint, scale)
