@@ -1,8 +1,8 @@
-"""Plans training batches, each a pure function of the seed and the step, and builds them on the host."""
+"""Plans the paper's training batches, each a pure function of the seed and the step, and builds them on the host."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,11 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Integer
 
 from caem_jax.batch import Batch, Labels, Sizes, Video
-from caem_jax.data import excerpts, positions
 from caem_jax.data.augmentations import RULES, Augmentation, counterfactuals
-from caem_jax.data.excerpts import Excerpts
-from caem_jax.data.footage import window_sizes
-from caem_jax.data.moved_labels import SaliencyLabels, moved_moments
 from caem_jax.data.pooling import VideoStore
 from caem_jax.data.vocabulary import Sentences, length_buckets, padded_length
 from caem_jax.keys import Part, key, same_as
@@ -23,8 +19,6 @@ from caem_jax.paper.losses import MASK_PROBABILITY, word_classes
 from caem_jax.paper.tca import Edits
 from caem_jax.paper.transformer import mask_slots, masked_places
 from caem_jax.readers.annotations import Query
-
-Moment = tuple[float, float]
 
 
 class Examples(NamedTuple):
@@ -39,8 +33,8 @@ class Examples(NamedTuple):
     video_id: Int[Any, " batch"]
     event_id: Int[Any, " batch"]
     seconds: Float[Any, "batch views"]
-    further: Float[Any, "batch views further 2"] | None
-    saliency: Float[Any, "batch views parts"] | None
+    further: Float[Any, "batch views further 2"] | None = None
+    saliency: Float[Any, "batch views parts"] | None = None
 
     def labels(self) -> Labels:
         by_view = (self.moment, self.weight, self.further, self.saliency)
@@ -55,23 +49,41 @@ class Examples(NamedTuple):
         )
 
 
-class Plan(NamedTuple):
+class Picks(NamedTuple):
+    """What chance has picked for each example."""
+
+    rows: Int[np.ndarray, " batch"]  # its query
+    window: Int[np.ndarray, " batch"]  # which of the query's moments, by its number among all moments
+    moment: tca.Moments
+    wants_edit: Bool[np.ndarray, " batch"]
+    edit_draws: Float[np.ndarray, "batch draws"]
+    other_rows: Int[np.ndarray, " batch"]  # a query of another video, from which an edit may borrow
+    word_draws: Float[np.ndarray, "batch words"]
+    draw: Callable[..., Float[np.ndarray, "batch count"]]  # `draw(count, use)` gives further numbers for each
+
+
+class Views(NamedTuple):
     """The last view of a video is its edit. With two branches, the first is the video as it is, or its excerpt."""
 
-    examples: Examples
     factual: Edits
     edits: Edits
     is_edited: Bool[np.ndarray, " batch"]
-    videos: Int[
-        np.ndarray, "batch 2"
-    ]  # the example's own, and the one that its edit borrows from, or else its own again
+    videos: Int[np.ndarray, "batch 2"]  # the example's own, and the one that its edit borrows from, or its own again
+
+    def shown(self, branches: int) -> list[Edits]:
+        """A single branch trains on TCA's output."""
+        return [self.factual, self.edits][-branches:]
+
+
+class Plan(NamedTuple):
+    examples: Examples
+    views: Views
 
 
 BATCHES_PER_GROUP = 32
 _FREE: dict[str, Any] = {"on_resume": "any", "at_inference": True}
 STEPS_PER_PLAN = 32  # NumPy's cost for each call would outweigh the work of planning one step.
 _DRAWS_BEFORE_WORDS = 4  # whether to edit, by how much, which other video, and which window
-_DRAWS_OF_EXCERPTS = 8  # its size, its place, the other excerpt's place, the kind of edit, and four for that edit
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -165,8 +177,6 @@ class TrainBatches:
         self.settings = settings
         self._rule = settings.tca_rule.make()
         self._sizes = sizes
-        self._window_sizes = window_sizes(sizes.footage) if sizes.footage.window else [np.inf]
-        self._labelled = excerpts.Labelled(queries)
         # A vector in context gives away its neighbours, so whole sentences, which have no words, mask none.
         self._mask_probability = settings.mask_probability if settings.word_weight and sentences.words[1:] else 0.0
         self.steps_per_epoch = max(len(queries) // settings.batch_size, 1)
@@ -177,7 +187,7 @@ class TrainBatches:
         self._by_video = np.argsort(self._video_id, kind="stable")
         self._video_start = np.cumsum(self._per_video) - self._per_video
 
-        events: dict[tuple[str, Moment], int] = {}
+        events: dict[tuple[str, tuple[float, float]], int] = {}
         windows = [(query, window) for query in queries for window in query.windows]
         self._event_id = np.array(
             [events.setdefault((q.video, window), len(events)) for q, window in windows], np.int32
@@ -186,12 +196,7 @@ class TrainBatches:
         self._seconds = np.array([query.duration for query in queries], float)
         self._window_count = np.array([len(query.windows) for query in queries])
         self._first_window = np.cumsum(self._window_count) - self._window_count
-        self._further_count = min(int(self._window_count.max()), settings.moments) - 1
-        self._saliency = SaliencyLabels(queries) if any(query.saliency for query in queries) else None
 
-        moments = self._moments[self._first_window]
-        self._density = positions.position_density(moments)
-        self._mean_weight = np.mean(positions.rarity(moments, self._density) ** settings.rarity)
         self._cpu = jax.local_devices(backend="cpu")[0]
         self._seed = jax.device_put(np.uint32(settings.seed), self._cpu)
         self._longest = int(sentences.lengths.max())
@@ -205,7 +210,7 @@ class TrainBatches:
         if seed == self.settings.seed:
             return self
         settings = dataclasses.replace(self.settings, seed=seed)
-        return TrainBatches(self.queries, self.sentences, self.store, settings, self._sizes)
+        return type(self)(self.queries, self.sentences, self.store, settings, self._sizes)
 
     def _epoch_order(self, epoch: int) -> Int[np.ndarray, "steps batch"]:
         """Shuffled batches of queries of like length, so that few are padded far."""
@@ -230,87 +235,6 @@ class TrainBatches:
         place = (draw * (len(self.queries) - self._per_video[own])).astype(int)
         return self._by_video.take(place + self._per_video[own] * (place >= self._video_start[own]), mode="clip")
 
-    def _edit(
-        self,
-        rows: Int[np.ndarray, " batch"],
-        moment: tca.Moments,
-        wanted: Bool[np.ndarray, " batch"],
-        draws: Float[np.ndarray, "batch draws"],
-        other_draw: Float[np.ndarray, " batch"],
-    ) -> tuple[Edits, Bool[np.ndarray, " batch"], Int[np.ndarray, "batch 2"]]:
-        """A plan's edits, which are real ones, and their videos."""
-        own = self._video_id[rows]
-        other = self._other_query(own, other_draw)
-        event = np.where(len(self.videos) > 1, self._moments[self._first_window[other]], np.nan)
-        edits, applies = counterfactuals(self._rule, moment, draws, event)
-        edits = tca.where(wanted & applies, edits, tca.unedited(moment))
-        borrowed = np.where(edits.borrowed.any(axis=1), self._video_id[other], own)
-        return edits, wanted & applies, np.stack([own, borrowed], axis=1)
-
-    def _edit_excerpts(
-        self,
-        rows: Int[np.ndarray, " batch"],
-        moment: tca.Moments,
-        wanted: Bool[np.ndarray, " batch"],
-        draws: Float[np.ndarray, "batch draws"],
-        other_draw: Float[np.ndarray, " batch"],
-        more: Float[np.ndarray, "batch more"],
-    ) -> tuple[Edits, Edits, Bool[np.ndarray, " batch"], Int[np.ndarray, "batch 2"]]:
-        """Each example's excerpt, and then as `_edit`, with the counterfactuals of other footage too."""
-        settings = self.settings
-        size_draw, place, other_place, kind = more[:, :4].T
-        duration = self._seconds[rows]
-        seconds = moment * duration[:, None]
-        own = Excerpts.around(seconds, duration, excerpts.sizes_for(seconds, self._window_sizes, size_draw), place)
-        edits, is_edited, videos = self._edit(rows, own.label, wanted, draws, other_draw)
-        edits = own.of_video(edits)
-
-        other_rows = self._other_query(videos[:, 0], other_draw)
-        other_duration = self._seconds[other_rows]
-        other_moment = self._moments[self._first_window[other_rows]] * other_duration[:, None]
-        other = Excerpts.around(other_moment, other_duration, own.size, other_place)
-        first = more[:, 4] * (duration - own.seconds)
-        elsewhere = own._replace(first=first, last=first + own.seconds)
-
-        def lacks(shown: Excerpts, of_rows: Int[np.ndarray, " batch"]) -> Bool[np.ndarray, " batch"]:
-            names = [self.queries[row].video for row in of_rows]
-            return self._labelled.lacks(names, [self.queries[row].sentence for row in rows], shown)
-
-        # Where two apply, the later one wins.
-        is_other_free = lacks(other, other_rows)
-        for applies, edit in (
-            ((kind > 1 - settings.tca_surround) & is_other_free, excerpts.surrounded(own, other, more[:, 4:])),
-            ((kind < settings.tca_absent) & is_other_free, excerpts.without_moment(other, duration, True)),
-            (
-                (kind < settings.tca_absent / 2) & lacks(elsewhere, rows),
-                excerpts.without_moment(elsewhere, duration, False),
-            ),
-        ):
-            edits = tca.where(applies, edit, edits)
-            is_edited = is_edited | applies
-        videos[:, 1] = np.where(edits.borrowed.any(axis=1), self._video_id[other_rows], videos[:, 0])
-        return own.of_video(tca.unedited(own.label)), edits, is_edited, videos
-
-    def _further(
-        self, rows: Int[np.ndarray, " batch"], window: Int[np.ndarray, " batch"], views: Sequence[Edits]
-    ) -> Float[np.ndarray, "batch views further 2"] | None:
-        """Each query's moments but for the drawn `window`, in each view. Of too many, those that follow it count."""
-        if not self._further_count:
-            return None
-        first = self._first_window[rows, None]
-        count = self._window_count[rows, None]
-        after = np.arange(1, self._further_count + 1)
-        others = self._moments[first + (window[:, None] - first + after) % count] * (after < count)[..., None]
-        return np.stack([moved_moments(view, others, len(after)) for view in views], axis=1, dtype=np.float32)
-
-    def _levels(
-        self, rows: Int[np.ndarray, " batch"], views: Sequence[Edits]
-    ) -> Float[np.ndarray, "batch views parts"] | None:
-        if self._saliency is None:
-            return None
-        parts = self.store.sampling.tokens
-        return np.stack([self._saliency.moved(view, rows, parts) for view in views], axis=1, dtype=np.float32)
-
     def _draw(self, steps: Sequence[int], share: slice, count: int, use: int) -> Float[np.ndarray, "rows count"]:
         on_cpu = jax.device_put(np.array(steps, np.uint32), self._cpu)
         drawn = jax.device_get(_uniform(self._seed, on_cpu, (self.settings.batch_size, count), use))
@@ -318,56 +242,66 @@ class TrainBatches:
 
     def plan(self, steps: Sequence[int], share: slice = slice(None), size: int | None = None) -> Plan:
         """The rows `share` of each step's global batch, one step after another, with `size` places for words."""
-        settings = self.settings
         size = size or int(self.padded_lengths(steps).max())
+        picks = self._pick(steps, share)
+        views = self._views(picks)
+        return Plan(self._examples(picks, views.shown(self.settings.branches), size), views)
+
+    def _pick(self, steps: Sequence[int], share: slice) -> Picks:
         rows = self._rows(steps)[:, share].ravel()
-        drawn = self._draw(steps, share, _DRAWS_BEFORE_WORDS + self._longest, use=2)[:, : _DRAWS_BEFORE_WORDS + size]
+        draw = functools.partial(self._draw, steps, share)
+        drawn = draw(_DRAWS_BEFORE_WORDS + self._longest, use=2)
         chance, amount, other, which_window = drawn[:, :_DRAWS_BEFORE_WORDS].T
-        amount = amount[:, None] if self._rule.draw_count == 1 else self._draw(steps, share, self._rule.draw_count, 3)
-
         window = self._first_window[rows] + (which_window * self._window_count[rows]).astype(int)
-        moment = self._moments[window]
-        wanted = chance < settings.tca_probability
-        if settings.excerpts or settings.tca_surround or settings.tca_absent:
-            more = self._draw(steps, share, _DRAWS_OF_EXCERPTS, use=4)
-            factual, edits, is_edited, videos = self._edit_excerpts(rows, moment, wanted, amount, other, more)
-        else:
-            factual = tca.unedited(moment)
-            edits, is_edited, videos = self._edit(rows, moment, wanted, amount, other)
-        # A single branch trains on TCA's output.
-        views = [factual, edits][-settings.branches :]
-        moments = np.stack([view.moment for view in views], axis=1).astype(np.float32)
-        weight = (positions.rarity(moments, self._density) ** settings.rarity / self._mean_weight).astype(np.float32)
-        weight *= moments[..., 1] > 0
+        return Picks(
+            rows,
+            window,
+            self._moments[window],
+            wants_edit=chance < self.settings.tca_probability,
+            edit_draws=amount[:, None] if self._rule.draw_count == 1 else draw(self._rule.draw_count, use=3),
+            other_rows=self._other_query(self._video_id[rows], other),
+            word_draws=drawn[:, _DRAWS_BEFORE_WORDS:],
+            draw=draw,
+        )
 
+    def _views(self, picks: Picks) -> Views:
+        factual = tca.unedited(picks.moment)
+        event = np.where(len(self.videos) > 1, self._moments[self._first_window[picks.other_rows]], np.nan)
+        edits, applies = counterfactuals(self._rule, picks.moment, picks.edit_draws, event)
+        is_edited = picks.wants_edit & applies
+        edits = tca.where(is_edited, edits, factual)
+        return Views(factual, edits, is_edited, self._videos_of(picks, edits))
+
+    def _videos_of(self, picks: Picks, edits: Edits) -> Int[np.ndarray, "batch 2"]:
+        lenders = np.where(edits.borrowed.any(axis=1), picks.other_rows, picks.rows)
+        return self._video_id[np.stack([picks.rows, lenders], axis=1)]
+
+    def _examples(self, picks: Picks, views: Sequence[Edits], size: int) -> Examples:
+        rows = picks.rows
         words = self.sentences.word_ids(rows, size)
         count = self.sentences.lengths[rows]
-        masked = masked_places(drawn[:, _DRAWS_BEFORE_WORDS:], count, self._mask_probability)
+        masked = masked_places(picks.word_draws[:, :size], count, self._mask_probability)
         classes = word_classes(words, masked, self._sizes.word_classes)
-        video_id = videos[:, 0].astype(np.int32)
+        moments = np.stack([view.moment for view in views], axis=1).astype(np.float32)
+        weight = (moments[..., 1] > 0).astype(np.float32)  # A view without its moment has the label (0, 0).
         stretch = np.stack([view.stretch for view in views], axis=1)
         seconds = (self._seconds[rows, None] * stretch).astype(np.float32)
-        further = self._further(rows, window, views)
-        levels = self._levels(rows, views)
-        event_id = self._event_id[window]
-        examples = Examples(
-            words, count, masked, classes, moments, weight, video_id, event_id, seconds, further, levels
-        )
-        return Plan(examples, factual, edits, is_edited, videos)
+        video_id = self._video_id[rows].astype(np.int32)
+        return Examples(words, count, masked, classes, moments, weight, video_id, self._event_id[picks.window], seconds)
 
     def build(self, plan: Plan) -> Batch:
         """Reads and pools what a plan names, on the host."""
-        examples = plan.examples
+        examples, views = plan
         store = self.store
-        views = (self.settings.branches, len(plan.videos))
-        video = Video(np.empty((*views, store.sampling.tokens, store.width), np.float32), np.empty(views, np.int32))
-        is_excerpt = plan.factual.stretch < 1
-        shown = [(plan.factual, is_excerpt), (plan.edits, is_excerpt | plan.is_edited)][-views[0] :]
+        shape = (self.settings.branches, len(views.videos))
+        video = Video(np.empty((*shape, store.sampling.tokens, store.width), np.float32), np.empty(shape, np.int32))
+        is_excerpt = views.factual.stretch < 1
+        shown = [(views.factual, is_excerpt), (views.edits, is_excerpt | views.is_edited)][-shape[0] :]
         for view, (edits, is_changed) in enumerate(shown):
             for slot in np.flatnonzero(~is_changed):
-                video.tokens[view, slot], video.length[view, slot] = store.tokens(self.videos[plan.videos[slot, 0]])
+                video.tokens[view, slot], video.length[view, slot] = store.tokens(self.videos[views.videos[slot, 0]])
             if len(slots := np.flatnonzero(is_changed)):
-                names = [[self.videos[number] for number in pair] for pair in plan.videos[slots]]
+                names = [[self.videos[number] for number in pair] for pair in views.videos[slots]]
                 targets = [video.tokens[view, slot] for slot in slots]
                 video.length[view, slots] = store.pool_edits(Edits(*(field[slots] for field in edits)), names, targets)
         text = self.sentences.table.text(examples.words, examples.word_count, examples.masked)

@@ -274,8 +274,9 @@ class DeviceFeed(Feed):
 
     def _of_seed(self, batches: TrainBatches, steps: range, sizes: list[int], share: slice) -> list[Packed]:
         plan = batches.plan(steps, share, max(sizes))
-        shown = (plan.factual, plan.edits)[-batches.settings.branches :]
-        views = [cut(edits, batches.store.sampling, plan.videos, self._rows[plan.videos]) for edits in shown]
+        videos = plan.views.videos
+        shown = plan.views.shown(batches.settings.branches)
+        views = [cut(edits, batches.store.sampling, videos, self._rows[videos]) for edits in shown]
         cuts = Cuts(*(np.stack(field, axis=1) for field in zip(*views, strict=True)))
         packed = {size: Packed.of(Order(plan.examples.shortened(size), cuts)) for size in set(sizes)}
         by_step = {size: each.words.reshape(len(steps), -1, each.words.shape[1]) for size, each in packed.items()}

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from caem_jax.batch import Labels, Sampling
+from caem_jax.batch import Labels, Sampling, Text
 from caem_jax.errors import CaemError
 from caem_jax.keys import key
 from caem_jax.paper.caf import CAEM
@@ -89,6 +89,17 @@ class Backbone(abc.ABC):
     def saliency(self, outputs: Any) -> Float[Array, "batch parts"] | None:
         """From 0 to 1, how well each of the video's equal parts shows the query. With None, the spans tell."""
         return None
+
+    @property
+    def fitted_weights(self) -> tuple[str, ...]:
+        """The paths of the weights that `fit_weights` gives, and that training leaves alone. By default none."""
+        return ()
+
+    def fit_weights(
+        self, text: Text, moments: Float[np.ndarray, "labels width"], others: Float[np.ndarray, "rows width"]
+    ) -> dict[str, np.ndarray]:
+        """Weights by path, from some labels' `text`, their `moments`' mean unit rows, and `others` from anywhere."""
+        return {}
 
     def check(self) -> None:  # noqa: B027
         """Raises a `CaemError` if the fields' values do not go together."""

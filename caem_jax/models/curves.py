@@ -21,7 +21,7 @@ from caem_jax.keys import key, same_as
 from caem_jax.models import event_map, evidence
 from caem_jax.models.backbone import Backbone, require_odd_kernel
 from caem_jax.models.losses import mean_over_moments
-from caem_jax.models.presence import Evidence, Presence, presence_loss
+from caem_jax.models.presence import FITTED, Evidence, Presence, fit, presence_loss
 from caem_jax.paper.heads import Proposals
 from caem_jax.paper.layers import Dense, Dropout, length_mask, unit_length
 from caem_jax.spans import span_iou
@@ -170,6 +170,16 @@ class Curves(Backbone):
 
     def presence(self, outputs: Outputs) -> Float[Array, " batch"]:
         return nn.sigmoid(outputs.evidence.whole) if outputs.evidence else super().presence(outputs)
+
+    @property
+    def fitted_weights(self) -> tuple[str, ...]:
+        return tuple(f"head/presence/{name}" for name in FITTED) if self.presence_weight else ()
+
+    def fit_weights(
+        self, text: Text, moments: Float[np.ndarray, "labels width"], others: Float[np.ndarray, "rows width"]
+    ) -> dict[str, np.ndarray]:
+        arrays = fit(np.asarray(self.sentence(text)), moments, others, self.aligned)
+        return dict(zip(self.fitted_weights, arrays, strict=True))
 
     @property
     def inside(self) -> Bool[np.ndarray, "tokens cells"]:

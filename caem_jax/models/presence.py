@@ -12,7 +12,7 @@ from caem_jax.models import evidence
 from caem_jax.paper.event_map import best_cell
 from caem_jax.paper.losses import masked_mean
 
-FITTED = "fitted"  # begins the name of a weight that is computed before training, which then leaves it alone
+FITTED = ("fitted_map", "fitted_row")  # the weights that `fit` gives
 RIDGE = 0.01  # of the total variance
 TRUSTED_LABELS = 300  # With so many, the fitted map counts half as much as the encoder's own similarity.
 SLOPE = 1.5
@@ -41,8 +41,8 @@ class Presence(nn.Module):
         self, tokens: Float[Array, "batch tokens width"], sentence: Float[Array, "batch embedding"]
     ) -> Evidence:
         zeros = nn.initializers.zeros
-        kernel = self.param(f"{FITTED}_map", zeros, (sentence.shape[1], tokens.shape[2]))
-        usual = self.param(f"{FITTED}_row", zeros, (1, 1, tokens.shape[2]))
+        kernel = self.param("fitted_map", zeros, (sentence.shape[1], tokens.shape[2]))
+        usual = self.param("fitted_row", zeros, (1, 1, tokens.shape[2]))
         steeper, higher, of_surroundings = PACE * self.param("gains", zeros, (3,))
         direction = jnp.matmul(sentence, kernel, precision="highest")
         match = jnp.sum((tokens - usual) * direction[:, None], axis=2)
@@ -60,7 +60,7 @@ def fit(
     moments: Float[np.ndarray, "labels width"],
     others: Float[np.ndarray, "rows width"],
     aligned: bool,
-) -> dict[str, np.ndarray]:
+) -> tuple[Float[np.ndarray, "embedding width"], Float[np.ndarray, "1 1 width"]]:
     """Ridge regression from the sentences to their moments' whitened mean rows. `others` are rows from anywhere.
 
     The match of a sentence with such a row has a variance of 1.
@@ -81,4 +81,4 @@ def fit(
     if aligned:
         trust = len(moments) / (len(moments) + TRUSTED_LABELS)
         kernel = scaled(scaled(np.eye(len(kernel))) + trust * kernel)
-    return {f"{FITTED}_map": kernel.astype(np.float32), f"{FITTED}_row": usual[None, None].astype(np.float32)}
+    return kernel.astype(np.float32), usual[None, None].astype(np.float32)

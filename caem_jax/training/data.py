@@ -19,13 +19,12 @@ from caem_jax.data.batches import TrainBatches
 from caem_jax.data.corpus import load_corpus, require_trainable
 from caem_jax.data.feeds import DeviceFeed, Feed, HostFeed
 from caem_jax.data.pooling import Sums, VideoStore
+from caem_jax.data.recipes import RecipeBatches
 from caem_jax.data.text import load_sentences, load_text
 from caem_jax.data.vocabulary import QueryVectors, Sentences
 from caem_jax.errors import DoesNotFit
 from caem_jax.evaluation.zero_shot import warn_of_different_spaces
-from caem_jax.models import presence
 from caem_jax.models.build import build_model
-from caem_jax.models.curves import Curves
 from caem_jax.readers.annotations import Query
 from caem_jax.training.step import SeedGroup
 
@@ -43,7 +42,7 @@ def make_batches(
     """`read` gives the running sums of each of so many `videos`."""
     sampling = build_model(settings.model, sizes).backbone.sampling
     store = VideoStore(read, sampling, sizes.feature_width, videos, settings.batches.cache_gb)
-    return TrainBatches(queries, sentences, store, settings.batches, sizes)
+    return RecipeBatches(queries, sentences, store, settings.batches, sizes)
 
 
 class TrainingData:
@@ -90,7 +89,7 @@ class TrainingData:
     def fitted_weights(self) -> dict[str, np.ndarray]:
         """Those that follow from the labels before the first step, by name."""
         backbone = build_model(self._settings.model, self.sizes).backbone
-        if not (isinstance(backbone, Curves) and backbone.presence_weight):
+        if not backbone.fitted_weights:
             return {}
         random = np.random.default_rng(0)
         said = []
@@ -102,9 +101,7 @@ class TrainingData:
             others.append(rows[random.integers(len(rows), size=ROWS_PER_LABEL)])
         sentences = self.text.sentences(said)
         text = sentences.text(np.arange(len(said)), int(sentences.lengths.max()))
-        vectors = np.asarray(backbone.sentence(text))
-        fitted = presence.fit(vectors, np.stack(moments), np.concatenate(others), backbone.aligned)
-        return {f"head/presence/{name}": array for name, array in fitted.items()}
+        return backbone.fit_weights(text, np.stack(moments), np.concatenate(others))
 
     def _rows(self, video: str) -> footage.Rows:
         rows = self.corpus.features.read(video)

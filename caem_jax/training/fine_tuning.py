@@ -13,7 +13,6 @@ from caem_jax.batch import Sizes
 from caem_jax.config.settings import Settings, TrainSettings
 from caem_jax.errors import CaemError, some_of
 from caem_jax.models.build import Params, build_model, param_shapes
-from caem_jax.models.presence import FITTED
 from caem_jax.storage.model_folder import SavedModel, load_model
 
 logger = logging.getLogger(__name__)
@@ -41,11 +40,10 @@ def named_weights(key_name: str, patterns: str, names: Iterable[str]) -> set[str
     return found
 
 
-def frozen_mask(settings: TrainSettings, shapes: Params) -> Params:
-    """The tree of the weights, with true for those that `train.freeze` names and those that are fitted."""
+def frozen_mask(settings: TrainSettings, shapes: Params, fitted: Iterable[str]) -> Params:
+    """The tree of the weights, with true for those that `train.freeze` names and those that are `fitted`."""
     names = traverse_util.flatten_dict(shapes, sep="/")
-    frozen = named_weights("train.freeze", settings.freeze, names)
-    frozen |= {name for name in names if f"/presence/{FITTED}" in name}
+    frozen = named_weights("train.freeze", settings.freeze, names).union(fitted)
     if len(frozen) == len(names):
         raise CaemError("train.freeze names every weight, so nothing would learn. Leave some out.")
     return traverse_util.unflatten_dict({name: name in frozen for name in names}, sep="/")
@@ -82,8 +80,9 @@ def initial_weights(settings: Settings, sizes: Sizes) -> InitialWeights | None:
         raise CaemError("train.init_except goes with train.init_from. Set that too, or remove it.")
     if not (train.init_from or train.freeze):
         return None
-    shapes = param_shapes(build_model(settings.model, sizes), sizes)
-    frozen_mask(train, shapes)
+    model = build_model(settings.model, sizes)
+    shapes = param_shapes(model, sizes)
+    frozen_mask(train, shapes, model.backbone.fitted_weights)
     if not train.init_from:
         return None
     source = load_model(train.init_from)

@@ -84,7 +84,7 @@ class Trainer:
         self._optimizer = build_optimizer(settings.train, self._schedule)
         self._average_steps = settings.train.average_epochs * steps_per_epoch
         shapes = jax.eval_shape(self._init, 0)
-        self._frozen = frozen_mask(settings.train, shapes.params)
+        self._frozen = frozen_mask(settings.train, shapes.params, self.model.backbone.fitted_weights)
         shardings = placement.for_weights(shapes)
         self.abstract_state: TrainState = with_shardings(shapes, shardings)
         self.init = jax.jit(self._init, out_shardings=shardings)

@@ -9,6 +9,7 @@ from caem_jax.config.loading import read_settings
 from caem_jax.data.batches import TrainBatches
 from caem_jax.data.feeds import prefetch
 from caem_jax.data.pooling import VideoStore, running_sums
+from caem_jax.data.recipes import RecipeBatches
 from caem_jax.data.vocabulary import Vocabulary
 from caem_jax.paper.layers import keep_mask
 from caem_jax.paper.transformer import masked_places
@@ -19,13 +20,13 @@ def own_channel(video, rows=20):
     return running_sums(np.tile(np.eye(4)[int(video)], (rows, 1)), False)
 
 
-def make_batches(queries, read=own_channel, **settings):
+def make_batches(queries, read=own_channel, kind=TrainBatches, **settings):
     sentences = Vocabulary(["a"], np.ones((1, 2), np.float32), 96).sentences(query.sentence for query in queries)
     store = VideoStore(read, Sampling("instants", 9), width=4, videos=4, budget_gb=1)
     if "branches" in settings:
         settings["has_two_branches"] = settings.pop("branches") == 2
     usual = read_settings("custom", {"train.batch_size": 8, "tca.rule": settings.pop("tca_rule", "paper")}).batches
-    return TrainBatches(queries, sentences, store, dataclasses.replace(usual, **settings), Sizes(4, 4, 5))
+    return kind(queries, sentences, store, dataclasses.replace(usual, **settings), Sizes(4, 4, 5))
 
 
 def queries_at(window, count=64, words=lambda n: 3):
@@ -37,6 +38,12 @@ def test_a_batch_depends_only_on_seed_and_step():
     first.batch(20)
     jax.tree.map(np.testing.assert_array_equal, first.batch(3), again.batch(3))
     assert not np.array_equal(first.batch(3).labels.moment, other.batch(3).labels.moment)
+
+
+def test_recipes_that_are_off_leave_the_papers_batch_as_it_is():
+    queries = queries_at((3, 9)) + queries_at((2, 28))
+    plain, ours = (make_batches(queries, kind=kind).batch(3) for kind in (TrainBatches, RecipeBatches))
+    jax.tree.map(np.testing.assert_array_equal, plain, ours)
 
 
 def test_a_host_loads_only_its_share():
