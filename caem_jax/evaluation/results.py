@@ -205,7 +205,7 @@ def _scored(settings: Settings, corpus: Corpus, answers: dict[str, Answers], ans
         rules={"ious": list(rules.ious), "ranks": list(rules.ranks), "inclusive": rules.inclusive},
         notes=corpus.caveats()
         + shift.notes()
-        + [f"{split} has no labels, so it has no scores." for split in answers if split not in scores],
+        + [outputs.UNSCORED_SPLIT.format(split) for split in answers if split not in scores],
     )
     return results
 

@@ -11,13 +11,13 @@ from jaxtyping import Float
 from tqdm import tqdm
 
 from caem_jax.data.corpus import Corpus
+from caem_jax.data.footage import Rows
 from caem_jax.errors import CaemError
 from caem_jax.evaluation.answers import Answers
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.features import unit_rows
 from caem_jax.readers.stores import MAX_VALUES
 
-Rows = Float[np.ndarray, "rows width"]
 Answer = Callable[[Sequence[Query]], Answers]
 
 
@@ -43,10 +43,16 @@ class Shift(NamedTuple):
         return hidden(corpus, self.among) if self.among > 1 else corpus
 
     def notes(self) -> list[str]:
-        noise = f"Each video has {self.seconds:g} s of noise in front, as in DCM's test."
-        others = f"Each video is hidden among others of its split, {self.among} in a row as far as the split has them."
-        everywhere = "Each query is put to every video of its split, and a hit must be in the right one."
-        return [noise] * bool(self.seconds) + [others] * (self.among > 1) + [everywhere] * self.corpus
+        notes = []
+        if self.seconds:
+            notes.append(f"Each video has {self.seconds:g} s of noise in front, as in DCM's test.")
+        if self.among > 1:
+            notes.append(
+                f"Each video is hidden among others of its split, {self.among} in a row as far as the split has them."
+            )
+        if self.corpus:
+            notes.append("Each query is put to every video of its split, and a hit must be in the right one.")
+        return notes
 
     def record(self) -> dict[str, float]:
         return {"shift": self.seconds, "among": self.among, "corpus": self.corpus}

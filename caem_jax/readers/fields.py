@@ -65,6 +65,10 @@ SOUND_SUFFIXES = (".mp3", ".m4a", ".m4b", ".wav", ".flac", ".ogg", ".oga", ".opu
 class BadValue(ValueError):
     """A value that cannot be read. The reader adds the file and the place."""
 
+    def __init__(self, problem: str, column: str = "") -> None:
+        super().__init__(f"column {column}: {problem}" if column else problem)
+        self.column = column
+
 
 class AmbiguousNumber(BadValue):
     """Its comma may mark decimals or thousands, and nothing else in its file tells which."""

@@ -41,7 +41,7 @@ def at(path: files.Path, place: str) -> Iterator[None]:
     try:
         yield
     except BadValue as error:
-        joint = "," if str(error).startswith("column ") else ":"
+        joint = "," if error.column else ":"
         raise CaemError(f"{path}, {place}{joint} {error}.") from None
 
 

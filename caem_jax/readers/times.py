@@ -61,8 +61,8 @@ class Clock:
             return fields.seconds(value, self.mark, scale)
         except BadValue as error:
             remedy = f", or give {self._flag.format('percent')}" if str(value).endswith("%") else ""
-            column = f"column {record.names.get(role)!r}: " if self._selection.document.table else ""
-            raise type(error)(f"{column}{error}{remedy}") from None
+            column = repr(record.names.get(role)) if self._selection.document.table else ""
+            raise type(error)(f"{error}{remedy}", column) from None
 
     def duration(self, record: Record) -> float | None:
         stated = record.values.get("duration")

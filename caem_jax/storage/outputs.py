@@ -199,12 +199,17 @@ def _is_plot(path: files.Path) -> bool:
     return len(content) - at < 80 and any(_PLOT_MARK + checksum in content[at:] for checksum in checksums)
 
 
+# The only record in a metrics.json of a split that has predictions and no scores. So its words are part of the format.
+UNSCORED_SPLIT = "{} has no labels, so it has no scores."
+
+
 def evaluation_files(folder: files.Path) -> list[files.Path]:
     """The predictions that belong to the metrics.json in a folder."""
     metrics = json.loads((folder / "metrics.json").read_bytes())
-    unlabelled = (note.partition(" has no labels")[0] for note in metrics["notes"] if " has no labels" in note)
-    names = {f"{split}.jsonl" for split in (*metrics["splits"], *unlabelled)}
-    return [path for path in folder.glob("predictions/*.jsonl") if path.name in names]
+    scored = metrics["splits"]
+    notes = metrics["notes"]
+    paths = folder.glob("predictions/*.jsonl")
+    return [path for path in paths if path.stem in scored or UNSCORED_SPLIT.format(path.stem) in notes]
 
 
 def evaluation(splits: list[str]) -> Kind:
