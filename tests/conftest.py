@@ -6,14 +6,14 @@ os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="tru
 # Tests spend their time tracing and compiling tiny programs, and these settings cut most of that. XLA aborts at a flag
 # that it does not know, so the last is given only to the release that CI pins.
 QUICK_XLA = ["backend_optimization_level=0", "llvm_disable_expensive_passes=true", "cpu_parallel_codegen_split_count=1"]
-QUICK_XLA += ["cpu_use_fusion_emitters=false"] * importlib.metadata.version("jaxlib").startswith("0.10.")
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    QUICK_XLA.append("cpu_use_fusion_emitters=false")
 os.environ.setdefault("XLA_FLAGS", " ".join(f"--xla_{flag}" for flag in QUICK_XLA))
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin on the other workers' cores.
 
 import pathlib
-import sys
 from unittest import mock
 
 import child_processes.sitecustomize
@@ -32,6 +32,7 @@ CHECKED += [
     "data.footage",
     "data.moved_labels",
     "data.pooling",
+    "data.recipes",
 ]
 jaxtyping.install_import_hook([f"caem_jax.{name}" for name in CHECKED], "typechecking.checker")
 
@@ -64,8 +65,6 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol():
-    if "caem_jax.training.run" not in sys.modules:  # Tests that never train need not wait for its imports.
-        return (yield)
     with shared_programs.sharing():
         return (yield)
 

@@ -1,9 +1,11 @@
 import ast
+import dataclasses
 import inspect
 import pkgutil
 import re
 import textwrap
 
+import flax.linen as nn
 import pytest
 from generated_docs import REFERENCE, reference_page
 from helpers import ROOT
@@ -21,11 +23,22 @@ def test_the_reference_is_current_and_has_every_flag_and_route():
     assert all(route.description for route in router.routes)
 
 
+def arguments_of(value):
+    """A class's are those of its constructor, but for private ones and those that Flax adds to every module."""
+    if inspect.ismodule(value) or (inspect.isclass(value) and issubclass(value, Exception | list)):
+        return []
+    flax = {"parent", "name"} if inspect.isclass(value) and issubclass(value, nn.Module) else set()
+    return [name for name in inspect.signature(value).parameters if name not in flax and not name.startswith("_")]
+
+
 @pytest.mark.parametrize("name", caem_jax.__all__)
 def test_an_export_documents_its_arguments(name):
     value = getattr(caem_jax, name)
-    arguments = inspect.signature(value).parameters if inspect.isfunction(value) else getattr(value, "_fields", ())
-    assert value.__doc__ and all(re.search(rf"(?m)^ +\**{each}: ", value.__doc__) for each in arguments)
+    assert value.__doc__
+    described = set(re.findall(r"(?m)^ +\**(\w+): ", value.__doc__))
+    if dataclasses.is_dataclass(value):  # A field that is a config key is described with that key.
+        described |= {field.name for field in dataclasses.fields(value) if field.metadata}
+    assert [each for each in arguments_of(value) if each not in described] == []
 
 
 ENTRY_POINTS = ["Grounder", "ZeroShot", "VideoLibrary", "Extractor", "FrameReader"]

@@ -18,6 +18,12 @@ _TOO_SPARSE = 1.5
 class FrameReader:
     """Frame k is the one on screen at (k + 0.5) / `rate` seconds. `duration` is known once all are read.
 
+    Args:
+        path: A video file.
+        rate: Frames a second.
+        size: The width and height to which frames are resized.
+        height: Without a `size`, the height to which they are resized, with their shape kept.
+
     Example:
         frames = list(caem_jax.FrameReader("clip.mp4", rate=1))
     """
@@ -25,7 +31,6 @@ class FrameReader:
     def __init__(
         self, path: files.PathLike, rate: float, size: tuple[int, int] | None = None, height: int = 90
     ) -> None:
-        """Frames are resized to `size` (width, height), or else to `height` with their shape kept."""
         self._pil = import_extra("PIL.Image", "video", "Reading video")
         self.path = files.absolute(path)
         self._rate = rate

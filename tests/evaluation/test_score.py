@@ -1,8 +1,6 @@
-import difflib
 import json
 import subprocess
 import sys
-from unittest import mock
 
 import layout_writers
 import pytest
@@ -232,9 +230,10 @@ def test_the_audit_exposes_a_model_that_repeats_the_prior(caem, write):
     assert "blind: a random training moment" in caem(*command).out
 
 
-def test_the_work_on_unmatched_sentences_does_not_grow_with_their_square(score):
+def test_hundreds_of_other_sentences_are_unused_and_respelt_ones_are_found(score):
     truth = [WITHOUT_IDS[0] | {"query": f"a man sits {n}"} for n in range(300)]
-    lines = [right(0, "vid") | {"query": truth[0]["query"] if n == 0 else "x" * n} for n in range(300)]
-    with mock.patch.object(difflib, "SequenceMatcher", wraps=difflib.SequenceMatcher) as comparison:
-        result = score(lines, truth=truth)
-    assert (result["missing"], result["unused"]) == (299, 299) and 0 < comparison.call_count <= len(lines)
+    others = [right(0, "vid") | {"query": truth[0]["query"] if n == 0 else "x" * n} for n in range(300)]
+    result = score(others, truth=truth)
+    assert (result["matched_by"], result["missing"], result["unused"]) == ("video and sentence", 299, 299)
+    result = score([right(0, "vid") | {"query": f"a man sat {n}"} for n in range(300)], truth=truth)
+    assert (result["matched_by"], result["missing"], result["R@1,IoU=0.5"]) == ("video and order", 0, 100)
