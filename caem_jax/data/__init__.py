@@ -1,1 +1,1 @@
-"""Benchmarks, their checked splits, and prepared data."""
+"""From annotations and features to checked splits, prepared data and training batches."""

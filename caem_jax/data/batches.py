@@ -161,7 +161,7 @@ def _uniform(
 
 
 class TrainBatches:
-    """Every host computes the same order and draws, and then plans and loads only its own rows."""
+    """The paper's batches. Every host computes the same order and draws, and plans and loads only its own rows."""
 
     def __init__(
         self,

@@ -92,6 +92,8 @@ def _doubts(name: str, width: int, counts: dict[str, int], blank: list[str], hel
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
+    """A config's queries by split, with their videos' features."""
+
     settings: DataSettings
     files: dict[str, Annotations]  # as read: by split, or under "all" for a single file
     splits: dict[str, list[Query]]  # the queries that have features
@@ -234,15 +236,15 @@ def _absent_queries(
     ]
     durations = {query.video: query.duration for query in present}
     ids = VideoIds(durations, settings.annotations_path())
-    apart = read_absent(files.path_list(settings.absent), settings.encoding)
-    placed = [q._replace(video=video, duration=durations[video]) for q in apart if (video := ids.find(q.video))]
-    if apart and not placed:
+    of_files = read_absent(files.path_list(settings.absent), settings.encoding)
+    placed = [q._replace(video=video, duration=durations[video]) for q in of_files if (video := ids.find(q.video))]
+    if of_files and not placed:
         raise CaemError(
-            f"No query of {settings.absent} is on a video of the annotations. It begins with {apart[0].video}. "
+            f"No query of {settings.absent} is on a video of the annotations. It begins with {of_files[0].video}. "
             "Give the absent queries of this data as --absent (data.absent in a config)."
         )
     kept = [query for query in own if query.video in features and query.duration > 0] + placed
-    if left := len(own) + len(apart) - len(kept):
+    if left := len(own) + len(of_files) - len(kept):
         logger.warning("%s absent queries are on videos that are not in use, and are left out.", f"{left:,}")
     return kept
 

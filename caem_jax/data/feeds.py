@@ -25,7 +25,7 @@ UPLOAD_BYTES = 64 << 20
 
 
 class Order(NamedTuple):
-    """What a step is sent. The arrays of `cuts` have an axis of views after that of examples."""
+    """A step's input for data on the device. The arrays of `cuts` have an axis of views after that of examples."""
 
     examples: Examples
     cuts: Cuts
@@ -34,19 +34,19 @@ class Order(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """An order as one array of 32-bit words, since a transfer costs more to start than to finish."""
+    """A plan as one array of 32-bit words, since a transfer costs more to start than to finish."""
 
     words: Any  # int32 [*seeds, b, n]. As in any pytree, a sharding may stand in its place.
     layout: tuple[tuple[tuple[int, ...], str], ...] = dataclasses.field(metadata={"static": True})
     structure: Any = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, order: Order) -> "Packed":
-        arrays, structure = jax.tree.flatten(order)
+    def of(cls, plan: Order) -> "Packed":
+        arrays, structure = jax.tree.flatten(plan)
         words = np.concatenate([array.reshape(len(array), -1).view(np.int32) for array in arrays], axis=1)
         return cls(words, tuple((array.shape[1:], array.dtype.char) for array in arrays), structure)
 
-    def order(self) -> Order:
+    def unpacked(self) -> Order:
         ends = np.cumsum([math.prod(shape) for shape, _ in self.layout])
         arrays = [
             jax.lax.bitcast_convert_type(words, np.dtype(dtype)).reshape(-1, *shape)
@@ -89,7 +89,7 @@ class DeviceStore:
         return jax.lax.scan(add, blank, parts)[0]
 
     def build(self, packed: Packed) -> Batch:
-        examples, cuts = packed.order()
+        examples, cuts = packed.unpacked()
         tokens = jax.vmap(self.pool, in_axes=1)(cuts)
         text = self.text.text(examples.words, examples.word_count, examples.masked)
         return Batch(self.sampling.video(tokens, cuts.length.T, examples.seconds.T), text, examples.labels())

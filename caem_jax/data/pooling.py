@@ -150,7 +150,7 @@ def running_sums(rows: Float[np.ndarray, "rows width"], center: bool) -> Sums:
     return sums
 
 
-_BAND = 17  # Tokens for each product. More would multiply mostly zeros.
+_BAND = 17  # Tokens for each matrix multiplication. More would multiply mostly zeros.
 
 
 def _terms(cuts: Cuts, sampling: Sampling) -> tuple[Int[np.ndarray, "4 terms"], Float[np.ndarray, " terms"]]:
@@ -181,7 +181,7 @@ def _terms(cuts: Cuts, sampling: Sampling) -> tuple[Int[np.ndarray, "4 terms"], 
 def pool_cuts(
     cuts: Cuts, sampling: Sampling, sums_of: Callable[[int], Sums], tokens: Sequence[Float[np.ndarray, "tokens width"]]
 ) -> None:
-    """Fills each example's `tokens`, by one small product for each video and each band of tokens that reads it."""
+    """Fills each example's `tokens`, by one small matrix multiplication for each video and each band that reads it."""
     (example, video, token, row), weights = _terms(cuts, sampling)
     band, token = np.divmod(token, _BAND)
     begins = np.diff([example, video, band], prepend=-1).any(axis=0)

@@ -40,7 +40,7 @@ class Batching(NamedTuple):
 
 
 class Evaluator:
-    """It answers as `Grounder` does, from the same windows. With `whole`, a method takes each video as one window."""
+    """Answers a corpus's queries as `Grounder` would, on all devices. With `whole`, each video is one window."""
 
     def __init__(
         self,

@@ -31,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Reevaluation:
+    """A saved model with the data that it is to be scored on."""
+
     saved: SavedModel
     corpus: Corpus
     evaluator: Evaluator
@@ -136,7 +138,7 @@ def seen_in_training(saved: SavedModel, corpus: Corpus, results: Results) -> dic
     notes = results.metrics["notes"]
     trained = saved.training_videos()
     if trained is None:
-        if corpus.fingerprints()["annotations"] != saved.origin.get("fingerprints", {}).get("annotations"):
+        if not _has_trained_labels(saved, corpus):
             notes.append("This model does not record its training videos, so some of these may be among them.")
             return {"seen_in_training": dict.fromkeys(results.ranked), "unseen": {}}
         trained = {query.video for query in corpus.splits.get("train", ())}

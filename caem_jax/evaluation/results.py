@@ -29,6 +29,8 @@ LAMBDA_GRID = tuple(round(0.2 * step, 1) for step in range(11))
 
 @dataclasses.dataclass(frozen=True)
 class Results:
+    """A system's answers on some splits, and the `metrics` that are stored of them."""
+
     metrics: dict[str, Any]
     answers: dict[str, Answers]  # to each split's queries, and then to its absent ones
     corpus: Corpus

@@ -201,8 +201,8 @@ def _doubts_about_unit(
     ours = np.quantile(best[:, 1], 0.9)
     theirs = np.quantile(true_ends, 0.9)
     doubt = units.doubt_about(best[:, 1], durations)
-    is_apart = not theirs / 10 <= ours <= theirs * 10 and len(best) > len(true_ends) / 2
-    if is_apart and not doubt:  # Nothing tells which file is wrong.
+    are_far_apart = not theirs / 10 <= ours <= theirs * 10 and len(best) > len(true_ends) / 2
+    if are_far_apart and not doubt:  # Nothing tells which file is wrong.
         return [
             f"Warning: the times of one file may not be seconds. Nine in ten moments end by {ours:.4g} in {path}, "
             f"and by {theirs:.4g} in {annotations.path}. Give {UNIT_FLAG.format('UNIT')} for the predictions, "

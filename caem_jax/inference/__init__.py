@@ -1,1 +1,1 @@
-"""Answers queries: proposes, fuses and ranks moments."""
+"""Answers queries about one video, with a trained model or zero-shot."""

@@ -1,1 +1,1 @@
-"""Layers, backbones and the two-branch wrapper."""
+"""The backbones, their contract and their losses, and the wrapper that gives any of them two branches."""

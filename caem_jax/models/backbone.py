@@ -49,7 +49,7 @@ class Backbone(abc.ABC):
     precision: str = key(
         "model.precision",
         "default",
-        "How exactly an accelerator computes float32 products.",
+        "How exactly an accelerator multiplies float32 matrices.",
         choices=("default", "high", "highest"),
         at_inference=True,
     )

@@ -30,11 +30,11 @@ CURVES = 3  # inside, start and end
 CHANNELS = 16
 SHARPNESS = 15
 QUERY_DROPOUT = 0.5
-# Adam moves every weight at one pace, so these factors act as learning rates of their own.
-DIRECTION_PACE = 15
-GAIN_PACE = 5
-HABIT_PACE = 20
-HABIT_KNOTS = 9
+# Adam moves every weight about equally fast, so these factors act as learning rates of their own.
+DIRECTION_RATE = 15
+GAIN_RATE = 5
+PRIOR_RATE = 20
+PRIOR_KNOTS = 9
 REPEAT_SHARE = 0.7
 RIVAL_IOU = 0.2
 GAP_COST = 6
@@ -86,13 +86,13 @@ class Curves(Backbone):
         below=1,
         at_inference=True,
     )
-    learns_habit: bool = key(
-        "model.habit", True, "Whether the curves backbone learns, in a term of its own, where moments usually lie."
+    learns_prior: bool = key(
+        "model.habit", True, "Whether the curves backbone learns a position prior: where moments usually lie."
     )
-    habit_share: float = key(
+    prior_share: float = key(
         "model.habit_share",
         0.5,
-        "How much of that term counts in an answer: 1 trusts the positions of training, and 0 ignores them.",
+        "How much of that prior counts in an answer: 1 trusts the positions of training, and 0 ignores them.",
         least=0,
         most=1,
         at_inference=True,
@@ -155,17 +155,17 @@ class Curves(Backbone):
         self, chances: Float[Array, "batch cells"], iou: Float[np.ndarray, "cells cells"], found: Evidence
     ) -> Float[Array, "batch cells"]:
         """The softmax expects one moment. This is near 1 for a span that leads in its own place and matches as well."""
-        product = functools.partial(jnp.matmul, precision="highest")
+        matmul = functools.partial(jnp.matmul, precision="highest")
         inside = self.inside.astype(np.float32)
         steps = jnp.minimum(nn.log_sigmoid(found.steps) - nn.log_sigmoid(found.whole)[:, None], 0)
-        likeness = product(jnp.exp(steps), inside / inside.sum(axis=0, keepdims=True))
+        likeness = matmul(jnp.exp(steps), inside / inside.sum(axis=0, keepdims=True))
         # A step that is under half as likely is a gap, and a span that joins two repeats over one is no rival.
-        chances *= jnp.exp(GAP_COST * product(jnp.minimum(steps + math.log(2), 0), inside))
+        chances *= jnp.exp(GAP_COST * matmul(jnp.minimum(steps + math.log(2), 0), inside))
         rivals = (iou > RIVAL_IOU).astype(np.float32)
         return (
             likeness
-            * product(chances, rivals * evidence.agreement(iou, self.hit_iou))
-            / (product(chances, rivals) + 1e-30)
+            * matmul(chances, rivals * evidence.agreement(iou, self.hit_iou))
+            / (matmul(chances, rivals) + 1e-30)
         )
 
     def presence(self, outputs: Outputs) -> Float[Array, " batch"]:
@@ -204,43 +204,43 @@ class Curves(Backbone):
 
 
 class Encoder(nn.Module):
-    size: Curves
+    config: Curves
 
     @nn.compact
     def __call__(self, video: TimedVideo, text: Text) -> Encoding:
-        size = self.size
+        config = self.config
         dtype = video.tokens.dtype
-        sentence = size.sentence(text)
+        sentence = config.sentence(text)
         raw = video.tokens.astype(jnp.float32)
         tokens = raw - raw.mean(axis=1, keepdims=True)
         blank = jnp.zeros(tokens.shape[:2])
-        similarity = evidence.standardised(jnp.sum(tokens * sentence[:, None], axis=2)) if size.aligned else blank
-        change = evidence.change_curve(tokens) if size.uses_change else blank
+        similarity = evidence.standardised(jnp.sum(tokens * sentence[:, None], axis=2)) if config.aligned else blank
+        change = evidence.change_curve(tokens) if config.uses_change else blank
         energy = jnp.sum(tokens**2, axis=2) + 1e-9
 
         words = Dropout(QUERY_DROPOUT)(sentence * sentence.shape[1] ** 0.5).astype(dtype)
-        query = jnp.tanh(Dense(size.hidden, _uniform, name="query")(words))
+        query = jnp.tanh(Dense(config.hidden, _uniform, name="query")(words))
         learned = jnp.zeros((*blank.shape, CURVES))
-        if size.learns_directions:
-            products = jnp.einsum("btd,bkd->btk", tokens.astype(dtype), self._directions(query, tokens.shape[2]))
-            learned = products * jax.lax.rsqrt(energy.mean(axis=1))[:, None, None]
+        if config.learns_directions:
+            projections = jnp.einsum("btd,bkd->btk", tokens.astype(dtype), self._directions(query, tokens.shape[2]))
+            learned = projections * jax.lax.rsqrt(energy.mean(axis=1))[:, None, None]
 
         given = [similarity, change, evidence.standardised(jnp.sqrt(energy))]
-        if size.uses_context:
+        if config.uses_context:
             given += [evidence.likeness_curve(tokens, similarity), *evidence.edge_curves(tokens)]
         states = self._states(jnp.concatenate([jnp.stack(given, axis=2), learned], axis=2).astype(dtype), query)
         curves = learned + Dense(CURVES, _zeros, name="curves")(states)
 
-        shared = GAIN_PACE * self.param("gains", _zeros, (1, 4))
+        shared = GAIN_RATE * self.param("gains", _zeros, (1, 4))
         of_similarity, of_change, longer, surer = (shared + 0.3 * Dense(4, _zeros, name="gain")(query)).T[..., None]
-        known = (1 + of_similarity) * similarity + (size.change_share + of_change) * change
-        curves += (known / size.temperature)[..., None] * jnp.eye(CURVES)[None, :1]
-        if size.learns_habit:
-            curves += self._habit(query) * (1 if self.has_rng("dropout") else size.habit_share)
-        usual = size.moment_seconds or size.footage.moment_seconds
-        spread = size.moment_spread or size.footage.moment_spread
-        deviations = jnp.log(video.seconds[:, None].astype(jnp.float32) * np.diff(size.spans).T / usual) / spread
-        logits = jnp.tensordot(curves, size.span_shares(), axes=2, precision="highest")
+        known = (1 + of_similarity) * similarity + (config.change_share + of_change) * change
+        curves += (known / config.temperature)[..., None] * jnp.eye(CURVES)[None, :1]
+        if config.learns_prior:
+            curves += self._position_prior(query) * (1 if self.has_rng("dropout") else config.prior_share)
+        usual = config.moment_seconds or config.footage.moment_seconds
+        spread = config.moment_spread or config.footage.moment_spread
+        deviations = jnp.log(video.seconds[:, None].astype(jnp.float32) * np.diff(config.spans).T / usual) / spread
+        logits = jnp.tensordot(curves, config.span_shares(), axes=2, precision="highest")
         logits -= 0.5 * (deviations - longer / spread) ** 2 * jnp.exp(surer)
         return Encoding(logits, states, query, raw, sentence)
 
@@ -249,18 +249,18 @@ class Encoder(nn.Module):
         """The last input is constant, and learns what any described moment looks like."""
         inputs = jnp.concatenate([query * (3 / query.shape[1]) ** 0.5, jnp.full_like(query[:, :1], 2)], axis=1)
         kernel = self.param("directions", _zeros, (inputs.shape[1], CURVES * width)).astype(query.dtype)
-        directions = (inputs @ kernel).reshape(-1, CURVES, width) * (DIRECTION_PACE * (512 / width) ** 0.5)
-        return Dropout(self.size.dropout)(directions)
+        directions = (inputs @ kernel).reshape(-1, CURVES, width) * (DIRECTION_RATE * (512 / width) ** 0.5)
+        return Dropout(self.config.dropout)(directions)
 
     @nn.nowrap
-    def _habit(self, query: Float[Array, "batch hidden"]) -> Float[Array, "batch tokens 3"]:
+    def _position_prior(self, query: Float[Array, "batch hidden"]) -> Float[Array, "batch tokens 3"]:
         """Where such moments usually start and end. It sees no video, and takes that bias off the other terms."""
-        place = np.linspace(0, 1, self.size.clips)[:, None]
-        knots = np.linspace(0, 1, HABIT_KNOTS)[None]
-        shapes = np.hstack([np.maximum(1 - (HABIT_KNOTS - 1) * abs(place - knots), 0), place == 0, place == 1])
+        place = np.linspace(0, 1, self.config.clips)[:, None]
+        knots = np.linspace(0, 1, PRIOR_KNOTS)[None]
+        shapes = np.hstack([np.maximum(1 - (PRIOR_KNOTS - 1) * abs(place - knots), 0), place == 0, place == 1])
         count = 2 * shapes.shape[1]
         amounts = self.param("habit", _zeros, (1, count)) + 0.1 * Dense(count, _zeros, name="own_habit")(query)
-        ends = jnp.einsum("bek,tk->bte", HABIT_PACE * amounts.reshape(-1, 2, count // 2), shapes.astype(np.float32))
+        ends = jnp.einsum("bek,tk->bte", PRIOR_RATE * amounts.reshape(-1, 2, count // 2), shapes.astype(np.float32))
         return jnp.pad(ends, ((0, 0), (0, 0), (1, 0)))
 
     @nn.nowrap
@@ -270,9 +270,9 @@ class Encoder(nn.Module):
         """Small convolutions along the curves, whose channels the query scales and shifts."""
         scale, shift = jnp.split(Dense(2 * CHANNELS, _uniform, name="film")(query)[:, None], 2, axis=2)
         states = Dense(CHANNELS, _uniform, name="input")(curves) * (1 + scale) + shift
-        for layer in range(self.size.layers):
-            gap = self.size.dilation**layer
-            reach = self.size.kernel // 2 * gap
+        for layer in range(self.config.layers):
+            gap = self.config.dilation**layer
+            reach = self.config.kernel // 2 * gap
             padded = jnp.pad(nn.gelu(states), ((0, 0), (reach, reach), (0, 0)))
             firsts = range(0, 2 * reach + 1, gap)
             taps = jnp.concatenate([padded[:, first : first + curves.shape[1]] for first in firsts], axis=2)
@@ -286,15 +286,15 @@ _uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 class Head(nn.Module):
     """The branches share only what tells whether the moment is there."""
 
-    size: Curves
+    config: Curves
 
     @nn.compact
     def __call__(self, encoding: Encoding, moment: Float[Array, "batch 2"]) -> Outputs:
         edges = jnp.linspace(0, 1, encoding.states.shape[1] + 1)[None]
         inside = jnp.diff(jnp.clip(edges, moment[:, :1], moment[:, 1:]), axis=1)
         found = None
-        if self.size.presence_weight:
+        if self.config.presence_weight:
             found = Presence(name="presence")(encoding.tokens, encoding.sentence)
-        elif self.size.aligned:
+        elif self.config.aligned:
             found = Evidence.of(SIMILARITY_SLOPE * jnp.sum(encoding.tokens * encoding.sentence[:, None], axis=2))
         return Outputs(encoding.logits, jnp.sum(inside[..., None] * encoding.states, axis=1), encoding.query, found)

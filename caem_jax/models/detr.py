@@ -111,8 +111,8 @@ def centre_and_width(spans: Float[Array, "*shape 2"]) -> Float[Array, "*shape 2"
 def generalised_iou(a: Float[Array, "*#shape 2"], b: Float[Array, "*#shape 2"]) -> Float[Array, "*shape"]:
     """The IoU, less the share of the hull that neither covers. On a line that is the signed overlap over the hull."""
     lengths = (a[..., 1] - a[..., 0]) + (b[..., 1] - b[..., 0])
-    apart = jnp.abs(a - b).sum(axis=-1)
-    return (lengths - apart) / (lengths + apart + 1e-9)
+    distance = jnp.abs(a - b).sum(axis=-1)
+    return (lengths - distance) / (lengths + distance + 1e-9)
 
 
 def matched(
@@ -173,83 +173,85 @@ def saliency_loss(
 
 
 class Projection(nn.Module):
-    size: Detr
+    config: Detr
 
     @nn.compact
     def __call__(self, x: Float[Array, "batch places inputs"]) -> Float[Array, "batch places hidden"]:
-        size = self.size
-        x = layer_norm(Dense(size.hidden, name="hidden")(Dropout(size.input_dropout)(x)), "hidden_norm")
-        return layer_norm(Dense(size.hidden, name="output")(Dropout(size.dropout)(nn.relu(x))), "output_norm")
+        config = self.config
+        x = layer_norm(Dense(config.hidden, name="hidden")(Dropout(config.input_dropout)(x)), "hidden_norm")
+        return layer_norm(Dense(config.hidden, name="output")(Dropout(config.dropout)(nn.relu(x))), "output_norm")
 
 
 class Encoder(nn.Module):
-    size: Detr
+    config: Detr
 
     @nn.compact
     def __call__(self, video: Video, text: Text) -> Encoding:
-        size = self.size
-        clips = Projection(size, name="video_input")(video.tokens)
-        words = Projection(size, name="word_input")(text.vectors)
-        if size.query_gate:
+        config = self.config
+        clips = Projection(config, name="video_input")(video.tokens)
+        words = Projection(config, name="word_input")(text.vectors)
+        if config.query_gate:
             clips *= query_gate(words, text.length)
-        clips += layers.sinusoids(np.arange(size.clips), size.hidden).astype(clips.dtype)
-        clips += Dense(size.hidden, name="curves")(self._curves(video, text).astype(clips.dtype))
+        clips += layers.sinusoids(np.arange(config.clips), config.hidden).astype(clips.dtype)
+        clips += Dense(config.hidden, name="curves")(self._curves(video, text).astype(clips.dtype))
         x = jnp.concatenate([clips, words], axis=1)
-        mask = layers.length_mask(size.clips + text.length, x.shape[1])
-        stack = layers.stacked(layers.TransformerLayer, size.layers)
-        x, _ = stack(size.heads, size.feed_forward, size.dropout, name="layers")(x, mask)
+        mask = layers.length_mask(config.clips + text.length, x.shape[1])
+        stack = layers.stacked(layers.TransformerLayer, config.layers)
+        x, _ = stack(config.heads, config.feed_forward, config.dropout, name="layers")(x, mask)
         return Encoding(layer_norm(x, "final_norm"), mask)
 
     @nn.nowrap
     def _curves(self, video: Video, text: Text) -> Float[Array, "batch tokens curves"]:
         """Each clip's place from -1 to 1, and its similarity to the sentence if they share a space."""
-        curves = [jnp.broadcast_to(jnp.linspace(-1, 1, self.size.clips), video.tokens.shape[:2])]
-        if self.size.aligned:
+        curves = [jnp.broadcast_to(jnp.linspace(-1, 1, self.config.clips), video.tokens.shape[:2])]
+        if self.config.aligned:
             sentence = layers.unit_length(text.vectors[:, :1].astype(jnp.float32))
             curves.append(evidence.standardised(jnp.sum(video.tokens * sentence, axis=2)))
         return jnp.stack(curves, axis=2)
 
 
 class DecoderLayer(nn.Module):
-    size: Detr
+    config: Detr
 
     @nn.compact
     def __call__(
         self, x: Float[Array, "batch queries hidden"], encoding: Encoding
     ) -> Float[Array, "batch queries hidden"]:
-        size = self.size
-        wanted = Dense(size.hidden, name="query")(layer_norm(x, "query_norm"))
-        offered = jnp.split(Dense(2 * size.hidden, name="key_value")(encoding.memory), 2, axis=-1)
-        read = layers.Attention(size.heads, size.dropout, name="attention")([[wanted, *offered]], encoding.mask)
-        x += Dropout(size.dropout)(Dense(size.hidden, name="attention_output")(read))
-        among_queries = layers.TransformerLayer(size.heads, size.feed_forward, size.dropout, name="queries")
+        config = self.config
+        query = Dense(config.hidden, name="query")(layer_norm(x, "query_norm"))
+        key_value = jnp.split(Dense(2 * config.hidden, name="key_value")(encoding.memory), 2, axis=-1)
+        attended = layers.Attention(config.heads, config.dropout, name="attention")(
+            [[query, *key_value]], encoding.mask
+        )
+        x += Dropout(config.dropout)(Dense(config.hidden, name="attention_output")(attended))
+        among_queries = layers.TransformerLayer(config.heads, config.feed_forward, config.dropout, name="queries")
         return among_queries(x, jnp.ones(x.shape[:2], bool))[0]
 
 
 class Head(nn.Module):
     """The decoder and the three heads."""
 
-    size: Detr
+    config: Detr
 
     @nn.compact
     def __call__(self, encoding: Encoding, moment: Float[Array, "batch 2"]) -> Outputs:
-        size = self.size
-        clips, words = jnp.split(encoding.memory, [size.clips], axis=1)
-        queries = self.param("queries", nn.initializers.normal(1.0), (size.queries, size.hidden))
+        config = self.config
+        clips, words = jnp.split(encoding.memory, [config.clips], axis=1)
+        queries = self.param("queries", nn.initializers.normal(1.0), (config.queries, config.hidden))
         x = jnp.broadcast_to(queries.astype(clips.dtype), (clips.shape[0], *queries.shape))
         by_layer = []
-        for layer in range(size.layers):
-            x = DecoderLayer(size, name=f"decoder_{layer}")(x, encoding)
+        for layer in range(config.layers):
+            x = DecoderLayer(config, name=f"decoder_{layer}")(x, encoding)
             by_layer.append(x)
         states = layer_norm(jnp.stack(by_layer, axis=1), "final_norm")
-        hidden = nn.relu(Dense(size.hidden, name="span_input")(states))
-        shape = layers.Mlp(size.hidden, 2, 0.0, name="span")(hidden)
+        hidden = nn.relu(Dense(config.hidden, name="span_input")(states))
+        shape = layers.Mlp(config.hidden, 2, 0.0, name="span")(hidden)
         centre, width = jnp.split(nn.sigmoid(shape.astype(jnp.float32)), 2, axis=-1)
-        inside = covered_shares(moment, size.clips)[..., None]
+        inside = covered_shares(moment, config.clips)[..., None]
         return Outputs(
             spans=jnp.concatenate([centre - width / 2, centre + width / 2], axis=-1),
             logits=Dense(1, name="foreground")(states)[..., 0],
             saliency=nn.Dense(1, use_bias=False, dtype=clips.dtype, name="saliency")(clips)[..., 0],
             event=jnp.sum(inside * clips, axis=1) / jnp.maximum(inside.sum(axis=1), 1e-6),
-            query=jnp.mean(words, axis=1, where=encoding.mask[:, size.clips :, None]),
+            query=jnp.mean(words, axis=1, where=encoding.mask[:, config.clips :, None]),
         )

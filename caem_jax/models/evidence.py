@@ -61,11 +61,11 @@ def likeness_curve(
 def edge_curves(tokens: Float[Array, "batch tokens width"]) -> list[Float[Array, "batch tokens"]]:
     """For each reach, how unlike the centred footage is on the two sides of each token's start, and of its end."""
     count = tokens.shape[1]
-    products = jnp.einsum("bsd,btd->bst", tokens, tokens)
+    gram = jnp.einsum("bsd,btd->bst", tokens, tokens)
     offset = np.arange(count)[None] - np.arange(count + 1)[:, None]  # of each token from each edge
 
     def between(first: Bool[np.ndarray, "edges tokens"], second: Bool[np.ndarray, "edges tokens"]) -> Array:
-        return jnp.sum(jnp.tensordot(products, first.T.astype(np.float32), axes=1) * second.T[None], axis=1)
+        return jnp.sum(jnp.tensordot(gram, first.T.astype(np.float32), axes=1) * second.T[None], axis=1)
 
     curves = []
     for reach in EDGE_REACHES:

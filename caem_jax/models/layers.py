@@ -35,7 +35,7 @@ class DepthwiseConvolution(nn.Module):
 
 
 class Lstm(nn.Module):
-    """A one-way LSTM, with the input's product taken out of the loop. Padding cannot reach earlier words."""
+    """A one-way LSTM, with the input's projection taken out of the loop. Padding cannot reach earlier words."""
 
     features: int
 

@@ -17,7 +17,7 @@ RIDGE = 0.01  # of the total variance
 TRUSTED_LABELS = 300  # With so many, the fitted map counts half as much as the encoder's own similarity.
 SLOPE = 1.5
 LEVEL = 1.2
-PACE = 5
+GAIN_RATE = 5
 
 
 class Evidence(NamedTuple):
@@ -43,7 +43,7 @@ class Presence(nn.Module):
         zeros = nn.initializers.zeros
         kernel = self.param("fitted_map", zeros, (sentence.shape[1], tokens.shape[2]))
         usual = self.param("fitted_row", zeros, (1, 1, tokens.shape[2]))
-        steeper, higher, of_surroundings = PACE * self.param("gains", zeros, (3,))
+        steeper, higher, of_surroundings = GAIN_RATE * self.param("gains", zeros, (3,))
         direction = jnp.matmul(sentence, kernel, precision="highest")
         match = jnp.sum((tokens - usual) * direction[:, None], axis=2)
         match -= 0.5 * of_surroundings * match.mean(axis=1, keepdims=True)

@@ -68,43 +68,43 @@ class Encoding(NamedTuple):
 class Side(nn.Module):
     """One stream's half of a layer. It attends to itself and, when given, to the other stream."""
 
-    size: Release
+    config: Release
 
     @nn.compact
     def __call__(self, own: Stream, other: OtherStream | None = None) -> Float[Array, "batch places hidden"]:
-        size = self.size
+        config = self.config
         (x, mask) = own
 
         def project(source: Array, *names: str) -> list[Array]:
-            return [_dense(size.hidden, name=name)(source) for name in names]
+            return [_dense(config.hidden, name=name)(source) for name in names]
 
         streams = [project(x, "query", "key", "value")]
         if other is not None:
             streams.append(project(x, "query_other") + project(other[0], "key_other", "value_other"))
             mask = jnp.concatenate([mask, other[1]], axis=1)
-        mixed = layers.Attention(size.heads, size.dropout, name="attention")(streams, mask)
-        x += Dropout(size.dropout)(_dense(size.hidden, name="attention_output")(mixed))
+        mixed = layers.Attention(config.heads, config.dropout, name="attention")(streams, mask)
+        x += Dropout(config.dropout)(_dense(config.hidden, name="attention_output")(mixed))
         x = _norm(x, "attention_norm")
-        wide = _gelu(_dense(size.feed_forward, name="expand")(x))
-        return _norm(x + Dropout(size.dropout)(_dense(size.hidden, name="contract")(wide)), "output_norm")
+        wide = _gelu(_dense(config.feed_forward, name="expand")(x))
+        return _norm(x + Dropout(config.dropout)(_dense(config.hidden, name="contract")(wide)), "output_norm")
 
 
 class OneStreamLayer(nn.Module):
-    size: Release
+    config: Release
 
     @nn.compact
     def __call__(
         self, x: Float[Array, "batch places hidden"], mask: Bool[Array, "batch places"]
     ) -> tuple[Float[Array, "batch places hidden"], None]:
-        return Side(self.size, name="block")((x, mask)), None
+        return Side(self.config, name="block")((x, mask)), None
 
 
 class TwoStreamLayer(nn.Module):
-    size: Release
+    config: Release
 
     def setup(self) -> None:
-        self.text = Side(self.size)
-        self.visual = Side(self.size)
+        self.text = Side(self.config)
+        self.visual = Side(self.config)
 
     def words_alone(
         self, words: Float[Array, "batch words hidden"], mask: Bool[Array, "batch words"]
@@ -120,26 +120,26 @@ class TwoStreamLayer(nn.Module):
 
 
 class Encoder(nn.Module):
-    size: Release
+    config: Release
 
     @nn.compact
     def __call__(self, video: Video, text: Text) -> Encoding:
-        size = self.size
+        config = self.config
         tokens = video.tokens
-        if tokens.shape[-1] != size.hidden:
-            tokens = _dense(size.hidden, name="video_input")(tokens)
-        words = _dense(size.hidden, name="word_input")(text.vectors)
-        words = layers.hide_words(words, text.masked, self.param("mask", _INIT, (size.hidden,)))
+        if tokens.shape[-1] != config.hidden:
+            tokens = _dense(config.hidden, name="video_input")(tokens)
+        words = _dense(config.hidden, name="word_input")(text.vectors)
+        words = layers.hide_words(words, text.masked, self.param("mask", _INIT, (config.hidden,)))
         count = tokens.shape[1]
         mask = layers.length_mask(text.length, words.shape[1])
-        positions = position_table(count + words.shape[1], size.position_period, size.hidden).astype(words.dtype)
-        tokens = Dropout(size.dropout)(_norm(tokens + positions[:, :count], "video_norm"))
-        words = Dropout(size.dropout)(_norm(words + positions[:, count:], "word_norm"))
+        positions = position_table(count + words.shape[1], config.position_period, config.hidden).astype(words.dtype)
+        tokens = Dropout(config.dropout)(_norm(tokens + positions[:, :count], "video_norm"))
+        words = Dropout(config.dropout)(_norm(words + positions[:, count:], "word_norm"))
 
-        alone = layers.stacked(OneStreamLayer, size.unimodal_layers)
-        tokens, _ = alone(size, name="video_layers")(tokens, jnp.ones(tokens.shape[:2], bool))
-        words, _ = alone(size, name="word_layers")(words, mask)
-        both = layers.stacked(TwoStreamLayer, size.layers, methods=["words_alone", "together"])(size, name="layers")
+        alone = layers.stacked(OneStreamLayer, config.unimodal_layers)
+        tokens, _ = alone(config, name="video_layers")(tokens, jnp.ones(tokens.shape[:2], bool))
+        words, _ = alone(config, name="word_layers")(words, mask)
+        both = layers.stacked(TwoStreamLayer, config.layers, methods=["words_alone", "together"])(config, name="layers")
         words, _ = both.words_alone(words, mask)
         (tokens, words), _ = both.together((tokens, words), mask)
         return Encoding(tokens, words[:, 0], layers.take_places(words, text.masked))
@@ -148,7 +148,7 @@ class Encoder(nn.Module):
 class CellMlp(nn.Module):
     """An MLP on each cell's [start, middle, end], with its first layer applied to the tokens."""
 
-    size: Release
+    config: Release
     features: int
 
     @nn.compact
@@ -159,8 +159,8 @@ class CellMlp(nn.Module):
         end: Float[Array, "batch tokens hidden"],
         cells: Int[np.ndarray, "cells 2"],
     ) -> Float[Array, "cells batch outputs"]:
-        size = self.size
-        shape = (3 * size.hidden, size.head_hidden)
+        config = self.config
+        shape = (3 * config.hidden, config.head_hidden)
         kernel = self.param("hidden_kernel", nn.initializers.xavier_uniform(), shape).astype(start.dtype)
         bias = self.param("hidden_bias", nn.initializers.zeros, shape[1:]).astype(start.dtype)
         on_start, on_middle, on_end = jnp.split(kernel, 3)
@@ -171,38 +171,38 @@ class CellMlp(nn.Module):
                 layers.project(middle, on_middle),
             ]
         )
-        return through_cells(size, cells, parts.swapaxes(1, 2), Dense(self.features, name="output"))
+        return through_cells(config, cells, parts.swapaxes(1, 2), Dense(self.features, name="output"))
 
 
 class Head(nn.Module):
-    size: Release
+    config: Release
 
     @nn.compact
     def __call__(self, encoding: Encoding, moment: Float[Array, "batch 2"]) -> MapOutputs:
-        size = self.size
+        config = self.config
         tokens = encoding.tokens
         first_word = encoding.first_word
 
         def mlp(features: int, name: str, x: Array) -> Array:
-            return layers.Mlp(size.head_hidden, features, size.dropout, name=name)(x)
+            return layers.Mlp(config.head_hidden, features, config.dropout, name=name)(x)
 
-        parts = nn.relu(Dense(3 * size.hidden, name="parts")(Dropout(size.dropout)(tokens)))
-        start, end, centre = jnp.split(Dropout(size.dropout)(parts), 3, axis=-1)
-        cell = CellMlp(size, 3, name="classifier")(start, centre, end, size.cells).swapaxes(0, 1)
-        concepts = CellMlp(size, size.embedding, name="event_concept")(start, tokens, end, size.cells)
-        agreement = cosine(concepts, mlp(size.embedding, "query_concept", first_word))
-        events = CellMlp(size, size.embedding, name="event_projection")(start, tokens, end, size.cells)
-        query = mlp(size.embedding, "query_projection", first_word)
+        parts = nn.relu(Dense(3 * config.hidden, name="parts")(Dropout(config.dropout)(tokens)))
+        start, end, centre = jnp.split(Dropout(config.dropout)(parts), 3, axis=-1)
+        cell = CellMlp(config, 3, name="classifier")(start, centre, end, config.cells).swapaxes(0, 1)
+        concepts = CellMlp(config, config.embedding, name="event_concept")(start, tokens, end, config.cells)
+        agreement = cosine(concepts, mlp(config.embedding, "query_concept", first_word))
+        events = CellMlp(config, config.embedding, name="event_projection")(start, tokens, end, config.cells)
+        query = mlp(config.embedding, "query_projection", first_word)
         boundaries = [mlp(1, "start", start), mlp(1, "end", end), mlp(1, "centre", centre)]
-        masked_words = Dropout(size.dropout)(encoding.masked_words)
+        masked_words = Dropout(config.dropout)(encoding.masked_words)
         return MapOutputs(
             logits=0.8 * cell[..., 2].astype(jnp.float32) + 0.2 * agreement,
             offsets=cell[..., :2],
             boundaries=jnp.stack(boundaries, axis=1)[..., 0],
             similarity=cosine(events, query),
-            event=target_event(events, size.cells / size.clips, moment),
+            event=target_event(events, config.cells / config.clips, moment),
             query=query,
-            word_logits=mlp(size.word_classes, "word_classifier", masked_words),
+            word_logits=mlp(config.word_classes, "word_classifier", masked_words),
         )
 
 
@@ -210,14 +210,14 @@ _CACHED_VALUES = 1 << 20  # 4 MB
 
 
 def through_cells(
-    size: MapBackbone, cells: Int[np.ndarray, "cells 2"], parts: Float[Array, "3 tokens batch hidden"], output: Dense
+    config: MapBackbone, cells: Int[np.ndarray, "cells 2"], parts: Float[Array, "3 tokens batch hidden"], output: Dense
 ) -> Float[Array, "cells batch outputs"]:
     """Fills the map, and applies ReLU, dropout and `output`. For use inside a compact method.
 
     A CPU takes a few examples at a time, which stay in its cache, and computes them again for the gradient.
     """
     batch, width = parts.shape[2:]
-    dropout = Dropout(size.dropout)
+    dropout = Dropout(config.dropout)
     at_once = max(_CACHED_VALUES // (len(cells) * width), 1)
     if layers.platform() != "cpu" or batch < 4 * at_once or batch % at_once or output.is_initializing():
         return output(dropout(nn.relu(fill_map(parts, cells))))
@@ -225,8 +225,8 @@ def through_cells(
     weights = jax.tree.map(lambda x: x.astype(parts.dtype), output.variables["params"])
     kernel = weights["kernel"]
     keep = None
-    if size.dropout and dropout.has_rng("dropout"):
-        kernel = kernel / (1 - size.dropout)
+    if config.dropout and dropout.has_rng("dropout"):
+        kernel = kernel / (1 - config.dropout)
         keep = dropout(jnp.ones((len(cells), batch, width))) > 0
 
     @jax.checkpoint

@@ -117,38 +117,40 @@ class MapConvolution(nn.Module):
 
 
 class Encoder(nn.Module):
-    size: Tan2d
+    config: Tan2d
 
     @nn.compact
     def __call__(self, video: Video, text: Text) -> Encoding:
-        size = self.size
-        (first, last) = self.size.cells.T
-        bins = nn.relu(Dense(size.hidden, name="video_input")(Dropout(size.dropout)(video.tokens)))
-        clips = bins.reshape(-1, size.clips, size.bins // size.clips, size.hidden).mean(axis=2)
+        config = self.config
+        (first, last) = self.config.cells.T
+        bins = nn.relu(Dense(config.hidden, name="video_input")(Dropout(config.dropout)(video.tokens)))
+        clips = bins.reshape(-1, config.clips, config.bins // config.clips, config.hidden).mean(axis=2)
 
         words = text.vectors
-        for layer in range(size.text_layers):
-            words = Lstm(size.hidden, name=f"lstm_{layer}")(words)
-        query = Dense(size.hidden, name="sentence")(layers.take_places(words, text.length[:, None] - 1)[:, 0])
+        for layer in range(config.text_layers):
+            words = Lstm(config.hidden, name=f"lstm_{layer}")(words)
+        query = Dense(config.hidden, name="sentence")(layers.take_places(words, text.length[:, None] - 1)[:, 0])
 
-        valid = np.zeros((size.clips, size.clips), bool)
+        valid = np.zeros((config.clips, config.clips), bool)
         valid[first, last] = True
-        fused = Dense(size.hidden, name="cell")(max_pooled_map(clips)) * query[:, None, None]
+        fused = Dense(config.hidden, name="cell")(max_pooled_map(clips)) * query[:, None, None]
         x = jnp.where(valid[None, ..., None], layers.unit_length(fused), 0)
-        margin = size.layers * (size.kernel // 2)
+        margin = config.layers * (config.kernel // 2)
         x = jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0)))
         valid = np.pad(valid, margin)
-        gain = 2**0.5 * size.kernel**2 if size.keeps_scale else 1.0  # undoes the count of a whole kernel, and the ReLU
-        for layer in range(size.layers):
-            x, valid = MapConvolution(size.kernel, name=f"map_{layer}")(x, valid, gain)
+        gain = (
+            2**0.5 * config.kernel**2 if config.keeps_scale else 1.0
+        )  # undoes the count of a whole kernel, and the ReLU
+        for layer in range(config.layers):
+            x, valid = MapConvolution(config.kernel, name=f"map_{layer}")(x, valid, gain)
         return Encoding(x[:, first, last], query)
 
 
 class Head(nn.Module):
-    size: Tan2d
+    config: Tan2d
 
     @nn.compact
     def __call__(self, encoding: Encoding, moment: Float[Array, "batch 2"]) -> Outputs:
-        target = best_cell(span_iou(self.size.spans, moment[:, None]))
+        target = best_cell(span_iou(self.config.spans, moment[:, None]))
         event = jnp.sum(jnp.where(target[..., None], encoding.events, 0), axis=1)
         return Outputs(Dense(1, name="classifier")(encoding.events)[..., 0], damp_while_short(event), encoding.query)

@@ -107,32 +107,32 @@ class VslNet(Backbone):
 
 
 class ConvolutionBlock(nn.Module):
-    size: VslNet
+    config: VslNet
 
     @nn.compact
     def __call__(
         self, x: Float[Array, "batch places hidden"], mask: Bool[Array, "batch places"]
     ) -> tuple[Float[Array, "batch places hidden"], None]:
-        local = DepthwiseConvolution(self.size.kernel, name="filter")(layer_norm(x, "norm") * mask[..., None])
-        return x + Dropout(self.size.dropout)(nn.relu(Dense(self.size.hidden, name="mix")(local))), None
+        local = DepthwiseConvolution(self.config.kernel, name="filter")(layer_norm(x, "norm") * mask[..., None])
+        return x + Dropout(self.config.dropout)(nn.relu(Dense(self.config.hidden, name="mix")(local))), None
 
 
 class FeatureEncoder(nn.Module):
-    size: VslNet
+    config: VslNet
 
     @nn.compact
     def __call__(
         self, x: Float[Array, "batch places hidden"], mask: Bool[Array, "batch places"]
     ) -> Float[Array, "batch places hidden"]:
-        size = self.size
-        shape = (max(size.clips, size.max_words), size.hidden)
+        config = self.config
+        shape = (max(config.clips, config.max_words), config.hidden)
         x += self.param("positions", nn.initializers.normal(0.02), shape)[None, : x.shape[1]].astype(x.dtype)
-        x, _ = layers.stacked(ConvolutionBlock, size.layers)(size, name="convolutions")(x, mask)
-        qkv = Dense(3 * size.hidden, name="qkv")(Dropout(size.dropout)(layer_norm(x, "attention_norm")))
-        mixed = layers.Attention(size.heads, size.dropout, name="attention")([jnp.split(qkv, 3, axis=-1)], mask)
-        x += Dropout(size.dropout)(mixed)
-        output = Dense(size.hidden, name="output")(Dropout(size.dropout)(layer_norm(x, "output_norm")))
-        return x + Dropout(size.dropout)(output)
+        x, _ = layers.stacked(ConvolutionBlock, config.layers)(config, name="convolutions")(x, mask)
+        qkv = Dense(3 * config.hidden, name="qkv")(Dropout(config.dropout)(layer_norm(x, "attention_norm")))
+        mixed = layers.Attention(config.heads, config.dropout, name="attention")([jnp.split(qkv, 3, axis=-1)], mask)
+        x += Dropout(config.dropout)(mixed)
+        output = Dense(config.hidden, name="output")(Dropout(config.dropout)(layer_norm(x, "output_norm")))
+        return x + Dropout(config.dropout)(output)
 
 
 class CharacterEncoder(nn.Module):
@@ -156,48 +156,48 @@ def _masked_softmax(logits: Array, mask: Array, axis: int) -> Array:
 
 
 class Encoder(nn.Module):
-    size: VslNet
+    config: VslNet
 
     @nn.compact
     def __call__(self, video: Video, text: Text) -> Encoding:
-        size = self.size
-        clip_mask = layers.length_mask(video.length, size.clips)
+        config = self.config
+        clip_mask = layers.length_mask(video.length, config.clips)
         word_mask = layers.length_mask(text.length, text.vectors.shape[1])
-        spelling = CharacterEncoder(size.character_embedding, name="characters")(text.characters, text.vectors.dtype)
-        words = Dropout(size.dropout)(jnp.concatenate([text.vectors, spelling], axis=-1))
-        encode = FeatureEncoder(size, name="features")
-        q = encode(Dense(size.hidden, name="word_input")(words), word_mask)
-        v = encode(Dense(size.hidden, name="video_input")(Dropout(size.dropout)(video.tokens)), clip_mask)
+        spelling = CharacterEncoder(config.character_embedding, name="characters")(text.characters, text.vectors.dtype)
+        words = Dropout(config.dropout)(jnp.concatenate([text.vectors, spelling], axis=-1))
+        encode = FeatureEncoder(config, name="features")
+        q = encode(Dense(config.hidden, name="word_input")(words), word_mask)
+        v = encode(Dense(config.hidden, name="video_input")(Dropout(config.dropout)(video.tokens)), clip_mask)
 
-        joint = self.param("joint", nn.initializers.normal(size.hidden**-0.5), (size.hidden,)).astype(v.dtype)
+        joint = self.param("joint", nn.initializers.normal(config.hidden**-0.5), (config.hidden,)).astype(v.dtype)
         similarity = Dense(1, name="clip_weight")(v) + Dense(1, name="word_weight")(q).swapaxes(1, 2)
         similarity += jnp.einsum("bth,blh->btl", v * joint[None, None], q)
         over_words = _masked_softmax(similarity, word_mask[:, None], axis=2)
         over_clips = _masked_softmax(similarity, clip_mask[..., None], axis=1)
         a = over_words @ q
         b = over_words @ (over_clips.swapaxes(1, 2) @ v)
-        fused = Dense(size.hidden, name="fuse")(jnp.concatenate([v, a, v * a, v * b], axis=-1))
+        fused = Dense(config.hidden, name="fuse")(jnp.concatenate([v, a, v * a, v * b], axis=-1))
 
         sentence = jnp.sum(q * _masked_softmax(Dense(1, name="pool")(q), word_mask[..., None], axis=1), axis=1)
         joined = jnp.concatenate([fused, jnp.broadcast_to(sentence[:, None], fused.shape)], axis=-1)
-        return Encoding(Dense(size.hidden, name="join")(joined), sentence, video.length)
+        return Encoding(Dense(config.hidden, name="join")(joined), sentence, video.length)
 
 
 class Head(nn.Module):
-    size: VslNet
+    config: VslNet
 
     @nn.compact
     def __call__(self, encoding: Encoding, moment: Float[Array, "batch 2"]) -> Outputs:
-        size = self.size
-        mask = layers.length_mask(encoding.length, size.clips)
+        config = self.config
+        mask = layers.length_mask(encoding.length, config.clips)
         highlight = Dense(1, name="highlight")(encoding.clips)
         x = state = encoding.clips * nn.sigmoid(highlight)
-        encode = FeatureEncoder(size, name="features")
+        encode = FeatureEncoder(config, name="features")
         logits = []
         for name in ("start", "end"):
             state = encode(state, mask)
             both = jnp.concatenate([layer_norm(state, f"{name}_norm"), x], axis=-1)
-            logits.append(jnp.where(mask, layers.Mlp(size.hidden, 1, 0.0, name=name)(both)[..., 0], MASKED))
-        inside = _between(*clip_range(moment, encoding.length), size.clips)[..., None]
+            logits.append(jnp.where(mask, layers.Mlp(config.hidden, 1, 0.0, name=name)(both)[..., 0], MASKED))
+        inside = _between(*clip_range(moment, encoding.length), config.clips)[..., None]
         event = jnp.sum(encoding.clips * inside, axis=1) / inside.sum(axis=1)
         return Outputs(logits[0], logits[1], highlight[..., 0], event, encoding.query, encoding.length)

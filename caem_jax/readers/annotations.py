@@ -82,6 +82,8 @@ class Dropped(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Annotations:
+    """One file's usable queries, and what was clipped, dropped or doubted in reading it."""
+
     path: files.Path
     queries: list[Query]
     clipped: list[Query]

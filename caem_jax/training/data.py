@@ -46,6 +46,8 @@ def make_batches(
 
 
 class TrainingData:
+    """A run's corpus and text vectors, and the sizes and batches that follow from them."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.corpus = corpus = load_corpus(settings.data)

@@ -221,7 +221,7 @@ def test_2d_tan_can_keep_the_scale_of_its_map():
     assert scale(True) / scale(False) == pytest.approx((9 * 2**0.5) ** 3, rel=1e-3)
 
 
-def test_with_no_share_of_its_habit_the_curves_backbone_treats_all_places_alike():
+def test_with_no_share_of_its_position_prior_the_curves_backbone_treats_all_places_alike():
     def maps(share):
         grounder = Grounder(untrained_model("curves", {"model.clips": 32, "model.habit_share": share}))
         videos = [np.pad(random_rows(8), ((at, 56 - at), (0, 0))) for at in (24, 32)]  # four steps apart
