@@ -39,7 +39,8 @@ def _commands():
 def _keys():
     yield "## Config keys"
     yield (
-        "The defaults are the paper's values. The last column says when a key may differ from the one that a run began "
+        "The defaults are the paper's values, except for the objective, which the variant `printed` restores. "
+        "The last column says when a key may differ from the one that a run began "
         "with: when the run resumes, or when a trained model is given it by `evaluate`, `predict` or `export`. A loss "
         "weight of 0 removes its term. A key that takes an import path lets you [bring your own part](extending.md)."
     )

@@ -30,7 +30,7 @@ def made_up(count, earliest, latest, seed):
 def test_the_loop_is_short_and_the_readme_shows_its_first_lines():
     lines = SCRIPT.read_text().splitlines()
     first = lines.index("from caem_jax import CAEM, caem_loss, pool_clips, top_moments")
-    assert len(lines) <= 80 and "\n".join(lines[first : first + 10]) in (ROOT / "README.md").read_text()
+    assert len(lines) <= 80 and "\n".join(lines[first : first + 12]) in (ROOT / "README.md").read_text()
 
 
 @pytest.mark.slow
