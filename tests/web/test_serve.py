@@ -123,7 +123,7 @@ def test_the_index_and_its_previews_are_closed_to_other_users(client, shared):
     client.get(f"/api/videos/{best(client, 'green')['video_id']}/media").raise_for_status()
     index = shared[0] / "index"
     copies = [index, *index.glob("rows/*"), *index.glob("previews/*.mp4")]
-    assert [path.stat().st_mode & 0o077 for path in copies] == [0] * 5
+    assert [path.stat().st_mode & 0o077 for path in copies] == [0] * 9
 
 
 def test_a_label_finds_its_video_without_the_suffix_but_not_in_another_folder(client, labels):
