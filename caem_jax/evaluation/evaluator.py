@@ -130,12 +130,6 @@ class Evaluator:
             lambda video, text, _: function({"params": params}, video, text), self.inputs(queries, whole=True)
         )
 
-    def proposals(
-        self, params: Params, queries: Sequence[Query]
-    ) -> Iterator[tuple[Int[np.ndarray, " batch"], Proposals]]:
-        """As `batches`, with each branch's proposals."""
-        return self.batches(lambda *given: self._answer(*given)[0], params, queries)
-
     def answer(
         self,
         params: Params,

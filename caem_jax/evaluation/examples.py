@@ -1,4 +1,4 @@
-"""The examples that a run stores for its report: a few queries' maps, and TCA's two edits."""
+"""The examples that a run stores for its report, which show TCA's two edits."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,39 +10,11 @@ from caem_jax.data import positions
 from caem_jax.data.augmentations import Augmentation, Draws, counterfactuals
 from caem_jax.data.batches import TrainBatches
 from caem_jax.data.excerpts import Excerpts
-from caem_jax.evaluation.answers import Answers, Ranked, score_answers
-from caem_jax.evaluation.evaluator import Evaluator
-from caem_jax.models.build import Params
 from caem_jax.paper import tca
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.features import unit_rows
 
-OF_EACH_KIND = 2
 TYPICAL_EVENTS = {"short": (0.05, 0.3), "long": (0.2, 0.8)}  # The nearest training events are shown.
-
-
-def extreme_queries(
-    evaluator: Evaluator, params: Params, queries: Sequence[Query], ranked: Ranked
-) -> list[dict[str, Any]]:
-    iou = score_answers(Answers(ranked), queries)["mIoU"]
-    order = np.argsort(-iou, kind="stable").tolist()
-    kinds = dict.fromkeys(order[-OF_EACH_KIND:], "worst") | dict.fromkeys(order[:OF_EACH_KIND], "best")
-    chosen = sorted(kinds, key=lambda row: -iou[row])
-    examples = {}
-    for indices, branches in evaluator.proposals(params, [queries[row] for row in chosen]):
-        for slot, row in enumerate(chosen[index] for index in indices):
-            examples[row] = {
-                "kind": kinds[row],
-                "video": queries[row].video,
-                "query": queries[row].sentence,
-                "duration": queries[row].duration,
-                "truth": queries[row].windows,
-                "prediction": ranked[row, 0, :2].tolist(),
-                "iou": iou[row] / 100,
-                "spans": _rounded(branches.spans[:, slot]),
-                "scores": _rounded(branches.scores[:, slot]),
-            }
-    return [examples[row] for row in chosen]
 
 
 def tca_edits(

@@ -121,11 +121,6 @@ class Run(NamedTuple):
         summary = results.metrics
         summary.update(seed=seed.seed, selection=selection, devices=devices.describe_devices(), placement=placement)
         _note_if_no_better_than_blind(summary)
-        shown = [split for split in summary["splits"] if split != "val"] or ["val"]
-        extremes = {
-            split: examples.extreme_queries(evaluator, weights, corpus.splits[split], results.ranked[split])
-            for split in shown
-        }
         if not devices.is_first_process():
             return summary
 
@@ -137,13 +132,7 @@ class Run(NamedTuple):
         results.write_submission(self.folder)
         for split in corpus.splits:
             files.write_json_lines(self.folder.truth(split), truth_lines(corpus.asked(split)))
-        cells = evaluator.model.backbone.cells
-        for_report = {
-            "format_version": FORMAT_VERSION,
-            "cells": None if cells is None else cells.tolist(),
-            "queries": extremes,
-            "tca": examples.tca_examples(batches),
-        }
+        for_report = {"format_version": FORMAT_VERSION, "tca": examples.tca_examples(batches)}
         files.write_json_lines(self.folder.examples_file, [for_report])
         write_test_scores(
             self.folder, seed.ends_at, {split: scores for split, scores in summary["splits"].items() if split != "val"}
