@@ -7,6 +7,7 @@ __version__ = "0.4.0"
 # Loaded on first use, so that commands without a model never import JAX.
 with epy.lazy_api_imports(globals()):
     from caem_jax.api.models import Answer, Result, evaluate, export, import_checkpoint, predict
+    from caem_jax.api.page import serve
     from caem_jax.api.training import Sweep, check, prepare, sweep, train, train_seeds
     from caem_jax.api.videos import extract, index_videos, search_videos
     from caem_jax.batch import Labels, Sampling, Text, TimedVideo, Video
@@ -36,14 +37,13 @@ with epy.lazy_api_imports(globals()):
     from caem_jax.paper.tca import Edits, Piece, pool_clips, tca
     from caem_jax.profiling.benchmark import benchmark
     from caem_jax.profiling.verification import verify
-    from caem_jax.search.asking import Example
     from caem_jax.search.library import VideoLibrary
-    from caem_jax.search.matches import Match
+    from caem_jax.search.query.matches import Match
+    from caem_jax.search.query.query import Example
     from caem_jax.spans import span_iou
     from caem_jax.training.contract import check_backbone
     from caem_jax.training.logs import LogRow, StopTraining
     from caem_jax.video.decode import FrameReader
-    from caem_jax.web import serve
 
 __all__ = [  # noqa: RUF022
     # The paper as a library

@@ -63,7 +63,7 @@ def use_transcriber(monkeypatch):
             calls.append((self.name, start))
             yield from (([cue], cue[1]) for cue in LECTURE if cue[0] >= start and "music." not in str(file))
 
-    monkeypatch.setattr("caem_jax.encoders.transcriber.Transcriber", Transcriber)
+    monkeypatch.setattr("caem_jax.search.speech.transcriber.Transcriber", Transcriber)
     return calls
 
 

@@ -8,6 +8,7 @@ import httpx
 import uvicorn
 from made_up_videos import write_scenes
 
+from caem_jax import __version__
 from caem_jax.search.library import VideoLibrary
 from caem_jax.web.server import listen, make_app
 from caem_jax.web.service import Service
@@ -59,7 +60,9 @@ def serving(root, encoder, *, prepare=lambda library: None, wait=True):
         return library
 
     service = Service(root / "videos", root / "moments.csv", open_library)
-    server = uvicorn.Server(uvicorn.Config(make_app(service, TOKEN), log_config=None, timeout_graceful_shutdown=1))
+    server = uvicorn.Server(
+        uvicorn.Config(make_app(service, TOKEN, __version__), log_config=None, timeout_graceful_shutdown=1)
+    )
     with listen("127.0.0.1", 0) as listener, client_of(f"http://127.0.0.1:{listener.getsockname()[1]}") as client:
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         service.start()

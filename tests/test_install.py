@@ -111,7 +111,7 @@ def test_search_gives_playable_clips_and_serve_its_page(home, origin, tmp_path):
     from made_up_videos import colour_of, write_colour_encoder
     from serving import TOKEN, client_of, until, write_videos
 
-    from caem_jax.video.cut import plays_in_browsers
+    from caem_jax.search.media.cut import plays_in_browsers
     from caem_jax.video.decode import FrameReader
 
     url = home.wheel.as_uri() if origin == "wheel" else home.git_url()

@@ -15,15 +15,12 @@ from caem_jax.encoders import spoken
 from caem_jax.errors import CaemError, some_of
 from caem_jax.inference.ranking import require_sentences
 from caem_jax.search import SPARSE_SECONDS, results
-from caem_jax.search.asking import Example, Wanted, sources
-from caem_jax.search.catalogue import despite_damage
-from caem_jax.search.extraction import Extraction, add_to_file, begun_with, extract_videos, find_videos, video_ids
-from caem_jax.search.indexing import Indexer, Update, wait_for_all
-from caem_jax.search.library import VideoLibrary
-from caem_jax.search.location import cache_folder, open_index
-from caem_jax.search.matches import Match
-from caem_jax.search.progress import Progress
-from caem_jax.search.video_files import (
+from caem_jax.search.index.catalogue import despite_damage
+from caem_jax.search.index.extraction import Extraction, add_to_file, begun_with, extract_videos, find_videos, video_ids
+from caem_jax.search.index.indexing import Indexer, Update, wait_for_all
+from caem_jax.search.index.location import cache_folder, open_index
+from caem_jax.search.index.progress import Progress
+from caem_jax.search.index.video_files import (
     folder_of,
     is_video_name,
     no_videos,
@@ -32,6 +29,9 @@ from caem_jax.search.video_files import (
     videos_under,
     with_subtitles,
 )
+from caem_jax.search.library import VideoLibrary
+from caem_jax.search.query.matches import Match
+from caem_jax.search.query.query import Example, Wanted, sources
 from caem_jax.storage.outputs import FEATURES, claim
 from caem_jax.video.pictures import read_picture
 

@@ -19,10 +19,10 @@ import numpy as np
 
 from caem_jax import files
 from caem_jax.encoders import DEFAULT_ENCODER
-from caem_jax.search.indexing import Indexer
-from caem_jax.search.location import open_index
-from caem_jax.search.store import Store
-from caem_jax.search.video_files import videos_path, videos_under
+from caem_jax.search.index.indexing import Indexer
+from caem_jax.search.index.location import open_index
+from caem_jax.search.index.store import Store
+from caem_jax.search.index.video_files import videos_path, videos_under
 from caem_jax.video.decode import FrameReader
 from caem_jax.video.source import stated_duration
 

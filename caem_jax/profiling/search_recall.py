@@ -17,9 +17,9 @@ from caem_jax.encoders.protocols import Directions
 from caem_jax.errors import aligned
 from caem_jax.readers.annotations import Query, read_annotations
 from caem_jax.readers.features import Features, unit_rows
-from caem_jax.search.extraction import video_ids
+from caem_jax.search.index.extraction import video_ids
 from caem_jax.search.library import VideoLibrary
-from caem_jax.search.ranking import HeldVideo, Scan, mean_row, usual_scale
+from caem_jax.search.query.ranking import HeldVideo, Scan, mean_row, usual_scale
 from caem_jax.spans import span_iou
 
 RANKS = (1, 10, 100)

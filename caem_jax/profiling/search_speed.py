@@ -21,31 +21,13 @@ import numpy as np
 from caem_jax import files
 from caem_jax.encoders import DEFAULT_ENCODER
 from caem_jax.readers.cues import Cue
-from caem_jax.search.hearing import text_stamp
+from caem_jax.search.index.location import open_index
+from caem_jax.search.index.synthetic import add_random_rows, make_up_index
 from caem_jax.search.library import VideoLibrary
-from caem_jax.search.location import open_index
-from caem_jax.search.speech import Speech
-from caem_jax.search.store import Entry, Store
-from caem_jax.search.video_files import stamp_of
+from caem_jax.search.query.speech import Speech
+from caem_jax.search.speech.transcripts import text_stamp
 
 QUERIES = 7
-
-
-def _random_rows(store: Store, key: str, seconds: int, width: int) -> None:
-    rows = np.random.default_rng(int(key, 16)).random((seconds, width), np.float32) - 0.5
-    store.add(key, [rows], float(seconds))
-
-
-def make_up_index(folder: files.Path, index: files.Path, encoder: str, videos: int, seconds: int) -> None:
-    """Empty files stand for the videos. The index holds random rows for them, so they are never decoded."""
-    store, extractor = open_index(index, encoder, 1.0)
-    folder.mkdir(parents=True, exist_ok=True)
-    for number in range(videos):
-        file = folder / f"{number}.mp4"
-        file.touch()
-        checksum = files.digest(number) * 4
-        _random_rows(store, checksum, seconds, extractor.width)
-        store.record(os.path.realpath(folder), {file.name: Entry(stamp_of(file), checksum, None)})
 
 
 def make_up_speech(folder: files.Path, index: files.Path, seconds: int) -> None:
@@ -59,7 +41,7 @@ def make_up_speech(folder: files.Path, index: files.Path, seconds: int) -> None:
         cues = [Cue(4 * n, 4 * n + 4, " ".join(map(str, line))) for n, line in enumerate(words)]
         speech.tracks.record(path, text_stamp(entry.checksum or "", None, []), seconds, {"made up": cues}, {}, False)
     for track in speech.tracks.prune():
-        _random_rows(meaning.store, track, seconds, meaning.extractor.tower.width)
+        add_random_rows(meaning.store, track, seconds, meaning.extractor.tower.width)
 
 
 def _timed(work: Callable[..., object], *arguments: object) -> tuple[float, float]:

@@ -11,8 +11,8 @@ import re
 import time
 
 from caem_jax.encoders import DEFAULT_TRANSCRIBER
-from caem_jax.encoders.transcriber import Transcriber
-from caem_jax.search.video_files import folder_of, videos_path, videos_under
+from caem_jax.search.index.video_files import folder_of, videos_path, videos_under
+from caem_jax.search.speech.transcriber import Transcriber
 from caem_jax.video.source import stated_duration
 from caem_jax.video.subtitles import read_file
 

@@ -23,21 +23,32 @@ from caem_jax.inference.moments import Curve
 from caem_jax.inference.ranking import require_sentences
 from caem_jax.readers.cues import Cue
 from caem_jax.readers.features import unit_rows
-from caem_jax.search import NO_LEVEL, NO_TEXT, ONLY_SAID, asking, filling, hearing, location
-from caem_jax.search.asking import Direction, Example, Wanted
-from caem_jax.search.catalogue import DamagedIndex, despite_damage
-from caem_jax.search.encoding import Encoder, Job
-from caem_jax.search.extraction import Source, video_ids, write_features
-from caem_jax.search.indexing import Indexer, Update, take_lock
-from caem_jax.search.matches import Match, Searcher, is_of_speech
-from caem_jax.search.narrowing import Date, Globs, Narrowing
-from caem_jax.search.pictures import Pictures
-from caem_jax.search.progress import Progress
-from caem_jax.search.ready import IndexedVideo, ReadyVideo, ReadyVideos
-from caem_jax.search.speech import Speech, quoted_phrases
-from caem_jax.search.video_files import folder_of, names_under, refuse_inside, videos_path, videos_under, with_subtitles
+from caem_jax.search import NO_LEVEL, NO_TEXT, ONLY_SAID
+from caem_jax.search.index import location
+from caem_jax.search.index.catalogue import DamagedIndex, despite_damage
+from caem_jax.search.index.coverage import LEADING, Coverage, encoded_share, job_of, missing_at_ends
+from caem_jax.search.index.encoding import Encoder, Job
+from caem_jax.search.index.extraction import Source, video_ids, write_features
+from caem_jax.search.index.indexing import Indexer, Update, take_lock
+from caem_jax.search.index.narrowing import Date, Globs, Narrowing
+from caem_jax.search.index.progress import Progress
+from caem_jax.search.index.ready import IndexedVideo, ReadyVideo, ReadyVideos
+from caem_jax.search.index.video_files import (
+    folder_of,
+    names_under,
+    refuse_inside,
+    videos_path,
+    videos_under,
+    with_subtitles,
+)
+from caem_jax.search.media import cut
+from caem_jax.search.query.matches import Match, Searcher, is_of_speech
+from caem_jax.search.query.pictures import Pictures
+from caem_jax.search.query.query import Direction, Example, Wanted, sources
+from caem_jax.search.query.speech import Speech, quoted_phrases
+from caem_jax.search.speech import transcripts
 from caem_jax.storage.outputs import refuse_inputs
-from caem_jax.video import cut, decode, subtitles
+from caem_jax.video import decode, subtitles
 
 if TYPE_CHECKING:
     from caem_jax.inference.grounder import Grounder
@@ -131,7 +142,7 @@ class VideoLibrary:
         self.progress = Progress()
         self._root = os.fspath(self.folder)
         self._rate = self.extractor["rows_per_second"]
-        self._transcribing = hearing.Transcribing(self._store.transcripts, transcriber, language)
+        self._transcribing = transcripts.Transcribing(self._store.transcripts, transcriber, language)
         self._ready = ReadyVideos(self.folder, self._store, self._narrowing)
         self._pictures = Pictures(self._store, self._extractor)
         if is_of_speech(grounder) and not speech_encoder:
@@ -226,13 +237,13 @@ class VideoLibrary:
         name = f".{files.digest(self._root)}.transcribing"
         problems: dict[str, str] = {}
         if shared and jax.process_index():
-            with hearing.dealt_out([], self.index / f"{name}.json") as share:
+            with transcripts.dealt_out([], self.index / f"{name}.json") as share:
                 list(run(share))
             return problems
         with contextlib.ExitStack() as stack:
             take_lock(stack, self.index / f"{name}.lock", f"transcribing {self._root}")
             if shared:  # What fails here is tried again below, and named.
-                with hearing.dealt_out(self._to_transcribe(), self.index / f"{name}.json") as share:
+                with transcripts.dealt_out(self._to_transcribe(), self.index / f"{name}.json") as share:
                     list(run(share))
                 self._read_transcripts()
             # Video by video, since each can then be searched while the next is heard.
@@ -276,7 +287,7 @@ class VideoLibrary:
 
     def _update_text(self, report: Callable[[Progress], object], stop: threading.Event) -> dict[str, str]:
         videos = self._ready.all()
-        problems = hearing.read_changes(self._speech.tracks, self._store.transcripts, videos, stop)
+        problems = transcripts.read_changes(self._speech.tracks, self._store.transcripts, videos, stop)
         self._speech.encode(videos, report, stop)
         return problems
 
@@ -284,24 +295,24 @@ class VideoLibrary:
         paths = [self._narrowing.file] if self._narrowing.file else listed(self.folder)
         return self._narrowing.admitted(paths, self._root, self._store)
 
-    def coverage(self) -> filling.Coverage:
+    def coverage(self) -> Coverage:
         """How many `videos` a search sees now, how many are `waiting`, and the share of frames that is `encoded`."""
         ready = self._ready.all()
         settled = {path for path, entry in self._store.entries(self._root).items() if entry.problem}
         waiting = set(self._admitted(videos_under)) - settled - {video.video.path for video in ready}
-        return filling.Coverage(len(ready), len(waiting), self.encoded_share() if ready else float(not waiting))
+        return Coverage(len(ready), len(waiting), self.encoded_share() if ready else float(not waiting))
 
     def encoded_share(self) -> float:
-        return filling.encoded_share(self._ready.distinct())
+        return encoded_share(self._ready.distinct())
 
     def fill_in(self, matches: Sequence[Match]) -> bool:
         """After a quick update, encodes the frames around the ends of the five best of these matches.
 
         It returns whether any were missing, in which case the search is worth repeating.
         """
-        seen = [match for match in matches[: filling.LEADING] if match.source == "picture"]
+        seen = [match for match in matches[:LEADING] if match.source == "picture"]
         moments = [(self._ready.find(match.video), match.start, match.end) for match in seen]
-        missing = filling.missing_at_ends(moments, self._rate)
+        missing = missing_at_ends(moments, self._rate)
         if missing:
             Encoder(self._store, self._extractor, self._store.is_final).run_ahead(missing)
             self._store.announce_change()
@@ -369,7 +380,7 @@ class VideoLibrary:
 
         def search() -> list[list[Match]]:
             searcher = Searcher(self._pictures, self._speech, self._narrowed(**narrowing), self.model, wanted)
-            return searcher.search(queries, asking.sources(in_))
+            return searcher.search(queries, sources(in_))
 
         return self._mending(search)
 
@@ -430,7 +441,7 @@ class VideoLibrary:
         count = len(ready.content.rows) if ready.video.has_picture else math.ceil(ready.video.duration * self._rate)
         times = np.minimum((np.arange(count) + 0.5) / self._rate, ready.video.duration)
         scores = np.zeros(len(times))
-        if "picture" in asking.sources(in_) and ready.video.has_picture:
+        if "picture" in sources(in_) and ready.video.has_picture:
             direction = self._direction(query)
             similarity = Curve.of(ready.content.rows, direction, 1 / self._rate).by_row()
             scores = self._pictures.scale(query, direction, self._ready.distinct()).score(similarity)
@@ -508,7 +519,7 @@ class VideoLibrary:
         paths = [video.path for video in named if video.has_picture]
         refuse_inputs([output], with_subtitles(self.folder, paths))
         names = video_ids(paths)
-        jobs = [filling.job_of(video) for video in map(self._ready.find, paths) if video.content.draft]
+        jobs = [job_of(video) for video in map(self._ready.find, paths) if video.content.draft]
         for job, _, is_over in Encoder(self._store, self._extractor, self._store.is_final).run(jobs, quick=False):
             if job.error:
                 raise job.error

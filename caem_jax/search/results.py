@@ -14,10 +14,10 @@ from tqdm import tqdm
 from caem_jax import files
 from caem_jax.errors import CaemError, printable
 from caem_jax.readers.table import guarded, guarded_path
-from caem_jax.search import CAUTION, timelines
+from caem_jax.search import CAUTION
 from caem_jax.search.library import Match, VideoLibrary
+from caem_jax.search.media import cut, timelines
 from caem_jax.storage.outputs import TIMELINE, Kind
-from caem_jax.video import cut
 
 Answers = Mapping[str, Sequence[Match]]
 _COLUMNS = ["video", "start", "end", "query", "score", "checksum"]

@@ -11,11 +11,11 @@ from typing import Any
 
 from caem_jax import files
 from caem_jax.errors import CaemError
-from caem_jax.search.indexing import Update
+from caem_jax.search.index.indexing import Update
+from caem_jax.search.index.progress import Progress
 from caem_jax.search.library import VideoLibrary
-from caem_jax.search.matches import Match
-from caem_jax.search.progress import Progress
-from caem_jax.web.footage import Video, Videos
+from caem_jax.search.query.matches import Match
+from caem_jax.web.labels.footage import Video, Videos
 from caem_jax.web.schemas import Indexing, message_of
 
 logger = logging.getLogger(__name__)

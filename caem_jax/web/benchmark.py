@@ -27,8 +27,8 @@ from typing import Any
 from caem_jax import files
 from caem_jax.encoders import DEFAULT_ENCODER
 from caem_jax.errors import CaemError
-from caem_jax.profiling.search_speed import make_up_index
 from caem_jax.readers.annotations import read_annotations
+from caem_jax.search.index.synthetic import make_up_index
 
 MINUTES_EACH = 10
 RESULTS = 12  # as on the page

@@ -18,20 +18,20 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
-from caem_jax import __version__, files
+from caem_jax import files
 from caem_jax.errors import CaemError
+from caem_jax.readers.sheet import Options
 from caem_jax.search.library import VideoLibrary
 from caem_jax.web import DEFAULT_LABELS, TOKEN_VARIABLE, state_folder
 from caem_jax.web.guard import Guard, refusal
 from caem_jax.web.routes import router
 from caem_jax.web.schemas import message_of
 from caem_jax.web.service import Service
-from caem_jax.web.sheet import Options
 
 _STATIC = pathlib.Path(__file__).with_name("static")
 
 
-def make_app(service: Service, token: str) -> FastAPI:
+def make_app(service: Service, token: str, version: str) -> FastAPI:
     """The caller starts the service, and the app closes it."""
 
     @contextlib.asynccontextmanager
@@ -41,7 +41,7 @@ def make_app(service: Service, token: str) -> FastAPI:
 
     app = FastAPI(
         title="caem serve",
-        version=__version__,
+        version=version,
         lifespan=lifespan,
         docs_url=None,  # FastAPI's own pages load scripts from the internet.
         redoc_url=None,
@@ -119,7 +119,8 @@ def run(
     port: int,
     options: Options,
     library: dict[str, Any],
-    transcribe: bool = False,
+    transcribe: bool,
+    version: str,
 ) -> None:
     """Serves until a signal comes. The page is up before the encoder is loaded."""
     if not host or labels == "":
@@ -134,7 +135,7 @@ def run(
         # asyncio does this only for sockets of its own making. Without it, each answer waits 40 ms.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         config = uvicorn.Config(
-            make_app(service, token),
+            make_app(service, token, version),
             ws="none",
             log_config=None,
             log_level="error",

@@ -10,24 +10,24 @@ import numpy as np
 
 from caem_jax import files
 from caem_jax.errors import CaemError
+from caem_jax.readers.sheet import Options
 from caem_jax.search import NO_LEVEL
-from caem_jax.search.asking import Example
+from caem_jax.search.index.ready import IndexedVideo
+from caem_jax.search.index.video_files import folder_of, refuse_inside, videos_path
 from caem_jax.search.library import VideoLibrary
-from caem_jax.search.matches import Match
-from caem_jax.search.ready import IndexedVideo
+from caem_jax.search.media.timelines import Clip, as_timeline
+from caem_jax.search.query.matches import Match
+from caem_jax.search.query.query import Example
 from caem_jax.search.results import as_clips, clip_name
-from caem_jax.search.timelines import Clip, as_timeline
-from caem_jax.search.video_files import folder_of, refuse_inside, videos_path
 from caem_jax.storage.outputs import Kind, claim
 from caem_jax.web import MAX_CLIP_SECONDS, schemas
 from caem_jax.web.background import BackgroundIndexer, Previews
-from caem_jax.web.footage import Videos
-from caem_jax.web.labelling import Labelling, checked_span
-from caem_jax.web.labels import LabelFile
-from caem_jax.web.models import Models
+from caem_jax.web.labels.footage import Videos
+from caem_jax.web.labels.label_file import LabelFile
+from caem_jax.web.labels.labelling import Labelling, checked_span
 from caem_jax.web.schemas import Gone, NotFound, NotReady
-from caem_jax.web.sheet import Options
-from caem_jax.web.training_job import TrainingJob
+from caem_jax.web.training.job import TrainingJob
+from caem_jax.web.training.models import Models
 
 CURVE_POINTS = 1_000
 KEPT_PICTURES = 100

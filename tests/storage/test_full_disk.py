@@ -16,14 +16,14 @@ def write_folder(path, _):
 
 
 def write_clip(path, video):
-    from caem_jax.video import cut
+    from caem_jax.search.media import cut
 
     cut.write_clip(video, path)
 
 
 def write_results(path, video):
     from caem_jax.search import results
-    from caem_jax.search.matches import Match
+    from caem_jax.search.query.matches import Match
 
     results.write_results(path, {"red": [Match(str(video), 0, 1, 0.5, "id")]})
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from caem_jax import CaemError
-from caem_jax.video.cut import write_clip
+from caem_jax.search.media.cut import write_clip
 from caem_jax.video.decode import FrameReader
 
 av = pytest.importorskip("av", reason="needs the video extra")

@@ -16,9 +16,10 @@ from tiny_encoders import picture, write_encoder  # noqa: E402
 from caem_jax import CaemError  # noqa: E402
 from caem_jax.encoders.extractor import Extractor  # noqa: E402
 from caem_jax.encoders.loading import load_frame_encoder  # noqa: E402
-from caem_jax.search.timelines import Clip, as_timeline  # noqa: E402
-from caem_jax.video import cut, decode, pictures  # noqa: E402
-from caem_jax.video.sound import Tape, samples_by_track, signals  # noqa: E402
+from caem_jax.search.media import cut  # noqa: E402
+from caem_jax.search.media.sound import Tape, samples_by_track, signals  # noqa: E402
+from caem_jax.search.media.timelines import Clip, as_timeline  # noqa: E402
+from caem_jax.video import decode, pictures  # noqa: E402
 from caem_jax.video.source import sound_only_duration  # noqa: E402
 
 RATE = 16_000

@@ -19,11 +19,11 @@ from serving import TOKEN, rescan, serving, until, write_labelled_videos, write_
 from caem_jax import files
 from caem_jax.data.splits import carve
 from caem_jax.readers.annotations import Query
-from caem_jax.search.location import open_index
-from caem_jax.search.store import Entry
-from caem_jax.search.video_files import stamp_of
+from caem_jax.search.index.location import open_index
+from caem_jax.search.index.store import Entry
+from caem_jax.search.index.video_files import stamp_of
 from caem_jax.video.decode import FrameReader
-from caem_jax.web.models import TEST_SHARE
+from caem_jax.web.training.models import TEST_SHARE
 
 CHROMIUM = shutil.which("chromium")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")]
@@ -593,7 +593,7 @@ def test_speech_is_transcribed_found_read_and_narrowed(page, tmp_path, encoder, 
 def test_a_file_of_sound_plays_with_the_track_that_matched(page, tmp_path, encoder, monkeypatch):
     use_bag_of_words(monkeypatch)
     use_transcriber(monkeypatch)
-    monkeypatch.setattr("caem_jax.search.hearing.DEFAULT_TRANSCRIBER", "absent")
+    monkeypatch.setattr("caem_jax.search.speech.transcripts.DEFAULT_TRANSCRIBER", "absent")
     (videos := tmp_path / "videos").mkdir()
     write_sound(videos / "talk.wav", np.zeros((1, 20 * 16_000)))
     write_sound(videos / "music.mka", np.zeros((1, 3 * 16_000)))
@@ -603,7 +603,7 @@ def test_a_file_of_sound_plays_with_the_track_that_matched(page, tmp_path, encod
         page.goto(f"{client.base_url}/?q=okonkwo")
         page.get_by_role("button", name="Transcribe").click()
         expect(page.locator("#found .notice.bad")).to_have_text("Could not download absent. Transcribe")
-        monkeypatch.setattr("caem_jax.search.hearing.DEFAULT_TRANSCRIBER", "present")
+        monkeypatch.setattr("caem_jax.search.speech.transcripts.DEFAULT_TRANSCRIBER", "present")
         page.get_by_role("button", name="Transcribe").click()
         expect(page.get_by_text("No words were heard in 1 video")).to_be_visible()
         expect(page.locator("#found .notice.bad")).to_have_count(0)

@@ -1,0 +1,42 @@
+"""Serving the page on which videos are searched and labelled."""
+
+from typing import Any
+
+from caem_jax import __version__, files
+from caem_jax.errors import import_extra
+
+
+def serve(
+    videos: files.PathLike,
+    *,
+    labels: files.PathLike | None = None,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    fields: str = "",
+    unit: str = "",
+    encoding: str = "",
+    transcribe: bool = False,
+    **library: Any,
+) -> None:
+    """Prints the page's address, and serves it until a signal comes. It needs the `web` extra.
+
+    Args:
+        videos: The folder of videos, or a single video.
+        labels: The CSV file of labels, new or existing. The default is moments.csv.
+        host: The address to listen on.
+        port: The port to listen on. 0 takes any that is free.
+        fields: Which column of the labels holds what, as in "query=label".
+        unit: The unit of the labels' times.
+        encoding: The labels' encoding, where it is not UTF and the guess is wrong.
+        transcribe: Starts as if the page's Transcribe button had been pressed.
+        **library: Any other argument of `VideoLibrary`.
+
+    Example:
+        caem_jax.serve("videos", labels="moments.csv")
+    """
+    for module in ("fastapi", "uvicorn", "av"):
+        import_extra(module, "web", "`caem serve`")
+    from caem_jax.readers.sheet import Options
+    from caem_jax.web import server
+
+    server.run(videos, labels, host, port, Options(fields, unit, encoding), library, transcribe, __version__)

@@ -1,0 +1,253 @@
+"""Brings an index up to date with a folder. `extract`, `index`, `search` and `serve` all encode through this."""
+
+import contextlib
+import dataclasses
+import errno
+import json
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+
+from caem_jax import files
+from caem_jax.encoders.extractor import Extractor
+from caem_jax.errors import CaemError, printable
+from caem_jax.search.index.catalogue import DamagedIndex
+from caem_jax.search.index.encoding import Encoder, Job
+from caem_jax.search.index.progress import Meter, Progress
+from caem_jax.search.index.store import Entry, Store
+from caem_jax.search.index.video_files import is_media_name, may_be_video, names_under, stamp_of, why_left_out
+from caem_jax.video.source import BrokenVideo, UnreadableFile, stated_duration, was_misread
+
+logger = logging.getLogger(__name__)
+
+_GONE = "0 gone"  # the stamp of a file that is not there
+
+
+@dataclasses.dataclass
+class Update:
+    """What an update did. Paths are relative to the folder.
+
+    Attributes:
+        encoded: The files that were encoded.
+        kept: The files whose rows the index had, under this name or another.
+        broken: The files that cannot be read, and others that may be videos, each with the reason.
+        busy: Whether nothing was done, because another process or thread is indexing this folder.
+    """
+
+    encoded: list[str] = dataclasses.field(default_factory=list)
+    kept: list[str] = dataclasses.field(default_factory=list)
+    broken: dict[str, str] = dataclasses.field(default_factory=dict)
+    busy: bool = False
+
+
+@dataclasses.dataclass
+class Indexer:
+    """One update of one folder.
+
+    Attributes:
+        quick: Whether to end after the sparse first pass.
+        only: The videos to index, where the rest of the folder is to be left as it is.
+        shared: Whether every process of the cluster makes this call, and encodes a share. The first alone returns the
+            `Update` and writes the catalogue.
+    """
+
+    folder: str
+    store: Store
+    extractor: Extractor
+    on_progress: Callable[[Progress], object] = lambda _: None
+    stop: threading.Event = dataclasses.field(default_factory=threading.Event)
+    quick: bool = False
+    only: Sequence[str] | None = None
+    shared: bool = False
+    _result: Update = dataclasses.field(default_factory=Update, init=False)
+
+    def run(self, wait: bool = False) -> Update:
+        """If another process is indexing the folder, it returns `busy`, or else it can `wait`."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._full_disk_explained())
+            if self.shared and jax.process_index():
+                self._encode_a_share()
+                return Update()
+            lock = self.store.place / f".{files.digest(self.folder)}.lock"
+            if not take_lock(stack, lock, f"indexing {self.folder}", wait):
+                return Update(busy=True)
+            return self._update()
+
+    @contextlib.contextmanager
+    def _full_disk_explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise CaemError(
+                f"The disk that holds the index {self.store.place} is full. Free some space, or give another "
+                "--index. The videos indexed so far are kept."
+            ) from error
+
+    def _update(self) -> Update:
+        encoded = set(self._result.encoded)  # by a try that met a damaged catalogue
+        self._result = Update(sorted(encoded))
+        jobs = self._pending()
+        if self.shared:
+            self.shared = False  # The others have left by the time of any second try.
+            jobs = self._share_out(jobs)
+        self._work(jobs)
+        self.store.prune()
+        self._result.kept = [path for path in self._result.kept if path not in encoded]
+        return self._result
+
+    def _pending(self) -> list[Job]:
+        """The files to read. What has gone or changed leaves the index at once."""
+        names = names_under(self.folder, skip=self.store.place) if self.only is None else self.only
+        stamps = {path: self._stamp(path) for path in names if is_media_name(path) or may_be_video(path)}
+        entries = self.store.entries(self.folder)
+        sizes = self.store.known_sizes()
+        same = {path: entry for path, entry in entries.items() if entry.stamp == stamps.get(path)}
+        looked_at = (path for path in entries if self.only is None or path in stamps or self._stamp(path) == _GONE)
+        self.store.forget(self.folder, set(looked_at) - same.keys())
+        self._check_old_rows(same)
+        same |= self._other_files({path: stamps[path] for path in stamps.keys() - same if not is_media_name(path)})
+        held = self.store.contents((entry.checksum for entry in same.values() if entry.checksum), check_again=True)
+        done = {checksum for checksum, content in held.items() if self.quick or content.draft is None}
+        self._result.kept += [path for path, entry in same.items() if entry.checksum in done]
+        self._result.broken |= {path: entry.problem for path, entry in same.items() if entry.problem}
+        waiting = filter(is_media_name, stamps.keys() - {*self._result.kept, *self._result.broken})
+        # A file of a known size has probably only moved, and can be searched again before the long work starts.
+        order = sorted(waiting, key=lambda path: (path in same or stamps[path].split()[0] not in sizes, path))
+        # A checksum that nothing was made under is worked out again, since the catalogue may have garbled it.
+        checksums = {path: mark for path, (_, mark, _) in same.items() if mark and self.store.has_draft(mark)}
+        return [Job(path, self._full(path), stamps[path], checksums.get(path, "")) for path in order]
+
+    def _check_old_rows(self, entries: dict[str, Entry]) -> None:
+        """Format 1 misread some kinds of video. Their rows go, and the others' stay."""
+        durations = self.store.unchecked()
+        misread = {}
+        for path, (_, checksum, _) in entries.items():
+            if checksum in durations and not self.stop.is_set():
+                with contextlib.suppress(BrokenVideo):
+                    crops = self.extractor.description["kind"] == "clip"
+                    misread[checksum] = was_misread(self._full(path), durations[checksum], crops)
+        self.store.checked(misread)
+
+    def _other_files(self, stamps: dict[str, str]) -> dict[str, Entry]:
+        """FFmpeg is asked once about each file that may be a video by another name."""
+        entries = {}
+        for path, stamp in sorted(stamps.items()):
+            try:
+                entries[path] = Entry(stamp, None, printable(why_left_out(self._full(path))))
+            except UnreadableFile as error:
+                self._result.broken[path] = printable(error)
+        self.store.record(self.folder, entries)
+        return entries
+
+    def _share_out(self, jobs: list[Job]) -> list[Job]:
+        """Encodes the first process's share. It returns the others' jobs, whose drafts only need to be entered."""
+        count = jax.process_count()
+        jobs.sort(key=lambda job: -int(job.stamp.split()[0]))  # Dealt out by size, the shares are about equal.
+        for process in range(1, count):
+            self._write_share(process, jobs[process::count])
+        wait_for_all("shares dealt")
+        try:
+            self._work(jobs[::count])
+        except DamagedIndex:
+            wait_for_all("shares encoded")  # The second try is this process's alone.
+            raise
+        wait_for_all("shares encoded")
+        others = [job for process in range(1, count) for job in self._read_share(process)]
+        for process in range(1, count):
+            self._share_file(process).unlink()
+        return others
+
+    def _encode_a_share(self) -> None:
+        wait_for_all("shares dealt")
+        process = jax.process_index()
+        if not self._share_file(process).exists():
+            raise CaemError(f"The processes do not all see {self.store.place}. Give an --index on a shared disk.")
+        jobs = self._read_share(process)
+        self._work(jobs, uses_catalogue=False)
+        self._write_share(process, jobs)
+        wait_for_all("shares encoded")
+
+    def _share_file(self, process: int) -> files.Path:
+        return self.store.place / f".{files.digest(self.folder)}.share_{process}.json"
+
+    def _write_share(self, process: int, jobs: Sequence[Job]) -> None:
+        share = [[job.path, job.stamp, job.checksum] for job in jobs]
+        files.write_bytes(self._share_file(process), json.dumps(share).encode(), private=True)
+
+    def _read_share(self, process: int) -> list[Job]:
+        share = json.loads(self._share_file(process).read_bytes())
+        return [Job(path, self._full(path), stamp, checksum) for path, stamp, checksum in share]
+
+    def _work(self, jobs: list[Job], uses_catalogue: bool = True) -> None:
+        for job in jobs:
+            job.seconds = 0 if self.stop.is_set() else stated_duration(job.file)
+        meter = Meter(jobs, self.on_progress, self._result.broken)
+        encoder = Encoder(self.store, self.extractor, self.store.is_final if uses_catalogue else self.store.has_rows)
+        copies = []
+        with contextlib.closing(encoder.run(jobs, self.quick)) as steps:
+            while not self.stop.is_set() and (step := next(steps, None)):
+                job = step.job
+                if uses_catalogue and step.is_over:
+                    if job.original and (job.original.error or not meter.has_finished(job.original)):
+                        copies.append(job)
+                    else:
+                        self._settle(job)
+                elif uses_catalogue and not meter.has_begun(job):
+                    # After a kill, a large file's checksum is then not worked out again.
+                    self.store.record(self.folder, {job.path: Entry(job.stamp, job.checksum, None)})
+                meter.advance(job, step.seconds, step.is_over)
+        orphans = []  # What failed in one file says nothing of its copies.
+        for job in () if self.stop.is_set() else copies:
+            if job.original and job.original.error:
+                orphans.append(dataclasses.replace(job, original=None))
+            else:
+                self._settle(job)
+        meter.report(current=None)
+        if orphans:
+            self._work(orphans)
+
+    def _settle(self, job: Job) -> None:
+        """Enters a job that is over into the catalogue."""
+        if job.error:
+            self._result.broken[job.path] = printable(job.error)
+            if not isinstance(job.error, UnreadableFile):  # A drive may come back, and its rows so far are good.
+                self.store.record(self.folder, {job.path: Entry(job.stamp, None, printable(job.error))})
+                self.store.drop_draft(job.checksum)
+            return
+        is_new = not job.original and not self.store.is_final(job.checksum)
+        if is_new:
+            self.store.adopt_draft(job.checksum)
+        self.store.record(self.folder, {job.path: Entry(job.stamp, job.checksum, None)})
+        (self._result.encoded if is_new else self._result.kept).append(job.path)
+
+    def _full(self, path: str) -> str:
+        return os.path.join(self.folder, path)
+
+    def _stamp(self, path: str) -> str:
+        try:
+            return stamp_of(self._full(path))
+        except OSError:
+            return _GONE
+
+
+def take_lock(stack: contextlib.ExitStack, lock: files.Path, work: str, wait: bool = True) -> bool:
+    """Whether `stack` now holds the lock. It says so if it waits for another process's `work`."""
+    with contextlib.suppress(CaemError):
+        stack.enter_context(files.locked(lock, "busy"))
+        return True
+    if wait:
+        logger.info("Waiting for another process, which is %s.", work)
+        stack.enter_context(files.locked(lock))
+    return wait
+
+
+def wait_for_all(name: str) -> None:
+    if jax.process_count() > 1:
+        from caem_jax.storage.checkpoints import wait_for_all_processes
+
+        wait_for_all_processes(name)

@@ -1,0 +1,1 @@
+"""What is taken out of a video: its sound, clips, previews and timelines."""

@@ -1,0 +1,1 @@
+"""From a query to ranked moments, in the picture and in speech."""

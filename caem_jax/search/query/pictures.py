@@ -1,0 +1,90 @@
+"""Searches the picture, for a sentence or for an example."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from caem_jax.encoders.extractor import Extractor
+from caem_jax.encoders.loading import text_tower
+from caem_jax.encoders.protocols import warn_of_cut
+from caem_jax.errors import quoted
+from caem_jax.inference.presence import Scale
+from caem_jax.search import UNKNOWN_WORDS
+from caem_jax.search.index.ready import ReadyVideo
+from caem_jax.search.index.store import Store
+from caem_jax.search.query import ranking
+from caem_jax.search.query.query import Direction, Example, Sentences, Wanted, moments
+from caem_jax.search.query.ranking import Span
+
+if TYPE_CHECKING:
+    from caem_jax.inference.grounder import Grounder
+
+
+class Pictures:
+    def __init__(self, store: Store, extractor: Extractor) -> None:
+        self._tower = text_tower(extractor.pretrained)
+        self._sentences = Sentences(self._tower, store)
+        self._rate = extractor.description["rows_per_second"]
+
+    @property
+    def has_level(self) -> bool:
+        return self._tower.match_level is not None
+
+    def remarks(self, query: str) -> list[str]:
+        remarks = []
+        if self._tower.too_long([query]):
+            remarks.append("The sentence is longer than the encoder reads, so its end was ignored. Shorten it.")
+        if self._has_unknown_words(query):
+            remarks.append(UNKNOWN_WORDS)
+        return remarks
+
+    def warn_of(self, queries: Sequence[str]) -> None:
+        warn_of_cut(self._tower.too_long, queries)
+        for query in filter(self._has_unknown_words, queries):
+            warnings.warn(f"{quoted(query)}: {UNKNOWN_WORDS}", stacklevel=3)
+
+    def directions(self, queries: Sequence[str | Example]) -> list[Direction]:
+        sentences = [query for query in queries if isinstance(query, str)]
+        encoded = iter(self._sentences.many(sentences) if sentences else ())
+        return [next(encoded) if isinstance(query, str) else query.direction for query in queries]
+
+    def scale(self, query: str | Example, direction: Direction, videos: Sequence[ReadyVideo]) -> Scale:
+        videos = [video for video in videos if video.video.has_picture]
+        if not self.has_level:
+            return ranking.usual_scale([video.content.mean for video in videos], direction)
+        if isinstance(query, Example):
+            return Scale.of_example()
+        return Scale.of(self._tower, query, sum(video.content.duration for video in videos))
+
+    def search(
+        self,
+        query: str | Example,
+        direction: Direction,
+        videos: Sequence[ReadyVideo],
+        wanted: Wanted,
+        is_there: Callable[[int], bool],
+        model: "Grounder | None",
+    ) -> tuple[list[Span], Scale]:
+        if not all(video.video.has_picture for video in videos):
+            seen = [number for number, video in enumerate(videos) if video.video.has_picture]
+            spans, scale = self.search(
+                query, direction, [videos[n] for n in seen], wanted, lambda n: is_there(seen[n]), model
+            )
+            return [span._replace(video=seen[span.video]) for span in spans], scale
+        scale = self.scale(query, direction, videos)
+        contents = [video.content for video in videos]
+        if isinstance(query, str) or query.origin is None:
+            trained = (model, query) if model and isinstance(query, str) else None
+            return moments(contents, direction, self._rate, scale, wanted, is_there, trained), scale
+        video_id, start, end = query.origin
+        # The example's own moment is found too, so there must be more to choose from.
+        more = dataclasses.replace(
+            wanted, top_k=2 * wanted.top_k + 1, per_video=wanted.per_video and wanted.per_video + 1
+        )
+        spans = moments(contents, direction, self._rate, scale, more, is_there)
+        others = [span for span in spans if videos[span.video].video.id != video_id or not span.overlaps(start, end)]
+        return wanted.listed(others, len(videos), scale), scale
+
+    def _has_unknown_words(self, query: str) -> bool:
+        return self.has_level and not self._tower.knows_words(query)

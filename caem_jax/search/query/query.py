@@ -1,0 +1,109 @@
+"""What a search is asked, and the way from that to ranked moments, which the picture and speech share."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from caem_jax import files
+from caem_jax.encoders.protocols import GENERIC_SENTENCES, Directions
+from caem_jax.encoders.towers import TextTower
+from caem_jax.errors import CaemError, quoted
+from caem_jax.inference.moments import Hint
+from caem_jax.inference.presence import Scale
+from caem_jax.search import SOURCES
+from caem_jax.search.index.store import Store
+from caem_jax.search.query import ranking, reranking
+from caem_jax.search.query.ranking import Searchable, Span
+
+if TYPE_CHECKING:
+    from caem_jax.inference.grounder import Grounder
+
+_LONGEST_HINT = 10**6  # seconds
+
+Direction = Float[np.ndarray, " width"]
+
+
+class Example(NamedTuple):
+    """A look to search for, in place of a sentence. `VideoLibrary.picture` and `VideoLibrary.moment` make one.
+
+    Attributes:
+        direction: Its row, at unit length.
+        origin: The video's id, start and end of the moment that it was taken from, which the results leave out.
+    """
+
+    direction: Direction
+    origin: tuple[str, float, float] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Wanted:
+    """The arguments of `VideoLibrary.search` that shape its list."""
+
+    top_k: int
+    per_video: int | None
+    length: float | None
+    all: bool
+
+    def __post_init__(self) -> None:
+        has_length = self.length is None or 0.001 <= self.length <= _LONGEST_HINT
+        if self.top_k < 1 or (self.per_video is not None and self.per_video < 1) or not has_length:
+            raise CaemError(
+                f"Give a top_k and a per_video of 1 or more, and a length from 0.001 to {_LONGEST_HINT:,} seconds."
+            )
+
+    def listed(self, spans: Sequence[Span], videos: int, scale: Scale) -> list[Span]:
+        if self.all:
+            return ranking.best_first(span for span in spans if scale.is_confident(span.score))
+        return ranking.shortlist(spans, self.top_k, self.per_video, videos, scale)
+
+
+def sources(in_: str | None) -> Sequence[str]:
+    if in_ is not None and in_ not in SOURCES:
+        raise CaemError(f"Search in {' or '.join(SOURCES)}, not in {quoted(in_)}.")
+    return [in_] if in_ else SOURCES
+
+
+def moments(
+    videos: Sequence[Searchable],
+    direction: Direction,
+    rate: float,
+    scale: Scale,
+    wanted: Wanted,
+    is_there: Callable[[int], bool],
+    trained: "tuple[Grounder, str] | None" = None,
+) -> list[Span]:
+    """The list of one source, best first. `trained` is a model with the sentence to ask it."""
+    scan = ranking.Scan(videos, direction, rate, scale, Hint(wanted.length), is_there)
+    count = max(2 * wanted.top_k, reranking.FEWEST_CANDIDATES) if trained else wanted.top_k
+    spans = scan.matches() if wanted.all else scan.best(count, wanted.per_video)
+    if not trained:
+        return spans
+    placed = reranking.ask_model(*trained, videos, spans, rate)
+    return wanted.listed(reranking.combined(placed, spans, scale), len(videos), scale)
+
+
+class Sentences:
+    """Turns sentences into directions among the rows of one store."""
+
+    def __init__(self, tower: TextTower, store: Store) -> None:
+        self.tower = tower
+        self._store = store
+        self.one = functools.lru_cache(maxsize=256)(lambda query: self._directions.encode([query]).sentence[0])
+
+    def many(self, queries: Sequence[str]) -> list[Direction]:
+        return [self.one(queries[0])] if len(queries) == 1 else list(self._directions.encode(queries).sentence)
+
+    @functools.cached_property
+    def _directions(self) -> Directions:
+        """Its generic vector is kept in the index, since that takes longer to compute than a whole search."""
+        directions = Directions(self.tower)
+        name = f"generic {files.digest(GENERIC_SENTENCES)}"
+        if kept := self._store.note(name):
+            directions.generic_vector = np.frombuffer(kept, "<f4")
+        else:
+            self._store.keep_note(name, directions.generic_vector.astype("<f4").tobytes())
+        return directions

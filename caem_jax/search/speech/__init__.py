@@ -1,0 +1,1 @@
+"""The timed text of videos, from their subtitles or transcribed by Whisper."""

@@ -1,0 +1,1 @@
+"""Training on the labels from the page, and the models that come of it."""
