@@ -16,7 +16,7 @@ export function Words({ video, matched, span, seek }) {
   const { value: cues = [] } = fetched("words", path, version, () => api("GET", path));
   const { value: tracks = [] } = fetched("tracks", video.id, version, () => api("GET", `videos/${video.id}/tracks`));
   const chooser = tracks.length > 1 && html`
-    <select id="track" aria-label="Subtitles" value=${track ?? tracks[0]} onChange=${({ target }) => setTyped(choice, target.value)}>
+    <select id="subtitles" aria-label="Subtitles" value=${track ?? tracks[0]} onChange=${({ target }) => setTyped(choice, target.value)}>
       ${tracks.map((name) => html`<option value=${name}>${name}</option>`)}
     </select>`;
   return [chooser, lines(cues, `${path} ${version}`, span, seek)];
