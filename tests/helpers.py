@@ -161,8 +161,7 @@ def mixed_batches(variant="", overrides=None, longest=16):
 
 def text_flags():
     """Each command's flags that take text, such as "export --output"."""
-    from caem_jax.commands.arguments import absl
     from caem_jax.main import commands
 
-    kinds = (absl.DEFINE_string, absl.DEFINE_multi_string)
-    return {f"{name} --{flag.name}" for name, each in commands().items() for flag in each.flags if flag.define in kinds}
+    every = [(name, flag) for name, each in commands().items() for flag in each.flags]
+    return {f"{name} --{flag.name}" for name, flag in every if flag.kind in (str, list) and not flag.choices}

@@ -98,16 +98,16 @@ def evaluate(
     """Scores a trained model on its own data or on other data, or scores zero-shot.
 
     Args:
-        model: A run folder or a model folder.
+        model: A run folder, a model folder or hf://OWNER/NAME.
         splits: The splits to score. The default is every test split, and val too if none of them has labels.
         overrides: Config keys that need no retraining, such as `data.annotations`, and any class of your own.
-        shift: For DCM's test, the seconds of noise to put in front of each video.
+        shift: For DCM's test, the seconds of noise to put in front of each test video.
         among: Hides each video among others of its split, so that there are this many in a row.
         corpus: Puts each query to every video of its split, so that a hit must also be in the right one.
-        ious: The thresholds of R@k, in place of `eval.ious`.
-        ranks: The ranks k, in place of `eval.ranks`.
-        inclusive: Whether an IoU equal to the threshold is a hit, in place of `eval.inclusive`.
-        absent: Files of queries that are not in their video, in place of `data.absent`.
+        ious: The thresholds of R@k, as in 0.1,0.3,0.5. The default is the run's `eval.ious`, or else 0.3,0.5,0.7.
+        ranks: The ranks k of R@k, as in 1,5,10. The default is the run's `eval.ranks`, or else 1,5.
+        inclusive: Whether an IoU equal to the threshold is a hit, as on QVHighlights, in place of `eval.inclusive`.
+        absent: Files of queries that are not in their video, in place of `data.absent`. They add rejection scores.
         reject_below: The presence below which a query counts as rejected, in place of `eval.reject_below`.
         zero_shot: Scores the rule that needs no labels, on the data of `config`, in place of a model.
         config: With `zero_shot`: what `load_config` returns, or a name that it takes.
@@ -187,7 +187,7 @@ def predict(
     Args:
         query: The sentence to find.
         queries: A file of sentences, in place of `query`.
-        model: A run folder or a model folder. Without one, the answer is zero-shot.
+        model: A run folder, a model folder or hf://OWNER/NAME. Without one, the answer is zero-shot.
         features: The video's features: a file, or several streams joined by commas.
         video_id: Which video, where `features` holds several.
         duration: The video's length in seconds, unless `features` stores it.
@@ -289,9 +289,9 @@ def export(
     """Writes a model for use or analysis elsewhere; docs/files.md describes each format.
 
     Args:
-        model: A run folder or a model folder.
+        model: A run folder, a model folder or hf://OWNER/NAME.
         output: The folder or file to write.
-        format: "model", "npz", "stablehlo", "analysis" or "torch".
+        format: What to write: "model", "npz", "stablehlo", "analysis" or "torch". See docs/files.md.
         step: Takes this checkpoint of a run, in place of the one chosen on val.
         split: For "analysis": the split. The default is the last test split.
         counterfactuals: For "analysis": adds what both branches make of TCA's edits.

@@ -21,14 +21,14 @@ def serve(
     """Prints the page's address, and serves it until a signal comes. It needs the `web` extra.
 
     Args:
-        videos: The folder of videos, or a single video.
-        labels: The CSV file of labels, new or existing. The default is moments.csv.
-        host: The address to listen on.
+        videos: As for `index_videos`.
+        labels: The CSV file of labels, new or existing. The default is moments.csv. Models go beside it.
+        host: The address to listen on. Every request needs a token: see CAEM_TOKEN.
         port: The port to listen on. 0 takes any that is free.
         fields: Which column of the labels holds what, as in "query=label".
-        unit: The unit of the labels' times.
+        unit: The unit of the labels' times: "seconds", "ms", "minutes" or "frames:RATE".
         encoding: The labels' encoding, where it is not UTF and the guess is wrong.
-        transcribe: Starts as if the page's Transcribe button had been pressed.
+        transcribe: Also transcribes the videos that have sound and no subtitles, as the page's Transcribe button does.
         **library: Any other argument of `VideoLibrary`.
 
     Example:

@@ -166,14 +166,14 @@ def sweep(
 
     Args:
         config: A config's name or file, with its variants.
-        workdir: The folder for all runs, which `write_report` reads.
+        workdir: The folder for all runs. Studies that share it share their common runs.
         grid: The values to try by key, as in {"tca.probability": [0, 0.5]}.
-        study: A study's name, such as "modules". With a grid, each of its arms gets every combination.
+        study: One of the paper's studies or of ours, such as "modules". Each arm gets every combination of `grid`.
         folds: Cross-validates over this many folds of train and val, and scores no test split.
         seeds: The seeds of each setting.
         overrides: Config keys for all runs.
         index: Trains only this one of the runs.
-        together: Whether each setting's seeds train together. By default they do on an accelerator.
+        together: Whether each setting's seeds train together. By default they do on an accelerator, if they fit.
         dry_run: Trains nothing, and only gives the `folders`.
         report: Ends a whole sweep without folds by writing its report into `workdir`/reports.
         callbacks: As for `train`.

@@ -62,15 +62,15 @@ def search_videos(
 
     Args:
         queries: One sentence, or several, or None with an `image`.
-        videos: The folder, or a single video.
+        videos: The folder of videos, with its subfolders, or one video. It is never written to.
         image: A picture to look for. Its moments are returned under its file's name.
-        in_: "picture" or "speech", to search that alone. Speech needs only the picture's first pass.
+        in_: "picture" or "speech", to search that alone. The default is both. Speech needs only the first pass.
         transcribe: Transcribes the videos that have sound and no subtitles first.
         top_k: As for `VideoLibrary.search`.
-        per_video: Likewise.
-        length: Likewise.
-        all: Likewise.
-        quick: Answers after the sparse first pass, with only the frames around the best moments filled in.
+        per_video: As for `VideoLibrary.search`.
+        length: As for `VideoLibrary.search`.
+        all: As for `VideoLibrary.search`.
+        quick: Answers after a first pass of one frame in 8 seconds, filled in only around the best moments.
         clips: A folder in which each moment becomes an MP4 file.
         output: A file for the moments: .csv, .vtt, or a timeline in .otio, .edl or .fcpxml.
         overwrite: Whether outputs that caem-jax did not write may be replaced.
@@ -167,8 +167,8 @@ def index_videos(videos: files.PathLike, *, quick: bool = False, transcribe: boo
     indexing the folder, this waits for it.
 
     Args:
-        videos: The folder, or a single video.
-        quick: Ends after the first pass.
+        videos: The folder of videos, with its subfolders, or one video. It is never written to.
+        quick: Ends after the sparse first pass.
         transcribe: Also transcribes the videos that have sound and no subtitles, after the first pass.
         **library: Any other argument of `VideoLibrary`.
 
@@ -288,24 +288,24 @@ def extract(
     subtitle_encoding: str | None = None,
     overwrite: bool = False,
 ) -> Extraction:
-    """Encodes a folder of videos into one HDF5 file of features. Videos that the file already holds are kept.
+    """Encodes a folder of videos into one HDF5 file of features.
 
     The rows are made in the index, so a stopped run goes on where it was. In a JAX cluster, every process must call it.
 
     Args:
-        videos: The folder, with its subfolders.
-        output: The file to write.
-        encoder: As for `VideoLibrary`. The default is the one that `output` records, else that of `VideoLibrary`.
-        fps: Likewise.
+        videos: A folder of video files, with its subfolders.
+        output: The HDF5 file to write. Videos that it already holds are kept.
+        encoder: A CLIP, SigLIP or SigLIP 2 model. The default is that of `output`, or google/siglip2-base-patch16-224.
+        fps: Feature rows a second. The default is as many as `output` has, or 1.
         batch_size: As for `Extractor`.
-        dtype: Likewise.
-        index: The index's folder. The default lies in your cache folder.
+        dtype: As for `Extractor`.
+        index: The folder of the index in which the rows are made. The default lies in your cache folder.
         in_: With "speech", the rows are those of each video's subtitles or transcript, one a second.
-        speech_encoder: For speech, as for `VideoLibrary`. The default is the one that `output` records, if any.
-        transcribe: For speech, as for `index_videos`.
-        transcriber: Likewise.
-        language: Likewise.
-        subtitle_encoding: Likewise.
+        speech_encoder: For speech: the sentence encoder. The default is that of `output`, or else that of `search`.
+        transcribe: For speech: also transcribes the videos that have sound and no subtitles.
+        transcriber: As for `VideoLibrary`.
+        language: As for `VideoLibrary`.
+        subtitle_encoding: As for `VideoLibrary`.
         overwrite: Whether an `output` that holds no extracted features may be replaced.
 
     Returns:

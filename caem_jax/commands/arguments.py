@@ -1,12 +1,16 @@
-"""A command's absl flags, with `--config.KEY=VALUE` overrides beside them."""
+"""A command's absl flags, read from its function in the API, with `--config.KEY=VALUE` overrides beside them."""
 
 import dataclasses
 import difflib
 import functools
+import inspect
 import json
+import operator
+import re
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from types import NoneType
+from typing import Any, NamedTuple, get_args
 
 from absl import flags as absl
 
@@ -14,61 +18,85 @@ import caem_jax
 from caem_jax.errors import CaemError
 from caem_jax.keys import Key, in_order, spelt
 
+REQUIRED = inspect.Parameter.empty
+_ONLY_IN_PYTHON = ("overrides", "callbacks", "save_on_signal")
+
 
 class Flag(NamedTuple):
     name: str
     help: str
-    default: Any
-    define: Callable[..., object]  # one of absl's DEFINE functions
-    is_required: bool = False
-    choices: tuple[str, ...] = ()
+    kind: type = str  # or bool, int, float, or list for text that may be repeated
+    default: Any = None
+    choices: Collection[str] = ()
+    least: int = 1  # of a whole number. Any other number is above 0.
+
+    @property
+    def is_required(self) -> bool:
+        return self.default is REQUIRED
+
+    def define(self, values: absl.FlagValues) -> None:
+        common = (self.name, None if self.is_required else self.default, self.help + " Required." * self.is_required)
+        if self.choices:
+            absl.DEFINE_enum(self.name, self.default, list(self.choices), self.help, flag_values=values)
+        elif self.kind is int:
+            absl.DEFINE_integer(*common, lower_bound=self.least, flag_values=values)
+        elif self.kind is float:
+            absl.DEFINE_float(*common, flag_values=values)
+            absl.register_validator(
+                self.name, lambda x: x is None or 0 < x < 1e9, "it must be above 0 and below 1e9", values
+            )
+        elif self.kind is bool:
+            absl.DEFINE_bool(*common, flag_values=values)
+        elif self.kind is list:
+            absl.DEFINE_multi_string(*common, flag_values=values)
+        else:
+            absl.DEFINE_string(*common, flag_values=values)
 
 
-def text(name: str, help: str, default: str | None = None, required: bool = False) -> Flag:
-    return Flag(name, help, default, absl.DEFINE_string, required)
+class Change:
+    """The fields in which a flag differs from what its argument implies."""
+
+    def __init__(self, name: str, **fields: Any) -> None:
+        self.name = name
+        self.fields = fields
 
 
-def texts(name: str, help: str, required: bool = False) -> Flag:
-    return Flag(name, help, None, absl.DEFINE_multi_string, required)
-
-
-def integer(name: str, help: str, default: int | None = None, least: int = 1) -> Flag:
-    return Flag(name, help, default, functools.partial(absl.DEFINE_integer, lower_bound=least))
-
-
-def positive(name: str, help: str, default: float | None = None) -> Flag:
-    def define(name: str, default: float | None, help: str, flag_values: absl.FlagValues) -> None:
-        absl.DEFINE_float(name, default, help, flag_values=flag_values)
-        absl.register_validator(
-            name, lambda x: x is None or 0 < x < 1e9, "it must be above 0 and below 1e9", flag_values
-        )
-
-    return Flag(name, help, default, define)
-
-
-def switch(name: str, help: str, default: bool | None = False) -> Flag:
-    return Flag(name, help, default, absl.DEFINE_bool)
-
-
-def choice(name: str, help: str, choices: Iterable[str], default: str | None = None) -> Flag:
-    def define(name: str, default: str | None, help: str, flag_values: absl.FlagValues) -> None:
-        absl.DEFINE_enum(name, default, list(choices), help, flag_values=flag_values)
-
-    return Flag(name, help, default, define, choices=tuple(choices))
-
-
-CONFIG = text("config", "FILE.py or a name such as anet_cd, with variants as in anet_cd:small,vslnet.", required=True)
-ENCODING = text("encoding", "The encoding of text files that are not UTF, where the guess is wrong.", "")
-OVERWRITE = switch("overwrite", "Replace files that this command did not itself write. An input is never replaced.")
-JSON = switch("json", "Print one JSON value, and nothing else, on standard output.")
-VERBOSE = switch("verbose", "Show the libraries' own messages too.")
+CONFIG = Flag("config", "FILE.py or a name such as anet_cd, with variants as in anet_cd:small,vslnet.", str, REQUIRED)
+OVERWRITE = Flag(
+    "overwrite", "Replace files that this command did not itself write. An input is never replaced.", bool, False
+)
+JSON = Flag("json", "Print one JSON value, and nothing else, on standard output.", bool, False)
+VERBOSE = Flag("verbose", "Show the libraries' own messages too.", bool, False)
 CLUSTER = (
-    switch("distributed", "Join the other processes of this Slurm job or TPU pod."),
-    text("coordinator", "HOST:PORT of process 0, to join a cluster by hand."),
-    integer("num_processes", "With --coordinator: how many processes there are."),
-    integer("process_id", "With --coordinator: which of them this is, from 0.", least=0),
+    Flag("distributed", "Join the other processes of this Slurm job or TPU pod.", bool, False),
+    Flag("coordinator", "HOST:PORT of process 0, to join a cluster by hand."),
+    Flag("num_processes", "With --coordinator: how many processes there are.", int),
+    Flag("process_id", "With --coordinator: which of them this is, from 0.", int, least=0),
 )
 _OF_THE_PROCESS = {flag.name for flag in (JSON, VERBOSE, *CLUSTER)}
+
+
+def _help_on_argument(function: str, name: str) -> str:
+    """Its entry under "Args" in the docstring. "As for `other`." stands for its entry there."""
+    docstring = inspect.getdoc(operator.attrgetter(function)(caem_jax))
+    entry = "".join(re.findall(rf"(?m)^    {name}: (.*(?:\n {{8}}.*)*)", docstring or "")[:1])
+    return re.sub(r"As for `([\w.]+)`\.", lambda other: _help_on_argument(other[1], name), " ".join(entry.split()))
+
+
+def _flags_of(function: str) -> Iterator[Flag]:
+    """A flag for each argument of a function of the API, with its type, default and help."""
+    for name, parameter in inspect.signature(getattr(caem_jax, function)).parameters.items():
+        if name == "library":  # **library
+            yield from (flag for flag in _flags_of("VideoLibrary") if not flag.is_required)
+            continue
+        types = set(get_args(parameter.annotation) or [parameter.annotation]) - {NoneType}
+        flag = Flag(name.rstrip("_"), _help_on_argument(function, name), default=parameter.default)
+        if parameter.default == ():
+            yield flag._replace(kind=list, default=None)
+        elif types in ({bool}, {int}, {float}):
+            yield flag._replace(kind=types.pop())
+        else:
+            yield flag
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +126,9 @@ class Arguments:
 class Command:
     name: str
     run: Callable[[Arguments], None]
-    flags: Sequence[Flag]
+    function: str  # its name in the API
+    differences: Sequence[Flag | Change]
+    without: Sequence[str]
     positional: str  # how the usage line shows the arguments, if it takes any
     takes_keys: bool
 
@@ -106,10 +136,20 @@ class Command:
     def summary(self) -> str:
         return self.run.__doc__ or ""
 
+    @functools.cached_property
+    def flags(self) -> list[Flag]:
+        """This imports the function, and with most of them JAX."""
+        flags = {flag.name: flag for flag in _flags_of(self.function)}
+        for each in self.differences:
+            flags[each.name] = flags[each.name]._replace(**each.fields) if isinstance(each, Change) else each
+        kept = {name: flag for name, flag in flags.items() if name not in (*self.without, *_ONLY_IN_PYTHON)}
+        others = re.compile(f"`({'|'.join(kept)})`")
+        return [flag._replace(help=others.sub(r"--\1", flag.help)) for flag in kept.values()]
+
     def _defined(self) -> absl.FlagValues:
         values = absl.FlagValues()
         for flag in (*self.flags, VERBOSE):
-            flag.define(flag.name, flag.default, flag.help + " Required." * flag.is_required, flag_values=values)
+            flag.define(values)
         return values
 
     def parse(self, argv: Sequence[str]) -> Arguments:
@@ -152,10 +192,19 @@ class Command:
 
 
 def command(
-    *flags: Flag, positional: str = "", takes_keys: bool = False
+    function: str,
+    *differences: Flag | Change,
+    without: Sequence[str] = (),
+    positional: str = "",
+    takes_keys: bool = False,
 ) -> Callable[[Callable[[Arguments], None]], Command]:
-    """Makes a command of a function, whose docstring is its summary. With `CONFIG` it takes config keys."""
-    return lambda run: Command(run.__name__.rstrip("_"), run, flags, positional, takes_keys or CONFIG in flags)
+    """Makes a command of a function, whose docstring is its summary. With `CONFIG` it takes config keys.
+
+    Its flags are the arguments of the API's `function`, but those that it goes `without`. A `Flag` adds to them, or
+    replaces the one of its name.
+    """
+    takes_keys |= CONFIG in differences
+    return lambda run: Command(run.__name__.rstrip("_"), run, function, differences, without, positional, takes_keys)
 
 
 def _help_on(key: Key, value: object) -> str:

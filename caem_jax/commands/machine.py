@@ -1,29 +1,26 @@
 """The commands `benchmark` and `verify`."""
 
-import os
 from typing import Any
 
 import caem_jax
-from caem_jax.commands.arguments import CLUSTER, CONFIG, JSON, Arguments, command, integer, switch, text
+from caem_jax.commands.arguments import CLUSTER, CONFIG, JSON, Arguments, Flag, command
 from caem_jax.commands.process import start_jax
 from caem_jax.errors import CheckFailed, aligned
 
 
 @command(
+    "benchmark",
     CONFIG,
-    integer("feature_width", "The made-up features' width. The default is the benchmark's usual one."),
-    integer("words", "Words in each made-up query."),
-    integer("rows", "Feature rows in each made-up video."),
-    integer("repeats", "Timed steps, of which the median is given.", 5),
-    text("seeds", "Measure these seeds trained together, as in 0,1,2. Only their number matters.", "0"),
-    text("topology", "Only compile, for absent hardware such as h100:8 or the TPU v5e:2x4, and count the work."),
+    Flag("seeds", "Measure these seeds trained together, as in 0,1,2. Only their number matters.", default="0"),
     JSON,
     *CLUSTER,
 )
 def benchmark(args: Arguments) -> None:
     """Measures speed and memory here, or compiles for GPUs or TPUs that are not here."""
     if args.flags.topology:
-        os.environ["JAX_PLATFORMS"] = "cpu"  # before the config loads JAX
+        import jax
+
+        jax.config.update("jax_platforms", "cpu")  # before the config can start a device
     given = args.values(config=args.config(), seeds=args.seeds())
     prints = start_jax(args, trains=True)
     result = caem_jax.benchmark(**given)
@@ -40,7 +37,7 @@ def _as_columns(result: dict[str, Any]) -> str:
     return aligned(rows)
 
 
-@command(switch("small", "Check one network and one encoder, and shrink the demo and the benchmarks."), JSON)
+@command("verify", JSON)
 def verify(args: Arguments) -> None:
     """Checks that this machine's devices compute, learn and resume, and times them."""
     start_jax(trains=True)

@@ -6,19 +6,7 @@ from typing import Any
 
 import caem_jax
 from caem_jax import files
-from caem_jax.commands.arguments import (
-    CLUSTER,
-    CONFIG,
-    JSON,
-    OVERWRITE,
-    Arguments,
-    choice,
-    command,
-    integer,
-    switch,
-    text,
-    texts,
-)
+from caem_jax.commands.arguments import CLUSTER, CONFIG, JSON, OVERWRITE, Arguments, Change, Flag, command
 from caem_jax.commands.process import start_jax
 from caem_jax.commands.scoring import print_report
 from caem_jax.errors import CaemError, Diverged
@@ -29,17 +17,12 @@ from caem_jax.training.studies import STUDIES
 
 
 @command(
+    "train",
     CONFIG,
-    text("workdir", "The run folder. The default is runs/NAME, after the config."),
-    text(
+    Flag(
         "seeds", "Train these seeds together, as in 0,1,2, into WORKDIR/seed_0 and so on. For one, use --config.seed."
     ),
-    integer(
-        "profile",
-        "Trace this many steps after compiling, for TensorBoard and Perfetto, into the run folder.",
-        0,
-        least=0,
-    ),
+    Change("profile", least=0),
     OVERWRITE,
     *CLUSTER,
 )
@@ -103,7 +86,7 @@ def _show_off_the_demo(workdir: str, overwrite: bool) -> None:
     print(f"Answer: {best.start:.1f} to {best.end:.1f} s, score {best.score:.2f} (truth: {start:.1f} to {end:.1f} s)")
 
 
-@command(CONFIG, JSON)
+@command("check", CONFIG, JSON)
 def check(args: Arguments) -> None:
     """Reports on the data without training."""
     from caem_jax.data.check import describe_check
@@ -112,7 +95,7 @@ def check(args: Arguments) -> None:
     args.show(caem_jax.check(args.config()), describe_check)
 
 
-@command(CONFIG)
+@command("prepare", CONFIG)
 def prepare(args: Arguments) -> None:
     """Builds the TFDS data set."""
     start_jax()
@@ -120,19 +103,18 @@ def prepare(args: Arguments) -> None:
 
 
 @command(
+    "sweep",
     CONFIG,
-    choice("study", "One of the paper's studies, or of ours.", STUDIES),
-    texts("grid", "A key and its values, as in train.learning_rate=1e-3,3e-3. Repeat it for more keys."),
-    integer("folds", "Cross-validate over the videos of train and val, and score no test split.", least=2),
-    text("seeds", "The seeds, joined by commas.", "0,1,2"),
-    text("workdir", "The folder for all runs. Studies that share it share their common runs.", "runs/sweep"),
-    integer("index", "Run only this run of --list, as one task of a Slurm array.", least=0),
-    switch(
-        "together", "Train each setting's seeds together. The default does so on an accelerator, if they fit.", None
-    ),
-    switch("list", "List the runs, and train nothing."),
+    Change("workdir", default="runs/sweep"),
+    Change("study", choices=STUDIES),
+    Flag("grid", "A key and its values, as in train.learning_rate=1e-3,3e-3. Repeat it for more keys.", list),
+    Change("folds", least=2),
+    Flag("seeds", "The seeds, joined by commas.", default="0,1,2"),
+    Flag("index", "Run only this run of --list, as one task of a Slurm array.", int, least=0),
+    Flag("list", "List the runs, and train nothing.", bool, False),
     OVERWRITE,
     *CLUSTER,
+    without=["dry_run", "report"],
 )
 def sweep(args: Arguments) -> None:
     """Runs a study or a grid over seeds, or cross-validates it."""

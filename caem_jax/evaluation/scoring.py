@@ -88,12 +88,12 @@ def score_report(
     """Scores predictions against annotations, as `caem score --json` does.
 
     Args:
-        annotations: The file of one split, in any layout of docs/data.md, or what `read_annotations` returned.
+        annotations: The file of one split, in any layout of docs/data.md.
         paths: One file of predictions, or two to compare. With `against`, they are the seeds of the first system.
-        inclusive: Whether an IoU equal to the threshold is a hit.
+        inclusive: Whether an IoU equal to the threshold is a hit, as on QVHighlights.
         clip: Whether truth and predictions are clipped to the video, and unusable rows dropped.
-        ious: The thresholds of R@k and dR@k. The default is 0.3, 0.5 and 0.7.
-        ranks: Their ranks k. The default is 1 and 5.
+        ious: The thresholds of R@k and dR@k, as in 0.1,0.3,0.5. The default is 0.3,0.5,0.7.
+        ranks: The ranks k of R@k, as in 1,5,10. The default is 1,5.
         absent: Files of queries that are not in their video. Their predictions stand among the others.
         reject_below: The `presence` below which a query counts as rejected. The default is 0.5.
         corpus: Whether the system chose among all videos, so that a hit must also be in the right one.

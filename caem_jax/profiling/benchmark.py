@@ -166,9 +166,9 @@ def benchmark(
 
     Args:
         config: What `load_config` returns, or a name that it takes.
-        feature_width: The features' width. This and the next two default to the benchmark's usual sizes.
-        words: Words in each query.
-        rows: Feature rows in each video.
+        feature_width: The made-up features' width. This, `words` and `rows` default to the benchmark's usual sizes.
+        words: Words in each made-up query.
+        rows: Feature rows in each made-up video.
         repeats: Timed steps, of which the median is given.
         seeds: The seeds that train together. Only their number matters.
         topology: Only compiles, for absent hardware such as "h100:8" or the TPU "v5e:2x4", and counts the work.

@@ -70,23 +70,24 @@ class VideoLibrary:
     Args:
         folder: The videos, in any depth of subfolders, or a single video.
         encoder: A CLIP, SigLIP or SigLIP 2 model, as a hub name or a folder. It is downloaded here, if need be.
-            The default is that of `model`, else that of an existing `index`, else SigLIP 2.
-        fps: Rows a second, with its default chosen in the same way. It is 1 for a new index.
+            The default is that of `model`, else that of an existing `index`, else google/siglip2-base-patch16-224.
+        fps: Frames encoded a second. The default is that of `model`, else that of an existing `index`, else 1.
         index: The index's folder. The default lies in the user's cache folder.
-        model: As in `use_model`.
-        skip_still: Whether a frame that has not changed takes the row of the one before. The default is no.
+        model: A run folder, a model folder or hf://OWNER/NAME that ranks the moments. Without one: zero-shot.
+        skip_still: Whether an unchanged frame, as on a fixed camera, takes the row before it. The default is no.
         dtype: "float32" or "bfloat16", for encoding frames. The default is bfloat16 where the hardware has it.
         speech_encoder: The sentence encoder of subtitles and transcripts. It is downloaded once there is text. The
-            default is that of `model`, else the one that the index last used, else a multilingual MiniLM.
-        transcriber: The Whisper model of `transcribe`, as a hub name or a folder.
+            default is that of `model`, else the one that the index last used, else
+            sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2.
+        transcriber: The Whisper model of `transcribe`, as a hub name or a folder. The default is openai/whisper-base.
         language: The code of the language that is spoken, such as "de". The default is to detect it in each passage.
-        subtitle_encoding: The encoding of subtitle files that are not UTF. The index keeps it for this folder. The
-            default is a guess for each file, and "" goes back to that.
-        include: One glob or several. Only videos whose path, name or folder fits one are indexed and searched.
-        exclude: Likewise, for videos that are left out.
+        subtitle_encoding: The encoding of subtitles that are not UTF, such as "iso-8859-2". The index keeps it for
+            this folder. The default is a guess for each file, and "" goes back to that.
+        include: One glob or several, such as "day1" or "*.mov". Only videos whose path, name or folder fits one count.
+        exclude: One glob or several. Videos whose path, name or folder fits one are left out.
         after: A date such as "2024-05-31". Only videos of that day and later count, by the date of their recording,
             or else of their file.
-        before: Likewise, for videos from before that day.
+        before: A date, as `after` is. Only videos from before that day count.
 
     Attributes:
         folder: The folder's absolute path.

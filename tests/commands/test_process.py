@@ -30,7 +30,7 @@ def turned_into_another_error(number):
 @pytest.mark.parametrize("fate", [lost_in_the_collector, turned_into_another_error])
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 75)])
 def test_a_signal_during_an_import_ends_the_command_quietly(caem, monkeypatch, fate, number, status):
-    monkeypatch.setattr("caem_jax.check", lambda _: fate(number))
+    monkeypatch.setattr("caem_jax.check", lambda config: fate(number))
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # CI may run as a background job.
     try:
         assert len(caem("check", "--config=demo", status=status).err.splitlines()) == 1

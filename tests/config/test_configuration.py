@@ -1,7 +1,9 @@
 import pytest
 from helpers import ROOT
 
+from caem_jax.commands.arguments import Flag
 from caem_jax.config.loading import load_config
+from caem_jax.encoders import DEFAULT_ENCODER, DEFAULT_SPEECH_ENCODER, DEFAULT_TRANSCRIBER
 from caem_jax.errors import CaemError, import_extra
 from caem_jax.main import commands
 
@@ -74,6 +76,16 @@ def test_help_lists_only_the_commands_flags(caem, command):
     assert (
         f"caem {command}" in text and ("--predictions" in text) == (command == "score") and "--logtostderr" not in text
     )
+
+
+def test_a_flag_has_the_type_the_default_and_the_help_of_its_argument():
+    flags = {flag.name: flag for flag in commands()["search"].flags}
+    assert flags["top_k"] == Flag("top_k", "How many moments to give at most.", int, 10)
+    assert "whatever --top_k and --per_video are" in flags["all"].help
+    assert [flags[name].kind for name in ("fps", "skip_still", "include", "after")] == [float, bool, list, str]
+    assert [name for name, flag in flags.items() if flag.is_required] == ["videos"]
+    models = {"encoder": DEFAULT_ENCODER, "speech_encoder": DEFAULT_SPEECH_ENCODER, "transcriber": DEFAULT_TRANSCRIBER}
+    assert all(model in flags[name].help for name, model in models.items())
 
 
 def test_a_missing_extra_gives_its_install_command():

@@ -82,17 +82,17 @@ def write_report(
             of each split, at the upper and the lower quartile of the IoU.
         annotations: The true moments for files of predictions: a file for each split, or their folder. The default
             is what the runs kept.
-        train: The training annotations, for the blind baselines and the bias audit of those files.
-        durations: Tables of videos' durations, for annotations that have none.
-        fields: Where each value lies in the annotations, as in "video=vid_name,start=ts[0],end=ts[1]".
-        unit: The unit of the annotations' times: "seconds", "ms", "percent", "fraction" or "frames:RATE".
-        prediction_fields: As `fields`, for the files of predictions.
-        prediction_unit: As `unit`, for the files of predictions.
-        encoding: The encoding of the files that are not UTF, such as "windows-1250". The default is a guess.
-        ious: The thresholds of R@k. This and the next rules default to those of the first run, or else of the
-            benchmark that the annotations' folder is named after, or else of `score`.
-        ranks: The ranks k.
-        inclusive: Whether an IoU equal to the threshold is a hit.
+        train: The training annotations, for the blind baselines and the bias audit of files of predictions.
+        durations: As for `score`.
+        fields: As for `score`.
+        unit: As for `score`.
+        prediction_fields: As for `score`.
+        prediction_unit: As for `score`.
+        encoding: As for `score`.
+        ious: The thresholds of R@k, as in 0.1,0.3,0.5. This, `ranks`, `inclusive` and `reject_below` default to those
+            of the first run, or else of the benchmark that the annotations' folder is named after, or else of `score`.
+        ranks: The ranks k of R@k, as in 1,5,10.
+        inclusive: As for `score`.
         absent: Files of queries that are not in their video. Each counts with the split that holds its video.
         reject_below: The `presence` below which a query counts as rejected.
         corpus: Whether the files' systems chose among all videos, so that a hit must also be in the right one.
