@@ -10,6 +10,9 @@ with epy.lazy_api_imports(globals()):
     from caem_jax.api.page import serve
     from caem_jax.api.training import Sweep, check, prepare, sweep, train, train_seeds
     from caem_jax.api.videos import extract, index_videos, search_videos
+    from caem_jax.backbones.backbone import Backbone
+    from caem_jax.backbones.losses import Forward, Loss
+    from caem_jax.backbones.matcher import Matcher
     from caem_jax.batch import Labels, Sampling, Text, TimedVideo, Video
     from caem_jax.config import variants
     from caem_jax.config.loading import load_config
@@ -26,9 +29,6 @@ with epy.lazy_api_imports(globals()):
     from caem_jax.inference.windows import EncodedVideo
     from caem_jax.inference.zero_shot import ZeroShot
     from caem_jax.keys import option, same_as
-    from caem_jax.models.backbone import Backbone
-    from caem_jax.models.losses import Forward, Loss
-    from caem_jax.models.matcher import Matcher
     from caem_jax.paper.caf import CAEM
     from caem_jax.paper.heads import Proposals
     from caem_jax.paper.layers import Dropout, length_mask

@@ -229,7 +229,7 @@ def make_private(path: PathLike) -> None:
             os.chmod(path, mode & 0o700)
 
 
-def close_like(sources: Iterable[Path], folder: Path) -> None:
+def restrict_permissions_like(sources: Iterable[Path], folder: Path) -> None:
     """Closes a local folder to its group, and to others, if any of the local `sources` is closed to them."""
     mode = os.stat(folder).st_mode
     for source in (os.stat(path) for path in sources if not is_remote(path)):

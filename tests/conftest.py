@@ -23,7 +23,7 @@ import pytest
 import shared_programs
 
 # Every annotation of the packages that handle arrays is checked on each call, shapes included.
-CHECKED = ["batch", "metrics", "spans", "encoders", "inference", "models", "paper"]
+CHECKED = ["batch", "metrics", "spans", "encoders", "inference", "backbones", "paper"]
 CHECKED += [
     "data.augmentations",
     "data.batches",

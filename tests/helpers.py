@@ -121,8 +121,8 @@ def untrained_model(variant="", overrides=None):
     """A tiny SavedModel with random weights, for 32-wide features and the words w0 to w9."""
     import jax
 
+    from caem_jax.backbones.build import build_model, param_shapes
     from caem_jax.batch import Sizes
-    from caem_jax.models.build import build_model, param_shapes
     from caem_jax.storage.model_folder import SavedModel, flat_weights
 
     settings, sizes, random = tiny_settings(variant, overrides), Sizes(32, 6, 11), np.random.default_rng(0)

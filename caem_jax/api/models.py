@@ -19,7 +19,7 @@ from caem_jax.errors import CaemError, quoted
 from caem_jax.evaluation.analysis import export_analysis
 from caem_jax.evaluation.reevaluation import Reevaluation
 from caem_jax.evaluation.results import chosen_splits, evaluate_zero_shot
-from caem_jax.evaluation.scoring import Paths, path_list, require_one_task
+from caem_jax.evaluation.scoring import Paths, absolute_paths, require_one_task
 from caem_jax.evaluation.shifts import Shift
 from caem_jax.evaluation.summary import run_summary
 from caem_jax.inference.grounder import EncodedVideo, Grounder, Moment
@@ -29,7 +29,7 @@ from caem_jax.readers.annotations import read_queries
 from caem_jax.readers.features import Features
 from caem_jax.readers.predictions import read_predictions
 from caem_jax.storage import exports, outputs
-from caem_jax.storage.model_folder import load_model, save_model
+from caem_jax.storage.model_folder import read_saved_model, save_model
 from caem_jax.storage.outputs import claim
 from caem_jax.storage.run_folder import RunFolder
 
@@ -127,11 +127,11 @@ def evaluate(
         "eval.inclusive": inclusive,
         "eval.reject_below": reject_below,
     }
-    given["data.absent"] = path_list(absent) or None
+    given["data.absent"] = absolute_paths(absent) or None
     overrides = {**(overrides or {})} | {
         name: ",".join(map(str, np.ravel(value))) for name, value in given.items() if value is not None
     }
-    saved = load_model(model) if model else None
+    saved = read_saved_model(model) if model else None
     settings = saved.settings.changed(overrides) if saved else read_settings(config, overrides)
     inputs = [model, *settings.input_paths()]
     if output:
@@ -312,7 +312,7 @@ def export(
 
         saved = model_at_step(model, step, overrides)
     else:
-        saved = load_model(model)
+        saved = read_saved_model(model)
     inputs = [model, *(files.absolute(model) / name for name in outputs.MODEL_FILES)]
     inputs += saved.settings.input_paths() + saved.settings.changed(overrides).input_paths()
     target = claim(output, outputs.EXPORTS[format], inputs, overwrite)

@@ -113,7 +113,7 @@ def search_videos(
     if clips:
         written = results.write_clips(opened, answers, files.absolute(clips))
         closest = sum(match.confident is False for matches in found for match in matches)
-        remark = f" Of those, {closest} show only what is closest; --all writes matches alone." * bool(closest)
+        remark = f" Of those, {closest} show only what is closest; --all writes matches alone." if closest else ""
         logger.info("Wrote %d clip%s to %s.%s", written, "s" * (written != 1), clips, remark)
     return answers
 

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from caem_jax import files, metrics
+from caem_jax.backbones.build import BACKBONES, ModelSettings
+from caem_jax.backbones.evidence import LengthPrior
 from caem_jax.config import parts
 from caem_jax.data.batches import BatchSettings
 from caem_jax.data.sources import DataSettings, downloads_folder
 from caem_jax.data.text import TextSettings
 from caem_jax.errors import CaemError, quoted, some_of
 from caem_jax.keys import OPTIONS, Key, Part, class_name, declared_by, fields_of, key, options_of, read_by
-from caem_jax.models.build import BACKBONES, ModelSettings
-from caem_jax.models.evidence import LengthPrior
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

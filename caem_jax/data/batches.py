@@ -75,7 +75,7 @@ class Views(NamedTuple):
         return [self.factual, self.edits][-branches:]
 
 
-class Plan(NamedTuple):
+class BatchPlan(NamedTuple):
     examples: Examples
     views: Views
 
@@ -240,12 +240,12 @@ class TrainBatches:
         drawn = jax.device_get(_uniform(self._seed, on_cpu, (self.settings.batch_size, count), use))
         return drawn[:, share].reshape(-1, count).astype(np.float64)
 
-    def plan(self, steps: Sequence[int], share: slice = slice(None), size: int | None = None) -> Plan:
+    def plan(self, steps: Sequence[int], share: slice = slice(None), size: int | None = None) -> BatchPlan:
         """The rows `share` of each step's global batch, one step after another, with `size` places for words."""
         size = size or int(self.padded_lengths(steps).max())
         picks = self._pick(steps, share)
         views = self._views(picks)
-        return Plan(self._examples(picks, views.shown(self.settings.branches), size), views)
+        return BatchPlan(self._examples(picks, views.shown(self.settings.branches), size), views)
 
     def _pick(self, steps: Sequence[int], share: slice) -> Picks:
         rows = self._rows(steps)[:, share].ravel()
@@ -289,7 +289,7 @@ class TrainBatches:
         video_id = self._video_id[rows].astype(np.int32)
         return Examples(words, count, masked, classes, moments, weight, video_id, self._event_id[picks.window], seconds)
 
-    def build(self, plan: Plan) -> Batch:
+    def build(self, plan: BatchPlan) -> Batch:
         """Reads and pools what a plan names, on the host."""
         examples, views = plan
         store = self.store
@@ -314,5 +314,5 @@ class TrainBatches:
         plan = jax.tree.map(lambda array: array.reshape(STEPS_PER_PLAN, -1, *array.shape[1:])[place], plan)
         return self.build(plan._replace(examples=plan.examples.shortened(size or int(self.padded_lengths([step])[0]))))
 
-    def _plan_block(self, block: int, *share: int | None) -> Plan:
+    def _plan_block(self, block: int, *share: int | None) -> BatchPlan:
         return self.plan(range(block * STEPS_PER_PLAN, (block + 1) * STEPS_PER_PLAN), slice(*share), self._longest)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files
-from caem_jax.data.downloads import Remote
+from caem_jax.data.downloads import RemoteFile
 from caem_jax.files import PathLike
 from caem_jax.keys import key
 from caem_jax.readers.annotations import Query
@@ -80,7 +80,7 @@ def write_demo(folder: files.Path, videos: int, bias: float) -> None:
     files.write_text(folder / WORD_VECTORS, "\n".join(lines) + "\n")
 
 
-GLOVE = Remote("https://nlp.stanford.edu/data/glove.840B.300d.zip")
+GLOVE = RemoteFile("https://nlp.stanford.edu/data/glove.840B.300d.zip")
 
 _RAW = "https://raw.githubusercontent.com"
 _CD = f"{_RAW}/yytzsy/grounding_changing_distribution/83b07d484104e2b5a33da9e17352aeabcc10fe5a"
@@ -155,7 +155,7 @@ class Benchmark:
     title: str = "your benchmark"
     tests: tuple[str, ...] = ()
     features: FeatureFile | None = None
-    annotations: tuple[Remote, ...] = ()
+    annotations: tuple[RemoteFile, ...] = ()
     manual_annotations: str = "a CSV of video, start, end, query and duration, or a folder of split files"
     shifts: tuple[tuple[str, str], ...] = USUAL_SHIFTS
     usual: UsualSizes = dataclasses.field(default_factory=UsualSizes)
@@ -212,19 +212,19 @@ BENCHMARKS = {
         _CD_TESTS,
         I3D,
         (
-            Remote(
+            RemoteFile(
                 f"{_CD}/Charades-CD/charades_train.json",
                 "e8bd49b87d6e166ba349035136396fa4bb3fbc8f85f9612544215624c7042651",
             ),
-            Remote(
+            RemoteFile(
                 f"{_CD}/Charades-CD/charades_val.json",
                 "05d451cbf0cc6441405d071440915974c52ea820a2627c8be4a6bbfff88cce3e",
             ),
-            Remote(
+            RemoteFile(
                 f"{_CD}/Charades-CD/charades_test_iid.json",
                 "c75e4393425a21842abc6d5f75deb5ee64c54d38148bcd4adac7417099b82566",
             ),
-            Remote(
+            RemoteFile(
                 f"{_CD}/Charades-CD/charades_test_ood.json",
                 "a73847ada163bfcbbad2f616311098e6139b63ca6f93f537ca41b01b81961166",
             ),
@@ -236,16 +236,16 @@ BENCHMARKS = {
         _CD_TESTS,
         C3D,
         (
-            Remote(f"{_CD}/ActivityNet-CD/anet_train.json", git_blob="f4fc9e88daeee3d71f03f03c083c77d6f19bf7cb"),
-            Remote(
+            RemoteFile(f"{_CD}/ActivityNet-CD/anet_train.json", git_blob="f4fc9e88daeee3d71f03f03c083c77d6f19bf7cb"),
+            RemoteFile(
                 f"{_CD}/ActivityNet-CD/anet_val.json",
                 "4f772595ac7717f7b269f7b71dac5cbe7308159fbea5f8946e4aadae27fadbef",
             ),
-            Remote(
+            RemoteFile(
                 f"{_CD}/ActivityNet-CD/anet_test_iid.json",
                 "8b281eee04bc61f9282445d4ec343f647c54024e66e50d657a7d440584004c5b",
             ),
-            Remote(
+            RemoteFile(
                 f"{_CD}/ActivityNet-CD/anet_test_ood.json",
                 "a374c9992b1c8940070e00aec0e5d9e12fe3888e03ccc60d2db41c4baec8b5da",
             ),
@@ -258,19 +258,19 @@ BENCHMARKS = {
         _CG_TESTS,
         I3D,
         (
-            Remote(
+            RemoteFile(
                 f"{_CG}/Charades-CG/train.json",
                 "c66556077d8b6a1fd7ee91641f994cd1341c11adfa4fc078434c9fe7a4b93d8d",
             ),
-            Remote(
+            RemoteFile(
                 f"{_CG}/Charades-CG/test_trivial.json",
                 "45eec9d3c46187235309344ab937a065b409cbdc3f3f9d926da6fd05302d822d",
             ),
-            Remote(
+            RemoteFile(
                 f"{_CG}/Charades-CG/novel_composition.json",
                 "c92beda2c861bb0da356d94bba131d49e20a59d893d6e182bda1ee68a852514d",
             ),
-            Remote(
+            RemoteFile(
                 f"{_CG}/Charades-CG/novel_word.json",
                 "f3ccd59c9f18e221028138faaf9bdddb5215e2550215ca62c8f24659168eb7f3",
             ),
@@ -282,19 +282,19 @@ BENCHMARKS = {
         _CG_TESTS,
         C3D,
         (
-            Remote(
+            RemoteFile(
                 f"{_CG}/ActivityNet_CG/train.json",
                 "31a6e0aa938f1f0d469bcb8d5492de7f9e9f77f74ba5676772db052057e26102",
             ),
-            Remote(
+            RemoteFile(
                 f"{_CG}/ActivityNet_CG/test_trivial.json",
                 "32c4d12ff1cdf35f4b48cf4d93bbb2c71beb802d693f57e0afc90347aaa937a4",
             ),
-            Remote(
+            RemoteFile(
                 f"{_CG}/ActivityNet_CG/novel_composition.json",
                 "d44d2c456974a4661bf14008d6316926e3b04d7ab9d48ed694861dc28602fe1b",
             ),
-            Remote(
+            RemoteFile(
                 f"{_CG}/ActivityNet_CG/novel_word.json",
                 "74e071738ece6d75ab1237c04a9a8cdebc939d3d65b015181596a84ae14f782c",
             ),
@@ -331,9 +331,9 @@ BENCHMARKS = {
             clips=75,
         ),
         (
-            Remote(f"{_QV}/highlight_train_release.jsonl", git_blob="0dda92dfdbc50598d9a5eade5972d5736ed2a728"),
-            Remote(f"{_QV}/highlight_val_release.jsonl", git_blob="b7198dc056d6a3a7f4028aabb2e239466e08da0f"),
-            Remote(f"{_QV}/highlight_test_release.jsonl", git_blob="e847061213cf577c9a11e25445ed18b13515669d"),
+            RemoteFile(f"{_QV}/highlight_train_release.jsonl", git_blob="0dda92dfdbc50598d9a5eade5972d5736ed2a728"),
+            RemoteFile(f"{_QV}/highlight_val_release.jsonl", git_blob="b7198dc056d6a3a7f4028aabb2e239466e08da0f"),
+            RemoteFile(f"{_QV}/highlight_test_release.jsonl", git_blob="e847061213cf577c9a11e25445ed18b13515669d"),
         ),
         usual=UsualSizes(2816, 18, 75, 1290, 7100),
         backbone_values={

@@ -182,7 +182,7 @@ def prepare(corpus: Corpus) -> files.Path:
                 else:
                     folder.parent.mkdir(exist_ok=True)
                     sources = [*corpus.features.paths, *(file.path for file in corpus.files.values())]
-                    files.close_like(sources, folder.parent)
+                    files.restrict_permissions_like(sources, folder.parent)
                     _build(kind(corpus))
             except RuntimeError as error:
                 variable = "TMPDIR, where it is built first" if files.is_remote(folder) else "TFDS_DATA_DIR"

@@ -29,20 +29,20 @@ _TRANSPOSE = "--config.data.transpose_features=true"
 
 
 @dataclasses.dataclass(frozen=True)
-class Scan:
+class FeatureScan:
     width: int
     rows: dict[str, int]
     fingerprint: str
     notes: list[str] = dataclasses.field(default_factory=list)  # what was mended, and what looks wrong
 
 
-def scan_features(features: Features, videos: Iterable[str]) -> Scan:
+def scan_features(features: Features, videos: Iterable[str]) -> FeatureScan:
     """Reads every video once. The fingerprint follows the values, so a moved file keeps it."""
     videos = sorted(videos)
     features.refuse_shared(videos)
     memo = files.cache_dir() / f"scan_{files.digest([2, features.signature(), videos])}.json"
     with contextlib.suppress(OSError, ValueError, TypeError):
-        return Scan(**json.loads(memo.read_bytes()))
+        return FeatureScan(**json.loads(memo.read_bytes()))
     content = hashlib.sha256()
     width = 0
     counts: dict[str, int] = {}
@@ -67,7 +67,7 @@ def scan_features(features: Features, videos: Iterable[str]) -> Scan:
         content.update(np.ascontiguousarray(rows).data)
     # `caem extract` neither pads nor transposes, and its rows of zeros are silence.
     doubts = [] if features.extractor else _doubts(features.name, width, counts, blank, held)
-    scan = Scan(width, counts, content.hexdigest()[:16], features.repairs() + doubts)
+    scan = FeatureScan(width, counts, content.hexdigest()[:16], features.repairs() + doubts)
     files.write_bytes(memo, json.dumps(dataclasses.asdict(scan)).encode(), private=True)
     return scan
 
@@ -100,7 +100,7 @@ class Corpus:
     missing: dict[str, list[Query]]  # the others, by the keys of `files`
     carved: list[str]  # the splits that were carved from train
     features: Features
-    scan: Scan
+    scan: FeatureScan
     absent: list[Query] = dataclasses.field(default_factory=list)  # each with the split of its file, if it has one
 
     @property

@@ -22,13 +22,13 @@ from caem_jax.readers import text
 logger = logging.getLogger(__name__)
 
 
-class Remote(NamedTuple):
+class RemoteFile(NamedTuple):
     url: str
     sha256: str = ""
     git_blob: str = ""  # for a file known only by its id in its repository
 
 
-def fetch(remote: Remote, folder: files.Path, config_key: str) -> files.Path:
+def fetch(remote: RemoteFile, folder: files.Path, config_key: str) -> files.Path:
     target = folder / remote.url.rsplit("/", 1)[-1]
     if target.exists():
         return target
@@ -65,14 +65,14 @@ def _copy(url: str, target: files.Path) -> None:
         raise ValueError(f"only {received:,} of {expected:,} bytes arrived")
 
 
-def checksum(remote: Remote, path: files.Path) -> str:
+def checksum(remote: RemoteFile, path: files.Path) -> str:
     """The file's checksum of the kind that `remote` pins."""
     start = hashlib.sha256() if remote.sha256 else hashlib.sha1(b"blob %d\0" % files.size(path))
     with path.open("rb") as file:
         return hashlib.file_digest(file, lambda: start).hexdigest()  # type: ignore[arg-type]
 
 
-def _verify(remote: Remote, path: files.Path) -> None:
+def _verify(remote: RemoteFile, path: files.Path) -> None:
     if pinned := remote.sha256 or remote.git_blob:
         if checksum(remote, path) != pinned:
             raise ValueError("its checksum is not the published file's")
@@ -102,7 +102,7 @@ def ensure_clip_subset(folder: files.Path) -> files.Path:
             "Its publisher states no licence. Charades' own allows research and evaluation, and no passing on.",
             CLIP_REPOSITORY,
         )
-        remote = Remote(f"{CLIP_REPOSITORY}/archive/{CLIP_COMMIT}.tar.gz")
+        remote = RemoteFile(f"{CLIP_REPOSITORY}/archive/{CLIP_COMMIT}.tar.gz")
         archive = fetch(remote, folder, "data.features")
         try:
             _write_features(_checked_files(archive), target)

@@ -87,7 +87,7 @@ def without_moment(shown: Excerpts, duration: Values, borrowed: bool) -> Edits:
     return Edits.of([piece], np.zeros_like(shown.moment), shown.seconds / duration)
 
 
-class Labelled:
+class KnownMoments:
     """Where each sentence is known to happen."""
 
     def __init__(self, queries: Sequence[Query]) -> None:

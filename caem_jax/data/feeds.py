@@ -24,7 +24,7 @@ from caem_jax.data.vocabulary import TextTable
 UPLOAD_BYTES = 64 << 20
 
 
-class Order(NamedTuple):
+class DevicePlan(NamedTuple):
     """A step's input for data on the device. The arrays of `cuts` have an axis of views after that of examples."""
 
     examples: Examples
@@ -33,7 +33,7 @@ class Order(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Packed:
+class PackedPlan:
     """A plan as one array of 32-bit words, since a transfer costs more to start than to finish."""
 
     words: Any  # int32 [*seeds, b, n]. As in any pytree, a sharding may stand in its place.
@@ -41,12 +41,12 @@ class Packed:
     structure: Any = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, plan: Order) -> "Packed":
+    def of(cls, plan: DevicePlan) -> "PackedPlan":
         arrays, structure = jax.tree.flatten(plan)
         words = np.concatenate([array.reshape(len(array), -1).view(np.int32) for array in arrays], axis=1)
         return cls(words, tuple((array.shape[1:], array.dtype.char) for array in arrays), structure)
 
-    def unpacked(self) -> Order:
+    def unpacked(self) -> DevicePlan:
         ends = np.cumsum([math.prod(shape) for shape, _ in self.layout])
         arrays = [
             jax.lax.bitcast_convert_type(words, np.dtype(dtype)).reshape(-1, *shape)
@@ -88,7 +88,7 @@ class DeviceStore:
         blank = jnp.zeros((len(cuts.units), self.sampling.tokens, self.sums.shape[1]))
         return jax.lax.scan(add, blank, parts)[0]
 
-    def build(self, packed: Packed) -> Batch:
+    def build(self, packed: PackedPlan) -> Batch:
         examples, cuts = packed.unpacked()
         tokens = jax.vmap(self.pool, in_axes=1)(cuts)
         text = self.text.text(examples.words, examples.word_count, examples.masked)
@@ -193,7 +193,9 @@ class Feed(abc.ABC):
         """Where one seed's input goes."""
 
     @abc.abstractmethod
-    def _of_seed(self, batches: TrainBatches, steps: range, sizes: list[int], share: slice) -> Sequence[Batch | Packed]:
+    def _of_seed(
+        self, batches: TrainBatches, steps: range, sizes: list[int], share: slice
+    ) -> Sequence[Batch | PackedPlan]:
         """One seed's input for each step."""
 
     @functools.cached_property
@@ -272,12 +274,12 @@ class DeviceFeed(Feed):
     def _shardings(self) -> Any:
         return self._placement.along(0)
 
-    def _of_seed(self, batches: TrainBatches, steps: range, sizes: list[int], share: slice) -> list[Packed]:
+    def _of_seed(self, batches: TrainBatches, steps: range, sizes: list[int], share: slice) -> list[PackedPlan]:
         plan = batches.plan(steps, share, max(sizes))
         videos = plan.views.videos
         shown = plan.views.shown(batches.settings.branches)
         views = [cut(edits, batches.store.sampling, videos, self._rows[videos]) for edits in shown]
         cuts = Cuts(*(np.stack(field, axis=1) for field in zip(*views, strict=True)))
-        packed = {size: Packed.of(Order(plan.examples.shortened(size), cuts)) for size in set(sizes)}
+        packed = {size: PackedPlan.of(DevicePlan(plan.examples.shortened(size), cuts)) for size in set(sizes)}
         by_step = {size: each.words.reshape(len(steps), -1, each.words.shape[1]) for size, each in packed.items()}
         return [dataclasses.replace(packed[size], words=by_step[size][number]) for number, size in enumerate(sizes)]

@@ -21,8 +21,8 @@ class RecipeBatches(TrainBatches):
     """With the paper's settings, one moment a query and no ratings, these are the plain batches."""
 
     @functools.cached_property
-    def _labelled(self) -> excerpts.Labelled:
-        return excerpts.Labelled(self.queries)
+    def _labelled(self) -> excerpts.KnownMoments:
+        return excerpts.KnownMoments(self.queries)
 
     @functools.cached_property
     def _saliency(self) -> SaliencyLabels | None:

@@ -24,7 +24,7 @@ LENGTH_BUCKETS = (12, 18, 28, 48)
 CACHE_VERSION = 1
 SENTENCES_AT_ONCE = 256
 
-Rows = Float[np.ndarray, "places embedding"]
+TokenVectors = Float[np.ndarray, "places embedding"]
 Tokeniser = Callable[[str], list[str]]
 WordEncoder = Callable[[list[str]], Float[np.ndarray, "vocabulary embedding"]]
 
@@ -140,7 +140,7 @@ class Vocabulary(QueryVectors):
         )
 
 
-def encoded_rows(encoder: SentenceEncoder, sentences: Sequence[str]) -> list[Rows]:
+def encoded_rows(encoder: SentenceEncoder, sentences: Sequence[str]) -> list[TokenVectors]:
     """Where the sentence's vector and the tokens' differ in width, zeros fill up the narrower."""
     encoded = encoder.encode(sentences)
     name = type(encoder).__name__
@@ -172,7 +172,7 @@ class WholeSentences(QueryVectors):
         self.words = []
         self.vectors = np.zeros((0, width), np.float32)
         self.max_words = max_words
-        self._rows: dict[str, Rows] = {}
+        self._rows: dict[str, TokenVectors] = {}
 
     def too_long(self, sentences: Sequence[str]) -> list[str]:
         return self.make_encoder().too_long(sentences)
@@ -192,9 +192,9 @@ class WholeSentences(QueryVectors):
         self._rows |= zip(wanted, np.split(stored["rows"], stored["ends"][:-1]), strict=True)
         self.vectors = np.zeros((0, stored["rows"].shape[1]), np.float32)
 
-    def _rows_of(self, sentences: Sequence[str], encoder: SentenceEncoder | None = None) -> list[Rows]:
+    def _rows_of(self, sentences: Sequence[str], encoder: SentenceEncoder | None = None) -> list[TokenVectors]:
         new = sorted(set(sentences) - self._rows.keys(), key=lambda text: (len(text), text))
-        fresh: dict[str, Rows] = {}
+        fresh: dict[str, TokenVectors] = {}
         for first in tqdm(
             range(0, len(new), SENTENCES_AT_ONCE), "Encoding queries", delay=2, disable=None, leave=False
         ):

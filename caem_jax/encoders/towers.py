@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.encoders.protocols import EncodedSentences, FrameEncoder, SentenceEncoder
-from caem_jax.encoders.transformer import Products, Weights
+from caem_jax.encoders.transformer import MatmulType, Weights
 from caem_jax.errors import CaemError
 
 BATCH = 8
@@ -42,7 +42,7 @@ class TextTower(SentenceEncoder):
 
     def __init__(self, pretrained: Pretrained, dtype: str | None = "float32") -> None:
         self._pretrained = pretrained
-        self._products = Products(dtype)
+        self._matmul = MatmulType(dtype)
         self.description = pretrained.description
 
     def encode(self, sentences: Sequence[str]) -> EncodedSentences:
@@ -99,7 +99,7 @@ class TextTower(SentenceEncoder):
     ) -> tuple[Float[np.ndarray, "batch tokens width"], Float[np.ndarray, "batch sentence_width"]]:
         """Token vectors and sentence vectors, from padded token ids."""
         embedded = self._pretrained.look_up(self._table, ids)
-        with self._products.precision():
+        with self._matmul.precision():
             return jax.device_get(self._apply(*jax.device_put((embedded, mask))))
 
     @abc.abstractmethod
@@ -113,7 +113,7 @@ class TextTower(SentenceEncoder):
 
     @functools.cached_property
     def _weights(self) -> Weights:
-        return jax.device_put(self._products.with_kernels(self._read_weights()))
+        return jax.device_put(self._matmul.with_kernels(self._read_weights()))
 
     def _padded_length(self, longest: int) -> int:
         """Powers of two, so that few shapes are compiled."""
@@ -150,12 +150,12 @@ class VisionTower(FrameEncoder):
 
     def __init__(self, pretrained: Pretrained, dtype: str | None = None) -> None:
         self._pretrained = pretrained
-        self._products = Products(dtype)
+        self._matmul = MatmulType(dtype)
         self._preprocessing = pretrained.settings("preprocessor_config.json")
         self._resample = self._preprocessing.get("resample", _BICUBIC)
 
     def encode(self, frames: UInt8[np.ndarray, "batch size size 3"]) -> Float[np.ndarray, "batch width"]:
-        with self._products.precision():
+        with self._matmul.precision():
             is_even = len(frames) % jax.local_device_count() == 0
             rows = np.array(self._apply(jax.device_put(frames, _over_local_devices(split=is_even))))
         if not np.isfinite(rows).all():
@@ -177,7 +177,7 @@ class VisionTower(FrameEncoder):
 
     @functools.cached_property
     def _weights(self) -> Weights:
-        return jax.device_put(self._products.with_kernels(self._read_weights()), _over_local_devices(split=False))
+        return jax.device_put(self._matmul.with_kernels(self._read_weights()), _over_local_devices(split=False))
 
 
 def _over_local_devices(split: bool) -> jax.sharding.Sharding:

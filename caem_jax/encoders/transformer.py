@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from caem_jax.devices import products_at
+from caem_jax.devices import matmul_precision
 from caem_jax.errors import CaemError
 
 Weights = dict[str, Any]
@@ -48,14 +48,14 @@ def dense(weights: Weights, name: str, x: Float[Array, "batch tokens inputs"]) -
 
 
 def project(x: Float[Array, "batch tokens inputs"], kernel: Any) -> Float[Array, "batch tokens outputs"]:
-    """The product runs in the type that `Products` gave the kernel. Its sum, like all else, stays float32."""
+    """The product runs in the type that `MatmulType` gave the kernel. Its sum, like all else, stays float32."""
     if kernel.dtype != jnp.uint16:
         return jnp.einsum("bni,oi->bno", x, kernel)
     flat = x.reshape(-1, x.shape[-1]).astype(jnp.bfloat16)
     return jnp.matmul(flat, kernel.view(jnp.bfloat16), preferred_element_type=jnp.float32).reshape(*x.shape[:2], -1)
 
 
-class Products:
+class MatmulType:
     """The type in which a tower multiplies. None asks for bfloat16 where the hardware has it, and else float32."""
 
     def __init__(self, dtype: str | None) -> None:
@@ -66,8 +66,8 @@ class Products:
         return jnp.dtype(self._dtype or ("bfloat16" if _has_bfloat16() else "float32")) == jnp.float32
 
     def precision(self) -> contextlib.AbstractContextManager[None]:
-        """An accelerator would otherwise round the operands of float32 products."""
-        return products_at("highest" if self.are_exact else "default")
+        """An accelerator would otherwise round the operands of float32 matrix multiplications."""
+        return matmul_precision("highest" if self.are_exact else "default")
 
     def with_kernels(self, weights: Weights) -> Weights:
         """Only the layers' kernels are rounded. They hold nearly all of the work.

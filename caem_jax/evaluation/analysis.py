@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Int
 
 from caem_jax import files, metrics
+from caem_jax.backbones.analysis import analyse_batch
 from caem_jax.batch import AnyVideo
 from caem_jax.data import positions
 from caem_jax.data.pooling import VideoStore, running_sums
@@ -18,7 +19,6 @@ from caem_jax.errors import CaemError
 from caem_jax.evaluation.answers import Answers, score_answers
 from caem_jax.evaluation.examples import tca_edits
 from caem_jax.evaluation.reevaluation import Reevaluation
-from caem_jax.models.analysis import analyse_batch
 from caem_jax.paper import tca
 from caem_jax.readers.annotations import Query
 from caem_jax.storage.model_folder import describe

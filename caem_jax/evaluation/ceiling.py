@@ -7,12 +7,12 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from caem_jax import metrics
+from caem_jax.backbones.build import build_model
 from caem_jax.batch import Footage, Sampling, Sizes
 from caem_jax.config.settings import Settings
 from caem_jax.data import footage
 from caem_jax.data.corpus import Corpus
 from caem_jax.inference.windows import Windowing
-from caem_jax.models.build import build_model
 from caem_jax.readers.annotations import Query
 from caem_jax.spans import span_iou
 

@@ -11,6 +11,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from caem_jax import devices, metrics
+from caem_jax.backbones.build import Params
+from caem_jax.backbones.counterfactual import Counterfactual
 from caem_jax.batch import AnyVideo, Text
 from caem_jax.config.settings import Settings
 from caem_jax.data import positions
@@ -20,9 +22,7 @@ from caem_jax.data.vocabulary import QueryVectors, Sentences, padded_length
 from caem_jax.evaluation.answers import Answers, Ranked, score_answers
 from caem_jax.inference.answering import WindowBatch, answer_windows, run_batches
 from caem_jax.inference.ranking import best_in_windows
-from caem_jax.inference.windows import EncodedVideo, Layout, Windowing, batch_of
-from caem_jax.models.build import Params
-from caem_jax.models.counterfactual import Counterfactual
+from caem_jax.inference.windows import EncodedVideo, Windowing, WindowLayout, batch_of
 from caem_jax.paper.heads import Proposals
 from caem_jax.readers.annotations import Query
 
@@ -69,7 +69,7 @@ class Evaluator:
         """Jits a function so that every process gets its whole result."""
         return jax.jit(function, out_shardings=self._placement.replicated)
 
-    def _lay_out(self, video: str, duration: float, whole: bool) -> Layout:
+    def _lay_out(self, video: str, duration: float, whole: bool) -> WindowLayout:
         return self._windowing.layout(self._corpus.features.read(video), duration, duration if whole else None)
 
     def _encode(self, video: str, duration: float, whole: bool) -> EncodedVideo:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from caem_jax import devices, metrics
+from caem_jax.backbones.build import Params
 from caem_jax.data.corpus import Corpus, load_corpus, scan_features
 from caem_jax.data.sources import DataSettings
 from caem_jax.data.splits import in_order
@@ -18,10 +19,9 @@ from caem_jax.data.vocabulary import QueryVectors
 from caem_jax.errors import CaemError, some_of
 from caem_jax.evaluation.answers import Answers, score_answers
 from caem_jax.evaluation.evaluator import Evaluator
-from caem_jax.evaluation.results import Results, chosen_splits, evaluate_splits
+from caem_jax.evaluation.results import Evaluation, chosen_splits, evaluate_splits
 from caem_jax.evaluation.shifts import NO_SHIFT, Shift
 from caem_jax.inference.windows import Windowing
-from caem_jax.models.build import Params
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.fields import VideoIds
 from caem_jax.storage.model_folder import SavedModel, restore_model
@@ -63,7 +63,7 @@ class Reevaluation:
     def splits(self, asked: Sequence[str]) -> list[str]:
         return chosen_splits(self.corpus, asked, self.shift)
 
-    def evaluate(self, asked: Sequence[str] = ()) -> Results:
+    def evaluate(self, asked: Sequence[str] = ()) -> Evaluation:
         results = evaluate_splits(self.evaluator, self.params, self.corpus, self.splits(asked), shift=self.shift)
         results.metrics["notes"] += self.notes
         results.metrics.update(seen_in_training(self.saved, self.corpus, results), **self.shift.record())
@@ -133,7 +133,7 @@ def notes_on_data(saved: SavedModel, corpus: Corpus, trained_on: DataSettings) -
     return notes
 
 
-def seen_in_training(saved: SavedModel, corpus: Corpus, results: Results) -> dict[str, Any]:
+def seen_in_training(saved: SavedModel, corpus: Corpus, results: Evaluation) -> dict[str, Any]:
     """Counts each split's queries on training videos, and scores the others. It adds a note where there are any."""
     notes = results.metrics["notes"]
     trained = saved.training_videos()

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from caem_jax import files, metrics
+from caem_jax.backbones.backbone import Backbone
+from caem_jax.backbones.build import Params
 from caem_jax.config.settings import Settings
 from caem_jax.data.benchmarks import USUAL_SHIFTS
 from caem_jax.data.corpus import Corpus
@@ -17,10 +19,8 @@ from caem_jax.evaluation import zero_shot
 from caem_jax.evaluation.answers import Answers, Ranked, score_answers, with_saliency
 from caem_jax.evaluation.audit import blind_windows, score_window
 from caem_jax.evaluation.evaluator import Evaluator
-from caem_jax.evaluation.shifts import NO_SHIFT, Answer, Shift, across_videos, elsewhere
+from caem_jax.evaluation.shifts import NO_SHIFT, Answerer, Shift, across_videos, put_to_other_videos
 from caem_jax.inference.ranking import window_weights
-from caem_jax.models.backbone import Backbone
-from caem_jax.models.build import Params
 from caem_jax.readers.annotations import Query
 from caem_jax.storage import outputs, run_folder
 
@@ -28,7 +28,7 @@ LAMBDA_GRID = tuple(round(0.2 * step, 1) for step in range(11))
 
 
 @dataclasses.dataclass(frozen=True)
-class Results:
+class Evaluation:
     """A system's answers on some splits, and the `metrics` that are stored of them."""
 
     metrics: dict[str, Any]
@@ -77,7 +77,7 @@ def evaluate_splits(
     splits: list[str],
     lambdas: bool = False,
     shift: Shift = NO_SHIFT,
-) -> Results:
+) -> Evaluation:
     """Scores for labelled splits and moments for all. With `lambdas`, scores over the grid of λ too."""
     settings = evaluator.settings
     weight = settings.ranking.weight
@@ -128,7 +128,7 @@ def _has_learnt_presence(backbone: Backbone) -> bool:
     return bool(backbone.loss_weights.get("presence", type(backbone).presence is not Backbone.presence))
 
 
-def evaluate_zero_shot(settings: Settings, corpus: Corpus, splits: list[str], shift: Shift = NO_SHIFT) -> Results:
+def evaluate_zero_shot(settings: Settings, corpus: Corpus, splits: list[str], shift: Shift = NO_SHIFT) -> Evaluation:
     directions = zero_shot.directions_of(settings, corpus)
     zero_shot.warn_of_different_spaces(settings, corpus, directions)
     corpus = shift.applied(corpus)
@@ -165,20 +165,26 @@ def _with_intervals(scores: metrics.PerQuery, queries: Sequence[Query]) -> dict[
     return {name: (float(np.nanmean(values)), intervals[name]) for name, values in scores.items()}
 
 
-def _presence_score(own: Answers, queries: Sequence[Query], answer: Answer) -> dict[str, tuple[float, list[float]]]:
+def _presence_score(own: Answers, queries: Sequence[Query], answer: Answerer) -> dict[str, tuple[float, list[float]]]:
     """How well `presence` tells a query's own video from another of the split."""
-    if own.presence is None or not (moved := elsewhere(queries)) or (absent := answer(moved).presence) is None:
+    if (
+        own.presence is None
+        or not (moved := put_to_other_videos(queries))
+        or (absent := answer(moved).presence) is None
+    ):
         return {}
     parts = metrics.auroc(np.r_[own.presence, absent], np.repeat([True, False], len(queries)))
     return _with_intervals({metrics.PRESENCE: parts}, [*queries, *queries])
 
 
-def _scored(settings: Settings, corpus: Corpus, answers: dict[str, Answers], answer: Answer, shift: Shift) -> Results:
+def _scored(
+    settings: Settings, corpus: Corpus, answers: dict[str, Answers], answer: Answerer, shift: Shift
+) -> Evaluation:
     rules = settings.scoring.rules._replace(corpus=shift.corpus)
     benchmark = settings.data.benchmark
     if corpus.has_highlights and not shift.corpus:
         answers = {split: with_saliency(own, corpus.asked(split)) for split, own in answers.items()}
-    results = Results({}, answers, corpus)
+    results = Evaluation({}, answers, corpus)
     labelled = {split: corpus.splits[split] for split in answers if corpus.splits[split][0].windows}
     scores = {}
     intervals = {}

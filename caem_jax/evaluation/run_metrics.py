@@ -14,7 +14,7 @@ class Baseline(NamedTuple):
     splits: dict[str, Scores]
 
 
-class Selection(NamedTuple):
+class ChosenCheckpoint(NamedTuple):
     """The checkpoint that val chose."""
 
     metric: str
@@ -62,7 +62,7 @@ class RunMetrics:
     by_lambda: dict[str, dict[float, Scores]]
     rules: metrics.Rules
     features: FeatureSet
-    selection: Selection | None
+    selection: ChosenCheckpoint | None
     precision: Precision | None
     computed_on: str  # where the data lay and the devices, or nothing
     has_presence: bool  # whether it is known to tell if a query is in a video
@@ -92,7 +92,7 @@ class RunMetrics:
             },
             rules=metrics.USUAL.changed(**stored.get("rules", {})),
             features=_record(FeatureSet, stored["features"]),
-            selection=_record(Selection, stored["selection"]) if stored.get("selection") else None,
+            selection=_record(ChosenCheckpoint, stored["selection"]) if stored.get("selection") else None,
             precision=_record(Precision, stored["precision"]) if "precision" in stored else None,
             computed_on="the {placement}, on {devices}".format(**stored) if "placement" in stored else "",
             has_presence=bool(stored.get("has_presence")),

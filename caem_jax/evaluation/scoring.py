@@ -19,7 +19,7 @@ from caem_jax.readers.annotations import Annotations, Query, read_absent, read_a
 Paths = files.PathLike | Sequence[files.PathLike]
 
 
-def path_list(paths: Paths) -> list[files.Path]:
+def absolute_paths(paths: Paths) -> list[files.Path]:
     listed = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str | os.PathLike) else [paths]
     if others := [path for path in listed if not isinstance(path, str | os.PathLike)]:
         raise CaemError(f"{quoted(others[0])} is not a path. Write the rows to a file of JSON lines, and give that.")
@@ -122,8 +122,8 @@ def score_report(
     require_one_task(absent, corpus)
     if corpus and train is not None:
         raise CaemError("The bias audit is of positions within a given video. Give --train or --corpus.")
-    first = path_list(paths)
-    second = path_list(against)
+    first = absolute_paths(paths)
+    second = absolute_paths(against)
     if not first or (len(first) > 2 and not second):
         raise CaemError(
             f"score takes one file of predictions, or two to compare, not {len(first)}. "
@@ -134,12 +134,12 @@ def score_report(
 
     def read(path: files.PathLike, clip: bool) -> Annotations:
         return read_annotations(
-            path, clip=clip, duration_files=path_list(durations), fields=fields, unit=unit, encoding=encoding
+            path, clip=clip, duration_files=absolute_paths(durations), fields=fields, unit=unit, encoding=encoding
         )
 
     truth = annotations if isinstance(annotations, Annotations) else read(annotations, clip)
     truth = only_split(truth, split) if split else truth
-    truth = with_absent(truth, read_absent(path_list(absent), encoding))
+    truth = with_absent(truth, read_absent(absolute_paths(absent), encoding))
     videos = [query.video for query in truth.asked]
     audit = None
     if train is not None:

@@ -18,7 +18,7 @@ from caem_jax.readers.annotations import Query
 from caem_jax.readers.features import unit_rows
 from caem_jax.readers.stores import MAX_VALUES
 
-Answer = Callable[[Sequence[Query]], Answers]
+Answerer = Callable[[Sequence[Query]], Answers]
 
 
 class Shift(NamedTuple):
@@ -40,7 +40,7 @@ class Shift(NamedTuple):
         if self != NO_SHIFT:
             corpus = dataclasses.replace(corpus, absent=[])
         corpus = shifted(corpus, self.seconds) if self.seconds else corpus
-        return hidden(corpus, self.among) if self.among > 1 else corpus
+        return hide_among_others(corpus, self.among) if self.among > 1 else corpus
 
     def notes(self) -> list[str]:
         notes = []
@@ -115,7 +115,7 @@ def shifted(corpus: Corpus, seconds: float) -> Corpus:
     return _with_videos(corpus, {split: own for split, own in moved.items() if own}, read, rows)
 
 
-def hidden(corpus: Corpus, among: int) -> Corpus:
+def hide_among_others(corpus: Corpus, among: int) -> Corpus:
     """Each video becomes a reel of `among` videos of its split, which follow from its id, as their order does.
 
     The reel plays at the video's own rate of rows, so a label moves by exactly what its rows moved.
@@ -157,7 +157,7 @@ def _with_videos(
     )
 
 
-def elsewhere(queries: Sequence[Query]) -> list[Query]:
+def put_to_other_videos(queries: Sequence[Query]) -> list[Query]:
     """Each query, put to another of these videos, which follows from its own video and its sentence."""
     durations = {query.video: query.duration for query in queries}
     videos = sorted(durations)
@@ -173,7 +173,7 @@ def elsewhere(queries: Sequence[Query]) -> list[Query]:
 
 
 def across_videos(
-    answer: Answer, queries: Sequence[Query], weigh: Callable[[np.ndarray], np.ndarray] = np.ones_like
+    answer: Answerer, queries: Sequence[Query], weigh: Callable[[np.ndarray], np.ndarray] = np.ones_like
 ) -> Answers:
     """Each query's best moments in all of these videos. `weigh` turns presence into a factor of the scores."""
     durations = {query.video: query.duration for query in queries}

@@ -47,7 +47,7 @@ class Estimate(NamedTuple):
         return text + self.mark
 
 
-class Best(Estimate):
+class BestEstimate(Estimate):
     """The best of its column."""
 
 
@@ -63,7 +63,7 @@ def with_best_marked(rows: list[list[Cell]], columns: Iterable[int], lowest: Con
         shown = {n: sign * round(score.value, score.digits) for n, score in scores.items()}
         for n, score in scores.items():
             if min(shown.values()) < shown[n] == max(shown.values()):
-                rows[n][column] = Best(*score)
+                rows[n][column] = BestEstimate(*score)
     return rows
 
 
@@ -99,7 +99,7 @@ def _one_line(cell: Cell) -> str:
 def _markdown(cell: Cell) -> str:
     # An underscore inside a word, or brackets that no link follows, mean nothing in Markdown.
     text = re.sub(r"[\\`*<>|&~$]|\](?=[(\[:])|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(cell))
-    return f"**{text}**" if isinstance(cell, Best) else text
+    return f"**{text}**" if isinstance(cell, BestEstimate) else text
 
 
 def latex(cell: Cell) -> str:
@@ -107,7 +107,7 @@ def latex(cell: Cell) -> str:
         text = "".join(_LATEX.get(char, char) for char in _one_line(cell))
         return re.sub(r"\bL\\_(rlm|mlm|cl)\b", r"$L_{\1}$", text)
     text = latex(str(cell).removesuffix(cell.mark)).replace("-", "$-$")
-    text = rf"\textbf{{{text}}}" if isinstance(cell, Best) else text
+    text = rf"\textbf{{{text}}}" if isinstance(cell, BestEstimate) else text
     return rf"{text}\rlap{{{latex(cell.mark)}}}" if cell.mark else text  # The digits stay in line.
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from caem_jax import metrics
+from caem_jax.backbones import evidence
 from caem_jax.config.settings import Settings
 from caem_jax.data.corpus import Corpus
 from caem_jax.data.text import load_sentences
@@ -18,10 +19,9 @@ from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.encoders.protocols import SentenceEncoder
 from caem_jax.errors import CaemError
 from caem_jax.evaluation.answers import Answers, score_answers
-from caem_jax.inference.moments import Hint
-from caem_jax.inference.presence import Scale
+from caem_jax.inference.moments import LengthHint
+from caem_jax.inference.presence import MatchScale
 from caem_jax.inference.zero_shot import Similarity
-from caem_jax.models import evidence
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.features import unit_rows
 
@@ -43,7 +43,7 @@ def answer_zero_shot(
     queries: Sequence[Query],
     with_saliency: bool = False,
 ) -> Answers:
-    hint = Hint(settings.length_prior.moment_seconds or None, settings.length_prior.moment_spread or None)
+    hint = LengthHint(settings.length_prior.moment_seconds or None, settings.length_prior.moment_spread or None)
     vectors = directions.sentence_vectors([query.sentence for query in queries])
     encoder = _encoder(settings, directions)
     depth = settings.scoring.rules.depth
@@ -55,7 +55,7 @@ def answer_zero_shot(
     for (video, duration), numbers in by_video.items():
         rows = corpus.features.read(video)
         for number in numbers:
-            scale = Scale.of(encoder, queries[number].sentence, duration) if encoder else Scale()
+            scale = MatchScale.of(encoder, queries[number].sentence, duration) if encoder else MatchScale()
             similarity = Similarity(rows, duration, vectors[number], hint, scale)
             moments = similarity.moments(depth, settings.ranking.nms)
             ranked[number, : len(moments)] = moments

@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from caem_jax.batch import AnyVideo, Text
-from caem_jax.inference.ranking import merged, saliency_of_clips, window_weights
-from caem_jax.inference.windows import EncodedVideo, Layout
+from caem_jax.inference.ranking import merge_windows, saliency_of_clips, window_weights
+from caem_jax.inference.windows import EncodedVideo, WindowLayout
 from caem_jax.metrics import CLIP_SECONDS
 from caem_jax.paper.caf import mixed
 
@@ -29,12 +29,12 @@ class WindowAnswers(NamedTuple):
             self.tops[rows], self.presence[rows], None if self.saliency is None else self.saliency[rows]
         )
 
-    def moments(self, layout: Layout | EncodedVideo, nms: float, top_k: int) -> list[Float[np.ndarray, "_ 3"]]:
+    def moments(self, layout: WindowLayout | EncodedVideo, nms: float, top_k: int) -> list[Float[np.ndarray, "_ 3"]]:
         """The video's best moments in seconds, for each λ."""
         weights = window_weights(self.presence)
-        return [merged(tops, weights, layout, nms, top_k) for tops in self.tops.swapaxes(0, 1)]
+        return [merge_windows(tops, weights, layout, nms, top_k) for tops in self.tops.swapaxes(0, 1)]
 
-    def clip_saliency(self, layout: Layout | EncodedVideo, clips: int) -> Float[np.ndarray, " clips"]:
+    def clip_saliency(self, layout: WindowLayout | EncodedVideo, clips: int) -> Float[np.ndarray, " clips"]:
         assert self.saliency is not None
         edges = CLIP_SECONDS * np.arange(clips + 1.0)
         return saliency_of_clips(self.saliency, window_weights(self.presence), layout, edges)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from caem_jax.models.evidence import agreement
+from caem_jax.backbones.evidence import agreement
 from caem_jax.paper.nms import suppress
 from caem_jax.spans import span_iou
 
@@ -49,7 +49,7 @@ def _offsets() -> Edges:
 _OFFSETS = _offsets()
 
 
-class Evidence:
+class SpanEvidence:
     """For the spans over one peak, from the steps near it.
 
     Args:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from caem_jax import files
+from caem_jax.backbones.analysis import analyse_batch, attention_weights, labelled_attention
 from caem_jax.batch import AnyVideo, Text
 from caem_jax.data.vocabulary import QueryVectors, Sentences, padded_length
 from caem_jax.encoders.protocols import warn_of_cut
@@ -18,7 +19,7 @@ from caem_jax.inference.answering import WindowAnswers, WindowBatch, answer_wind
 from caem_jax.inference.ranking import (
     TOP_K,
     best_in_windows,
-    merged,
+    merge_windows,
     require_duration,
     require_queries,
     require_seconds,
@@ -27,9 +28,8 @@ from caem_jax.inference.ranking import (
 )
 from caem_jax.inference.windows import EncodedVideo, Windowing, batch_of
 from caem_jax.metrics import saliency_from_spans, whole_clips
-from caem_jax.models.analysis import analyse_batch, attention_weights, labelled_attention
 from caem_jax.readers.stores import as_rows
-from caem_jax.storage.model_folder import SavedModel, load_model, restore_model
+from caem_jax.storage.model_folder import SavedModel, read_saved_model, restore_model
 
 BATCH = 16
 
@@ -84,7 +84,7 @@ class Grounder:
                 {"model.backbone": MyBackbone}.
         """
         changes = dict(overrides or {}) | ({} if caf_weight is None else {"caf.weight": caf_weight})
-        return cls(load_model(folder).changed(changes))
+        return cls(read_saved_model(folder).changed(changes))
 
     def encode(
         self,
@@ -178,7 +178,9 @@ class Grounder:
         ((tops, presence, _),) = self._answer(videos, [query], top_k)
         ends = np.cumsum([len(video.windows) for video in videos])[:-1]
         parts = zip(videos, np.split(tops[:, 0], ends), np.split(window_weights(presence), ends), strict=True)
-        return [_as_moments(merged(own, weights, video, self._ranking.nms, top_k)) for video, own, weights in parts]
+        return [
+            _as_moments(merge_windows(own, weights, video, self._ranking.nms, top_k)) for video, own, weights in parts
+        ]
 
     def presence(
         self, features: Float[np.ndarray, "rows width"] | EncodedVideo, query: str, duration: float | None = None

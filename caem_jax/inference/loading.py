@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from caem_jax import files
+from caem_jax.backbones.counterfactual import Counterfactual, predictions_of
+from caem_jax.backbones.matcher import Matcher
 from caem_jax.batch import CHARACTERS_PER_WORD, Text, Video
 from caem_jax.config.settings import RankingSettings
 from caem_jax.data.pooling import pool, running_sums
 from caem_jax.errors import CaemError
 from caem_jax.inference.grounder import checked_sentences, padded_text
 from caem_jax.inference.ranking import require_sentences
-from caem_jax.models.counterfactual import Counterfactual, answer_of
-from caem_jax.models.matcher import Matcher
 from caem_jax.paper.caf import CAEM, Output, fuse, require_inputs
 from caem_jax.readers.stores import as_rows
-from caem_jax.storage import model_folder
+from caem_jax.storage.model_folder import read_saved_model, restore_model
 
 
 class OtherRecipe(Counterfactual):
@@ -32,7 +32,7 @@ class OtherRecipe(Counterfactual):
         video = Video(clips, jnp.full(clips.shape[0], clips.shape[1]))
         characters = jnp.zeros((*words.shape[:2], CHARACTERS_PER_WORD), jnp.uint8)
         text = Text(words, word_counts, characters, jnp.full((words.shape[0], 1), -1))
-        branches = answer_of(self.backbone, super().__call__(video, text)).proposals
+        branches = predictions_of(self.backbone, super().__call__(video, text)).proposals
         return Output.of(fuse(branches, self.ranking.weight, self.ranking.offsets), branches, self.ranking.nms)
 
 
@@ -51,11 +51,11 @@ def load_model(path: files.PathLike) -> tuple[nn.Module, dict[str, Any], Callabl
         model, variables, inputs = caem_jax.load_model("runs/demo")
         output = model.apply(variables, *inputs(["a person opens the door"], [features]))
     """
-    saved = model_folder.load_model(path)
+    saved = read_saved_model(path)
     settings = saved.settings
     if settings.model.backbone.is_own:
         raise CaemError(f"The model in {path} has a backbone of your own. Open it with caem_jax.Grounder.load.")
-    trained, params = model_folder.restore_model(saved)
+    trained, params = restore_model(saved)
     sampling = trained.backbone.sampling
     if sampling.timed or sampling.kind == "padded" or saved.sizes.footage.window:
         raise CaemError(

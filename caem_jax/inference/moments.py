@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from caem_jax.inference.ends import REACH, STEPS_PER_MOMENT, Evidence, Steps
+from caem_jax.inference.ends import REACH, STEPS_PER_MOMENT, SpanEvidence, Steps
 from caem_jax.spans import span_iou
 
 USUAL_SECONDS = 8.0
@@ -31,7 +31,7 @@ _FLICKER_STEPS = 21
 _STEADY = 0.1  # the mean squared change within one shot
 
 
-class Hint(NamedTuple):
+class LengthHint(NamedTuple):
     """What the user knows of a moment's length: its typical seconds, and the standard deviation of their logarithm."""
 
     seconds: float | None = None
@@ -44,10 +44,10 @@ class Hint(NamedTuple):
         return REACH * self.rows_per_step(row_seconds)
 
 
-NO_HINT = Hint()
+NO_HINT = LengthHint()
 
 
-class Found(NamedTuple):
+class RowSpan(NamedTuple):
     """The rows from `start` to before `end`."""
 
     start: int
@@ -77,7 +77,7 @@ class Curve:
         rows: int,
         direction: Float[np.ndarray, " width"],
         row_seconds: float,
-        hint: Hint = NO_HINT,
+        hint: LengthHint = NO_HINT,
     ) -> None:
         self.rows = rows
         self._read = read
@@ -109,7 +109,7 @@ class Curve:
         rows: Float[np.ndarray, "rows width"],
         direction: Float[np.ndarray, " width"],
         row_seconds: float,
-        hint: Hint = NO_HINT,
+        hint: LengthHint = NO_HINT,
     ) -> "Curve":
         return cls(lambda first, last: rows[first:last], len(rows), direction, row_seconds, hint)
 
@@ -117,7 +117,7 @@ class Curve:
         """The height that a moment would have if its peak lay at each row."""
         return np.repeat(self._heights, self._size)[: self.rows]
 
-    def moments(self, overlap: float | None = None, ceiling: float = math.inf) -> Iterator[Found]:
+    def moments(self, overlap: float | None = None, ceiling: float = math.inf) -> Iterator[RowSpan]:
         """Best first, and apart. With `overlap`, other readings of their ends join them, up to that IoU.
 
         Those readings stay below the `ceiling`, so that they never push out a moment above it.
@@ -131,7 +131,7 @@ class Curve:
                 given = np.vstack([given, found[:2]])
                 yield found
 
-    def _in_order(self, overlap: float | None, ceiling: float) -> Iterator[Found]:
+    def _in_order(self, overlap: float | None, ceiling: float) -> Iterator[RowSpan]:
         free = np.ones(len(self._heights), bool)
         waiting: list[tuple[float, int, int]] = []
         for peak in self._peaks():
@@ -150,8 +150,8 @@ class Curve:
                 heapq.heappush(waiting, (loss - min(self._heights[peak], ceiling), start, end))
         yield from (self._found(*reading) for reading in sorted(waiting))
 
-    def _found(self, negated: float, start: int, end: int) -> Found:
-        return Found(start * self._size, min(end * self._size, self.rows), -float(negated))
+    def _found(self, negated: float, start: int, end: int) -> RowSpan:
+        return RowSpan(start * self._size, min(end * self._size, self.rows), -float(negated))
 
     def _steps(self, first: int, last: int) -> tuple[Float[np.ndarray, "steps width"], Steps]:
         """Vectors, and the factors that make each the mean of its unit rows. Scaling them here would copy them."""
@@ -186,7 +186,7 @@ class Curve:
         self, near: slice, peak: int, room: tuple[int, int], overlap: float | None
     ) -> list[tuple[float, int, int]]:
         """Spans over the peak, best first, each after the height that it loses. `peak` and `room` count in `near`."""
-        evidence = Evidence(
+        evidence = SpanEvidence(
             self._similarity[near],
             self._change[near],
             self._likeness(near, peak),

@@ -22,14 +22,14 @@ _SPEECH_RISE = 0.02
 _MOST_TALKS = 120
 
 
-class Scale(NamedTuple):
+class MatchScale(NamedTuple):
     """`level` is the similarity that scores a half. Unless it `is_measured`, scores only rank."""
 
     level: float = 0.0
     is_measured: bool = False
 
     @classmethod
-    def of(cls, encoder: SentenceEncoder, query: str, seconds: float) -> "Scale":
+    def of(cls, encoder: SentenceEncoder, query: str, seconds: float) -> "MatchScale":
         """For a query that is looked for in so many seconds of footage."""
         if encoder.match_level is None:
             return cls()
@@ -38,12 +38,12 @@ class Scale(NamedTuple):
         return cls(encoder.match_level + _RISE * math.log(clips) + doubt, is_measured=True)
 
     @classmethod
-    def of_example(cls) -> "Scale":
+    def of_example(cls) -> "MatchScale":
         """For a frame's row as the query."""
         return cls(_EXAMPLE_LEVEL, is_measured=True)
 
     @classmethod
-    def of_speech(cls, seconds: float, is_default_encoder: bool) -> "Scale":
+    def of_speech(cls, seconds: float, is_default_encoder: bool) -> "MatchScale":
         """For so many seconds of talk. Another encoder borrows the level, so that its scores can join a list."""
         talks = min(max(seconds / 300, 1), _MOST_TALKS)
         return cls(_SPEECH_LEVEL + _SPEECH_RISE * math.log(talks), is_default_encoder)

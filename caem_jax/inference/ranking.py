@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 
 from caem_jax.config.settings import RankingSettings
 from caem_jax.errors import CaemError, quoted
-from caem_jax.inference.windows import EncodedVideo, Layout
+from caem_jax.inference.windows import EncodedVideo, WindowLayout
 from caem_jax.metrics import AP_DEPTH
 from caem_jax.paper.caf import fuse
 from caem_jax.paper.heads import Proposals
@@ -49,10 +49,10 @@ def window_weights(presence: Float[np.ndarray, " windows"]) -> Float[np.ndarray,
     return weights / weights.max()
 
 
-def merged(
+def merge_windows(
     tops: Float[np.ndarray, "windows ranks 3"],
     weights: Float[np.ndarray, " windows"],
-    layout: Layout | EncodedVideo,
+    layout: WindowLayout | EncodedVideo,
     nms: float,
     top_k: int,
 ) -> Float[np.ndarray, "kept 3"]:
@@ -78,7 +78,7 @@ def merged(
 def saliency_of_clips(
     curves: Float[np.ndarray, "windows parts"],
     weights: Float[np.ndarray, " windows"],
-    layout: Layout | EncodedVideo,
+    layout: WindowLayout | EncodedVideo,
     edges: Float[np.ndarray, " edges"],
 ) -> Float[np.ndarray, " clips"]:
     """The mean saliency between `edges` in seconds, over the windows that show it. It is 0 where none does."""

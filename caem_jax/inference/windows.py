@@ -38,7 +38,7 @@ class EncodedVideo:
     limits: Float[np.ndarray, "windows 3"] = dataclasses.field(default_factory=lambda: np.array([ANY_SPAN]))
 
 
-class Layout(NamedTuple):
+class WindowLayout(NamedTuple):
     rows: Int[np.ndarray, "windows 2"]
     windows: Float[np.ndarray, "windows 2"]  # in seconds
     limits: Float[np.ndarray, "windows 3"]
@@ -62,7 +62,7 @@ class Windowing:
         """The most that the model sees at once."""
         return window_sizes(self.footage)[-1] if self.footage.window else self.longest_video or math.inf
 
-    def layout(self, rows: Rows, duration: float, window: float | None = None) -> Layout:
+    def layout(self, rows: Rows, duration: float, window: float | None = None) -> WindowLayout:
         """With a `window`, all have that many seconds."""
         rate = len(rows) / duration
         if window is not None and window < min(2 / rate, duration):
@@ -73,7 +73,7 @@ class Windowing:
         else:
             found = (each for first, last in self._shots(rows) for each in self._of_shot(first, last, rate))
             spans, limits = map(np.concatenate, zip(*found, strict=True))
-        return Layout(spans, spans / len(rows) * duration, limits)
+        return WindowLayout(spans, spans / len(rows) * duration, limits)
 
     def _shots(self, rows: Rows) -> list[tuple[int, int]]:
         cuts = (np.flatnonzero(jumps(rows) > self.footage.cut) + 1).tolist()
@@ -93,7 +93,7 @@ class Windowing:
                 break
             least_rows = seconds * rate / GROWTH
 
-    def encode(self, rows: Rows, duration: float, layout: Layout) -> EncodedVideo:
+    def encode(self, rows: Rows, duration: float, layout: WindowLayout) -> EncodedVideo:
         center = self.center
         if center and self.footage.window:  # Its excerpts were cut from centred videos.
             rows = rows - rows.mean(axis=0)

@@ -15,8 +15,8 @@ from caem_jax.config.settings import RankingSettings
 from caem_jax.encoders.protocols import Directions, SentenceEncoder, require_same_width, warn_of_cut
 from caem_jax.errors import CaemError
 from caem_jax.inference.grounder import EncodedVideo, Moment
-from caem_jax.inference.moments import Curve, Hint
-from caem_jax.inference.presence import Scale
+from caem_jax.inference.moments import Curve, LengthHint
+from caem_jax.inference.presence import MatchScale
 from caem_jax.inference.ranking import require_duration, require_queries, require_seconds, require_sentences
 from caem_jax.metrics import CLIP_SECONDS, whole_clips
 from caem_jax.readers.stores import as_rows
@@ -30,8 +30,8 @@ class Similarity:
         rows: Float[np.ndarray, "rows width"],
         duration: float,
         direction: Float[np.ndarray, " width"],
-        hint: Hint,
-        scale: Scale,
+        hint: LengthHint,
+        scale: MatchScale,
     ) -> None:
         self._curve = Curve.of(rows, direction, duration / len(rows), hint)
         self._duration = duration
@@ -79,7 +79,7 @@ class ZeroShot:
         moment_spread: float | None = None,
         revision: str | None = None,
     ) -> None:
-        self._hint = Hint(
+        self._hint = LengthHint(
             None if moment_seconds is None else require_seconds(moment_seconds, "typical length of a moment"),
             None if moment_spread is None else require_seconds(moment_spread, "spread of that length"),
         )
@@ -170,6 +170,6 @@ class ZeroShot:
         warn_of_cut(self._directions.too_long, queries)
         directions = self._directions.encode(queries).sentence if len(queries) else ()
         for query, direction in zip(queries, directions, strict=True):
-            scale = Scale.of(self._directions, query, sum(video.duration for video in videos))
+            scale = MatchScale.of(self._directions, query, sum(video.duration for video in videos))
             for video in videos:
                 yield Similarity(np.asarray(video.inputs.tokens[0]), video.duration, direction, self._hint, scale)

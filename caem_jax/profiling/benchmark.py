@@ -19,7 +19,7 @@ from caem_jax.config.loading import read_settings
 from caem_jax.config.settings import Settings
 from caem_jax.data.batches import STEPS_PER_PLAN, TrainBatches
 from caem_jax.data.feeds import Feed
-from caem_jax.devices import products_at
+from caem_jax.devices import matmul_precision
 from caem_jax.inference.ranking import best_in_windows
 from caem_jax.inference.windows import ANY_SPAN
 from caem_jax.profiling.topologies import compile_for
@@ -52,7 +52,7 @@ def time_product(dtype: str = "float32", precision: str = "default") -> tuple[in
     size = MATMUL_SIZE
     while True:
         matrix = jax.random.normal(jax.random.key(0), (size, size), jnp.dtype(dtype))
-        with products_at(precision):
+        with matmul_precision(precision):
             seconds = median_seconds(functools.partial(jax.jit(jnp.matmul), matrix, matrix), 15)
         if seconds >= SHORTEST_MATMUL_SECONDS or size == LARGEST_MATMUL:
             return size, 2 * size**3 / seconds / 1e9
@@ -71,8 +71,8 @@ def _feed_seconds(feed: Feed) -> float:
 
     def round_(number: int) -> float:
         start = time.process_time()
-        for sent in feed.steps(number * steps, (number + 1) * steps):
-            jax.block_until_ready(sent)
+        for step_input in feed.steps(number * steps, (number + 1) * steps):
+            jax.block_until_ready(step_input)
         return (time.process_time() - start) / steps
 
     return statistics.median([round_(number) for number in range(6)][1:])  # The first fills the caches.
@@ -81,18 +81,18 @@ def _feed_seconds(feed: Feed) -> float:
 def _time_steps(group: SeedGroup, feed: Feed, repeats: int) -> tuple[float, float, float]:
     """The seconds of compiling, of a step on an input that is already there, and of a call that computes nothing."""
     trainer = group.trainer
-    sent = feed.send(0)[0]
+    step_input = feed.send(0)[0]
     store = feed.store
     blank = devices.put(Tally.from_record(trainer.metric_names, {}), trainer.placement.replicated)
     progress = group.stack([(trainer.init(seed), blank) for seed in range(group.size)])
     start = time.perf_counter()
-    group.compiled(sent, store)
+    group.compiled(step_input, store)
     compile_seconds = time.perf_counter() - start
 
     def timed(step: Callable[..., Any], repeats: int) -> float:
         def once() -> Any:
             nonlocal progress
-            progress = step(progress, sent, store)
+            progress = step(progress, step_input, store)
             return progress[1]
 
         return median_seconds(once, repeats)

@@ -13,6 +13,7 @@ import numpy as np
 import optax
 
 from caem_jax import devices, files, tensors
+from caem_jax.backbones.build import Objective, Params, build_model, param_shapes
 from caem_jax.batch import Batch, Sizes
 from caem_jax.config.loading import read_settings
 from caem_jax.config.settings import Settings
@@ -20,9 +21,8 @@ from caem_jax.data.batches import TrainBatches
 from caem_jax.data.feeds import DeviceFeed, DeviceStore
 from caem_jax.data.pooling import running_sums
 from caem_jax.data.vocabulary import Vocabulary
-from caem_jax.devices import products_at
+from caem_jax.devices import matmul_precision
 from caem_jax.encoders.loading import load_frame_encoder, load_text_encoder
-from caem_jax.models.build import Objective, Params, build_model, param_shapes
 from caem_jax.readers.annotations import Query
 from caem_jax.training.data import make_batches
 
@@ -160,7 +160,7 @@ def outputs(network: str, precision: str = "highest") -> dict[str, Any]:
         gradients, terms = jax.grad(Objective(settings.model, model), has_aux=True)(params, batch, jax.random.key(0))
         return terms | {"spans": spans[:, :, ::9], "scores": scores[:, :, ::9], "gradient": optax.tree.norm(gradients)}  # type: ignore[call-overload,index]
 
-    with products_at(precision):
+    with matmul_precision(precision):
         params = jax.tree.map_with_path(made_up, param_shapes(model, _sizes(settings)))
         return jax.device_get(compute(params, _batches(settings).batch(0)))
 

@@ -36,7 +36,7 @@ def read_durations(paths: Sequence[files.Path], encoding: str = "") -> dict[str,
         file = text.read_text(path, encoding)
         file.log_notes()
         found, records = layouts.read_plainly(file, ("video", "duration"), known.DURATIONS)
-        clock = times.Clock(found, records, Unit(""), layouts.UNIT_FLAG)
+        clock = times.TimeReader(found, records, Unit(""), layouts.UNIT_FLAG)
         for record in records:
             with layouts.at(path, place := found.place(record.node)):
                 video = fields.identifier(record.values.get("video"), "video id")

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 from caem_jax import files
 from caem_jax.errors import CaemError, quoted
 from caem_jax.readers import cues, fields, table, text
-from caem_jax.readers.table import Table
+from caem_jax.readers.table import CsvTable
 
 _PER_VIDEO_SUFFIXES = (".srt", ".vtt", ".eaf")
 _CHARADES_LINE = re.compile(r"^[ \t]*\S+[ \t]+[-+\d.,:]+[ \t]+[-+\d.,:]+[ \t]*##", re.MULTILINE)
@@ -23,7 +23,7 @@ class Document:
     path: files.Path
     root: Any
     places: Sequence[str] = ()  # where each item of a root list stands in the file
-    table: Table | None = None  # where the rows and their cells lie, if the file is a table
+    table: CsvTable | None = None  # where the rows and their cells lie, if the file is a table
 
     @property
     def video(self) -> str:
@@ -37,7 +37,7 @@ def per_video_files(folder: files.Path) -> list[files.Path]:
     return [file for file in entries if file.suffix.lower() in _PER_VIDEO_SUFFIXES]
 
 
-def read_document(file: text.Text, worth: table.Worth, headed: bool = True) -> Document:
+def read_document(file: text.TextFile, worth: table.Worth, headed: bool = True) -> Document:
     """`worth` finds a table's header. A table that is not `headed` has lists as rows."""
     path, content, _ = file
     if text.looks_like_json(content):
@@ -56,7 +56,7 @@ def read_document(file: text.Text, worth: table.Worth, headed: bool = True) -> D
     return Document(path, [row for _, row in placed], [place for place, _ in placed])
 
 
-def _table(path: files.Path, found: Table, headed: bool) -> Document:
+def _table(path: files.Path, found: CsvTable, headed: bool) -> Document:
     if not found.rows and not fields.names_by_role(found.columns):
         return Document(path, [dict.fromkeys(found.columns, "")], [f"line {found.header_line}"], found)
     rows: list[Any] = [list(map(_cell, row.cells)) for row in found.rows]

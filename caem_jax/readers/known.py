@@ -5,7 +5,7 @@ import json
 import re
 import urllib.parse
 
-from caem_jax.readers.selection import Layout, Values
+from caem_jax.readers.selection import FileLayout, Values
 
 _LISTS = ("annotations", "moments", "segments", "events", "queries", "labels", "data", "items")
 _ELAN_COLUMN = re.compile(r"(Begin Time|End Time|Duration) - |File( Path)?$")
@@ -72,11 +72,11 @@ def _video_first(values: Values) -> Values | None:
     return values | videos | {"predicted": [entry[1:] for entry in entries]}
 
 
-def _label_studio(kind: str) -> list[Layout]:
+def _label_studio(kind: str) -> list[FileLayout]:
     regions = f"rows=[*].annotations[?@.was_cancelled != true].result[?@.value.{kind}].value"
     rest = f"video=data['video','video_url'],query={kind}[0],qid="
     return [
-        Layout(
+        FileLayout(
             "a Label Studio export",
             f"{regions}.ranges[*],{rest}",
             marks=("start", f"^{kind}"),
@@ -84,14 +84,14 @@ def _label_studio(kind: str) -> list[Layout]:
             offsets=(-1, 0),
             refine=_uploaded_name,
         ),
-        Layout("a Label Studio export", f"{regions},{rest}", marks=("start", kind), refine=_uploaded_name),
+        FileLayout("a Label Studio export", f"{regions},{rest}", marks=("start", kind), refine=_uploaded_name),
     ]
 
 
-def _elan(times: str, unit: str) -> Layout:
+def _elan(times: str, unit: str) -> FileLayout:
     begin = f"Begin Time - {times}"
     end = f"End Time - {times}"
-    return Layout(
+    return FileLayout(
         "an ELAN table",
         f"start={begin},end={end},duration=,row=@",
         marks=(begin,),
@@ -105,9 +105,9 @@ _CLIPS = "Its times count from the start of a clip, so {} is taken as the video,
 _ELAN_TIMES = {"ss.msec": "", "hh:mm:ss.ms": "", "msec": "ms"}
 
 ANNOTATIONS = [
-    Layout("QVHighlights", "windows=relevant_windows", marks=("relevant_windows", "vid"), defaults="qid=@key"),
-    Layout("TVR", "video=vid_name,query=desc,windows=ts,qid=desc_id", marks=("vid_name", "desc")),
-    Layout(
+    FileLayout("QVHighlights", "windows=relevant_windows", marks=("relevant_windows", "vid"), defaults="qid=@key"),
+    FileLayout("TVR", "video=vid_name,query=desc,windows=ts,qid=desc_id", marks=("vid_name", "desc")),
+    FileLayout(
         "DiDeMo",
         "windows=times,frames=num_segments",
         marks=("times", "num_segments"),
@@ -116,61 +116,65 @@ ANNOTATIONS = [
         refine=_most_agreed_first,
         note="Its times are 5-second chunks, and each annotator's moment counts as a true one.",
     ),
-    Layout(
+    FileLayout(
         "Ego4D-NLQ",
         "rows=videos[*].clips[*].annotations[*].language_queries[*],video=clip_uid,query=query,"
         "start=clip_start_sec,end=clip_end_sec,duration=^clip_end_sec,qid=annotation_uid+@index,split=",
         marks=("^clip_uid",),
         note=_CLIPS.format("clip_uid", "video_uid"),
     ),
-    Layout(
+    FileLayout(
         "Ego4D-NLQ, as CONE writes it",
         "video=clip_id",
         marks=("clip_id", "clip_video_start_end"),
         note=_CLIPS.format("clip_id", "video_id"),
     ),
-    Layout("MAD", "video=movie,windows=ext_timestamps", marks=("ext_timestamps",), defaults="qid=@key"),
-    Layout("EPIC-Kitchens", "query=narration,qid=narration_id", marks=("narration", "narration_id")),
+    FileLayout("MAD", "video=movie,windows=ext_timestamps", marks=("ext_timestamps",), defaults="qid=@key"),
+    FileLayout("EPIC-Kitchens", "query=narration,qid=narration_id", marks=("narration", "narration_id")),
     *(layout for kind in ("text", "timelinelabels", "labels") for layout in _label_studio(kind)),
     *(_elan(times, unit) for times, unit in _ELAN_TIMES.items()),
     *(
-        Layout("a VIA export", f"video=file_list,query=metadata[?@ != '_DEFAULT'],{times}", marks=("file_list", mark))
+        FileLayout(
+            "a VIA export", f"video=file_list,query=metadata[?@ != '_DEFAULT'],{times}", marks=("file_list", mark)
+        )
         for mark, times in {
             "temporal_segment_start": "start=temporal_segment_start,end=temporal_segment_end",
             "temporal_coordinates": "windows=temporal_coordinates",
         }.items()
     ),
-    Layout("subtitles", "video=@file,query=cue", marks=("cue", "start_ms")),
-    Layout("CPL", "video=[0],duration=[1],windows=[2],query=[3]", marks=("[2][1]",)),
+    FileLayout("subtitles", "video=@file,query=cue", marks=("cue", "start_ms")),
+    FileLayout("CPL", "video=[0],duration=[1],windows=[2],query=[3]", marks=("[2][1]",)),
     *(
         layout
         for rows in ("database.*", "*")
         for layout in (
-            Layout(
+            FileLayout(
                 "TACoS",
                 f"rows={rows},video=@key,qid=",
                 ("sentences", "fps", "num_frames"),
                 unit="frames",
                 refine=_without_a_duration,
             ),
-            Layout("ActivityNet Captions", f"rows={rows},video=@key,qid=", marks=("sentences",)),
+            FileLayout("ActivityNet Captions", f"rows={rows},video=@key,qid=", marks=("sentences",)),
         )
     ),
-    Layout("YouCook2", "rows=database.*.annotations[*],video=@key"),
-    Layout("rows under their split", "rows=['train','val','validation','test'][*],split=@key"),
-    Layout("one row", "rows=$"),
-    *(Layout("a list in an object", f"rows={name}[*]") for name in _LISTS),
-    *(Layout("a list for each video", f"rows=*.{name}[*]", defaults="video=@key") for name in _LISTS),
-    Layout("rows under their id", "rows=*", marks=("@key",), defaults="qid=@key"),
-    Layout("one entry for each video", "rows=*,video=@key,qid=", marks=("captions",)),
-    Layout("one entry for each video", "rows=*,video=@key,qid=", marks=("queries",)),
-    Layout("rows under their video", "rows=*[*]", marks=("@index",), defaults="video=@key"),
-    Layout("rows", "rows=*"),
+    FileLayout("YouCook2", "rows=database.*.annotations[*],video=@key"),
+    FileLayout("rows under their split", "rows=['train','val','validation','test'][*],split=@key"),
+    FileLayout("one row", "rows=$"),
+    *(FileLayout("a list in an object", f"rows={name}[*]") for name in _LISTS),
+    *(FileLayout("a list for each video", f"rows=*.{name}[*]", defaults="video=@key") for name in _LISTS),
+    FileLayout("rows under their id", "rows=*", marks=("@key",), defaults="qid=@key"),
+    FileLayout("one entry for each video", "rows=*,video=@key,qid=", marks=("captions",)),
+    FileLayout("one entry for each video", "rows=*,video=@key,qid=", marks=("queries",)),
+    FileLayout("rows under their video", "rows=*[*]", marks=("@index",), defaults="video=@key"),
+    FileLayout("rows", "rows=*"),
 ]
 
-BY_NUMBER = Layout("CBP and TGN", "rows=results.*,video=@key,predicted=@", marks=("[0].score",), refine=_nth_of_video)
+BY_NUMBER = FileLayout(
+    "CBP and TGN", "rows=results.*,video=@key,predicted=@", marks=("[0].score",), refine=_nth_of_video
+)
 TVR = {
-    task: Layout(
+    task: FileLayout(
         "TVR",
         f"rows={task}[*],predicted=predictions,numbers=^video2idx",
         marks=("desc_id",) if task == "SVMR" else ("desc_id", "^video2idx.*"),
@@ -178,35 +182,39 @@ TVR = {
     )
     for task in ("SVMR", "VCMR", "VR")  # moments in the right video, moments in the corpus, and videos
 }
-SEARCH = Layout("the results of search", "rows=*", marks=("checksum", "score", "query"))
+SEARCH = FileLayout("the results of search", "rows=*", marks=("checksum", "score", "query"))
 PREDICTIONS = [
     BY_NUMBER,
     SEARCH,
-    Layout(
+    FileLayout(
         "the Ego4D-NLQ challenge",
         "rows=results[*],video=clip_uid,qid=annotation_uid+query_idx,predicted=predicted_times",
         marks=("annotation_uid", "query_idx"),
     ),
     *TVR.values(),
-    *(Layout("lmms-eval", f"rows={rows},video=@key,predicted=@", refine=_key_in_three) for rows in ("*", "[*].*")),
-    Layout("ShufflingVideosForTSG", "rows=results.*[*],video=@key", marks=("@index",)),
+    *(FileLayout("lmms-eval", f"rows={rows},video=@key,predicted=@", refine=_key_in_three) for rows in ("*", "[*].*")),
+    FileLayout("ShufflingVideosForTSG", "rows=results.*[*],video=@key", marks=("@index",)),
     *(
-        Layout("a list in an object", f"rows={name}[*]", defaults="qid=@key")
+        FileLayout("a list in an object", f"rows={name}[*]", defaults="qid=@key")
         for name in ("results", "predictions", "data")
     ),
-    Layout("one row", "rows=$"),
-    Layout("TimeChat", "rows=*", marks=("@key",), defaults="qid=@key"),
-    Layout("rows under their video", "rows=*[*]", marks=("@index", "@key"), defaults="video=@key"),
-    Layout("answers under their id", "rows=*,qid=@key,predicted=@", marks=("@key",), refine=_only_an_answer),
-    Layout("rows", "rows=*"),
+    FileLayout("one row", "rows=$"),
+    FileLayout("TimeChat", "rows=*", marks=("@key",), defaults="qid=@key"),
+    FileLayout("rows under their video", "rows=*[*]", marks=("@index", "@key"), defaults="video=@key"),
+    FileLayout("answers under their id", "rows=*,qid=@key,predicted=@", marks=("@key",), refine=_only_an_answer),
+    FileLayout("rows", "rows=*"),
 ]
 
-QUERIES = [Layout("one row", "rows=$"), Layout("rows", "rows=*"), Layout("sentences", "rows=*,query=@", ("@index",))]
+QUERIES = [
+    FileLayout("one row", "rows=$"),
+    FileLayout("rows", "rows=*"),
+    FileLayout("sentences", "rows=*,query=@", ("@index",)),
+]
 DURATIONS = [
-    Layout("one row", "rows=$"),
-    Layout("one entry for each video", "rows=*,video=@key"),
-    Layout("seconds under their video", "rows=*,video=@key,duration=@"),
-    Layout("rows", "rows=*"),
+    FileLayout("one row", "rows=$"),
+    FileLayout("one entry for each video", "rows=*,video=@key"),
+    FileLayout("seconds under their video", "rows=*,video=@key,duration=@"),
+    FileLayout("rows", "rows=*"),
 ]
 
 # Names that tell a table's header from a title, beside the usual spellings.

@@ -12,7 +12,7 @@ from caem_jax.errors import CaemError, quoted, some_of
 from caem_jax.readers import advice, documents, fields, known, selection, text, times, units
 from caem_jax.readers.documents import Document
 from caem_jax.readers.fields import BadValue
-from caem_jax.readers.selection import Layout, Record, Selection, Values
+from caem_jax.readers.selection import FileLayout, Record, Selection, Values
 from caem_jax.readers.units import Unit
 
 ROLES = ("rows", "video", "query", "start", "end", "windows", "duration", "qid", "split", "fps", "frames")
@@ -51,7 +51,7 @@ class Reading(NamedTuple):
     notes: list[str]
 
 
-def open_document(file: text.Text, given: Mapping[str, str], columns: Sequence[str] = ()) -> Document:
+def open_document(file: text.TextFile, given: Mapping[str, str], columns: Sequence[str] = ()) -> Document:
     """`columns` are names that mark a table's header, beside the usual ones and those in the user's own fields."""
     paths = [value for value in given.values() if value and not value.startswith("@")]
     by_position = bool(paths) and all(re.fullmatch(r"\[\d+\]", value) for value in paths)
@@ -104,9 +104,9 @@ def select(document: Document, given: Mapping[str, str]) -> tuple[Selection, lis
     return found, records
 
 
-def read_layout(file: text.Text, given: Mapping[str, str], unit: Unit) -> Reading:
+def read_layout(file: text.TextFile, given: Mapping[str, str], unit: Unit) -> Reading:
     found, records = select(open_document(file, given), given)
-    clock = times.Clock(found, records, unit, UNIT_FLAG)
+    clock = times.TimeReader(found, records, unit, UNIT_FLAG)
     rows: list[Row] = []
     for record in records:
         with at(file.path, place := found.place(record.node)):
@@ -140,13 +140,13 @@ def _refuse_unread_times(found: Selection, records: Sequence[Record]) -> None:
         )
 
 
-def rows_of(record: Record, place: str, clock: times.Clock) -> Iterator[Row]:
+def rows_of(record: Record, place: str, clock: times.TimeReader) -> Iterator[Row]:
     """One row, or one for each sentence where a record holds lists of sentences and of their moments."""
     values = record.values
     if not isinstance(record.node.value, dict | list):
         raise BadValue(f"expected a row with a video and a query, not {quoted(record.node.value)}")
     role = "start" if "start" in values or "end" in values else "windows"
-    spans = times.paired(values) if role == "start" else values.get("windows")
+    spans = times.paired_ends(values) if role == "start" else values.get("windows")
     duration = clock.duration(record)
     if duration is None and clock.unit.name == "frames" and not fields.is_blank(values.get("frames")):
         ((_, duration, _),) = clock.spans(record, "frames", [0, values["frames"]], offsets=(0, 0))
@@ -233,7 +233,9 @@ def _settle_durations(rows: list[Row], records: Sequence[Record], unit: Unit) ->
     return rows, [f"{name!r} is read in the unit of the times, since that fits the moments best."]
 
 
-def read_plainly(file: text.Text, roles: Sequence[str], forms: Sequence[Layout]) -> tuple[Selection, list[Record]]:
+def read_plainly(
+    file: text.TextFile, roles: Sequence[str], forms: Sequence[FileLayout]
+) -> tuple[Selection, list[Record]]:
     """The rows of a file that holds these roles and no moments, such as a list of queries or of durations."""
     document = documents.read_document(file, lambda names: len(fields.names_by_role(names).keys() & {*roles, "id"}))
     found = selection.recognise(document, forms, {}, fields.names_by_role, [lambda values: values.keys() >= {*roles}])
@@ -242,7 +244,7 @@ def read_plainly(file: text.Text, roles: Sequence[str], forms: Sequence[Layout])
             f"{file.path}: no {' and '.join(roles)} were found in its rows. "
             f"A table needs a header row such as: {','.join(roles)}. See docs/data.md for other layouts."
         )
-    found = found or Selection(document, Layout("no rows", "rows=*"), {}, fields.names_by_role)
+    found = found or Selection(document, FileLayout("no rows", "rows=*"), {}, fields.names_by_role)
     records = found.records()
     selection.refuse_rivals(found, records, roles if document.table else (), None)
     return found, records

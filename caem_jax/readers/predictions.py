@@ -121,7 +121,7 @@ def read_prediction_file(
     if problem := layouts.lacking_paths(given, records):
         raise advice.unknown_layout(document, problem, of_predictions=True)
 
-    clock = times.Clock(found, records, Unit.parse(unit), UNIT_FLAG)
+    clock = times.TimeReader(found, records, Unit.parse(unit), UNIT_FLAG)
     predictions = []
     unreadable = []
     several = 0
@@ -157,7 +157,9 @@ def read_prediction_file(
     return PredictionFile(predictions, clock.unit, hints, unreadable, source, others, notes, is_search)
 
 
-def _prediction(record: Record, place: str, clock: times.Clock, names: Mapping[str, str], corpus: bool) -> Prediction:
+def _prediction(
+    record: Record, place: str, clock: times.TimeReader, names: Mapping[str, str], corpus: bool
+) -> Prediction:
     """`names` are those of videos that the file calls by a number."""
     values = record.values
     scored = _spans(record, clock)
@@ -278,7 +280,7 @@ def _choose_source(found: Selection, records: Sequence[Record], unit: Unit) -> t
     for source in numeric:
         trial = Selection(found.document, found.layout, {**found.given} | source, _spell)
         rival = trial.records()
-        clock = times.Clock(trial, rival, unit, UNIT_FLAG)
+        clock = times.TimeReader(trial, rival, unit, UNIT_FLAG)
         try:
             readings.append((source, [_spans(record, clock) for record in rival]))
         except BadValue:
@@ -298,11 +300,11 @@ def rival_sources(path: files.PathLike, sources: Sequence[Source], reason: str) 
     )
 
 
-def _spans(record: Record, clock: times.Clock) -> list[tuple[float, float, float | None]]:
+def _spans(record: Record, clock: times.TimeReader) -> list[tuple[float, float, float | None]]:
     """Each one's start, end and score, which is None if it has none."""
     values = record.values
     if "start" in values or "end" in values:
-        spans = clock.spans(record, "start", times.paired(values), blanks=True)
+        spans = clock.spans(record, "start", times.paired_ends(values), blanks=True)
     elif not isinstance(record.node.value, dict) and "predicted" not in values:
         raise BadValue(f"expected a prediction, not {quoted(record.node.value)}")
     elif is_blank(answer := values.get("predicted")):

@@ -84,7 +84,7 @@ _ABSENT = object()
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class FileLayout:
     """A way to lay out a file. Roles that `fields` leaves out are found by their usual spellings."""
 
     name: str
@@ -134,7 +134,7 @@ def _within(value: Any, path: str) -> Any:
 class Selection:
     """A document's rows under one layout, with the user's own fields on top."""
 
-    def __init__(self, document: Document, layout: Layout, given: Mapping[str, str], spell: Spell) -> None:
+    def __init__(self, document: Document, layout: FileLayout, given: Mapping[str, str], spell: Spell) -> None:
         self.document = document
         self.layout = layout
         self.given = given
@@ -276,7 +276,7 @@ def beginning(value: Any, most: int, depth: int = 3) -> Any:
 
 def recognise(
     document: Document,
-    layouts: Sequence[Layout],
+    layouts: Sequence[FileLayout],
     given: Mapping[str, str],
     spell: Spell,
     tests: Sequence[Callable[[Values], bool]],

@@ -104,7 +104,7 @@ class Sheet:
         self.columns = {role: name for role, name in self._blank.names.items() if name in names}
         if lacking := [role for role in ROLES if role not in self.columns]:
             raise _not_labels(self.path, f"it has no column for {', '.join(lacking)}")
-        self._clock = times.Clock(found, [], Unit.parse(self.options.unit), layouts.UNIT_FLAG)
+        self._clock = times.TimeReader(found, [], Unit.parse(self.options.unit), layouts.UNIT_FLAG)
         if self._clock.unit.relative:
             raise CaemError(f"Labels cannot be saved as shares of a video. Convert {self.path} to seconds first.")
         timed = [names.index(self.columns[role]) for role in (*_TIMES, "duration") if role in self.columns]

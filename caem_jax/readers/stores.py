@@ -177,7 +177,7 @@ _DEEPEST_FOLDER = 6
 _MOST_ARRAYS_OF_A_VIDEO = 8
 
 
-class Store:
+class FeatureStore:
     extractor: dict[str, Any] | None = None
 
     def __init__(self, path: files.Path) -> None:
@@ -204,7 +204,7 @@ def _array_files(folder: files.Path, depth: int) -> Iterator[tuple[str, files.Pa
             yield from ((f"{entry.name}/{name}", path) for name, path in _array_files(entry, depth - 1))
 
 
-class _Folder(Store):
+class _Folder(FeatureStore):
     """One file a video."""
 
     def __init__(self, path: files.Path) -> None:
@@ -225,7 +225,7 @@ class _Folder(Store):
             return open_arrays(paths[0], stack), str(paths[0])
 
 
-class _OneFile(Store):
+class _OneFile(FeatureStore):
     """A .npy, .npz or .pt file: one video that the file is named after, or many videos by name."""
 
     def __init__(self, path: files.Path, wanted: list[str]) -> None:
@@ -246,7 +246,7 @@ class _OneFile(Store):
         return self._videos[name], f"{self.path}, video {name}" if len(self.names) > 1 else str(self.path)
 
 
-class _Hdf5File(Store):
+class _Hdf5File(FeatureStore):
     """One dataset or group a video. Videos from subfolders lie in nested groups."""
 
     def __init__(self, path: files.Path) -> None:
@@ -344,7 +344,7 @@ def _refuse_pickle(path: files.Path, pairs: str) -> CaemError:
     )
 
 
-def open_store(path: files.Path, wanted: list[str]) -> Store:
+def open_store(path: files.Path, wanted: list[str]) -> FeatureStore:
     if not path.exists():
         raise CaemError(f"There are no features at {path}. Give an HDF5 file, or a folder of .npy, .npz or .pt files.")
     if files.is_remote(path):

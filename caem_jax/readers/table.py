@@ -63,7 +63,7 @@ class TableRow(NamedTuple):
     cells: list[str]
 
 
-class Table(NamedTuple):
+class CsvTable(NamedTuple):
     dialect: Dialect
     header_line: int
     columns: tuple[str, ...]  # Spaces keep a repeated name apart, and do not change the role that it spells.
@@ -84,7 +84,7 @@ def unguarded(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
-def read_table(path: files.Path, text: str, worth: Worth, headed: bool = True) -> Table:
+def read_table(path: files.Path, text: str, worth: Worth, headed: bool = True) -> CsvTable:
     """Titles and comments may stand above the header. Without one, the columns are named by their positions."""
     lines = [line for _, line in numbered_lines(path, text)]
     blank = (1, Dialect(","), ("1",))
@@ -111,7 +111,7 @@ def read_table(path: files.Path, text: str, worth: Worth, headed: bool = True) -
             )
         cells += [""] * (width - len(cells))
     repeats: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
-    return Table(dialect, header_line, tuple(name + " " * next(repeats[name]) for name in names), rows)
+    return CsvTable(dialect, header_line, tuple(name + " " * next(repeats[name]) for name in names), rows)
 
 
 def _headers(lines: list[str]) -> Iterator[tuple[int, Dialect, tuple[str, ...]]]:

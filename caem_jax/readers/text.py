@@ -38,7 +38,7 @@ _NOT_TEXT = {
 }
 
 
-class Text(NamedTuple):
+class TextFile(NamedTuple):
     path: files.Path
     content: str  # with Unix line ends, and each line under the number that it has in the file
     encoding: str
@@ -137,7 +137,7 @@ def _check_file(path: files.Path) -> None:
             chunk = file.read(_CHUNK_BYTES)
 
 
-def read_text(path: files.Path, encoding: str = "") -> Text:
+def read_text(path: files.Path, encoding: str = "") -> TextFile:
     _check_file(path)
     text = decode(path, path.read_bytes(), encoding)
     if not text.content.strip():
@@ -152,7 +152,7 @@ def require_encoding(encoding: str) -> None:
         raise CaemError(f"{quoted(encoding)} is not an encoding. Give one such as windows-1250 or gbk.") from None
 
 
-def decode(path: files.Path, data: bytes, encoding: str = "", errors: str = "strict") -> Text:
+def decode(path: files.Path, data: bytes, encoding: str = "", errors: str = "strict") -> TextFile:
     require_encoding(encoding)
     encoding = encoding_of(data, encoding)
     try:
@@ -164,7 +164,7 @@ def decode(path: files.Path, data: bytes, encoding: str = "", errors: str = "str
     content = content.replace("\ufeff", "").rstrip("\x00\x1a")
     if "\x00" in content and errors == "strict":
         raise CaemError(f"{path} is not a text file. Save it as UTF-8 text.")
-    return Text(path, _without_wrapping(content), encoding)
+    return TextFile(path, _without_wrapping(content), encoding)
 
 
 def numbered_lines(path: files.Path, text: str) -> Iterator[tuple[int, str]]:

@@ -44,7 +44,7 @@ def _unit_in(name: str) -> Unit:
     return Unit("", fields.scale_of(name))
 
 
-class Clock:
+class TimeReader:
     """Reads the times of one file, whose numbers share a unit and a decimal mark."""
 
     def __init__(self, selection: Selection, records: Sequence[Record], unit: Unit, flag: str) -> None:
@@ -113,7 +113,7 @@ class Clock:
         return round(time + offset * scale, 12) if offset or scale != 1 else time
 
 
-def paired(values: dict[str, Any]) -> Any:
+def paired_ends(values: dict[str, Any]) -> Any:
     """The spans that a row's start and end give. Each may be one time, or a list of times."""
     if not values.keys() >= {"start", "end"}:
         raise BadValue("there is only one of start and end. Give both, in columns of those names")

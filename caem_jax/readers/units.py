@@ -39,7 +39,7 @@ class Unit:
         return self.name in ("percent", "fraction")
 
 
-class Doubt(NamedTuple):
+class UnitDoubt(NamedTuple):
     sign: str
     likely: str  # the units that would explain it
     certain: bool
@@ -51,7 +51,7 @@ class Doubt(NamedTuple):
         )
 
 
-def doubt_about(ends: Float[np.ndarray, " moments"], durations: Float[np.ndarray, " moments"]) -> Doubt | None:
+def doubt_about(ends: Float[np.ndarray, " moments"], durations: Float[np.ndarray, " moments"]) -> UnitDoubt | None:
     """Why moments that end at `ends` do not look like seconds. A duration of NaN is unknown."""
     if not len(ends):
         return None
@@ -64,11 +64,11 @@ def doubt_about(ends: Float[np.ndarray, " moments"], durations: Float[np.ndarray
         )
         share = np.median((ends / np.where(known, durations, 1))[known])
         likely = "percent or frames:RATE" if last <= 100 else "ms" if share > 150 else "frames:RATE"
-        return Doubt(sign, likely, bool(far >= max(0.5 * known.sum(), 2)))
+        return UnitDoubt(sign, likely, bool(far >= max(0.5 * known.sum(), 2)))
     if 0 < last <= 1 and not np.median(np.nan_to_num(durations, nan=np.inf)) < 3:
-        return Doubt("no time is above 1", "fraction", len(ends) >= 4)
+        return UnitDoubt("no time is above 1", "fraction", len(ends) >= 4)
     if 90 <= last <= 100 and ((durations > 150).sum() >= 10 or ((ends == 100) & (durations != 100)).sum() >= 2):
-        return Doubt("the times reach 100 and never pass it, whatever the video's length", "percent", False)
+        return UnitDoubt("the times reach 100 and never pass it, whatever the video's length", "percent", False)
     if known.sum() >= 10 and (ends < durations / 20)[known].all():
-        return Doubt("every moment lies in the first twentieth of its video", "minutes", False)
+        return UnitDoubt("every moment lies in the first twentieth of its video", "minutes", False)
     return None

@@ -422,9 +422,9 @@ class VideoLibrary:
         # The picture's remarks are also given as warnings, and these are not.
         videos = self._narrowed(**narrowing)
         if not self._speech.has_text(videos):
-            return [NO_TEXT] * (in_ == "speech")
+            return [NO_TEXT] if in_ == "speech" else []
         is_unsaid = quoted_phrases(query) and not in_ and not self._speech.is_said(query, videos)
-        return [ONLY_SAID] * bool(is_unsaid) + [*filter(None, [self._speech.failure])]
+        return [remark for remark in (ONLY_SAID if is_unsaid else None, self._speech.failure) if remark]
 
     def tracks(self, video: str) -> list[str]:
         """The names of the video's subtitles or transcript, with those beside its copies. `Match.track` is one."""

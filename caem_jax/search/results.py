@@ -17,9 +17,9 @@ from caem_jax.readers.table import guarded, guarded_path
 from caem_jax.search import CAUTION
 from caem_jax.search.library import Match, VideoLibrary
 from caem_jax.search.media import cut, timelines
-from caem_jax.storage.outputs import TIMELINE, Kind
+from caem_jax.storage.outputs import TIMELINE, OutputKind
 
-Answers = Mapping[str, Sequence[Match]]
+MatchesByQuery = Mapping[str, Sequence[Match]]
 _COLUMNS = ["video", "start", "end", "query", "score", "checksum"]
 _OPENING = f"WEBVTT\n\nNOTE {CAUTION}"
 _CLOSING = "\n\nNOTE checksum "
@@ -40,8 +40,8 @@ def _is_cues(path: files.Path) -> bool:
     return checksum.strip() == files.digest(cues)
 
 
-TABLE = Kind("a table of results", _is_table)
-CUES = Kind("a file of results", _is_cues)
+TABLE = OutputKind("a table of results", _is_table)
+CUES = OutputKind("a file of results", _is_cues)
 
 
 def clock(seconds: float, decimals: int = 1) -> str:
@@ -50,7 +50,7 @@ def clock(seconds: float, decimals: int = 1) -> str:
     return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{rest:0{3 + decimals}.{decimals}f}"
 
 
-def kind_of(path: files.PathLike) -> Kind:
+def kind_of(path: files.PathLike) -> OutputKind:
     kinds = {".csv": TABLE, ".vtt": CUES} | dict.fromkeys(timelines.SUFFIXES, TIMELINE)
     kind = kinds.get(files.Path(path).suffix.lower())
     if kind is None:
@@ -63,7 +63,7 @@ def kind_of(path: files.PathLike) -> Kind:
     return kind
 
 
-def outputs_of(path: files.PathLike, videos: Sequence[str]) -> list[tuple[files.Path, Kind]]:
+def outputs_of(path: files.PathLike, videos: Sequence[str]) -> list[tuple[files.Path, OutputKind]]:
     """What to claim for `write_results`, before it is known which of these videos the results are in."""
     target = files.absolute(path)
     kind = kind_of(target)
@@ -72,7 +72,7 @@ def outputs_of(path: files.PathLike, videos: Sequence[str]) -> list[tuple[files.
 
 
 def write_results(
-    path: files.PathLike, answers: Answers, file_of: Callable[[str], files.PathLike] = files.absolute
+    path: files.PathLike, answers: MatchesByQuery, file_of: Callable[[str], files.PathLike] = files.absolute
 ) -> list[files.Path]:
     """Returns the files that it wrote. `file_of` gives a video's own file, to which a timeline links."""
     target = files.absolute(path)
@@ -84,7 +84,7 @@ def write_results(
     return [target]
 
 
-def as_clips(answers: Answers, file_of: Callable[[str], files.PathLike]) -> list[timelines.Clip]:
+def as_clips(answers: MatchesByQuery, file_of: Callable[[str], files.PathLike]) -> list[timelines.Clip]:
     """By query, and best first."""
     return [
         timelines.Clip(file_of(match.video), match.start, match.end, query, _details(match))
@@ -98,7 +98,7 @@ def _details(match: Match) -> str:
     return f"{files.shown(match.video)}, {score}" + (f", said: {match.text}" if match.source == "speech" else "")
 
 
-def as_csv(answers: Answers) -> str:
+def as_csv(answers: MatchesByQuery) -> str:
     """The columns are those of a file of labels, with the score and a checksum beside them."""
     rows = []
     for query, matches in answers.items():
@@ -121,7 +121,7 @@ def _beside(path: files.Path) -> list[files.Path]:
     return [file for file in path.parent.glob(f"*{path.suffix}") if file.name.startswith(f"{path.stem}.")]
 
 
-def _write_cues(path: files.Path, answers: Answers) -> list[files.Path]:
+def _write_cues(path: files.Path, answers: MatchesByQuery) -> list[files.Path]:
     """A file of cues has one video's clock. Those that an earlier search wrote under this name are removed."""
     by_video = collections.defaultdict(list)
     for query, matches in answers.items():
@@ -157,7 +157,7 @@ def as_webvtt(found: Sequence[tuple[str, Match]], *notes: str) -> str:
 
 
 _COMMENT = "Cut by caem search"
-CLIP = Kind("a clip", lambda path: cut.comment_of(path).startswith(_COMMENT))
+CLIP = OutputKind("a clip", lambda path: cut.comment_of(path).startswith(_COMMENT))
 
 
 def clip_name(query: str, place: int | None, match: Match) -> str:
@@ -179,7 +179,7 @@ def in_the_way(folder: files.Path, queries: Sequence[str]) -> list[files.Path]:
     return [path for path in folder.glob("*.mp4") if pattern.fullmatch(path.name)]
 
 
-def write_clips(library: VideoLibrary, answers: Answers, folder: files.Path) -> int:
+def write_clips(library: VideoLibrary, answers: MatchesByQuery, folder: files.Path) -> int:
     """Returns how many it wrote. Clips that an earlier search of this folder for the same query wrote are removed."""
     comments = {query: f"{_COMMENT} {files.digest([os.fspath(library.folder), query])}" for query in answers}
     named = {

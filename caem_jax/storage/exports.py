@@ -12,13 +12,13 @@ from flax import traverse_util
 from jax import Array
 
 from caem_jax import files, tensors
+from caem_jax.backbones.build import ModelSettings, blank_inputs, build_model, param_shapes
+from caem_jax.backbones.counterfactual import BRANCH_NAMES
+from caem_jax.backbones.release import position_table
 from caem_jax.batch import Sizes, Text, TimedVideo, Video
 from caem_jax.config.settings import Settings
 from caem_jax.data.text import load_text
 from caem_jax.errors import CaemError, some_of
-from caem_jax.models.build import ModelSettings, blank_inputs, build_model, param_shapes
-from caem_jax.models.counterfactual import BRANCH_NAMES
-from caem_jax.models.release import position_table
 from caem_jax.paper.caf import fuse
 from caem_jax.paper.event_map import instant_pairs
 from caem_jax.readers.annotations import Query

@@ -14,14 +14,14 @@ from flax import traverse_util
 from jaxtyping import Float
 
 from caem_jax import files, tensors
+from caem_jax.backbones.build import Params, build_model, param_shapes
+from caem_jax.backbones.counterfactual import Counterfactual
 from caem_jax.batch import Footage, Sizes
 from caem_jax.config.settings import Settings
 from caem_jax.data.text import restore_text
 from caem_jax.data.vocabulary import QueryVectors
 from caem_jax.errors import CaemError, some_of
 from caem_jax.keys import class_name
-from caem_jax.models.build import Params, build_model, param_shapes
-from caem_jax.models.counterfactual import Counterfactual
 from caem_jax.readers.annotations import Query
 from caem_jax.storage import source_code
 from caem_jax.storage.hub import fetch_model, is_on_the_hub
@@ -134,7 +134,7 @@ def describe(model: SavedModel) -> dict[str, Any]:
     }
 
 
-def load_model(folder: files.PathLike) -> SavedModel:
+def read_saved_model(folder: files.PathLike) -> SavedModel:
     """Opens a model folder, also on the hub, or the chosen model of a run folder."""
     if not is_on_the_hub(folder):
         return _load(_locate(files.absolute(folder)), _REMEDY)

@@ -22,7 +22,7 @@ _FILE_SUFFIXES |= {".json", ".jsonl", ".csv", ".html", ".pdf", ".stablehlo", ".m
 
 
 @dataclasses.dataclass(frozen=True)
-class Kind:
+class OutputKind:
     """What a command writes. It is a folder if it has `entries`, which are then all that is written in it."""
 
     name: str
@@ -46,7 +46,7 @@ def _is_run(folder: files.Path) -> bool:
     return any(has_keys(record, "config", "best_step") for record in folder.glob("checkpoints/*/record/metadata"))
 
 
-RUN = Kind("a run", _is_run, RUN_ENTRIES)
+RUN = OutputKind("a run", _is_run, RUN_ENTRIES)
 
 
 def _remove(path: files.Path) -> None:
@@ -104,7 +104,7 @@ def _refuse_parts_of_a_run(path: files.Path, own_run: files.Path | None) -> None
 
 
 def claim(
-    output: files.PathLike, kind: Kind, inputs: Iterable[files.PathLike | None] = (), overwrite: bool = False
+    output: files.PathLike, kind: OutputKind, inputs: Iterable[files.PathLike | None] = (), overwrite: bool = False
 ) -> files.Path:
     """Call it before the work. It returns where to write, which for a link is the link's target."""
     target = files.resolved(output)
@@ -128,7 +128,7 @@ def claim(
     return target
 
 
-def clear(folder: files.Path, kind: Kind) -> None:
+def clear(folder: files.Path, kind: OutputKind) -> None:
     """After `claim` with `overwrite`: removes a stranger's entries, for a command that would otherwise read them."""
     for path in () if kind.wrote(folder) else (folder / entry for entry in kind.entries):
         _remove(path)
@@ -212,7 +212,7 @@ def evaluation_files(folder: files.Path) -> list[files.Path]:
     return [path for path in paths if path.stem in scored or UNSCORED_SPLIT.format(path.stem) in notes]
 
 
-def evaluation(splits: list[str]) -> Kind:
+def evaluation(splits: list[str]) -> OutputKind:
     written = ("metrics.json", *(f"predictions/{split}.jsonl" for split in splits))
 
     def recognises(folder: files.Path) -> bool:
@@ -220,19 +220,19 @@ def evaluation(splits: list[str]) -> Kind:
         present = {folder / name for name in written if (folder / name).exists()}
         return has_keys(folder / "metrics.json", "splits", "conventions") and present <= own
 
-    return Kind("an evaluation", recognises, written)
+    return OutputKind("an evaluation", recognises, written)
 
 
-MODEL = Kind("a model", lambda folder: has_keys(folder / "model.json", "config", "sizes"), MODEL_FILES)
-NPZ = Kind("an export of weights", _is_npz)
-STABLEHLO = Kind("a StableHLO export", _is_stablehlo)
-ANALYSIS = Kind("an analysis export", lambda path: {"format_version", "split", "model"} <= set(_attributes(path)))
-TORCH = Kind("a state dict", _is_state_dict)
+MODEL = OutputKind("a model", lambda folder: has_keys(folder / "model.json", "config", "sizes"), MODEL_FILES)
+NPZ = OutputKind("an export of weights", _is_npz)
+STABLEHLO = OutputKind("a StableHLO export", _is_stablehlo)
+ANALYSIS = OutputKind("an analysis export", lambda path: {"format_version", "split", "model"} <= set(_attributes(path)))
+TORCH = OutputKind("a state dict", _is_state_dict)
 EXPORTS = {"model": MODEL, "npz": NPZ, "stablehlo": STABLEHLO, "analysis": ANALYSIS, "torch": TORCH}
-FEATURES = Kind("a file of extracted features", lambda path: "caem_extractor" in _attributes(path))
-PICTURE = Kind("a plot", _is_plot)
-CARD = Kind("a model card", _is_sealed)
-TIMELINE = Kind("a timeline", _is_sealed)
+FEATURES = OutputKind("a file of extracted features", lambda path: "caem_extractor" in _attributes(path))
+PICTURE = OutputKind("a plot", _is_plot)
+CARD = OutputKind("a model card", _is_sealed)
+TIMELINE = OutputKind("a timeline", _is_sealed)
 
 
 FORMAT_VERSION = 1
@@ -272,7 +272,7 @@ def replace_report(folder: files.Path, contents: Mapping[str, bytes]) -> None:
 
 
 # The page is written last, so a report that was stopped half way has only its list of files.
-REPORT = Kind(
+REPORT = OutputKind(
     "a report",
     lambda folder: is_report(folder) if (folder / "index.html").exists() else has_keys(folder / LISTING, "files"),
     ("index.html", "tables", "figures"),

@@ -11,8 +11,8 @@ from caem_jax import files
 from caem_jax.config.settings import Difference, Layer, Settings
 from caem_jax.errors import CaemError
 from caem_jax.storage import source_code
-from caem_jax.storage.model_folder import load_model
-from caem_jax.storage.outputs import MODEL, RUN, Kind, has_keys
+from caem_jax.storage.model_folder import read_saved_model
+from caem_jax.storage.outputs import MODEL, RUN, OutputKind, has_keys
 
 logger = logging.getLogger(__name__)
 
@@ -118,7 +118,7 @@ class RunFolder:
 
     def has_a_whole_model(self) -> bool:
         with contextlib.suppress(CaemError):
-            return bool(load_model(self.model))
+            return bool(read_saved_model(self.model))
         return False
 
     def with_its_former_values(self, settings: Settings) -> Settings:
@@ -183,7 +183,7 @@ class RunFolder:
 
 
 SEEDS_FORMAT_VERSION = 1
-SEEDS = Kind("a folder of seeds", lambda folder: has_keys(folder / "seeds.json"), ("seeds.json",))
+SEEDS = OutputKind("a folder of seeds", lambda folder: has_keys(folder / "seeds.json"), ("seeds.json",))
 
 
 def seed_folder(parent: files.PathLike, seed: int) -> files.Path:

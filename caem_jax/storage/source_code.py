@@ -62,7 +62,7 @@ def _is_docstring(node: object) -> bool:
 
 @functools.cache  # A process goes on with the code that it imported.
 def _network() -> str:
-    return fingerprint(file for name in ("paper", "models") for file in (PACKAGE / name).rglob("[!.]*.py"))
+    return fingerprint(file for name in ("paper", "backbones") for file in (PACKAGE / name).rglob("[!.]*.py"))
 
 
 def _classes(settings: Settings) -> dict[str, str]:

@@ -7,6 +7,10 @@ import jax
 import numpy as np
 from flax import traverse_util
 
+from caem_jax.backbones.backbone import Backbone
+from caem_jax.backbones.build import Objective, Params, build_model, init_params
+from caem_jax.backbones.counterfactual import Counterfactual
+from caem_jax.backbones.losses import Forward
 from caem_jax.batch import Batch, Sampling, Sizes, by_view
 from caem_jax.config.loading import read_settings
 from caem_jax.config.settings import Settings
@@ -14,10 +18,6 @@ from caem_jax.data.batches import TrainBatches
 from caem_jax.data.pooling import running_sums
 from caem_jax.data.vocabulary import Vocabulary
 from caem_jax.errors import CaemError, some_of
-from caem_jax.models.backbone import Backbone
-from caem_jax.models.build import Objective, Params, build_model, init_params
-from caem_jax.models.counterfactual import Counterfactual
-from caem_jax.models.losses import Forward
 from caem_jax.paper.heads import Proposals
 from caem_jax.readers.annotations import Query
 from caem_jax.training.data import make_batches

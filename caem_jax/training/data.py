@@ -12,6 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from caem_jax import devices, files
+from caem_jax.backbones.build import build_model
 from caem_jax.batch import Sizes
 from caem_jax.config.settings import Settings
 from caem_jax.data import footage
@@ -24,7 +25,6 @@ from caem_jax.data.text import load_sentences, load_text
 from caem_jax.data.vocabulary import QueryVectors, Sentences
 from caem_jax.errors import DoesNotFit
 from caem_jax.evaluation.zero_shot import warn_of_different_spaces
-from caem_jax.models.build import build_model
 from caem_jax.readers.annotations import Query
 from caem_jax.training.step import SeedGroup
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from flax import traverse_util
 
+from caem_jax.backbones.build import Params, build_model, param_shapes
 from caem_jax.batch import Sizes
 from caem_jax.config.settings import Settings, TrainSettings
 from caem_jax.errors import CaemError, some_of
-from caem_jax.models.build import Params, build_model, param_shapes
-from caem_jax.storage.model_folder import SavedModel, load_model
+from caem_jax.storage.model_folder import SavedModel, read_saved_model
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ def initial_weights(settings: Settings, sizes: Sizes) -> InitialWeights | None:
     frozen_mask(train, shapes, model.backbone.fitted_weights)
     if not train.init_from:
         return None
-    source = load_model(train.init_from)
+    source = read_saved_model(train.init_from)
     source.warn_of_other_code()
     weights = _fitting_weights(settings, sizes, shapes, source)
     logger.info("Starting from %s. %s", train.init_from, weights.describe())

@@ -87,9 +87,9 @@ class _Steps:
         progress = group.stack(list(self._waiting.values()))
         self._admit(start)
         with contextlib.closing(feed.steps(start, total)) as inputs:
-            for step, sent in enumerate(self._pace.timed(inputs), start + 1):
+            for step, step_input in enumerate(self._pace.timed(inputs), start + 1):
                 with profiler.step(step):
-                    progress = group.step(progress, sent, store)
+                    progress = group.step(progress, step_input, store)
                 profiler.end_after(progress)
                 stopping = should_stop(step) and step < total
                 pausing = stopping or any(seed.pauses_at(step) for seed in seeds)

@@ -17,7 +17,7 @@ from caem_jax.evaluation.evaluator import Evaluator
 from caem_jax.evaluation.results import evaluate_splits
 from caem_jax.readers.predictions import truth_lines
 from caem_jax.storage import outputs, source_code
-from caem_jax.storage.model_folder import SavedModel, flat_weights, load_model, save_model
+from caem_jax.storage.model_folder import SavedModel, flat_weights, read_saved_model, save_model
 from caem_jax.storage.run_folder import FORMAT_VERSION, SEEDS, RunFolder, SeedsFolder
 from caem_jax.training.data import TrainingData
 from caem_jax.training.fine_tuning import InitialWeights
@@ -89,7 +89,7 @@ class Run(NamedTuple):
         origin["videos"] = data.videos
         # A resumed run no longer reads the model that it started from, so it keeps what it recorded of that.
         with contextlib.suppress(CaemError, KeyError):
-            origin["init_from"] = initial.record() if initial else load_model(folder.assets).origin["init_from"]
+            origin["init_from"] = initial.record() if initial else read_saved_model(folder.assets).origin["init_from"]
         blank = SavedModel(
             self.settings,
             data.sizes,
@@ -124,7 +124,7 @@ class Run(NamedTuple):
         if not devices.is_first_process():
             return summary
 
-        blank = load_model(self.folder.assets)
+        blank = read_saved_model(self.folder.assets)
         origin = blank.origin | {name: summary[name] for name in ("selection", "notes", "precision")}
         model = dataclasses.replace(blank, weights=flat_weights(weights), scores=summary["splits"], origin=origin)
         save_model(model, self.folder.model, overwrite=True)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 
 from caem_jax import devices, files
+from caem_jax.backbones.build import Params, build_model, param_shapes
 from caem_jax.batch import Sizes
 from caem_jax.config.departures import describe_departures
 from caem_jax.config.settings import Settings
@@ -21,7 +22,6 @@ from caem_jax.data.feeds import lengths_met
 from caem_jax.errors import Diverged
 from caem_jax.evaluation.evaluator import Evaluator, validation_scores
 from caem_jax.inference.windows import Windowing
-from caem_jax.models.build import Params, build_model, param_shapes
 from caem_jax.storage.checkpoints import wait_for_all_processes
 from caem_jax.storage.run_folder import SeedsFolder
 from caem_jax.training.compiling import compile_soon

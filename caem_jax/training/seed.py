@@ -10,12 +10,12 @@ import jax
 import numpy as np
 
 from caem_jax import devices, files
+from caem_jax.backbones.build import Params
 from caem_jax.config.settings import Settings
 from caem_jax.devices import Placement
 from caem_jax.errors import CaemError, Diverged
-from caem_jax.models.build import Params
 from caem_jax.storage.checkpoints import Checkpoints
-from caem_jax.storage.model_folder import SavedModel, flat_weights, load_model
+from caem_jax.storage.model_folder import SavedModel, flat_weights, read_saved_model
 from caem_jax.storage.run_folder import RunFolder
 from caem_jax.training.logs import Callback, LogRow, RunLog, StopTraining, Tally
 from caem_jax.training.step import Progress, Trainer, TrainState
@@ -192,7 +192,7 @@ def model_at_step(folder: files.PathLike, step: int, overrides: Mapping[str, Any
             f"{run.path} has no checkpoint of step {step}; it has {', '.join(map(str, steps)) or 'none'}. "
             "Train with train.keep_checkpoints=0 to keep them all."
         )
-    blank = load_model(run.assets).changed(overrides or {})
+    blank = read_saved_model(run.assets).changed(overrides or {})
     state = Trainer(blank.settings, blank.sizes, 1, Placement(1, devices=jax.local_devices()[:1])).abstract_state
     with Checkpoints(run.checkpoints, read_only=True) as checkpoints:
         arrays, record = checkpoints.restore(step, checkpoint_arrays(state, state.params))

@@ -15,14 +15,14 @@ from jax import Array
 from jaxtyping import Float, Int, UInt32
 
 from caem_jax import devices
+from caem_jax.backbones.build import Objective, Params, build_model, init_params
+from caem_jax.backbones.counterfactual import BRANCH_NAMES
+from caem_jax.backbones.losses import REPORTED
 from caem_jax.batch import Batch, Sizes
 from caem_jax.config.settings import Settings, TrainSettings
 from caem_jax.data.batches import TrainBatches
 from caem_jax.data.feeds import DeviceStore, Feed, batch_shardings
-from caem_jax.devices import Placement, describe_precision, products_at, with_shardings
-from caem_jax.models.build import Objective, Params, build_model, init_params
-from caem_jax.models.counterfactual import BRANCH_NAMES
-from caem_jax.models.losses import REPORTED
+from caem_jax.devices import Placement, describe_precision, matmul_precision, with_shardings
 from caem_jax.paper.losses import weighted_sum
 from caem_jax.training.compiling import compile_soon
 from caem_jax.training.fine_tuning import frozen_mask
@@ -141,7 +141,7 @@ class Trainer:
 
         # Sharded weights are gathered once, so that activations stay split by example.
         whole = jax.lax.with_sharding_constraint(state.params, self.placement.replicated)
-        with products_at(self.model.backbone.precision):
+        with matmul_precision(self.model.backbone.precision):
             (loss, terms), gradients = jax.value_and_grad(objective, has_aux=True)(whole)
         with jax.named_scope("optimizer"):
             updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
@@ -183,22 +183,22 @@ class SeedGroup:
         self._stack = jax.jit(_stacked, out_shardings=shardings)
         self._pick = jax.jit(_picked, out_shardings=self._own_shardings)
 
-    def _compiling(self, sent: Any, store: DeviceStore | None) -> Future:
-        key = tuple(array.shape for array in jax.tree.leaves(sent))
+    def _compiling(self, step_input: Any, store: DeviceStore | None) -> Future:
+        key = tuple(array.shape for array in jax.tree.leaves(step_input))
         if key not in self._compiled:
-            self._compiled[key] = compile_soon(self._jitted.lower(*self.abstract, sent, store))
+            self._compiled[key] = compile_soon(self._jitted.lower(*self.abstract, step_input, store))
         return self._compiled[key]
 
-    def compiled(self, sent: Any, store: DeviceStore | None) -> Any:
+    def compiled(self, step_input: Any, store: DeviceStore | None) -> Any:
         """The step for inputs of these shapes: one program for each padded length, whatever the seeds."""
-        return self._compiling(sent, store).result()
+        return self._compiling(step_input, store).result()
 
     def compile_ahead(self, feed: Feed) -> list[Future]:
         """Begins to compile the step for each of its `lengths`, the longest first."""
         return [self._compiling(feed.abstract_input(size), feed.abstract_store) for size in reversed(self.lengths)]
 
-    def step(self, progress: Progress, sent: Any, store: DeviceStore | None) -> Progress:
-        return self.compiled(sent, store)(*progress, sent, store)
+    def step(self, progress: Progress, step_input: Any, store: DeviceStore | None) -> Progress:
+        return self.compiled(step_input, store)(*progress, step_input, store)
 
     def stack(self, seeds: Sequence[Progress]) -> Progress:
         return seeds[0] if self.size == 1 else self._stack(list(seeds))
@@ -217,8 +217,8 @@ class SeedGroup:
         """The step for the longest queries, from shapes alone."""
         return self._jitted.trace(*self.abstract, feed.abstract_input(self._buckets[-1]), feed.abstract_store)
 
-    def _step(self, state: TrainState, tally: Tally, sent: Any, store: DeviceStore | None) -> Progress:
-        batch = sent if store is None else store.build(sent)
+    def _step(self, state: TrainState, tally: Tally, step_input: Any, store: DeviceStore | None) -> Progress:
+        batch = step_input if store is None else store.build(step_input)
         batch = jax.lax.with_sharding_constraint(batch, batch_shardings(self.trainer.placement))
         run_model = functools.partial(self.trainer.loss, state, state.params)
         with dropout_as_if_alone(run_model, batch, self._buckets) if self.size > 1 else contextlib.nullcontext():
@@ -226,12 +226,14 @@ class SeedGroup:
         was_logged = (state.step % self._log_every == 0) | (state.step == 1)
         return after, tally.add(self.trainer.metric_names, report, after.step, was_logged)
 
-    def _mapped(self, state: TrainState, tally: Tally, sent: Any, store: DeviceStore | None) -> Progress:
-        return jax.vmap(functools.partial(self._step, store=store))(state, tally, sent)
+    def _mapped(self, state: TrainState, tally: Tally, step_input: Any, store: DeviceStore | None) -> Progress:
+        return jax.vmap(functools.partial(self._step, store=store))(state, tally, step_input)
 
-    def _in_turn(self, state: TrainState, tally: Tally, sent: Any, store: DeviceStore | None) -> Progress:
+    def _in_turn(self, state: TrainState, tally: Tally, step_input: Any, store: DeviceStore | None) -> Progress:
         """Unrolled, since in a loop a convolution's gradient is 25 times slower on a CPU."""
-        return jax.lax.scan(lambda _, own: (None, self._step(*own, store)), None, (state, tally, sent), unroll=True)[1]
+        return jax.lax.scan(
+            lambda _, own: (None, self._step(*own, store)), None, (state, tally, step_input), unroll=True
+        )[1]
 
 
 def _stacked(trees: list[Any]) -> Any:

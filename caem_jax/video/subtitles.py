@@ -181,7 +181,7 @@ def read_file(path: files.PathLike, duration: float = math.inf, encoding: str = 
     return cues
 
 
-def _read_text(place: files.Path, encoding: str) -> text.Text:
+def _read_text(place: files.Path, encoding: str) -> text.TextFile:
     try:
         with place.open("rb") as file:
             content = file.read(MAX_BYTES + 1)

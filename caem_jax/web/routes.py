@@ -57,7 +57,7 @@ def search(service: Service, asked: Search) -> list[schemas.Result]:
 
 
 @router.get("/answer")
-def answer(service: Service, asked: Search) -> schemas.Answer:
+def answer(service: Service, asked: Search) -> schemas.SearchResponse:
     """As /api/search, with how many videos were searched and any remarks."""
     return service.search(asked)
 

@@ -127,7 +127,7 @@ class Listed(BaseModel):
     results: list[Result] = Field(max_length=MAX_RESULTS)
 
 
-class Answer(BaseModel):
+class SearchResponse(BaseModel):
     results: list[Result]
     videos: int = Field(description="How many were searched.")
     index_version: str = Field(description="As in the status, when the search began.")

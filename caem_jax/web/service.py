@@ -19,7 +19,7 @@ from caem_jax.search.media.timelines import Clip, as_timeline
 from caem_jax.search.query.matches import Match
 from caem_jax.search.query.query import Example
 from caem_jax.search.results import as_clips, clip_name
-from caem_jax.storage.outputs import Kind, claim
+from caem_jax.storage.outputs import OutputKind, claim
 from caem_jax.web import MAX_CLIP_SECONDS, schemas
 from caem_jax.web.background import BackgroundIndexer, Previews
 from caem_jax.web.labels.footage import Videos
@@ -32,7 +32,7 @@ from caem_jax.web.training.models import Models
 CURVE_POINTS = 1_000
 KEPT_PICTURES = 100
 THUMBNAIL_HEIGHT = 240
-_LABELS = Kind("a table of labels", lambda _: True)  # It is edited row by row, and never replaced.
+_LABELS = OutputKind("a table of labels", lambda _: True)  # It is edited row by row, and never replaced.
 
 
 class Service:
@@ -158,7 +158,7 @@ class Service:
                 raise NotFound("The server does not hold this picture, as after a restart. Give it again.")
             return self._pictures[asked.like]
 
-    def search(self, asked: schemas.Search) -> schemas.Answer:
+    def search(self, asked: schemas.Search) -> schemas.SearchResponse:
         library, indexer = self._require_opened()
         query = self._query(asked)
         videos = self._indexed()
@@ -167,15 +167,18 @@ class Service:
         coverage = library.coverage().remark() if is_partial else ""
         matches = library.search(query, asked.top_k, all=asked.all, in_=asked.in_, **asked.narrowing())
         indexer.fill_in_first(matches)
-        cannot_tell = any(match.confident is None for match in matches)
         notes = library.remarks(query, asked.in_, **asked.narrowing())
         if any(match.source == "picture" for match in matches):
             notes += [note for note in library.remarks(query, "picture") if note not in notes]
-        return schemas.Answer(
+        if any(match.confident is None for match in matches):
+            notes.append(NO_LEVEL)
+        if coverage:
+            notes.append(coverage)
+        return schemas.SearchResponse(
             results=[schemas.Result(**vars(match), peak=self._peak(query, match)) for match in matches],
             videos=len(library.narrowed(**asked.narrowing())),
             index_version=version,
-            notes=notes + [NO_LEVEL] * cannot_tell + [coverage] * bool(coverage),
+            notes=notes,
         )
 
     def results_timeline(self, listed: schemas.Listed, format: str) -> str:

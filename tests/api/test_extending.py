@@ -15,7 +15,7 @@ from helpers import TINY, example_blocks, flags, logged_losses, own_data, random
 import caem_jax
 from caem_jax.config import parts
 from caem_jax.main import main
-from caem_jax.storage.model_folder import load_model
+from caem_jax.storage.model_folder import read_saved_model
 
 SOURCE = "\n\n".join(example_blocks("extending.md", "python"))
 COMMANDS = [
@@ -55,7 +55,9 @@ def test_the_run_records_and_logs_the_users_parts(home):
         "Crop": {"most": 0.8},
     }
     assert row["loss"] == pytest.approx(row["choice"] + 0.5 * row["same_length"] + 0.01 * row["consistency"])
-    assert row["same_length"] > 0 and load_model(home / "runs/mine").weights["encoders/Conv_0/kernel"].shape[1] == 5
+    assert (
+        row["same_length"] > 0 and read_saved_model(home / "runs/mine").weights["encoders/Conv_0/kernel"].shape[1] == 5
+    )
 
 
 def test_it_evaluates_answers_and_exports(caem, home, mine, tmp_path):
@@ -221,7 +223,7 @@ def test_fine_tuning_takes_and_freezes_weights(caem, home, tiny_run):
         f"--config.data.word_vectors={demo_vectors(tiny_run)}",
     ).err
     assert "for the new vocabulary: head/word_classifier/output/bias, head/word_classifier/output/kernel" in message
-    first, tuned = load_model(tiny_run), load_model(home / "runs/tuned")
+    first, tuned = read_saved_model(tiny_run), read_saved_model(home / "runs/tuned")
     for name in tuned.origin["init_from"]["taken"]:
         change = np.abs(tuned.weights[name] - first.weights[name]).max()
         assert change == 0 if re.search("/(video_input|layers)/", name) else change < 1e-3, name
@@ -231,7 +233,7 @@ def test_fine_tuning_takes_and_freezes_weights(caem, home, tiny_run):
 
 def demo_vectors(run):
 
-    return load_model(run).settings.text.word_vectors_path()
+    return read_saved_model(run).settings.text.word_vectors_path()
 
 
 @pytest.mark.parametrize(

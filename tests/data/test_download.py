@@ -13,7 +13,7 @@ from helpers import flags, own_data, random_rows, room_for
 
 from caem_jax import files
 from caem_jax.data import benchmarks, downloads
-from caem_jax.data.downloads import Remote, fetch
+from caem_jax.data.downloads import RemoteFile, fetch
 from caem_jax.errors import CaemError
 
 
@@ -34,11 +34,11 @@ def test_annotations_and_glove_download_once(caem, server, write, tmp_path, monk
     table = write("served/train.csv", own["data.annotations"].read_bytes())
     with zipfile.ZipFile(tmp_path / "served" / "glove.zip", "w") as archive:
         archive.write(own["data.word_vectors"], "glove.txt")
-    remote = Remote(f"{server}/train.csv", hashlib.sha256(table.read_bytes()).hexdigest())
+    remote = RemoteFile(f"{server}/train.csv", hashlib.sha256(table.read_bytes()).hexdigest())
     monkeypatch.setitem(
         benchmarks.BENCHMARKS, "anet_cd", dataclasses.replace(benchmarks.BENCHMARKS["anet_cd"], annotations=(remote,))
     )
-    monkeypatch.setattr(benchmarks, "GLOVE", Remote(f"{server}/glove.zip"))
+    monkeypatch.setattr(benchmarks, "GLOVE", RemoteFile(f"{server}/glove.zip"))
 
     message = caem("--config=configs/anet_cd.py", status=2).err
     manual = tmp_path / "data" / "downloads" / "manual"
@@ -57,7 +57,7 @@ def test_annotations_and_glove_download_once(caem, server, write, tmp_path, monk
 
 def test_a_git_blob_id_serves_as_a_checksum(server, write, tmp_path):
     write("served/a.txt", "hello\n")
-    remote = Remote(f"{server}/a.txt", git_blob="ce013625030ba8dba906f756967f9e9ca394464a")
+    remote = RemoteFile(f"{server}/a.txt", git_blob="ce013625030ba8dba906f756967f9e9ca394464a")
     assert fetch(remote, files.Path(tmp_path / "got"), "key").read_text() == "hello\n"
 
 
@@ -73,7 +73,7 @@ def test_a_git_blob_id_serves_as_a_checksum(server, write, tmp_path):
 def test_a_bad_download_is_not_kept(server, write, tmp_path, name, content, sha256, message):
     write(f"served/{name if content else 'other'}", content or "")
     with pytest.raises(CaemError, match=f"{name}.*{message}"):
-        fetch(Remote(f"{server}/{name}", sha256), files.Path(tmp_path / "got"), "key")
+        fetch(RemoteFile(f"{server}/{name}", sha256), files.Path(tmp_path / "got"), "key")
     assert not [path for path in (tmp_path / "got").iterdir() if path.suffix != ".lock"]
 
 

@@ -78,11 +78,11 @@ def test_a_step_builds_the_hosts_batch(variant, branches, monkeypatch):
     monkeypatch.setattr(feeds, "UPLOAD_BYTES", 1000)  # parts that end inside videos
     batches = mixed_batches(variant, {"caf.enabled": branches})[2]
     feed, build = device_feed([batches]), jax.jit(DeviceStore.build)
-    sent = list(feed.steps(3, 40))
-    assert len(sent) == 37 and len({each.words.shape for each in sent}) > 1
+    step_input = list(feed.steps(3, 40))
+    assert len(step_input) == 37 and len({each.words.shape for each in step_input}) > 1
     for step in (3, 4, 5, 34, 35, 39):
         close = functools.partial(np.testing.assert_allclose, atol=1e-5, strict=True)
-        jax.tree.map(close, jax.device_get(build(feed.store, sent[step - 3])), batches.batch(step))
+        jax.tree.map(close, jax.device_get(build(feed.store, step_input[step - 3])), batches.batch(step))
 
 
 def test_a_step_is_sent_under_64_kb_even_with_the_longest_queries():

@@ -13,11 +13,11 @@ from helpers import BACKBONES, ROOT, example_blocks, mixed_batches, random_rows,
 from matplotlib import pyplot
 
 import caem_jax
+from caem_jax.backbones.analysis import labelled_attention
 from caem_jax.data.augmentations import Delay
 from caem_jax.data.vocabulary import WholeSentences
 from caem_jax.evaluation.examples import tca_examples
 from caem_jax.inference.grounder import _word_labels
-from caem_jax.models.analysis import labelled_attention
 from caem_jax.paper import tca
 from caem_jax.storage.model_folder import save_model
 

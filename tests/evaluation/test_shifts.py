@@ -6,7 +6,7 @@ from caem_jax import metrics
 from caem_jax.config.loading import read_settings
 from caem_jax.data.corpus import load_corpus
 from caem_jax.errors import CaemError
-from caem_jax.evaluation.shifts import Shift, elsewhere, shift_queries, shift_rows
+from caem_jax.evaluation.shifts import Shift, put_to_other_videos, shift_queries, shift_rows
 from caem_jax.readers.annotations import Query
 
 
@@ -62,9 +62,10 @@ def test_a_reel_has_no_more_videos_than_its_split(corpus):
 def test_each_query_is_put_to_another_video(corpus):
     queries = corpus.splits["test"]
     assert all(
-        a.video != b.video and a.sentence == b.sentence for a, b in zip(queries, elsewhere(queries), strict=True)
+        a.video != b.video and a.sentence == b.sentence
+        for a, b in zip(queries, put_to_other_videos(queries), strict=True)
     )
-    assert elsewhere(queries[:1]) == []
+    assert put_to_other_videos(queries[:1]) == []
 
 
 def test_auroc_by_hand():

@@ -7,9 +7,9 @@ import pytest
 from helpers import random_rows, read_json, untrained_model, write_hdf5
 
 from caem_jax import CaemError, Grounder
-from caem_jax.inference.ranking import merged
-from caem_jax.inference.windows import ANY_SPAN, Layout
-from caem_jax.storage.model_folder import load_model, save_model
+from caem_jax.inference.ranking import merge_windows
+from caem_jax.inference.windows import ANY_SPAN, WindowLayout
+from caem_jax.storage.model_folder import read_saved_model, save_model
 
 ROWS = random_rows(40)
 
@@ -64,8 +64,8 @@ def test_windows_cover_a_long_video(grounder):
 def test_windows_that_could_see_a_span_share_in_its_score():
     """Both windows find 12 to 16 s. Only the first finds 17 to 20 s, and 0 to 5 s, which the second cannot see."""
     tops = np.array([[[0.85, 1, 0.9], [0.6, 0.8, 0.8], [0, 0.25, 0.3]], [[0.1, 0.3, 0.8], *[[np.nan] * 3] * 2]])
-    layout = Layout(np.array([[0, 20], [10, 30]]), np.array([[0.0, 20], [10, 30]]), np.array([ANY_SPAN] * 2))
-    found = merged(tops, np.array([1, 0.5]), layout, nms=0.5, top_k=5)
+    layout = WindowLayout(np.array([[0, 20], [10, 30]]), np.array([[0.0, 20], [10, 30]]), np.array([ANY_SPAN] * 2))
+    found = merge_windows(tops, np.array([1, 0.5]), layout, nms=0.5, top_k=5)
     np.testing.assert_allclose(found, [[12, 16, 0.6 + 0.2 * 0.2], [17, 20, 0.45 + 0.2 * 0.45], [0, 5, 0.3]])
 
 
@@ -114,7 +114,7 @@ def test_newer_and_damaged_model_folders_are_refused(folder):
 
 def test_saving_keeps_transposed_arrays_and_other_peoples_files(grounder, folder, write, tmp_path):
     save_model(dataclasses.replace(grounder.saved, weights={"k": ROWS.T}), folder)
-    np.testing.assert_array_equal(load_model(folder).weights["k"], ROWS.T)
+    np.testing.assert_array_equal(read_saved_model(folder).weights["k"], ROWS.T)
     thesis = write("papers/thesis.tex", "mine")
     with pytest.raises(CaemError, match="other than a model"):
         save_model(grounder.saved, thesis.parent)

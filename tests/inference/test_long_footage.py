@@ -13,7 +13,7 @@ from caem_jax.batch import Footage, Sampling
 from caem_jax.data import footage
 from caem_jax.inference.windows import Windowing
 from caem_jax.readers.annotations import Query
-from caem_jax.storage.model_folder import load_model
+from caem_jax.storage.model_folder import read_saved_model
 
 EVENTS, WIDTH = ("car", "bike", "rain", "elephant"), 16
 LENGTHS = {"car": 5, "bike": 5, "rain": 119}
@@ -134,7 +134,7 @@ def test_a_model_that_saw_whole_videos_takes_windows_only_beyond_its_longest():
 
 def test_a_stored_aligned_model_keeps_the_sentences_and_constants_of_its_release():
     """If a default is to change, give its key `formerly`."""
-    settings = load_model(FIXTURES / "format_2" / "aligned_model").settings
+    settings = read_saved_model(FIXTURES / "format_2" / "aligned_model").settings
     assert hashlib.sha256(settings.text.generic_sentences.encode()).hexdigest()[:8] == "3b84e03a"
     assert settings.text.generic_part == "whole"
     assert [settings.model.backbone.values[name] for name in ("change_share", "temperature")] == [0.5, 0.78]

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from caem_jax import SentenceEncoder, span_iou
-from caem_jax.inference.moments import Curve, Hint
-from caem_jax.inference.presence import Scale
+from caem_jax.inference.moments import Curve, LengthHint
+from caem_jax.inference.presence import MatchScale
 
 WIDTH = 512
 QUERY = np.eye(WIDTH, dtype=np.float32)[0]
@@ -25,7 +25,7 @@ def footage(seconds, events=(), scene=1, seed=0, lift=0.1):
 
 
 def spans(rows, count=1, row_seconds=1.0, **hint):
-    found = Curve.of(rows, QUERY, row_seconds, Hint(**hint)).moments()
+    found = Curve.of(rows, QUERY, row_seconds, LengthHint(**hint)).moments()
     return [moment[:2] for moment in itertools.islice(found, count)]
 
 
@@ -92,7 +92,7 @@ def test_neither_static_nor_a_cut_is_an_event():
 @given(st.integers(1, 60), st.sampled_from([0.1, 1.0, 7.5]), st.sampled_from([None, 0.5, 300.0]), st.integers(0, 9))
 def test_readings_are_in_order_and_overlap_no_more_than_asked(rows, row_seconds, seconds, seed):
     vectors = np.random.default_rng(seed).normal(seed % 3, seed % 4, (rows, 4)).astype(np.float32)
-    curve = Curve.of(vectors, QUERY[:4], row_seconds, Hint(seconds))
+    curve = Curve.of(vectors, QUERY[:4], row_seconds, LengthHint(seconds))
     found = list(curve.moments(0.5))
     assert found[0].height == pytest.approx(curve.best) and all(0 <= a < b <= rows for a, b, _ in found)
     for a, b in itertools.combinations(found, 2):
@@ -108,9 +108,9 @@ class Measured(SentenceEncoder):
 
 
 def test_the_level_rises_with_the_footage_up_to_a_limit_and_for_nonsense():
-    levels = [Scale.of(Measured(), "a car", seconds).level for seconds in (3, 150, 4_500, 1e7)]
+    levels = [MatchScale.of(Measured(), "a car", seconds).level for seconds in (3, 150, 4_500, 1e7)]
     assert levels == pytest.approx([0.01, 0.0330, 0.0670, 0.0670], abs=1e-4)
-    assert Scale.of(Measured(), "asdfgh", 3).level == pytest.approx(0.21)
-    scale = Scale.of(Measured(), "a car", 3)
+    assert MatchScale.of(Measured(), "asdfgh", 3).level == pytest.approx(0.21)
+    scale = MatchScale.of(Measured(), "a car", 3)
     assert scale.score(np.array([-0.04, 0.01, 0.06])) == pytest.approx([0.1464, 0.5, 0.8536], abs=1e-4)
-    assert (scale.is_confident(0.49), scale.is_confident(0.5), Scale().is_confident(0.9)) == (False, True, None)
+    assert (scale.is_confident(0.49), scale.is_confident(0.5), MatchScale().is_confident(0.9)) == (False, True, None)

@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 
 import caem_jax
 from caem_jax import CAEM, CaemError, Grounder, caem_loss, load_model, pool_clips, tca, top_moments
+from caem_jax.backbones.build import Objective, build_model, init_params
 from caem_jax.batch import Batch, Labels, Sampling, Sizes, Text, Video
 from caem_jax.config.loading import read_settings
 from caem_jax.data.pooling import pool, running_sums
-from caem_jax.models.build import Objective, build_model, init_params
 from caem_jax.paper.heads import Proposals
 from caem_jax.paper.losses import word_classes
 from caem_jax.paper.tca import Piece, delayed

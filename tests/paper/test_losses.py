@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from helpers import mixed_batches
 
-from caem_jax.models import event_map
-from caem_jax.models.build import Objective, build_model
-from caem_jax.models.event_map import pooling_matrix
-from caem_jax.models.losses import choice_loss
+from caem_jax.backbones import event_map
+from caem_jax.backbones.build import Objective, build_model
+from caem_jax.backbones.event_map import pooling_matrix
+from caem_jax.backbones.losses import choice_loss
 from caem_jax.paper import losses
 from caem_jax.paper.caf import fuse
 from caem_jax.paper.event_map import best_cell, fill_map, instant_pairs

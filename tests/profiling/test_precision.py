@@ -22,11 +22,11 @@ def test_a_run_records_what_precision_ran(caem, tiny_run, tmp_path):
 @pytest.mark.parametrize(("bits", "name"), [(7, "bfloat16"), (10, "TF32"), (15, "15 fraction bits"), (23, "float32")])
 def test_the_probe_names_the_format_that_a_product_rounds_to(monkeypatch, bits, name):
     monkeypatch.setattr(jax.numpy, "matmul", lambda a, b: jax.lax.reduce_precision(a, 8, bits) @ b)
-    assert devices.measure_products("float32", "default") == name
+    assert devices.measure_matmul_format("float32", "default") == name
 
 
 def test_bfloat16_values_have_bfloat16_products():
-    assert devices.measure_products("bfloat16", "highest") == "bfloat16"
+    assert devices.measure_matmul_format("bfloat16", "highest") == "bfloat16"
 
 
 @pytest.mark.parametrize("variant", ["", "release", "tan2d"])

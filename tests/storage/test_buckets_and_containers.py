@@ -117,7 +117,7 @@ def nameless(monkeypatch):
 
 def test_a_user_without_a_name_checks_downloads_trains_and_resumes(caem, nameless, write, tmp_path, monkeypatch):
     blob = "ce013625030ba8dba906f756967f9e9ca394464a"
-    assert downloads.checksum(downloads.Remote("", git_blob=blob), files.Path(write("a.txt", "hello\n"))) == blob
+    assert downloads.checksum(downloads.RemoteFile("", git_blob=blob), files.Path(write("a.txt", "hello\n"))) == blob
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
     settings = TINY | own_data(tmp_path / "own") | {"caf.enabled": False, "train.epochs": 2}
     caem(*(command := ["--config=custom:small", *flags(settings), f"--workdir={tmp_path / 'run'}"]))

@@ -14,7 +14,7 @@ from helpers import FIXTURES, contents, random_rows, read_json, untrained_model
 
 import caem_jax
 from caem_jax.errors import CaemError
-from caem_jax.storage.model_folder import load_model, save_model
+from caem_jax.storage.model_folder import read_saved_model, save_model
 
 NAME = "hf://made/up"
 SCORES = {"val": {"n": 1200, "mIoU": 41.239}, "test": {"n": 30, "mIoU": 7.5, "mAP": 20}}
@@ -98,10 +98,10 @@ def test_a_model_on_the_hub_answers_as_its_folder_does_also_offline(caem, hub, f
 
 
 def test_the_newest_commit_is_taken_unless_one_is_named(hub, model, tmp_path):
-    assert load_model(NAME).scores == SCORES
+    assert read_saved_model(NAME).scores == SCORES
     save_model(dataclasses.replace(model, scores={}), tmp_path / "newer")
     hub.commits["b" * 40] = tmp_path / "newer"
-    assert load_model(NAME).scores == {} and load_model(f"{NAME}@{'a' * 40}").scores == SCORES
+    assert read_saved_model(NAME).scores == {} and read_saved_model(f"{NAME}@{'a' * 40}").scores == SCORES
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from PIL import Image
 from caem_jax import files
 from caem_jax.commands.arguments import OVERWRITE
 from caem_jax.main import commands
-from caem_jax.storage.model_folder import load_model, save_model
+from caem_jax.storage.model_folder import read_saved_model, save_model
 
 MODEL = FIXTURES / "format_1" / "model"
 # Every text flag either names an output, with the way to use it, or is known not to. A new flag fails until it is here.
@@ -175,7 +175,7 @@ def test_the_released_versions_model_is_recognised_and_overwrite_keeps_other_fil
     assert read_json(tmp_path / "old/model.json")["format_version"] == 2
     write("out/model.json", "{}"), write("out/thesis.tex", "mine")
     caem(*argv("export {model} --overwrite --output={out}", data, tmp_path / "out"))
-    assert load_model(tmp_path / "out").words and (tmp_path / "out/thesis.tex").read_text() == "mine"
+    assert read_saved_model(tmp_path / "out").words and (tmp_path / "out/thesis.tex").read_text() == "mine"
 
 
 def test_a_folder_is_not_given_a_files_name(caem, data, tmp_path):
@@ -196,7 +196,11 @@ def test_overwrite_clears_a_workdir_and_a_kills_leftovers_go(caem, write, tmp_pa
     for name in ("log.jsonl", "metrics.json", "model/x", "notes.txt", ".metrics.json.0123abcd.partial"):
         write(name, "mine")
     caem("--config=demo", *flags(TINY), f"--workdir={tmp_path}", "--overwrite")
-    assert load_model(tmp_path).scores and not list(tmp_path.rglob("*.partial")) and (tmp_path / "notes.txt").exists()
+    assert (
+        read_saved_model(tmp_path).scores
+        and not list(tmp_path.rglob("*.partial"))
+        and (tmp_path / "notes.txt").exists()
+    )
 
 
 @pytest.mark.parametrize(

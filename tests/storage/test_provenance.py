@@ -17,7 +17,7 @@ from caem_jax.data.corpus import load_corpus
 from caem_jax.main import main
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.word_vectors import tokenise, tokenise_plainly
-from caem_jax.storage.model_folder import load_model
+from caem_jax.storage.model_folder import read_saved_model
 from caem_jax.storage.run_folder import RunFolder
 
 SETTINGS = TINY | {"caf.enabled": False, "train.epochs": 2}
@@ -171,13 +171,13 @@ def test_damaged_weights_are_refused(tmp_path, version, damage):
 def test_a_null_in_the_description_is_damage(home, name):
     (home / "run/model/model.json").write_text(json.dumps(read_json(home / "run/model/model.json") | {name: None}))
     with pytest.raises(CaemError, match="damaged or incomplete"):
-        load_model(home / "run")
+        read_saved_model(home / "run")
 
 
 def test_swapped_words_are_damage(home):
     edit(home / "run/model/words.json", '"a", "person"', '"person", "a"')
     with pytest.raises(CaemError, match=r"words\.json is damaged"):
-        load_model(home / "run")
+        read_saved_model(home / "run")
 
 
 def test_a_log_with_broken_lines_is_read(home):

@@ -11,7 +11,7 @@ from caem_jax import __version__
 from caem_jax.config.settings import Settings
 from caem_jax.evaluation.report.runs import label_among, load_runs
 from caem_jax.storage import source_code
-from caem_jax.storage.model_folder import load_model
+from caem_jax.storage.model_folder import read_saved_model
 
 SOURCE = 'def fuse(a, b=0):\n    """Equation 2."""\n    return a + 0.6 * b, f"{a:>{b}} {b!r}", None, ""\n'
 
@@ -45,7 +45,7 @@ def test_the_fingerprint_follows_the_code_alone(write):
 
 def test_it_covers_the_paper_and_the_models(package, write):
     found = []
-    for name in ("paper/tca.py", "models/curves.py", "web/routes.py"):
+    for name in ("paper/tca.py", "backbones/curves.py", "web/routes.py"):
         write(package / name, SOURCE)
         found.append(source_code.record(Settings.defaults())["fingerprint"])
     assert found[0] != found[1] == found[2]
@@ -69,9 +69,9 @@ def test_the_commit_is_that_of_a_checkout_or_of_an_install_from_git(package, wri
 
 def test_a_run_and_its_model_record_their_code(tiny_run):
     (code,) = read_json(tiny_run / "config.json")["code"]
-    sources = [*ROOT.glob("caem_jax/paper/**/*.py"), *ROOT.glob("caem_jax/models/**/*.py")]
+    sources = [*ROOT.glob("caem_jax/paper/**/*.py"), *ROOT.glob("caem_jax/backbones/**/*.py")]
     assert (code["version"], code["fingerprint"]) == (__version__, source_code.fingerprint(sources))
-    assert load_model(tiny_run).origin["code"] == [code] and load_model(tiny_run).notes_on_code() == []
+    assert read_saved_model(tiny_run).origin["code"] == [code] and read_saved_model(tiny_run).notes_on_code() == []
 
 
 @pytest.mark.parametrize("is_upgrade", [False, True])
@@ -91,7 +91,7 @@ def test_a_run_that_goes_on_with_other_code_records_both_and_is_no_seed_of_the_o
     (run / "metrics.json").unlink()
     shutil.rmtree(run / "checkpoints" / "12")
     messages = caem("--config=demo", *flags(TINY), f"--workdir={run}").err
-    count = sum(array.size for array in load_model(run).weights.values())
+    count = sum(array.size for array in read_saved_model(run).weights.values())
     assert "It goes on with the new code" in messages and f"It has {count:,} parameters" in messages
     old, new = (code["fingerprint"][:6] for code in read_json(run / "config.json")["code"])
     runs = [seeds[0] for seeds in load_runs([tiny_run, run])[0]]

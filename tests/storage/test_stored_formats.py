@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from caem_jax import Grounder, VideoLibrary, train
 from caem_jax.encoders.towers import VisionTower
-from caem_jax.storage.model_folder import load_model
+from caem_jax.storage.model_folder import read_saved_model
 from caem_jax.storage.run_folder import RunFolder
 
 FORMAT_1 = FIXTURES / "format_1"
@@ -41,7 +41,7 @@ def test_format_1_answers_as_it_did(name):
 def test_a_format_1_run_exports_reports_and_resumes(caem, run, tmp_path):
     stored = read_json(run / "metrics.json")
     caem("export", f"--model={run}", f"--step={stored['selection']['step']}", f"--output={tmp_path / 'model'}")
-    np.testing.assert_equal(load_model(tmp_path / "model").weights, load_model(FORMAT_1 / "model").weights)
+    np.testing.assert_equal(read_saved_model(tmp_path / "model").weights, read_saved_model(FORMAT_1 / "model").weights)
     assert "custom:small" in caem("report", run, f"--output={tmp_path / 'report'}").out
 
     (run / "metrics.json").unlink()
@@ -57,7 +57,7 @@ def test_a_format_1_run_exports_reports_and_resumes(caem, run, tmp_path):
 
 def test_an_export_brings_format_1_to_format_2(caem, run, tmp_path):
     caem("export", f"--model={run}", f"--output={tmp_path / 'new'}")
-    old, new = load_model(FORMAT_1 / "model"), load_model(tmp_path / "new")
+    old, new = read_saved_model(FORMAT_1 / "model"), read_saved_model(tmp_path / "new")
     np.testing.assert_equal((new.weights, new.words, new.word_vectors), (old.weights, old.words, old.word_vectors))
     assert new.settings == old.settings and read_json(tmp_path / "new/model.json")["checksums"]
     assert old.training_videos() is None

@@ -5,9 +5,9 @@ import pytest
 from flax import traverse_util
 from helpers import tiny_settings, untrained_model
 
+from caem_jax.backbones.build import build_model, param_shapes
 from caem_jax.batch import Sizes
 from caem_jax.errors import CaemError
-from caem_jax.models.build import build_model, param_shapes
 from caem_jax.storage.model_folder import save_model
 from caem_jax.training.fine_tuning import frozen_mask, initial_weights
 from caem_jax.training.step import learning_rate

@@ -21,7 +21,7 @@ from helpers import (
 
 import caem_jax
 from caem_jax.errors import Stopped
-from caem_jax.storage.model_folder import load_model
+from caem_jax.storage.model_folder import read_saved_model
 from caem_jax.storage.run_folder import RunFolder
 from caem_jax.training import run as run_module
 from caem_jax.training.logs import RunLog
@@ -106,7 +106,7 @@ def test_another_seed_differs_and_the_checkpoint_is_chosen_on_val(caem, tiny_run
     assert logged_losses(tmp_path / "run")[:5] != logged_losses(tiny_run)[:5]
     assert (metrics["selection"]["step"], metrics["selection"]["score"]) == (8, 40)
     caem("export", f"--model={tmp_path / 'run'}", "--step=8", f"--output={tmp_path / 'second'}")
-    np.testing.assert_equal(load_model(tmp_path / "second").weights, load_model(tmp_path / "run").weights)
+    np.testing.assert_equal(read_saved_model(tmp_path / "second").weights, read_saved_model(tmp_path / "run").weights)
     second = json.loads(caem("evaluate", f"--model={tmp_path / 'second'}", "--json").out)
     assert second["splits"]["test_ood"] == pytest.approx(metrics["splits"]["test_ood"])
 
@@ -166,7 +166,7 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(caem, tmp_p
     last = max(int(path.name) for path in (tmp_path / "checkpoints").iterdir())
     assert f"not finite at step {last + 1}" in message and not (tmp_path / "metrics.json").exists()
     caem("export", f"--model={tmp_path}", f"--step={last}", f"--output={tmp_path / 'kept'}")
-    assert all(np.isfinite(array).all() for array in load_model(tmp_path / "kept").weights.values())
+    assert all(np.isfinite(array).all() for array in read_saved_model(tmp_path / "kept").weights.values())
 
 
 def test_a_users_own_files_train_with_no_code(caem, tmp_path):

@@ -9,7 +9,7 @@ from caem_jax import metrics
 from caem_jax.data.benchmarks import BENCHMARKS
 from caem_jax.errors import CaemError
 from caem_jax.evaluation.report.methods import Method, SplitResult, contents
-from caem_jax.evaluation.tables import Best, Cell, Estimate, Table, as_printed
+from caem_jax.evaluation.tables import BestEstimate, Cell, Estimate, Table, as_printed
 
 _OF_ABSENT = re.compile(rf"{metrics.PRESENCE}|.*rejection")
 _MARKS = {0.01: "‡", 0.05: "†"}
@@ -149,7 +149,7 @@ class Comparison:
         if any(cell.deviation is not None for cell in cells):
             seeds = sorted({len(result.scores) for own in self.methods for result in own.splits.values()} - {1})
             legend.append(f"Mean ± standard deviation over {' or '.join(map(str, seeds))} seeds.")
-        if any(isinstance(cell, Best) for cell in cells):
+        if any(isinstance(cell, BestEstimate) for cell in cells):
             legend.append("The best is in bold.")
         has_marks = any(cell.mark for cell in cells)
         marks = (

@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from caem_jax import files, metrics
 from caem_jax.data.benchmarks import USUAL_SHIFTS
-from caem_jax.evaluation.report.runs import Run
+from caem_jax.evaluation.report.runs import FinishedRun
 from caem_jax.evaluation.run_metrics import FeatureSet, Scores
 from caem_jax.evaluation.scored_file import ScoredFile
 from caem_jax.evaluation.tables import Estimate
@@ -61,7 +61,7 @@ class Method:
     notes: list[str]  # what must be said beside its scores
     is_made_up: bool
     paths: Sequence[files.Path]  # of its runs or its files
-    runs: Sequence[Run] = ()
+    runs: Sequence[FinishedRun] = ()
     is_named: bool = False  # whether the user chose its label
 
     @property

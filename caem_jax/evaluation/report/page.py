@@ -16,8 +16,8 @@ from caem_jax.evaluation.report.methods import Method
 from caem_jax.evaluation.report.paper_tables import lambda_table, paper_tables
 from caem_jax.evaluation.report.score_tables import score_tables, task_columns
 from caem_jax.evaluation.report.sources import Scoring, load_methods
-from caem_jax.evaluation.scoring import Paths, path_list, require_one_task
-from caem_jax.evaluation.tables import BLOCKS, Best, Table, column_groups, latex, with_notes_once
+from caem_jax.evaluation.scoring import Paths, absolute_paths, require_one_task
+from caem_jax.evaluation.tables import BLOCKS, BestEstimate, Table, column_groups, latex, with_notes_once
 from caem_jax.readers.annotations import read_absent, read_annotations
 from caem_jax.storage.outputs import REPORT, claim, replace_report
 
@@ -27,7 +27,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     undefined=jinja2.StrictUndefined,
 )
-_TEMPLATES.tests["best"] = lambda cell: isinstance(cell, Best)
+_TEMPLATES.tests["best"] = lambda cell: isinstance(cell, BestEstimate)
 _TEMPLATES.globals.update(BLOCKS=BLOCKS, column_groups=column_groups)
 
 
@@ -105,19 +105,21 @@ def write_report(
         caem_jax.write_report(["runs/demo"], "report")
     """
     require_one_task(absent, corpus)
-    named = {name: path_list(row) for name, row in (rows or {}).items()}
-    if not (named or path_list(paths)):
+    named = {name: absolute_paths(row) for name, row in (rows or {}).items()}
+    if not (named or absolute_paths(paths)):
         raise CaemError("report needs run folders or files of predictions, as in `caem report runs/sweep`.")
-    others = path_list(paths) + (path_list(baseline) if baseline and baseline not in named else [])
-    inputs = [path for given in (*named.values(), others, annotations, durations, absent) for path in path_list(given)]
-    folder = claim(output, REPORT, inputs + path_list(train or ()), overwrite)
+    others = absolute_paths(paths) + (absolute_paths(baseline) if baseline and baseline not in named else [])
+    inputs = [
+        path for given in (*named.values(), others, annotations, durations, absent) for path in absolute_paths(given)
+    ]
+    folder = claim(output, REPORT, inputs + absolute_paths(train or ()), overwrite)
     scoring = Scoring(
         {"ious": ious, "ranks": ranks, "inclusive": inclusive, "reject_below": reject_below, "corpus": corpus},
-        tuple(read_absent(path_list(absent), encoding)),
-        path_list(annotations),
+        tuple(read_absent(absolute_paths(absent), encoding)),
+        absolute_paths(annotations),
         files.absolute(train) if train else None,
         functools.partial(
-            read_annotations, duration_files=path_list(durations), fields=fields, unit=unit, encoding=encoding
+            read_annotations, duration_files=absolute_paths(durations), fields=fields, unit=unit, encoding=encoding
         ),
         {"fields": prediction_fields, "unit": prediction_unit, "encoding": encoding},
     )

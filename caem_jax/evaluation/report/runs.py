@@ -35,7 +35,7 @@ def parts_off(settings: Settings) -> list[str]:
     return [part for name, part in PARTS.items() if name in off]
 
 
-class Run:
+class FinishedRun:
     """A finished run. A damaged one raises one of `UNREADABLE` as it is opened."""
 
     def __init__(self, folder: RunFolder) -> None:
@@ -116,13 +116,13 @@ def _find(paths: Sequence[files.Path]) -> list[RunFolder]:
     return list(folders.values())
 
 
-def _read(folders: Sequence[RunFolder]) -> tuple[list[Run], list[str]]:
+def _read(folders: Sequence[RunFolder]) -> tuple[list[FinishedRun], list[str]]:
     unfinished = [str(folder.path) for folder in folders if not folder.finished]
     warnings = [f"{path} has not finished, and is left out." for path in unfinished]
     runs = []
     for folder in (folder for folder in folders if folder.finished):
         try:
-            runs.append(run := Run(folder))
+            runs.append(run := FinishedRun(folder))
         except UNREADABLE as error:
             reason = error if isinstance(error, CaemError | OSError) else f"It is damaged ({error!r})."
             if not runs and folder is folders[-1]:
@@ -136,10 +136,10 @@ def _read(folders: Sequence[RunFolder]) -> tuple[list[Run], list[str]]:
     return runs, warnings
 
 
-def load_runs(paths: Sequence[files.Path]) -> tuple[list[list[Run]], list[str]]:
+def load_runs(paths: Sequence[files.Path]) -> tuple[list[list[FinishedRun]], list[str]]:
     """The runs in or under `paths`, as each method's seeds, and warnings about them."""
     runs, warnings = _read(_find(paths))
-    by_settings: dict[str, dict[int, Run]] = {}
+    by_settings: dict[str, dict[int, FinishedRun]] = {}
     features: dict[str, set[str]] = {}
     for run in runs:
         # Runs of two versions may be seeds of one method, but not runs of one version with two networks.
@@ -158,7 +158,7 @@ def load_runs(paths: Sequence[files.Path]) -> tuple[list[list[Run]], list[str]]:
     return [[seeds[seed] for seed in sorted(seeds)] for seeds in by_settings.values()], warnings
 
 
-def label_among(run: Run, all_runs: Sequence[Run]) -> str:
+def label_among(run: FinishedRun, all_runs: Sequence[FinishedRun]) -> str:
     """The config's name, the parts that are off, and whatever else sets it apart from most of its namesakes."""
     own = run.identity()
     rivals = [other.identity() for other in all_runs if other.settings.name == run.settings.name]

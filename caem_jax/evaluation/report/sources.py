@@ -13,7 +13,7 @@ from caem_jax.data.splits import split_files, split_named
 from caem_jax.errors import CaemError
 from caem_jax.evaluation.audit import blind_label, blind_windows, score_window
 from caem_jax.evaluation.report.methods import Method, SplitResult, have_positions
-from caem_jax.evaluation.report.runs import UNREADABLE, Run, label_among, load_runs
+from caem_jax.evaluation.report.runs import UNREADABLE, FinishedRun, label_among, load_runs
 from caem_jax.evaluation.run_metrics import Scores
 from caem_jax.evaluation.scored_file import ScoredFile, read_for, score_predictions, with_absent
 from caem_jax.evaluation.scoring import only_split, training_queries
@@ -43,7 +43,7 @@ def _blind(windows: Mapping[str, tuple[float, float]], queries: list[Query], rul
     }
 
 
-def _runs_on(split: str, runs: Sequence[Run], rules: metrics.Rules, absent: tuple[Query, ...]) -> SplitResult:
+def _runs_on(split: str, runs: Sequence[FinishedRun], rules: metrics.Rules, absent: tuple[Query, ...]) -> SplitResult:
     """What the runs did not score by these rules is scored afresh."""
     first = runs[0]
     own = first.settings.scoring.rules
@@ -63,7 +63,7 @@ def _runs_on(split: str, runs: Sequence[Run], rules: metrics.Rules, absent: tupl
     return SplitResult(scores, seeds, truth.queries, truth.absent, zero_shot | blind, ratios)
 
 
-def _method_of_runs(label: str, runs: Sequence[Run], rules: metrics.Rules, absent: tuple[Query, ...]) -> Method:
+def _method_of_runs(label: str, runs: Sequence[FinishedRun], rules: metrics.Rules, absent: tuple[Query, ...]) -> Method:
     first = runs[0]
     splits = {split: _runs_on(split, runs, rules, absent) for split in first.metrics.shown_splits}
     train = next(filter(None, (run.train() for run in runs)), [])
@@ -201,7 +201,7 @@ def _load_truth(trained: Sequence[Method], scoring: Scoring) -> Truth:
     return Truth(name, splits, prior, rules.changed(**scoring.rules), is_made_up, scoring.prediction_options)
 
 
-def _benchmark_of(run: Run) -> tuple[str, metrics.Rules, bool]:
+def _benchmark_of(run: FinishedRun) -> tuple[str, metrics.Rules, bool]:
     """Its name, its rules and whether it is made up."""
     return run.settings.data.benchmark_name, run.settings.scoring.rules, run.metrics.is_made_up
 
@@ -211,7 +211,7 @@ def _benchmark_in(annotations: files.Path) -> tuple[str, metrics.Rules, bool]:
     folder = annotations if annotations.is_dir() else annotations.parent
     with contextlib.suppress(*UNREADABLE):
         if (run := RunFolder(folder.parent)).truth("val").parent == folder:
-            return _benchmark_of(Run(run))
+            return _benchmark_of(FinishedRun(run))
     titles = {benchmark.title.lower(): name for name, benchmark in BENCHMARKS.items()}
     name = titles.get(folder.name.lower().replace("_", "-"), folder.name)  # as in ActivityNet-CD's own repository
     config = bundled_configs().get(name)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from caem_jax.encoders import spoken
-from caem_jax.inference.presence import Scale
+from caem_jax.inference.presence import MatchScale
 from caem_jax.search.index.ready import ReadyVideo
 from caem_jax.search.query import ranking
 from caem_jax.search.query.pictures import Pictures
@@ -91,7 +91,7 @@ class Searcher:
 
     def _matches(self, query: str | Example, direction: Direction | None, hears: bool) -> list[Match]:
         spans: list[Span] = []
-        scale = Scale(is_measured=True)
+        scale = MatchScale(is_measured=True)
         if direction is not None:
             spans, scale = self._pictures.search(
                 query, direction, self._distinct, self._wanted, lambda n: bool(self._paths(n)), self._picture_model
@@ -99,12 +99,12 @@ class Searcher:
         heard = self._heard(query) if hears and isinstance(query, str) else {}
         if not heard:
             return [self._match(span, scale) for span in spans]
-        listed = self._wanted.listed([*ranking.apart(heard), *spans], len(self._distinct), Scale(is_measured=True))
+        listed = self._wanted.listed([*ranking.apart(heard), *spans], len(self._distinct), MatchScale(is_measured=True))
         words = self._speech.words([heard[span] for span in listed if span in heard])
         matches = []
         for span in listed:
             if span in heard:
-                match = self._match(span, Scale(is_measured=heard[span].has_level))
+                match = self._match(span, MatchScale(is_measured=heard[span].has_level))
                 said = heard[span]
                 track = self._names(said.span.video).get(said.track)
                 matches.append(dataclasses.replace(match, source="speech", text=words[said], track=track))
@@ -125,7 +125,7 @@ class Searcher:
                 found[Span(number, start, min(end, video.video.duration), score)] = heard
         return found
 
-    def _match(self, span: Span, scale: Scale) -> Match:
+    def _match(self, span: Span, scale: MatchScale) -> Match:
         path, *copies = self._paths(span.video)
         video_id = self._distinct[span.video].video.id
         return Match(path, *span[1:], video_id, scale.is_confident(span.score), tuple(copies))

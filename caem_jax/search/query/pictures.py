@@ -9,7 +9,7 @@ from caem_jax.encoders.extractor import Extractor
 from caem_jax.encoders.loading import text_tower
 from caem_jax.encoders.protocols import warn_of_cut
 from caem_jax.errors import quoted
-from caem_jax.inference.presence import Scale
+from caem_jax.inference.presence import MatchScale
 from caem_jax.search import UNKNOWN_WORDS
 from caem_jax.search.index.ready import ReadyVideo
 from caem_jax.search.index.store import Store
@@ -49,13 +49,13 @@ class Pictures:
         encoded = iter(self._sentences.many(sentences) if sentences else ())
         return [next(encoded) if isinstance(query, str) else query.direction for query in queries]
 
-    def scale(self, query: str | Example, direction: Direction, videos: Sequence[ReadyVideo]) -> Scale:
+    def scale(self, query: str | Example, direction: Direction, videos: Sequence[ReadyVideo]) -> MatchScale:
         videos = [video for video in videos if video.video.has_picture]
         if not self.has_level:
             return ranking.usual_scale([video.content.mean for video in videos], direction)
         if isinstance(query, Example):
-            return Scale.of_example()
-        return Scale.of(self._tower, query, sum(video.content.duration for video in videos))
+            return MatchScale.of_example()
+        return MatchScale.of(self._tower, query, sum(video.content.duration for video in videos))
 
     def search(
         self,
@@ -65,7 +65,7 @@ class Pictures:
         wanted: Wanted,
         is_there: Callable[[int], bool],
         model: "Grounder | None",
-    ) -> tuple[list[Span], Scale]:
+    ) -> tuple[list[Span], MatchScale]:
         if not all(video.video.has_picture for video in videos):
             seen = [number for number, video in enumerate(videos) if video.video.has_picture]
             spans, scale = self.search(

@@ -12,8 +12,8 @@ from caem_jax import files
 from caem_jax.encoders.protocols import GENERIC_SENTENCES, Directions
 from caem_jax.encoders.towers import TextTower
 from caem_jax.errors import CaemError, quoted
-from caem_jax.inference.moments import Hint
-from caem_jax.inference.presence import Scale
+from caem_jax.inference.moments import LengthHint
+from caem_jax.inference.presence import MatchScale
 from caem_jax.search import SOURCES
 from caem_jax.search.index.store import Store
 from caem_jax.search.query import ranking, reranking
@@ -55,7 +55,7 @@ class Wanted:
                 f"Give a top_k and a per_video of 1 or more, and a length from 0.001 to {_LONGEST_HINT:,} seconds."
             )
 
-    def listed(self, spans: Sequence[Span], videos: int, scale: Scale) -> list[Span]:
+    def listed(self, spans: Sequence[Span], videos: int, scale: MatchScale) -> list[Span]:
         if self.all:
             return ranking.best_first(span for span in spans if scale.is_confident(span.score))
         return ranking.shortlist(spans, self.top_k, self.per_video, videos, scale)
@@ -71,13 +71,13 @@ def moments(
     videos: Sequence[Searchable],
     direction: Direction,
     rate: float,
-    scale: Scale,
+    scale: MatchScale,
     wanted: Wanted,
     is_there: Callable[[int], bool],
     trained: "tuple[Grounder, str] | None" = None,
 ) -> list[Span]:
     """The list of one source, best first. `trained` is a model with the sentence to ask it."""
-    scan = ranking.Scan(videos, direction, rate, scale, Hint(wanted.length), is_there)
+    scan = ranking.Scan(videos, direction, rate, scale, LengthHint(wanted.length), is_there)
     count = max(2 * wanted.top_k, reranking.FEWEST_CANDIDATES) if trained else wanted.top_k
     spans = scan.matches() if wanted.all else scan.best(count, wanted.per_video)
     if not trained:

@@ -15,8 +15,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int8
 
 from caem_jax.inference import moments
-from caem_jax.inference.moments import NO_HINT, Hint
-from caem_jax.inference.presence import CONFIDENT, Scale
+from caem_jax.inference.moments import NO_HINT, LengthHint
+from caem_jax.inference.presence import CONFIDENT, MatchScale
 from caem_jax.readers.features import unit_rows
 
 SUMMARY_SECONDS = 4.0
@@ -114,12 +114,12 @@ def apart(spans: Iterable[Span]) -> list[Span]:
     return best_first(itertools.chain.from_iterable(kept.values()))
 
 
-def usual_scale(means: Sequence[Float[np.ndarray, " width"]], direction: Float[np.ndarray, " width"]) -> Scale:
+def usual_scale(means: Sequence[Float[np.ndarray, " width"]], direction: Float[np.ndarray, " width"]) -> MatchScale:
     """For an encoder with no known level. Some sentences are close to all footage, which the videos' mean rows show."""
-    return Scale(sum(float(mean @ direction) for mean in means) / (len(means) + _FEW_VIDEOS))
+    return MatchScale(sum(float(mean @ direction) for mean in means) / (len(means) + _FEW_VIDEOS))
 
 
-def shortlist(spans: Iterable[Span], top_k: int, per_video: int | None, videos: int, scale: Scale) -> list[Span]:
+def shortlist(spans: Iterable[Span], top_k: int, per_video: int | None, videos: int, scale: MatchScale) -> list[Span]:
     """The best of them. Without `per_video`, a video exceeds its fair share where the others have no match to offer."""
     share = per_video or fair_share(top_k, videos)
     counts: collections.Counter[int] = collections.Counter()
@@ -133,7 +133,7 @@ def shortlist(spans: Iterable[Span], top_k: int, per_video: int | None, videos: 
     return best_first(sorted(claims, key=claims.__getitem__)[:top_k])
 
 
-def _claim(place: int, span: Span, scale: Scale) -> tuple[bool, float]:
+def _claim(place: int, span: Span, scale: MatchScale) -> tuple[bool, float]:
     """Sorts the strongest claim to be listed first. `place` counts the better moments of the same video."""
     return scale.is_confident(span.score) is False, -span.score * _REPEAT**place
 
@@ -168,8 +168,8 @@ class Scan:
         videos: Sequence[Searchable],
         direction: Float[np.ndarray, " width"],
         rate: float,
-        scale: Scale,
-        hint: Hint = NO_HINT,
+        scale: MatchScale,
+        hint: LengthHint = NO_HINT,
         is_there: Callable[[int], bool] = lambda _: True,
     ) -> None:
         self._videos = videos

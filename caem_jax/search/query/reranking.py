@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from caem_jax.inference.presence import Scale
+from caem_jax.inference.presence import MatchScale
 from caem_jax.search.query.ranking import Searchable, Span, best_first, stretches
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def ask_model(
     ]
 
 
-def combined(trained: Sequence[Span], candidates: Sequence[Span], scale: Scale) -> list[Span]:
+def combined(trained: Sequence[Span], candidates: Sequence[Span], scale: MatchScale) -> list[Span]:
     """Spans that never overlap, best first: the model's, and then the candidates that it left room for.
 
     The model says where, and the encoder's level says whether. So each confident candidate keeps a span of its own,

@@ -17,7 +17,7 @@ from caem_jax.encoders import DEFAULT_SPEECH_ENCODER, spoken
 from caem_jax.encoders.spoken import SpeechExtractor
 from caem_jax.errors import CaemError
 from caem_jax.inference.moments import Curve
-from caem_jax.inference.presence import CONFIDENT, Scale
+from caem_jax.inference.presence import CONFIDENT, MatchScale
 from caem_jax.readers.cues import Cue
 from caem_jax.readers.features import unit_rows
 from caem_jax.search.index import records
@@ -46,7 +46,7 @@ class _Meaning(NamedTuple):
     sentences: Sentences
 
 
-class _Scale(Scale):
+class _Scale(MatchScale):
     """Sentences' similarities lie further apart than the picture's, so short of a match a score falls more slowly."""
 
     def score(self, similarity: Float[np.ndarray, "*shape"] | float) -> Float[np.ndarray, "*shape"]:
@@ -212,7 +212,7 @@ class Speech:
             np.maximum(said, score, out=said)
         return scores
 
-    def _scale(self, videos: Sequence[ReadyVideo], owners: dict[str, list[int]]) -> Scale:
+    def _scale(self, videos: Sequence[ReadyVideo], owners: dict[str, list[int]]) -> MatchScale:
         seconds = sum(videos[number].video.duration for number in {numbers[0] for numbers in owners.values()})
         is_default = self._opened is not None and self._opened.extractor.is_default
         return _Scale.of_speech(seconds, is_default)
@@ -249,7 +249,7 @@ class Speech:
         most: int | None,
         contents: dict[str, Content],
         direction: Direction | None,
-        scale: Scale,
+        scale: MatchScale,
     ) -> list[Heard]:
         """Exact words are a match whatever they mean, and their meaning ranks them above their floor.
 
@@ -297,7 +297,7 @@ def _least_overlap(cue: tuple[float, float, str]) -> float:
 
 
 def _meaning_at(
-    places: Sequence[tuple[float, float]], content: Content | None, direction: Direction | None, scale: Scale
+    places: Sequence[tuple[float, float]], content: Content | None, direction: Direction | None, scale: MatchScale
 ) -> Float[np.ndarray, " places"]:
     if content is None or direction is None:
         return np.zeros(len(places))

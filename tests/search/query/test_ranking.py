@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from caem_jax.inference.moments import Hint
-from caem_jax.inference.presence import Scale
+from caem_jax.inference.moments import LengthHint
+from caem_jax.inference.presence import MatchScale
 from caem_jax.search.query.ranking import Scan, Span, summarise, usual_scale
 from caem_jax.search.query.reranking import combined
 
 QUERY = np.array([1, 0], np.float32)
-LEVEL = Scale(0.03, is_measured=True)
+LEVEL = MatchScale(0.03, is_measured=True)
 
 
 def video(curve, rate=1.0, short_by=0.0):
@@ -59,7 +59,7 @@ def test_one_video_fills_the_list_only_where_the_others_have_no_match():
         return sum(span.video == 0 and span.score > 0.9 for span in found)
 
     matching, empty = with_events(20, [5], 0.05), with_events(20, [])
-    assert (own(matching, 3), own(matching, 10), own(empty, 10, scale=Scale())) == (1, 3, 3)
+    assert (own(matching, 3), own(matching, 10), own(empty, 10, scale=MatchScale())) == (1, 3, 3)
     assert (own(empty, 3), own(empty, 10), own(empty, 10, per_video=2)) == (3, 6, 2)
 
 
@@ -91,7 +91,7 @@ def test_a_model_keeps_every_repeat():
 )
 def test_spans_are_in_order_inside_their_videos_and_apart(curves, rate, length):
     videos = [video(np.array(curve), rate, short_by=0.4) for curve in curves]
-    found = Scan(videos, QUERY, rate, LEVEL, Hint(length)).best(20, 4)
+    found = Scan(videos, QUERY, rate, LEVEL, LengthHint(length)).best(20, 4)
     assert {span.video for span in found} == set(range(len(videos)))
     assert all(0 <= span.start < span.end <= videos[span.video].duration and 0 < span.score < 1 for span in found)
     for a, b in itertools.combinations(found, 2):

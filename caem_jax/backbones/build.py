@@ -8,18 +8,18 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
+from caem_jax.backbones.backbone import Backbone
+from caem_jax.backbones.counterfactual import Counterfactual
+from caem_jax.backbones.curves import Curves
+from caem_jax.backbones.detr import Detr
+from caem_jax.backbones.losses import REPORTED, Consistency, Loss
+from caem_jax.backbones.matcher import Matcher
+from caem_jax.backbones.release import Release
+from caem_jax.backbones.tan2d import Tan2d
+from caem_jax.backbones.vslnet import VslNet
 from caem_jax.batch import CHARACTERS_PER_WORD, AnyVideo, Batch, Sizes, Text
 from caem_jax.errors import CaemError
 from caem_jax.keys import Part, key, same_as
-from caem_jax.models.backbone import Backbone
-from caem_jax.models.counterfactual import Counterfactual
-from caem_jax.models.curves import Curves
-from caem_jax.models.detr import Detr
-from caem_jax.models.losses import REPORTED, Consistency, Loss
-from caem_jax.models.matcher import Matcher
-from caem_jax.models.release import Release
-from caem_jax.models.tan2d import Tan2d
-from caem_jax.models.vslnet import VslNet
 from caem_jax.paper.losses import weighted_sum
 
 BACKBONES: dict[str, type[Backbone]] = {

@@ -11,13 +11,13 @@ from flax import traverse_util
 from jax import Array
 from jaxtyping import Float, Int
 
+from caem_jax.backbones.backbone import Backbone
+from caem_jax.backbones.counterfactual import BRANCH_NAMES, Counterfactual, predictions_of
+from caem_jax.backbones.detr import Detr
+from caem_jax.backbones.matcher import Matcher
+from caem_jax.backbones.release import Release
+from caem_jax.backbones.vslnet import VslNet
 from caem_jax.batch import AnyVideo, Text
-from caem_jax.models.backbone import Backbone
-from caem_jax.models.counterfactual import BRANCH_NAMES, Counterfactual, answer_of
-from caem_jax.models.detr import Detr
-from caem_jax.models.matcher import Matcher
-from caem_jax.models.release import Release
-from caem_jax.models.vslnet import VslNet
 from caem_jax.paper.caf import fuse, mixed
 from caem_jax.paper.heads import Proposals
 from caem_jax.paper.layers import unit_length
@@ -53,7 +53,7 @@ def analyse_batch(
     """Arrays with a leading batch axis. Times are fractions. Proposals on a grid come as maps, and others as lists."""
     backbone = model.backbone
     outputs = model.apply(variables, video, text, None if truth is None else jnp.stack([truth] * model.branches))
-    branches, _, saliency = answer_of(backbone, outputs)
+    branches, _, saliency = predictions_of(backbone, outputs)
     fused = fuse(branches, weight, offsets)
     names = BRANCH_NAMES[: model.branches]
     proposals = {name: Proposals(branches.spans[n], branches.scores[n]) for n, name in enumerate(names)}

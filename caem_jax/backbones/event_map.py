@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from caem_jax.backbones import losses
+from caem_jax.backbones.backbone import Backbone, require_whole_heads
 from caem_jax.batch import Labels
 from caem_jax.keys import key, same_as
-from caem_jax.models import losses
-from caem_jax.models.backbone import Backbone, require_whole_heads
 from caem_jax.paper.caf import CAEM
 from caem_jax.paper.event_map import incidence_matrix, instant_pairs
 from caem_jax.paper.heads import MapOutputs, Proposals, moved_spans, proposals_of

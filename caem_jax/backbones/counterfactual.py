@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from caem_jax.backbones.backbone import Backbone
+from caem_jax.backbones.losses import Forward, Loss
 from caem_jax.batch import AnyVideo, Batch, Labels, Text, by_view
-from caem_jax.devices import products_at
-from caem_jax.models.backbone import Backbone
-from caem_jax.models.losses import Forward, Loss
+from caem_jax.devices import matmul_precision
 from caem_jax.paper.caf import cast, run_branches
 from caem_jax.paper.heads import Proposals
 from caem_jax.paper.layers import tuned_for
@@ -23,7 +23,7 @@ PARTNER_IOU = 0.5
 PARTNER_SCORE = 0.25  # of a span's own. A doubtful span would only drag a sure one away.
 
 
-class Answer(NamedTuple):
+class BranchPredictions(NamedTuple):
     proposals: Proposals  # each branch's, where a slot is one place in all of them
     presence: Float[Array, " batch"]  # the branches' mean
     saliency: Float[Array, "branch batch parts"] | None
@@ -47,7 +47,7 @@ class Counterfactual(nn.Module):
         backbone = self.backbone
         video, text = cast((video, text), self.dtype)
         network = (backbone.encoder("encoders"), backbone.head("head"))
-        with products_at(backbone.precision), tuned_for(self.platform):
+        with matmul_precision(backbone.precision), tuned_for(self.platform):
             return run_branches(*network, video, (text,), moment, self.branches, not backbone.vectorises_well)
 
     def loss_terms(self, batch: Batch, further: Sequence[Loss]) -> dict[str, Float[Array, "..."]]:
@@ -73,19 +73,21 @@ class Counterfactual(nn.Module):
         """Each branch's proposals for the real video."""
         return self.answer(video, text).proposals
 
-    def answer(self, video: AnyVideo, text: Text) -> Answer:
-        return answer_of(self.backbone, self(video, text))
+    def answer(self, video: AnyVideo, text: Text) -> BranchPredictions:
+        return predictions_of(self.backbone, self(video, text))
 
 
-def answer_of(backbone: Backbone, outputs: Any) -> Answer:
+def predictions_of(backbone: Backbone, outputs: Any) -> BranchPredictions:
     """From the outputs of all branches."""
     proposals = jax.vmap(backbone.propose)(outputs)
     if backbone.cells is None and len(proposals.scores) > 1:
-        proposals = paired(proposals)
-    return Answer(proposals, jax.vmap(backbone.presence)(outputs).mean(axis=0), jax.vmap(backbone.saliency)(outputs))
+        proposals = pair_proposals(proposals)
+    return BranchPredictions(
+        proposals, jax.vmap(backbone.presence)(outputs).mean(axis=0), jax.vmap(backbone.saliency)(outputs)
+    )
 
 
-def paired(branches: Proposals) -> Proposals:
+def pair_proposals(branches: Proposals) -> Proposals:
     """Gives every span of both branches a slot, in which the other branch has its partner. The factual ones lead."""
     factual, counterfactual = (Proposals(*own) for own in zip(*branches, strict=True))
     by_branch = [(factual, _partners(counterfactual, factual)), (_partners(factual, counterfactual), counterfactual)]

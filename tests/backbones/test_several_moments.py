@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from helpers import BACKBONES, tiny_settings
 
+from caem_jax.backbones import evidence
+from caem_jax.backbones.build import blank_inputs, build_model
 from caem_jax.batch import Labels, Sizes
-from caem_jax.models import evidence
-from caem_jax.models.build import blank_inputs, build_model
 
 SIZES = Sizes(32, 6, 11)
 EARLY, LATE, NONE = (0.125, 0.25), (0.5, 0.875), (0, 0)

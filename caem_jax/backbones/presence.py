@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from caem_jax.models import evidence
+from caem_jax.backbones import evidence
 from caem_jax.paper.event_map import best_cell
 from caem_jax.paper.losses import masked_mean
 
@@ -20,14 +20,14 @@ LEVEL = 1.2
 GAIN_RATE = 5
 
 
-class Evidence(NamedTuple):
+class PresenceLogits(NamedTuple):
     """Logits that the sentence happens."""
 
     steps: Float[Array, "batch tokens"]
     whole: Float[Array, " batch"]
 
     @classmethod
-    def of(cls, curve: Float[Array, "batch tokens"]) -> "Evidence":
+    def of(cls, curve: Float[Array, "batch tokens"]) -> "PresenceLogits":
         smoothed = evidence.smoothed(curve)
         # The gradient of `max` compares values, and is NaN where the compiler computes them twice and rounds otherwise.
         return cls(curve, jnp.sum(jnp.where(best_cell(smoothed), smoothed, 0), axis=1))
@@ -39,7 +39,7 @@ class Presence(nn.Module):
     @nn.compact
     def __call__(
         self, tokens: Float[Array, "batch tokens width"], sentence: Float[Array, "batch embedding"]
-    ) -> Evidence:
+    ) -> PresenceLogits:
         zeros = nn.initializers.zeros
         kernel = self.param("fitted_map", zeros, (sentence.shape[1], tokens.shape[2]))
         usual = self.param("fitted_row", zeros, (1, 1, tokens.shape[2]))
@@ -47,7 +47,7 @@ class Presence(nn.Module):
         direction = jnp.matmul(sentence, kernel, precision="highest")
         match = jnp.sum((tokens - usual) * direction[:, None], axis=2)
         match -= 0.5 * of_surroundings * match.mean(axis=1, keepdims=True)
-        return Evidence.of(SLOPE * jnp.exp(steeper) * (match - LEVEL - higher))
+        return PresenceLogits.of(SLOPE * jnp.exp(steeper) * (match - LEVEL - higher))
 
 
 def presence_loss(logits: Float[Array, " batch"], present: Bool[Array, " batch"]) -> Float[Array, ""]:

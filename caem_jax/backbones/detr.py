@@ -11,12 +11,12 @@ import optax
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from caem_jax.backbones import evidence
+from caem_jax.backbones.backbone import Backbone, require_whole_heads
+from caem_jax.backbones.layers import query_gate
 from caem_jax.batch import Labels, Sampling, Text, Video
 from caem_jax.errors import CaemError
 from caem_jax.keys import key, same_as
-from caem_jax.models import evidence
-from caem_jax.models.backbone import Backbone, require_whole_heads
-from caem_jax.models.layers import query_gate
 from caem_jax.paper import layers
 from caem_jax.paper.heads import Proposals
 from caem_jax.paper.layers import Dense, Dropout, layer_norm

@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from caem_jax.backbones import event_map, losses
+from caem_jax.backbones.backbone import Backbone, require_odd_kernel
+from caem_jax.backbones.layers import Lstm
 from caem_jax.batch import Labels, Sampling, Text, Video
 from caem_jax.errors import CaemError
 from caem_jax.keys import key, same_as
-from caem_jax.models import event_map, losses
-from caem_jax.models.backbone import Backbone, require_odd_kernel
-from caem_jax.models.layers import Lstm
 from caem_jax.paper import layers
 from caem_jax.paper.event_map import best_cell
 from caem_jax.paper.heads import Proposals

@@ -16,12 +16,12 @@ import optax
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from caem_jax.backbones import event_map, evidence
+from caem_jax.backbones.backbone import Backbone, require_odd_kernel
+from caem_jax.backbones.losses import mean_over_moments
+from caem_jax.backbones.presence import FITTED, Presence, PresenceLogits, fit, presence_loss
 from caem_jax.batch import Footage, Labels, Sampling, Text, TimedVideo
 from caem_jax.keys import key, same_as
-from caem_jax.models import event_map, evidence
-from caem_jax.models.backbone import Backbone, require_odd_kernel
-from caem_jax.models.losses import mean_over_moments
-from caem_jax.models.presence import FITTED, Evidence, Presence, fit, presence_loss
 from caem_jax.paper.heads import Proposals
 from caem_jax.paper.layers import Dense, Dropout, length_mask, unit_length
 from caem_jax.spans import span_iou
@@ -46,7 +46,7 @@ class Outputs(NamedTuple):
     logits: Float[Array, "batch cells"]
     event: Float[Array, "batch embedding"]
     query: Float[Array, "batch hidden"]
-    evidence: Evidence | None
+    evidence: PresenceLogits | None
 
 
 class Encoding(NamedTuple):
@@ -152,7 +152,7 @@ class Curves(Backbone):
         return Proposals(jnp.broadcast_to(self.spans, (*scores.shape, 2)), scores)
 
     def _repeats(
-        self, chances: Float[Array, "batch cells"], iou: Float[np.ndarray, "cells cells"], found: Evidence
+        self, chances: Float[Array, "batch cells"], iou: Float[np.ndarray, "cells cells"], found: PresenceLogits
     ) -> Float[Array, "batch cells"]:
         """The softmax expects one moment. This is near 1 for a span that leads in its own place and matches as well."""
         matmul = functools.partial(jnp.matmul, precision="highest")
@@ -296,5 +296,5 @@ class Head(nn.Module):
         if self.config.presence_weight:
             found = Presence(name="presence")(encoding.tokens, encoding.sentence)
         elif self.config.aligned:
-            found = Evidence.of(SIMILARITY_SLOPE * jnp.sum(encoding.tokens * encoding.sentence[:, None], axis=2))
+            found = PresenceLogits.of(SIMILARITY_SLOPE * jnp.sum(encoding.tokens * encoding.sentence[:, None], axis=2))
         return Outputs(encoding.logits, jnp.sum(inside[..., None] * encoding.states, axis=1), encoding.query, found)

@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from caem_jax.backbones.event_map import MapBackbone
 from caem_jax.batch import Sampling, Text, Video
 from caem_jax.errors import CaemError
 from caem_jax.keys import key, same_as
-from caem_jax.models.event_map import MapBackbone
 from caem_jax.paper import layers
 from caem_jax.paper.event_map import fill_map
 from caem_jax.paper.heads import MapOutputs, cosine, target_event

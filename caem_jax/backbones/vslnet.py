@@ -11,11 +11,11 @@ import optax
 from jax import Array
 from jaxtyping import Bool, Float, Int, Integer
 
+from caem_jax.backbones import event_map, losses
+from caem_jax.backbones.backbone import Backbone, require_odd_kernel, require_whole_heads
+from caem_jax.backbones.layers import DepthwiseConvolution
 from caem_jax.batch import ALPHABET_SIZE, Labels, Sampling, Text, Video
 from caem_jax.keys import key, same_as
-from caem_jax.models import event_map, losses
-from caem_jax.models.backbone import Backbone, require_odd_kernel, require_whole_heads
-from caem_jax.models.layers import DepthwiseConvolution
 from caem_jax.paper import layers
 from caem_jax.paper.heads import Proposals
 from caem_jax.paper.layers import MASKED, Dense, Dropout, layer_norm

@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 from helpers import read_json, untrained_model
 
+from caem_jax.backbones.release import Release
 from caem_jax.batch import Batch, Labels, Sampling, Text, Video
 from caem_jax.data.pooling import pool, running_sums
 from caem_jax.main import main
-from caem_jax.models.release import Release
 from caem_jax.paper import losses
 from caem_jax.paper.caf import fuse
 from caem_jax.paper.nms import suppress
 from caem_jax.storage.exports import export_torch
-from caem_jax.storage.model_folder import load_model, restore_model
+from caem_jax.storage.model_folder import read_saved_model, restore_model
 
 torch = pytest.importorskip("torch", reason="needs the torch extra")
 close = functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=0)
@@ -64,7 +64,7 @@ def test_tokens_and_boundary_targets(cases):
 
 
 def test_inference(cases, imported):
-    model, params = restore_model(load_model(imported))
+    model, params = restore_model(read_saved_model(imported))
     inputs = (
         Video(cases["tokens"], np.full(4, 33)),
         Text(cases["word_vectors"], cases["word_counts"], np.zeros(4, int), np.full((4, 1), -1)),
@@ -88,7 +88,7 @@ class EveryCell(Release):
 
 
 def test_loss_terms(cases, imported):
-    model, params = restore_model(load_model(imported))
+    model, params = restore_model(read_saved_model(imported))
     is_masked, ids = cases["train_word_is_masked"], np.arange(4)
     batch = Batch(
         Video(np.stack([cases["tokens"], cases["counterfactual_tokens"]]), np.full((2, 4), 33)),
@@ -131,7 +131,7 @@ def state(ours, tmp_path):
 def test_our_model_survives_their_layout_with_a_module_prefix(caem, ours, state, tmp_path):
     torch.save({f"module.{name}": tensor for name, tensor in state.items()}, tmp_path / "w.pkl")
     caem(*import_flags(tmp_path / "w.pkl", tmp_path, 2, 6))
-    jax.tree.map(np.testing.assert_array_equal, load_model(tmp_path / "model").weights, ours.weights)
+    jax.tree.map(np.testing.assert_array_equal, read_saved_model(tmp_path / "model").weights, ours.weights)
 
 
 @pytest.mark.parametrize(

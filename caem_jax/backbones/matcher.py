@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from caem_jax.backbones.backbone import require_odd_kernel
+from caem_jax.backbones.event_map import MapBackbone, pooling_matrix
+from caem_jax.backbones.layers import DepthwiseConvolution, query_gate
 from caem_jax.batch import Sampling, Text, Video
 from caem_jax.keys import key
-from caem_jax.models.backbone import require_odd_kernel
-from caem_jax.models.event_map import MapBackbone, pooling_matrix
-from caem_jax.models.layers import DepthwiseConvolution, query_gate
 from caem_jax.paper.event_map import Parts, fill_map, mix_parts
 from caem_jax.paper.heads import SMALL_WEIGHTS, Heads
 from caem_jax.paper.layers import Dense, sinusoids

@@ -12,9 +12,9 @@ import pytest
 from helpers import TINY, json_lines, logged_losses, own_data, predictions_of, read_lines
 
 import caem_jax
+from caem_jax.backbones import detr
+from caem_jax.backbones.counterfactual import pair_proposals
 from caem_jax.batch import Labels
-from caem_jax.models import detr
-from caem_jax.models.counterfactual import paired
 from caem_jax.paper.caf import fuse
 from caem_jax.paper.heads import Proposals
 from caem_jax.paper.nms import suppress
@@ -76,7 +76,7 @@ def test_branches_are_fused_by_their_spans_and_not_by_their_slots():
 
     def ranked(weight, order):
         both = np.stack([factual, counterfactual[order]])[:, None]
-        branches = jax.device_get(jax.jit(paired)(Proposals(both[..., :2], both[..., 2])))
+        branches = jax.device_get(jax.jit(pair_proposals)(Proposals(both[..., :2], both[..., 2])))
         return suppress(*fuse(branches, weight), 0.5, 3)[0]
 
     # They agree on one place, at an IoU of 0.75. The doubtful span does not move the sure one that it overlaps.

@@ -11,12 +11,12 @@ import pytest
 from helpers import BACKBONES, TINY, random_rows, tiny_settings, untrained_model, write_hdf5
 
 from caem_jax import Grounder
+from caem_jax.backbones import release
+from caem_jax.backbones.build import Objective, blank_inputs, build_model, param_shapes
+from caem_jax.backbones.tan2d import damp_while_short, max_pooled_map
 from caem_jax.batch import Sizes
 from caem_jax.config.loading import read_settings
 from caem_jax.data.pooling import running_sums
-from caem_jax.models import release
-from caem_jax.models.build import Objective, blank_inputs, build_model, param_shapes
-from caem_jax.models.tan2d import damp_while_short, max_pooled_map
 from caem_jax.paper.heads import MapOutputs
 from caem_jax.paper.layers import project
 from caem_jax.paper.nms import suppress
