@@ -57,7 +57,7 @@ def start(tmp_path_factory):
         cluster = [f"--coordinator=127.0.0.1:{free_port()}", f"--num_processes={processes}"]
         for index in range(processes):
             with (log := logs / str(len(started))).open("w") as file:
-                own = [*cluster, f"--process_id={index}"] * (processes > 1)
+                own = [*cluster, f"--process_id={index}"] if processes > 1 else []
                 environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
                 started.append(subprocess.Popen(command + own, env=environment, stdout=file, stderr=file))
             started[-1].log = log

@@ -99,7 +99,9 @@ class Searcher:
         heard = self._heard(query) if hears and isinstance(query, str) else {}
         if not heard:
             return [self._match(span, scale) for span in spans]
-        listed = self._wanted.listed([*ranking.apart(heard), *spans], len(self._distinct), MatchScale(is_measured=True))
+        listed = self._wanted.listed(
+            [*ranking.drop_overlapping(heard), *spans], len(self._distinct), MatchScale(is_measured=True)
+        )
         words = self._speech.words([heard[span] for span in listed if span in heard])
         matches = []
         for span in listed:

@@ -103,7 +103,7 @@ def best_first(spans: Iterable[Span]) -> list[Span]:
     return sorted(spans, key=lambda span: -span.score)
 
 
-def apart(spans: Iterable[Span]) -> list[Span]:
+def drop_overlapping(spans: Iterable[Span]) -> list[Span]:
     """Best first, without those that overlap a better one."""
     kept: dict[int, list[Span]] = collections.defaultdict(list)
     for span in best_first(spans):

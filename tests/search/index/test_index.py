@@ -232,7 +232,7 @@ def test_two_processes_give_the_index_of_one(name, opened, videos, encoder, tmp_
     with socket.create_server(("127.0.0.1", 0)) as free:
         cluster = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--num_processes=2"]
     words = command(name, f"--videos={videos}", f"--encoder={encoder}", f"--index={tmp_path / 'index'}", *cluster)
-    words += [f"--output={tmp_path / 'f.h5'}"] * (name == "extract")
+    words += [f"--output={tmp_path / 'f.h5'}"] if name == "extract" else []
     processes = [subprocess.Popen([*words, f"--process_id={n}"], stdout=subprocess.PIPE, text=True) for n in (0, 1)]
     first, second = (process.communicate(timeout=300)[0] for process in processes)
     assert [process.returncode for process in processes] == [0, 0]
