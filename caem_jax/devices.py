@@ -18,7 +18,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from caem_jax import files
 from caem_jax.batch import Batch, Text, Video, by_view
-from caem_jax.errors import CaemError, Stopped
+from caem_jax.errors import CaemError, Stopped, argument
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,10 @@ def join_cluster(coordinator: str | None, processes: int | None, process_id: int
     options: dict[str, Any] = {"heartbeat_timeout_seconds": HEARTBEAT_SECONDS}
     if coordinator:
         if processes is None or process_id is None or not 0 <= process_id < processes:
-            raise CaemError("--coordinator needs --num_processes=N, and --process_id from 0 to N - 1.")
+            raise CaemError(
+                f"{argument('coordinator')} needs {argument('num_processes', 'N')}, and {argument('process_id')} from "
+                "0 to N - 1."
+            )
         options["cluster_detection_method"] = "deactivate"
         if coordinator.startswith(("127.", "localhost:")):
             options["coordinator_bind_address"] = coordinator
@@ -66,8 +69,8 @@ def join_cluster(coordinator: str | None, processes: int | None, process_id: int
         jax.distributed.initialize(coordinator, processes, process_id, **options)
     except ValueError as error:
         raise CaemError(
-            f"No cluster was found ({error}). Outside Slurm and TPU pods, give --coordinator=HOST:PORT, "
-            "--num_processes and --process_id."
+            f"No cluster was found ({error}). Outside Slurm and TPU pods, give {argument('coordinator', 'HOST:PORT')}, "
+            f"{argument('num_processes')} and {argument('process_id')}."
         ) from error
     _limit_time_to_stop()
     if jax.default_backend() == "cpu":
@@ -161,8 +164,8 @@ class Placement:
         count = len(devices)
         if batch_size % count:
             raise CaemError(
-                f"train.batch_size is {batch_size}, which {count} devices cannot share evenly. "
-                f"The batch is global; try --config.train.batch_size={-(-batch_size // count) * count}."
+                f"train.batch_size is {batch_size}, which {count} devices cannot share evenly. The batch is global; "
+                f"try {argument('train.batch_size', -(-batch_size // count) * count)}."
             )
         self.mesh = Mesh(np.array(devices), (AXIS,))
         self.platform = platform or devices[0].platform

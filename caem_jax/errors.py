@@ -1,8 +1,9 @@
 """Errors that end a command with one message, and the pieces of which messages are made."""
 
+import contextvars
 import importlib
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -45,6 +46,27 @@ class Stopped(CaemError):
 
 class Terminated(BaseException):
     """SIGTERM came outside the training loop. As with KeyboardInterrupt, no handler of errors may swallow it."""
+
+
+def _as_in_python(name: str, value: object) -> str:
+    if "." in name:
+        return name if value is None else f"{name}={value}"
+    return f"`{name}`" if value is None else f"{name}={value!r}"
+
+
+# The last one holds, in every thread. A command adds its own while it runs.
+wordings: list[Callable[[str, object], str]] = [_as_in_python]
+# While a server answers, only these were given where it was started. A request names the others as Python does.
+given_at_start: contextvars.ContextVar[Container[str]] = contextvars.ContextVar("given_at_start")
+
+
+def argument(name: str, value: object = None) -> str:
+    """An argument or a dotted config key for a message, perhaps with a value, worded as the user would give it.
+
+    The result is plain text, which may be stored or sent. Call this when the message is made, and never at import.
+    """
+    word = wordings[-1] if name in given_at_start.get([name]) else _as_in_python
+    return word(name, value)
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Generic, Literal, TypeVar
 
-from caem_jax.errors import CaemError, quoted
+from caem_jax.errors import CaemError, argument, quoted
 
 OPTIONS = "options"
 Value = bool | int | float | str
@@ -172,7 +172,7 @@ class Part(Generic[Made]):
             name = class_name(self.name)
             raise CaemError(
                 f"This needs the class {name}, which was at {self.name}. A stored config never imports code. "
-                f"If you trust it, add --config.{self.key}=FILE.py:{name}, "
+                f"If you trust it, add {argument(self.key, f'FILE.py:{name}')}, "
                 f'or in Python pass overrides={{"{self.key}": {name}}}.'
             )
         known = {**self.values, **given, **self.options}

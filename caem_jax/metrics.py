@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Real
 
-from caem_jax.errors import CaemError, quoted
+from caem_jax.errors import CaemError, argument, quoted
 from caem_jax.spans import span_iou
 
 RANKS = (1, 5)
@@ -35,7 +35,7 @@ def _numbers(given: Numbers, name: str, most: float, whole: bool) -> tuple[Any, 
     if not values or not all(0 < value <= most and (value.is_integer() or not whole) for value in values):
         wanted, example = ("whole numbers", "1,5,10") if whole else ("numbers", "0.1,0.3,0.5")
         raise CaemError(
-            f"--{name} (eval.{name} in a config) takes {wanted} above 0 and up to {most:,}, "
+            f"{argument(name)} (eval.{name} in a config) takes {wanted} above 0 and up to {most:,}, "
             f"as in {example}, not {quoted(given)}."
         )
     return tuple(map(int, values) if whole else values)
@@ -55,7 +55,9 @@ class Rules(NamedTuple):
         """With a user's values, where None leaves a rule as it is."""
         given = {name: value for name, value in others.items() if value is not None}
         if not 0 <= given.get("reject_below", 0) <= 1:
-            raise CaemError("--reject_below (eval.reject_below in a config) is a presence from 0 to 1, such as 0.5.")
+            raise CaemError(
+                f"{argument('reject_below')} (eval.reject_below in a config) is a presence from 0 to 1, such as 0.5."
+            )
         if ious is not None:
             given["ious"] = _numbers(ious, "ious", 1, whole=False)
         if ranks is not None:

@@ -15,7 +15,7 @@ from caem_jax import devices, files, metrics
 from caem_jax.config.loading import read_settings
 from caem_jax.data.corpus import load_corpus, read_files
 from caem_jax.encoders import DEFAULT_ENCODER
-from caem_jax.errors import CaemError, quoted
+from caem_jax.errors import CaemError, argument, quoted
 from caem_jax.evaluation.analysis import export_analysis
 from caem_jax.evaluation.reevaluation import Reevaluation
 from caem_jax.evaluation.results import chosen_splits, evaluate_zero_shot
@@ -119,7 +119,10 @@ def evaluate(
         print(caem_jax.evaluate(zero_shot=True, config="charades_cd:clip"))
     """
     if bool(model) == zero_shot or (config is not None) != zero_shot:
-        raise CaemError("evaluate needs --model, or else --zero_shot with --config. See `caem evaluate --help`.")
+        raise CaemError(
+            f"evaluate needs {argument('model')}, or else {argument('zero_shot', True)} with {argument('config')}. See "
+            "`caem evaluate --help`."
+        )
     require_one_task(absent, corpus)
     given: dict[str, Any] = {
         "eval.ious": ious,
@@ -206,15 +209,24 @@ def predict(
         print(answer.moments[0])
     """
     if (query is None) == (queries is None) or (features is None) == (video is None):
-        raise CaemError("predict needs one of --query and --queries, and one of --features and --video.")
+        raise CaemError(
+            f"predict needs one of {argument('query')} and {argument('queries')}, and one of {argument('features')} "
+            f"and {argument('video')}."
+        )
     if model and (encoder or moment_seconds):
-        raise CaemError("--encoder and --moment_seconds are for zero-shot. Leave them out, or leave out --model.")
+        raise CaemError(
+            f"{argument('encoder')} and {argument('moment_seconds')} are for zero-shot. Leave them out, or leave out "
+            f"{argument('model')}."
+        )
     if not model and (window or overrides):
-        raise CaemError("--window and config keys go with --model. Zero-shot searches a video of any length whole.")
+        raise CaemError(
+            f"{argument('window')} and config keys go with {argument('model')}. Zero-shot searches a video of any "
+            "length whole."
+        )
     source = _OneVideo(video, files.path_list(os.fspath(features or "")), video_id, duration)
     if plot:
         if not os.fspath(plot).lower().endswith((".png", ".pdf", ".svg")):
-            raise CaemError(f"--plot must end in .png, .pdf or .svg, unlike {os.fspath(plot)!r}.")
+            raise CaemError(f"{argument('plot')} must end in .png, .pdf or .svg, unlike {os.fspath(plot)!r}.")
         claim(plot, outputs.PICTURE, [model, queries, video, *source.features], overwrite)
     sentences = [query or ""] if queries is None else read_queries(queries, encoding)
     grounder: Grounder | ZeroShot
@@ -262,7 +274,8 @@ class _OneVideo(NamedTuple):
         made_by = features.extractor or {}
         if not (encoder or made_by):
             raise CaemError(
-                f"{features.location} does not say which model made it. Give that as --encoder, or a --model."
+                f"{features.location} does not say which model made it. Give that as {argument('encoder')}, or a "
+                f"{argument('model')}."
             )
         grounder = ZeroShot(encoder or made_by["model"], revision=made_by.get("revision"), **length)
         return grounder, grounder.encode(rows, duration, source=features.location)
@@ -271,7 +284,9 @@ class _OneVideo(NamedTuple):
         rows = features.read(self.id) if self.id else features.read_only_video()
         duration = self.duration or features.duration(self.id or features.videos[0])
         if duration is None:
-            raise CaemError(f"{features.location} does not say how long the video is. Give --duration in seconds.")
+            raise CaemError(
+                f"{features.location} does not say how long the video is. Give {argument('duration')} in seconds."
+            )
         return rows, duration
 
 
@@ -304,8 +319,8 @@ def export(
     if format not in outputs.EXPORTS:
         raise CaemError(f"There is no format {format!r}. Choose among {', '.join(outputs.EXPORTS)}.")
     if (split or counterfactuals) and format != "analysis":
-        given = "--split" if split else "--counterfactuals"
-        raise CaemError(f"{given} goes with --format=analysis. Add that, or remove it.")
+        given = argument("split" if split else "counterfactuals")
+        raise CaemError(f"{given} goes with {argument('format', 'analysis')}. Add that, or remove it.")
     overrides = overrides or {}
     if step:
         from caem_jax.training.seed import model_at_step

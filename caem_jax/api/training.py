@@ -14,7 +14,7 @@ from caem_jax.config.settings import Settings
 from caem_jax.data.check import check_corpus
 from caem_jax.data.corpus import load_corpus
 from caem_jax.data.text import load_text
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, argument
 from caem_jax.evaluation.ceiling import add_ceilings
 from caem_jax.storage.outputs import REPORT, claim
 from caem_jax.storage.run_folder import SeedsFolder
@@ -190,7 +190,7 @@ def sweep(
     if dry_run:
         return done
     if index is not None and not 0 <= index < len(runs):
-        raise CaemError(f"This sweep has {len(runs)} runs. Give an --index from 0 to {len(runs) - 1}.")
+        raise CaemError(f"This sweep has {len(runs)} runs. Give an {argument('index')} from 0 to {len(runs) - 1}.")
     output = None
     if report and index is None and not folds:
         output = f"{workdir}/reports/{done.folders[-1].parts[-3]}-{study or 'grid'}"

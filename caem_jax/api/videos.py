@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from caem_jax import files
 from caem_jax.encoders import spoken
-from caem_jax.errors import CaemError, some_of
+from caem_jax.errors import CaemError, argument, some_of
 from caem_jax.inference.ranking import require_sentences
 from caem_jax.search import SPARSE_SECONDS, results
 from caem_jax.search.index.catalogue import despite_damage
@@ -113,8 +113,8 @@ def search_videos(
     if clips:
         written = results.write_clips(opened, answers, files.absolute(clips))
         closest = sum(match.confident is False for matches in found for match in matches)
-        remark = f" Of those, {closest} show only what is closest; --all writes matches alone." if closest else ""
-        logger.info("Wrote %d clip%s to %s.%s", written, "s" * (written != 1), clips, remark)
+        remark = f" Of those, {closest} show only what is closest; {argument('all', True)} writes matches alone."
+        logger.info("Wrote %d clip%s to %s.%s", written, "s" * (written != 1), clips, remark if closest else "")
     return answers
 
 
@@ -122,7 +122,8 @@ def _remark_on_speech(library: VideoLibrary, queries: Sequence[str], in_: str | 
     remarks = dict.fromkeys(remark for query in queries for remark in library.speech_remarks(query, in_))
     if count := len(library.untranscribed()):
         have = "1 video has" if count == 1 else f"{count:,} videos have"
-        remarks[f"{have} sound and no subtitles. To search what is said there, add --transcribe."] = None
+        remedy = f"To search what is said there, add {argument('transcribe', True)}."
+        remarks[f"{have} sound and no subtitles. {remedy}"] = None
     for remark in remarks:
         logger.warning("%s", remark)
 
@@ -147,9 +148,9 @@ def _claim_outputs(
     outputs = []
     if output:
         outputs += results.outputs_of(output, names)
-        refuse_inside(folder, output, "--output")
+        refuse_inside(folder, output, argument("output"))
     if clips:
-        refuse_inside(folder, clips, "--clips")
+        refuse_inside(folder, clips, argument("clips"))
         place = files.absolute(clips)
         # The clips' names are not known yet, so a made-up one stands for them.
         outputs += [(path, results.CLIP) for path in [*results.in_the_way(place, queries), place / ".clip.mp4"]]
@@ -232,7 +233,10 @@ def _report(library: VideoLibrary, update: Update) -> None:
     elif not library.videos() and update.broken:
         raise CaemError(f"None of the {len(update.broken)} videos in {library.folder} can be read. Check the files.")
     elif not library.videos():
-        raise CaemError(f"No video in {library.folder} fits. Loosen --include, --exclude, --after or --before.")
+        raise CaemError(
+            f"No video in {library.folder} fits. Loosen {argument('include')}, {argument('exclude')}, "
+            f"{argument('after')} or {argument('before')}."
+        )
 
 
 @contextlib.contextmanager
@@ -256,7 +260,10 @@ def _progress_bar(work: str, offer_quick: bool = False) -> Iterator[Callable[[Pr
             bar.set_postfix_str(f"{left} left", refresh=False)
             if not has_told and progress.seconds_left > _WORTH_TELLING:
                 sooner = _roughly(progress.seconds_left / SPARSE_SECONDS)
-                offer = f" With --quick, a first answer takes about {sooner}, and nothing is lost if you stop now."
+                offer = (
+                    f" With {argument('quick', True)}, a first answer takes about {sooner}, and nothing is lost if you "
+                    "stop now."
+                )
                 logger.info("That takes about %s.%s", left, offer * (offer_quick and progress.work == "picture"))
                 has_told = True
         bar.update(min(progress.seconds_done / (progress.seconds_total or 1), 1) - bar.n)
@@ -325,13 +332,18 @@ def extract(
     root = os.fspath(files.resolved(folder))
     place = files.absolute(index) if index else None
     if place and not files.is_remote(folder):
-        refuse_inside(files.Path(root), place, "--index")
+        refuse_inside(files.Path(root), place, argument("index"))
     names = [name for name in names if folder / name != target]
     begun = begun_with(target, paths)
     if begun and (begun.get("kind") == spoken.KIND) != (sources(in_) == ["speech"]):
-        raise CaemError(f"{target} holds features that are not of the {in_}. Choose a new --output, or another --in.")
+        raise CaemError(
+            f"{target} holds features that are not of the {in_}. Choose a new {argument('output')}, or another "
+            f"{argument('in_')}."
+        )
     if in_ != "speech" and (transcribe or speech_encoder or transcriber or language or subtitle_encoding):
-        raise CaemError("The options of transcripts, subtitles and their encoder are for speech. Add --in=speech.")
+        raise CaemError(
+            f"The options of transcripts, subtitles and their encoder are for speech. Add {argument('in_', 'speech')}."
+        )
     result = Extraction([], [], [])
     if in_ != "speech":
         store, extractor = open_index(place, encoder, fps, needed=begun, dtype=dtype, batch_size=batch_size)
@@ -355,7 +367,7 @@ def _extract_speech(library: VideoLibrary, output: files.Path, transcribe: bool,
     update = _update(library, quick=True, transcribe=transcribe, wait=True, shared_sound=jax.process_count() > 1)
     unheard = set(library.untranscribed())
     silent = [video.path for video in library.videos() if video in unheard or not library.cues(video.path)]
-    remedy = "Put subtitles beside them" + (", or add --transcribe." if unheard else ".")
+    remedy = "Put subtitles beside them" + (f", or add {argument('transcribe', True)}." if unheard else ".")
     if len(silent) == len(library.videos()):
         raise CaemError(
             f"No video in {library.folder} has subtitles or a whole transcript: {some_of(silent)}. {remedy}"

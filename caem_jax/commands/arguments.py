@@ -7,6 +7,7 @@ import inspect
 import json
 import operator
 import re
+import shlex
 import textwrap
 from collections.abc import Callable, Collection, Iterator, Sequence
 from types import NoneType
@@ -74,6 +75,17 @@ CLUSTER = (
     Flag("process_id", "With --coordinator: which of them this is, from 0.", int, least=0),
 )
 _OF_THE_PROCESS = {flag.name for flag in (JSON, VERBOSE, *CLUSTER)}
+
+
+def as_flag(name: str, value: object) -> str:
+    """How the command line words `errors.argument`."""
+    flag = f"config.{name}" if "." in name else {"in_": "in", "rows": "row"}.get(name, name)
+    if value is None or isinstance(value, bool):
+        return f"--no{flag}" if value is False else f"--{flag}"
+    if isinstance(value, dict):
+        value = [f"{key}={each}" for key, each in value.items()]
+    text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    return f"--{flag}={shlex.quote(text)}"
 
 
 def _help_on_argument(function: str, name: str) -> str:

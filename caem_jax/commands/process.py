@@ -12,8 +12,8 @@ from typing import Any
 
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from caem_jax.commands.arguments import Arguments
-from caem_jax.errors import Diverged, Stopped, Terminated
+from caem_jax.commands.arguments import Arguments, as_flag
+from caem_jax.errors import Diverged, Stopped, Terminated, wordings
 
 _NARRATORS = ("absl", "asyncio")  # Orbax and TFDS narrate every file, and log each error that they raise.
 
@@ -34,12 +34,14 @@ def messages_to_stderr(verbose: bool = False) -> Iterator[None]:
         logger.addHandler(handler)
         logger.setLevel(logging.INFO if verbose or logger is own else logging.CRITICAL)
         logger.propagate = False
+    wordings.append(as_flag)
     try:
         # On a terminal, a message must not tear a progress bar.
         with logging_redirect_tqdm(loggers if sys.stderr.isatty() else []), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: own.warning("%s", message)
             yield
     finally:
+        wordings.pop()
         for logger, (level, propagate) in zip(loggers, before, strict=True):
             logger.removeHandler(handler)
             logger.setLevel(level)

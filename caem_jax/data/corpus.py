@@ -16,7 +16,7 @@ from tqdm import tqdm
 from caem_jax import files, metrics
 from caem_jax.data import splits
 from caem_jax.data.sources import DataSettings
-from caem_jax.errors import CaemError, some_of
+from caem_jax.errors import CaemError, argument, some_of
 from caem_jax.readers import documents
 from caem_jax.readers.annotations import Annotations, Query, read_absent, read_annotations
 from caem_jax.readers.features import Features
@@ -25,7 +25,6 @@ from caem_jax.readers.fields import VideoIds
 logger = logging.getLogger(__name__)
 
 _USUAL_WIDTHS = (400, 500, 512, 768, 1024, 1152, 1408, 1536, 2048, 2304, 4096)
-_TRANSPOSE = "--config.data.transpose_features=true"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +51,9 @@ def scan_features(features: Features, videos: Iterable[str]) -> FeatureScan:
         rows = features.read(video)
         width = width or rows.shape[1]
         if rows.shape[1] != width:
-            swapped = f" They may be stored as [width, time]; if so, give {_TRANSPOSE}."
+            swapped = (
+                f" They may be stored as [width, time]; if so, give {argument('data.transpose_features', 'true')}."
+            )
             raise CaemError(
                 f"{features.location}: {video} has shape {rows.shape}, but {videos[0]} is {width} wide. "
                 "Rows must be time, and every video must have one width."
@@ -80,7 +81,7 @@ def _doubts(name: str, width: int, counts: dict[str, int], blank: list[str], hel
     if length in _USUAL_WIDTHS or (length >= 128 and length > width and width not in _USUAL_WIDTHS):
         notes.append(
             f"{name}: every video has {length:,} rows of {width:,} numbers, whatever its duration, so the arrays may "
-            f"be transposed. If they are stored as [width, time], give {_TRANSPOSE}."
+            f"be transposed. If they are stored as [width, time], give {argument('data.transpose_features', 'true')}."
         )
     remedy = "If that is padding, remove it: rows are taken to span the video evenly."
     if blank:
@@ -240,8 +241,8 @@ def _absent_queries(
     placed = [q._replace(video=video, duration=durations[video]) for q in of_files if (video := ids.find(q.video))]
     if of_files and not placed:
         raise CaemError(
-            f"No query of {settings.absent} is on a video of the annotations. It begins with {of_files[0].video}. "
-            "Give the absent queries of this data as --absent (data.absent in a config)."
+            f"No query of {settings.absent} is on a video of the annotations. It begins with {of_files[0].video}. Give "
+            f"the absent queries of this data as {argument('absent')} (data.absent in a config)."
         )
     kept = [query for query in own if query.video in features and query.duration > 0] + placed
     if left := len(own) + len(of_files) - len(kept):
@@ -256,7 +257,7 @@ def _naming(settings: DataSettings) -> tuple[Sequence[str], bool]:
 def missing_videos_error(features: Features, total: int, absent: Collection[str]) -> CaemError:
     found = total - len(absent)
     remedy = (
-        "Add them, or go on without them with --config.data.skip_missing=true."
+        f"Add them, or go on without them with {argument('data.skip_missing', 'true')}."
         if found
         else f"It holds {some_of(features.videos, 3) or 'no features'}. Check data.features and the video ids."
     )
@@ -268,8 +269,8 @@ def missing_videos_error(features: Features, total: int, absent: Collection[str]
 def _require_durations(queries: Sequence[Query], path: files.Path) -> None:
     if unknown := sorted({query.video for query in queries if math.isnan(query.duration)}):
         raise CaemError(
-            f"{path} gives no duration for {some_of(unknown, 3)}, and feature rows alone cannot tell time. "
-            "Add a duration column, or set --config.data.durations to a table of videos and durations."
+            f"{path} gives no duration for {some_of(unknown, 3)}, and feature rows alone cannot tell time. Add a "
+            f"duration column, or set {argument('data.durations')} to a table of videos and durations."
         )
 
 
@@ -308,6 +309,6 @@ def require_trainable(corpus: Corpus) -> None:
         return
     if lacking := [split for split in benchmark.tests if split not in corpus.files and split not in corpus.splits]:
         raise CaemError(
-            f"{where} has no file for {', '.join(lacking)}, which {benchmark.title} needs. "
-            "Add it, or use --config=custom."
+            f"{where} has no file for {', '.join(lacking)}, which {benchmark.title} needs. Add it, or use "
+            f"{argument('config', 'custom')}."
         )

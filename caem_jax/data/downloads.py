@@ -16,7 +16,7 @@ import numpy as np
 from tqdm import tqdm
 
 from caem_jax import files
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, argument
 from caem_jax.readers import text
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def fetch(remote: RemoteFile, folder: files.Path, config_key: str) -> files.Path
                 raise
             raise CaemError(
                 f"Could not download {remote.url} ({error}). Get it by hand and save it as {target}, "
-                f"or set --config.{config_key}."
+                f"or set {argument(config_key)}."
             ) from error
     return target
 

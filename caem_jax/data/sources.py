@@ -7,7 +7,7 @@ from typing import Any
 from caem_jax import files
 from caem_jax.data import downloads
 from caem_jax.data.benchmarks import BENCHMARKS, Benchmark
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, argument
 from caem_jax.keys import Part, class_name, key
 
 DATA_FILE: dict[str, Any] = {"is_path": True, "on_resume": "same content", "at_inference": True}
@@ -172,8 +172,8 @@ class DataSettings:
             return [downloads.ensure_clip_subset(downloads_folder())]
         if wanted is None:
             raise CaemError(
-                "No features were given. Set --config.data.features to an HDF5 file or a folder of "
-                ".npy, .npz or .pt files. `caem extract` makes such a file from videos."
+                f"No features were given. Set {argument('data.features')} to an HDF5 file or a folder of .npy, .npz or "
+                ".pt files. `caem extract` makes such a file from videos."
             )
         manual = downloads_folder() / "manual"
         for name in (*wanted.names, *wanted.other_names):
@@ -183,7 +183,7 @@ class DataSettings:
             f"{self.benchmark.title} needs {wanted.what}, which must be downloaded by hand.\n"
             f"  Get:   {' or '.join(wanted.names)}\n"
             f"  From:  {wanted.page}\n"
-            f"  Put it in {manual}/, or name it with --config.data.features=PATH.\n"
+            f"  Put it in {manual}/, or name it with {argument('data.features', 'PATH')}.\n"
             "These two need no download by hand:\n"
             "  caem --config=charades_cd:small,aligned,clip    (real CLIP features of Charades, 79 MB)\n"
             "  caem --config=demo                              (made-up data)"
@@ -194,7 +194,7 @@ class DataSettings:
             return files.absolute(path)
         if not self.benchmark.annotations:
             wanted = self.benchmark.manual_annotations
-            raise CaemError(f"No annotations were given. Set --config.data.annotations to {wanted}.")
+            raise CaemError(f"No annotations were given. Set {argument('data.annotations')} to {wanted}.")
         folder = downloads_folder() / f"caem_{self.benchmark_name}"
         for remote in self.benchmark.annotations:
             downloads.fetch(remote, folder, "data.annotations")

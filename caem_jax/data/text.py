@@ -23,7 +23,7 @@ from caem_jax.encoders.protocols import (
     require_same_width,
     warn_of_cut,
 )
-from caem_jax.errors import CaemError, quoted, some_of
+from caem_jax.errors import CaemError, argument, quoted, some_of
 from caem_jax.keys import Part, class_name, key, same_as
 from caem_jax.readers import stores
 from caem_jax.readers.annotations import Query
@@ -176,8 +176,8 @@ class TextSettings:
     def make_encoder(self, revision: str | None = None) -> Any:
         if not self.encoder.name:
             raise CaemError(
-                "This model read its queries from data.text_features, and has no encoder for new ones. "
-                "Name the one that made those features with --config.data.text_encoder."
+                "This model read its queries from data.text_features, and has no encoder for new ones. Name the one "
+                f"that made those features with {argument('data.text_encoder')}."
             )
         return self.encoder.make() if self.encoder.is_own else load_text_encoder(self.encoder.name, revision)
 
@@ -208,7 +208,7 @@ def load_sentences(
         made_by = (space[0].extractor or {}).get("model", "NAME")
         raise CaemError(
             f"Comparing sentences with {space[0].name} needs the text tower of the model that made those features. "
-            f"Give --config.data.text_encoder={made_by}. For features without one, such as I3D, train :curves."
+            f"Give {argument('data.text_encoder', made_by)}. For features without one, such as I3D, train :curves."
         )
     name = settings.encoder.name
     make_encoder = functools.cache(settings.make_encoder)

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from caem_jax import files
 from caem_jax.encoders import DEFAULT_SPEECH_ENCODER
 from caem_jax.encoders.loading import load_text_encoder
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, argument
 from caem_jax.readers.cues import Cue
 from caem_jax.video import subtitles
 from caem_jax.video.source import stated_duration
@@ -51,7 +51,7 @@ class SpeechExtractor:
         if not tracks:
             raise CaemError(
                 f"{place} has no subtitles, and this model was trained on speech. Put a .srt file beside it, or give "
-                "--features from `caem extract --in=speech --transcribe`."
+                f"{argument('features')} from `caem extract --in=speech --transcribe`."
             )
         return self.rows(next(iter(tracks.values())), duration), duration
 

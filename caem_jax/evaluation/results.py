@@ -14,7 +14,7 @@ from caem_jax.config.settings import Settings
 from caem_jax.data.benchmarks import USUAL_SHIFTS
 from caem_jax.data.corpus import Corpus
 from caem_jax.devices import describe_precision
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, argument
 from caem_jax.evaluation import zero_shot
 from caem_jax.evaluation.answers import Answers, Ranked, score_answers, with_saliency
 from caem_jax.evaluation.audit import blind_windows, score_window
@@ -154,7 +154,10 @@ def chosen_splits(corpus: Corpus, asked: Sequence[str], shift: Shift = NO_SHIFT)
         if split not in known:
             raise CaemError(f"This data has no split {split!r}. Choose among {', '.join(known)}.")
         if shift.changes_videos and split == "train":
-            raise CaemError("--shift and --among leave train as it is, for the blind baselines. Choose another split.")
+            raise CaemError(
+                f"{argument('shift')} and {argument('among')} leave train as it is, for the blind baselines. Choose "
+                "another split."
+            )
     if "val" in known and not any(known[split][0].windows for split in tests):
         tests = ["val", *tests]
     return list(asked) or tests or [list(known)[-1]]

@@ -11,13 +11,13 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from caem_jax import files, metrics
-from caem_jax.errors import CaemError, quoted, some_of
+from caem_jax.errors import CaemError, argument, quoted, some_of
 from caem_jax.evaluation.answers import Answers, Ranked, score_answers
 from caem_jax.readers import units
 from caem_jax.readers.annotations import Annotations, Query
 from caem_jax.readers.fields import VideoIds
 from caem_jax.readers.matching import match
-from caem_jax.readers.predictions import UNIT_FLAG, Prediction, PredictionFile, read_prediction_file, rival_sources
+from caem_jax.readers.predictions import Prediction, PredictionFile, read_prediction_file, rival_sources
 
 _TOO_GOOD = 98  # a mean IoU in percent, which people labelling the same moments do not reach
 
@@ -109,7 +109,10 @@ def _notes_on_lists(queries: Sequence[Query], found: Sequence[Prediction], rules
     pairs = list(zip(queries, found, strict=True))
     elsewhere = any(video != query.video for query, own in pairs for video in own.videos)
     if elsewhere and not rules.corpus:
-        notes.append("Warning: spans in other videos were taken out of each ranking. With --corpus they are misses.")
+        notes.append(
+            f"Warning: spans in other videos were taken out of each ranking. With {argument('corpus', True)} they are "
+            "misses."
+        )
     if rules.corpus and not elsewhere:
         notes.append("Warning: every span is in its query's own video. Check that the system was not told the video.")
     rated = [own for query, own in pairs if query.saliency and own.place]
@@ -137,7 +140,8 @@ def score_predictions(
     if file.unit.relative:
         if np.isnan(durations).any():
             raise CaemError(
-                f"{path}: its times are shares of the video, but not every duration is known. Give --durations."
+                f"{path}: its times are shares of the video, but not every duration is known. Give "
+                f"{argument('durations')}."
             )
         times = answers.ranked[: len(queries), :, :2]
         times[:] = np.round(times * durations[:, None, None], 9)
@@ -172,7 +176,8 @@ def score_predictions(
     if any(ties.values()) and not rules.inclusive and any(query.saliency for query in queries):
         notes.append(
             "An IoU equal to the threshold counts as a miss here, which lowers R@1. These labels look like "
-            "QVHighlights', whose own scorer counts it as a hit. To compare with its figures, give --inclusive."
+            "QVHighlights', whose own scorer counts it as a hit. To compare with its figures, give "
+            f"{argument('inclusive', True)}."
         )
     account = {
         "predictions": str(path),
@@ -204,15 +209,16 @@ def _doubts_about_unit(
     are_far_apart = not theirs / 10 <= ours <= theirs * 10 and len(best) > len(true_ends) / 2
     if are_far_apart and not doubt:  # Nothing tells which file is wrong.
         return [
-            f"Warning: the times of one file may not be seconds. Nine in ten moments end by {ours:.4g} in {path}, "
-            f"and by {theirs:.4g} in {annotations.path}. Give {UNIT_FLAG.format('UNIT')} for the predictions, "
-            "or --unit=UNIT for the annotations."
+            f"Warning: the times of one file may not be seconds. Nine in ten moments end by {ours:.4g} in {path}, and "
+            f"by {theirs:.4g} in {annotations.path}. Give {argument('prediction_unit', 'UNIT')} for the predictions, "
+            f"or {argument('unit', 'UNIT')} for the annotations."
         ]
     if not doubt or unit.name == "seconds" or (unit.name and not doubt.certain):
         return []
     sign = f"{doubt.sign}. They may be in {doubt.likely}"
     return [
-        f"Warning: the predicted times may not be {unit.name or 'seconds'}: {sign}. Give {UNIT_FLAG.format('UNIT')}."
+        f"Warning: the predicted times may not be {unit.name or 'seconds'}: {sign}. Give "
+        f"{argument('prediction_unit', 'UNIT')}."
     ]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from caem_jax import files, metrics
 from caem_jax.data.splits import split_named
-from caem_jax.errors import CaemError, aligned, quoted, some_of
+from caem_jax.errors import CaemError, aligned, argument, quoted, some_of
 from caem_jax.evaluation.audit import Audit, describe_audit
 from caem_jax.evaluation.scored_file import ScoredFile, read_for, score_predictions, with_absent
 from caem_jax.readers.annotations import Annotations, Query, read_absent, read_annotations
@@ -32,7 +32,7 @@ def only_split(annotations: Annotations, split: str) -> Annotations:
     chosen = {name for name in names if (split_named(name) or name) == (split_named(split) or split)}
     if not chosen:
         held = f"its splits are {some_of(sorted(names))}" if any(names) else "it has no split column"
-        raise CaemError(f"{annotations.path} has no split {split!r}: {held}. Check --split.")
+        raise CaemError(f"{annotations.path} has no split {split!r}: {held}. Check {argument('split')}.")
     return dataclasses.replace(
         annotations,
         queries=[query for query in annotations.queries if query.split in chosen],
@@ -45,7 +45,10 @@ def only_split(annotations: Annotations, split: str) -> Annotations:
 
 def require_one_task(absent: object, corpus: bool) -> None:
     if absent and corpus:
-        raise CaemError("A query is absent from one video, and --corpus searches them all. Give --absent or --corpus.")
+        raise CaemError(
+            f"A query is absent from one video, and {argument('corpus', True)} searches them all. Give "
+            f"{argument('absent')} or {argument('corpus', True)}."
+        )
 
 
 def training_queries(train: Annotations) -> list[Query]:
@@ -60,7 +63,7 @@ def require_positions(annotations: Annotations) -> None:
     if unknown := sorted({q.video for q in annotations.queries if math.isnan(q.duration) or not q.windows}):
         raise CaemError(
             f"{annotations.path} lacks the true times or the duration of {some_of(unknown, 3)}, and positions in a "
-            "video need both. Give a labelled file, and --durations if it has none."
+            f"video need both. Give a labelled file, and {argument('durations')} if it has none."
         )
 
 
@@ -121,13 +124,16 @@ def score_report(
     rules = metrics.USUAL.changed(ious, ranks, inclusive=inclusive, reject_below=reject_below, clip=clip, corpus=corpus)
     require_one_task(absent, corpus)
     if corpus and train is not None:
-        raise CaemError("The bias audit is of positions within a given video. Give --train or --corpus.")
+        raise CaemError(
+            f"The bias audit is of positions within a given video. Give {argument('train')} or "
+            f"{argument('corpus', True)}."
+        )
     first = absolute_paths(paths)
     second = absolute_paths(against)
     if not first or (len(first) > 2 and not second):
         raise CaemError(
-            f"score takes one file of predictions, or two to compare, not {len(first)}. "
-            "Give a second system's seeds with --against, or use `report` for more systems."
+            f"score takes one file of predictions, or two to compare, not {len(first)}. Give a second system's seeds "
+            f"with {argument('against')}, or use `report` for more systems."
         )
     if not second:
         first, second = first[:1], first[1:]
@@ -197,12 +203,12 @@ def _caveats(annotations: Annotations) -> list[str]:
     notes = []
     if unknown := sorted({query.video for query in annotations.queries if math.isnan(query.duration)}):
         notes.append(
-            f"No duration is known for {some_of(unknown, 3)}, so ends are not clipped and dR is left out. "
-            "Give --durations, or name their column with duration=NAME in --fields."
+            f"No duration is known for {some_of(unknown, 3)}, so ends are not clipped and dR is left out. Give "
+            f"{argument('durations')}, or name their column with duration=NAME in {argument('fields')}."
         )
     splits = sorted({query.split for query in annotations.queries})
     if len(splits) > 1:
-        notes.append(f"The splits {some_of(splits)} are scored together. Choose one with --split.")
+        notes.append(f"The splits {some_of(splits)} are scored together. Choose one with {argument('split')}.")
     return notes
 
 
@@ -224,7 +230,8 @@ def _account_lines(account: dict[str, Any]) -> list[str]:
     lines = ["{predictions}: matched by {matched_by}; {missing:,} missing, {unused:,} unused".format(**account)]
     if account["unused"]:
         lines.append(
-            "  Predictions for other videos or sentences cost nothing. If the system chose the video, give --corpus."
+            "  Predictions for other videos or sentences cost nothing. If the system chose the video, give "
+            f"{argument('corpus', True)}."
         )
     if any(account["ties"].values()):
         ties = ", ".join(f"{count:,} at {threshold}" for threshold, count in account["ties"].items())

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from caem_jax.data.corpus import Corpus
 from caem_jax.data.footage import Rows
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, argument
 from caem_jax.evaluation.answers import Answers
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.features import unit_rows
@@ -34,9 +34,11 @@ class Shift(NamedTuple):
 
     def applied(self, corpus: Corpus) -> Corpus:
         if self.among < 1:
-            raise CaemError(f"--among counts the test video too, so give 1 or more, not {self.among}.")
+            raise CaemError(f"{argument('among')} counts the test video too, so give 1 or more, not {self.among}.")
         if self.corpus and self.among > 1:
-            raise CaemError("--corpus searches every video of the split already. Leave out --among.")
+            raise CaemError(
+                f"{argument('corpus', True)} searches every video of the split already. Leave out {argument('among')}."
+            )
         if self != NO_SHIFT:
             corpus = dataclasses.replace(corpus, absent=[])
         corpus = shifted(corpus, self.seconds) if self.seconds else corpus

@@ -14,7 +14,7 @@ from caem_jax.backbones.analysis import analyse_batch, attention_weights, labell
 from caem_jax.batch import AnyVideo, Text
 from caem_jax.data.vocabulary import QueryVectors, Sentences, padded_length
 from caem_jax.encoders.protocols import warn_of_cut
-from caem_jax.errors import CaemError, quoted, some_of
+from caem_jax.errors import CaemError, argument, quoted, some_of
 from caem_jax.inference.answering import WindowAnswers, WindowBatch, answer_windows
 from caem_jax.inference.ranking import (
     TOP_K,
@@ -117,8 +117,9 @@ class Grounder:
         """
         if self.saved.features.get("extractor") is None:
             raise CaemError(
-                f"This model was trained on {self.saved.features['name']}, which `caem extract` did not make, "
-                f"so {video} cannot be encoded alike. Give that video's features of the same kind (--features)."
+                f"This model was trained on {self.saved.features['name']}, which `caem extract` did not make, so "
+                f"{video} cannot be encoded alike. Give that video's features of the same kind "
+                f"({argument('features')})."
             )
         return self.encode(*self._extractor.features(video), window=window, source=str(video))
 

@@ -2,11 +2,10 @@
 
 import json
 import re
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from caem_jax.errors import CaemError, quoted, some_of
+from caem_jax.errors import CaemError, argument, quoted, some_of
 from caem_jax.readers import fields
 from caem_jax.readers.documents import Document
 from caem_jax.readers.selection import beginning
@@ -15,12 +14,20 @@ _START = re.compile(r"start|begin|from|onset|first", re.I)
 _END = re.compile(r"end|stop|until|offset|last", re.I)
 
 
-def fields_flag(paths: str) -> str:
-    return f"--fields={shlex.quote(paths)} (data.fields in a config)"
+def fields_argument(paths: str) -> str:
+    return f"{argument('fields', paths)} (data.fields in a config)"
 
 
-def prediction_fields_flag(paths: str) -> str:
-    return f"--prediction_fields={shlex.quote(paths)}"
+def prediction_fields_argument(paths: str) -> str:
+    return argument("prediction_fields", paths)
+
+
+def unit_argument(unit: str) -> str:
+    return f"{argument('unit', unit)} (data.unit in a config)"
+
+
+def prediction_unit_argument(unit: str) -> str:
+    return argument("prediction_unit", unit)
 
 
 def _step(path: str, key: str | int) -> str:
@@ -119,11 +126,11 @@ def unknown_layout(document: Document, problem: str, *, of_predictions: bool = F
     else:
         wanted = {"video": "PATH", "query": "PATH"}
     paths = ",".join(f"{role}={path[:80]}" for role, path in (wanted | guess).items())
-    flag = prediction_fields_flag(paths) if of_predictions else fields_flag(paths)
+    remedy = prediction_fields_argument(paths) if of_predictions else fields_argument(paths)
     header = ""
     if document.table:
         header = " A table without a header row is read by position, as in video=[0],start=[1]."
     return CaemError(
         f"{document.path}: {problem} Its first row holds {held or 'nothing'}. "
-        f"Say where each value lies, perhaps with {flag}.{header} See docs/data.md."
+        f"Say where each value lies, perhaps with {remedy}.{header} See docs/data.md."
     )

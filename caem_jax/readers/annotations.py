@@ -11,9 +11,9 @@ import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files
-from caem_jax.errors import CaemError, quoted, some_of
+from caem_jax.errors import CaemError, argument, quoted, some_of
 from caem_jax.metrics import whole_clips
-from caem_jax.readers import documents, fields, known, layouts, selection, text, times, units
+from caem_jax.readers import advice, documents, fields, known, layouts, selection, text, times, units
 from caem_jax.readers.fields import VideoIds
 from caem_jax.readers.layouts import Ratings, Row, Window
 from caem_jax.readers.units import Unit
@@ -36,7 +36,7 @@ def read_durations(paths: Sequence[files.Path], encoding: str = "") -> dict[str,
         file = text.read_text(path, encoding)
         file.log_notes()
         found, records = layouts.read_plainly(file, ("video", "duration"), known.DURATIONS)
-        clock = times.TimeReader(found, records, Unit(""), layouts.UNIT_FLAG)
+        clock = times.TimeReader(found, records, Unit(""), advice.unit_argument)
         for record in records:
             with layouts.at(path, place := found.place(record.node)):
                 video = fields.identifier(record.values.get("video"), "video id")
@@ -164,7 +164,8 @@ def read_annotations(
         queries.append(query)
         every_row.append(query)
     if not queries:
-        hint = " A file of absent queries goes with --absent." if dropped[0].query.windows == ((0, 0),) else ""
+        is_absent = dropped[0].query.windows == ((0, 0),)
+        hint = f" A file of absent queries goes with {argument('absent')}." if is_absent else ""
         raise CaemError(f"{path}: none of its {len(rows)} rows is usable, such as {dropped[0]}. Mend the file.{hint}")
     absent = [query for query in every_row if query.absent]
     if absent:
@@ -212,8 +213,8 @@ def why_unusable(row: Row, duration: float, *, labelled: bool = True, clip: bool
 def _in_seconds(path: files.Path, rows: list[Row], lengths: Mapping[str, float]) -> list[Row]:
     if unknown := sorted(video for video, length in lengths.items() if math.isnan(length)):
         raise CaemError(
-            f"{path}: its times are shares of the video, but no duration is known for {some_of(unknown, 3)}. "
-            "Add a duration column, or give --durations (data.durations in a config)."
+            f"{path}: its times are shares of the video, but no duration is known for {some_of(unknown, 3)}. Add a "
+            f"duration column, or give {argument('durations')} (data.durations in a config)."
         )
     converted = []
     for row in rows:
@@ -231,7 +232,7 @@ def _doubts(path: files.Path, rows: list[Row], lengths: Mapping[str, float], uni
         return []
     if unit.name:
         return [f"Read as {unit.name}, {doubt.sign}. Check the unit and the durations."] if doubt.certain else []
-    message = doubt.message(layouts.UNIT_FLAG)
+    message = doubt.message(advice.unit_argument)
     if doubt.certain:
         raise CaemError(f"{path}: {message}")
     return [message]
@@ -264,9 +265,9 @@ def _video_durations(
         first = stated.setdefault(row.video, row.duration)
         if abs(first - row.duration) > DURATION_TOLERANCE * first:
             raise CaemError(
-                f"{path}, {row.place}: the video {row.video} lasts {row.duration:g} s here and {first:g} s above. "
-                "The duration is the whole video's, not the moment's; correct it or remove the column. "
-                "If the rows are clips of a longer video, name the clip's id with --fields=video=PATH."
+                f"{path}, {row.place}: the video {row.video} lasts {row.duration:g} s here and {first:g} s above. The "
+                "duration is the whole video's, not the moment's; correct it or remove the column. If the rows are "
+                f"clips of a longer video, name the clip's id with {argument('fields', 'video=PATH')}."
             )
     lacking = {row.video for row in rows if row.duration is None} - set(stated)
     if not lacking:
@@ -292,8 +293,9 @@ def merge_repeated_ids(path: files.Path, rows: list[Row]) -> list[Row]:
             continue
         if (first.video, first.sentence) != (row.video, row.sentence):
             raise CaemError(
-                f"{path}, {row.place}: the id {quoted(row.qid)} already names another query ({first.place}). "
-                "Give each query its own id, or leave the ids unread with --fields=qid= (data.fields in a config)."
+                f"{path}, {row.place}: the id {quoted(row.qid)} already names another query ({first.place}). Give each "
+                f"query its own id, or leave the ids unread with {argument('fields', 'qid=')} (data.fields in a "
+                "config)."
             )
         merged[str(row.qid)] = first._replace(windows=tuple(dict.fromkeys((first.windows or ()) + (row.windows or ()))))
     return list(merged.values())

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files
-from caem_jax.errors import CaemError, some_of
+from caem_jax.errors import CaemError, argument, some_of
 from caem_jax.readers import fields, stores
 from caem_jax.readers.stores import choose_arrays, read_rows, reading
 
@@ -119,7 +119,7 @@ class Features(contextlib.AbstractContextManager["Features"]):
             if joined := sorted(stream.joined, reverse=True):
                 notes.append(
                     f"{stream.path.name}: each video's {' and '.join(joined)} are scaled to unit length and joined. "
-                    f"Choose one with --config.data.feature_arrays={joined[0].rpartition('/')[2]}."
+                    f"Choose one with {argument('data.feature_arrays', joined[0].rpartition('/')[2])}."
                 )
             if stream.trimmed:
                 notes.append(
@@ -154,7 +154,9 @@ class Features(contextlib.AbstractContextManager["Features"]):
         """The rows of a source that holds one video, whatever each stream calls it."""
         for stream in self._streams:
             if len(stream.names) != 1:
-                raise CaemError(f"{stream.path} holds {len(stream.names):,} videos. Choose one with --video_id.")
+                raise CaemError(
+                    f"{stream.path} holds {len(stream.names):,} videos. Choose one with {argument('video_id')}."
+                )
         return self._joined(self.videos[0], [stream.names[0] for stream in self._streams])
 
     def _joined(self, video: str, names: list[str]) -> Float[np.ndarray, "rows width"]:

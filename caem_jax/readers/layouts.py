@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from caem_jax import files
-from caem_jax.errors import CaemError, quoted, some_of
+from caem_jax.errors import CaemError, argument, quoted, some_of
 from caem_jax.readers import advice, documents, fields, known, selection, text, times, units
 from caem_jax.readers.documents import Document
 from caem_jax.readers.fields import BadValue
@@ -16,7 +16,6 @@ from caem_jax.readers.selection import FileLayout, Record, Selection, Values
 from caem_jax.readers.units import Unit
 
 ROLES = ("rows", "video", "query", "start", "end", "windows", "duration", "qid", "split", "fps", "frames")
-UNIT_FLAG = "--unit={} (data.unit in a config)"
 MAX_WORDS = 2_000
 ABSENT = "annotations"  # the set of the absent queries that stand among the others
 Window = tuple[float, float]
@@ -98,7 +97,7 @@ def select(document: Document, given: Mapping[str, str]) -> tuple[Selection, lis
     if problem := lacking_paths(given, records):
         raise advice.unknown_layout(document, problem)
     contested = ("video", "query", "start", "end") if document.table else ("start", "end", "windows")
-    selection.refuse_rivals(found, records, contested, advice.fields_flag)
+    selection.refuse_rivals(found, records, contested, advice.fields_argument)
     if not any(_has_a_moment(record.values) for record in records) and "windows" not in given:
         _refuse_unread_times(found, records)
     return found, records
@@ -106,7 +105,7 @@ def select(document: Document, given: Mapping[str, str]) -> tuple[Selection, lis
 
 def read_layout(file: text.TextFile, given: Mapping[str, str], unit: Unit) -> Reading:
     found, records = select(open_document(file, given), given)
-    clock = times.TimeReader(found, records, unit, UNIT_FLAG)
+    clock = times.TimeReader(found, records, unit, advice.unit_argument)
     rows: list[Row] = []
     for record in records:
         with at(file.path, place := found.place(record.node)):
@@ -120,7 +119,9 @@ def read_layout(file: text.TextFile, given: Mapping[str, str], unit: Unit) -> Re
             "Give saliency_scores one list of ratings for each of relevant_clip_ids, which count from 0."
         )
     if all(row.sentence.isdecimal() for row in rows):
-        notes.append(f"Every query is a number. If the text lies elsewhere, give {advice.fields_flag('query=PATH')}.")
+        notes.append(
+            f"Every query is a number. If the text lies elsewhere, give {advice.fields_argument('query=PATH')}."
+        )
     return Reading(rows, found.layout.name, file.notes + notes)
 
 
@@ -135,8 +136,8 @@ def _refuse_unread_times(found: Selection, records: Sequence[Record]) -> None:
         held = " and ".join(f"{path}={quoted(rows[0][path], 30)}" for path in guess.values())
         raise CaemError(
             f"{found.document.path}: no start and end were found, but its first row holds {held}. If that is the "
-            f"moment, give {advice.fields_flag(paths)}, with --unit unless it is in seconds. "
-            "If the file has no labels, give the field windows= with nothing after it."
+            f"moment, give {advice.fields_argument(paths)}, with {argument('unit')} unless it is in seconds. If the "
+            "file has no labels, give the field windows= with nothing after it."
         )
 
 
@@ -172,7 +173,7 @@ def rows_of(record: Record, place: str, clock: times.TimeReader) -> Iterator[Row
     if spans is not None and (not isinstance(spans, list) or len(spans) != len(words)):
         raise BadValue(
             f"its {len(words)} sentences need as many timestamps. Give one for each, "
-            f"or choose one text with {advice.fields_flag('query=PATH')}"
+            f"or choose one text with {advice.fields_argument('query=PATH')}"
         )
     for index, each in enumerate(words):
         labels = None if spans is None else windows(spans[index])

@@ -10,7 +10,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from caem_jax.errors import CaemError, quoted
+from caem_jax.errors import CaemError, argument, quoted
 from caem_jax.readers import fields
 from caem_jax.readers.annotations import Annotations, Query
 from caem_jax.readers.layouts import Window
@@ -162,8 +162,9 @@ class _Matcher:
                 raise self._refuse(
                     prediction,
                     f"the id {quoted(query.qid)} is of {query.video} in {self._annotations.path}, and of "
-                    f"{prediction.video} here. If the system chose the video, give --corpus. If it is another query, "
-                    "give its file as --absent, or use the annotations that were predicted for.",
+                    f"{prediction.video} here. If the system chose the video, give {argument('corpus', True)}. If it "
+                    f"is another query, give its file as {argument('absent')}, or use the annotations that were "
+                    "predicted for.",
                 )
             if prediction.video not in (None, query.video) or not _alike(
                 query.sentence, prediction.sentence or query.sentence
@@ -171,9 +172,8 @@ class _Matcher:
                 raise self._refuse(
                     prediction,
                     f"the id {quoted(query.qid)} is {quoted(query.sentence)} of {query.video} in "
-                    f"{self._annotations.path}, "
-                    "but another query here. Use the annotations that were predicted for, "
-                    "or leave the ids unread with --prediction_fields=qid=.",
+                    f"{self._annotations.path}, but another query here. Use the annotations that were predicted for, "
+                    f"or leave the ids unread with {argument('prediction_fields', 'qid=')}.",
                 )
             first = seen.setdefault(query.qid, prediction)
             if first is not prediction:
@@ -276,9 +276,9 @@ def match(annotations: Annotations, file: PredictionFile, source: object) -> Mat
         query = annotations.queries[0]
         raise CaemError(
             f"No prediction in {source} is for a query of {annotations.path}. The first is for the video "
-            f"{quoted(first.video)} and {quoted(first.sentence)}, and the annotations begin with "
-            f"{quoted(query.video)} and {quoted(query.sentence)}. Check that both are of one split, give --corpus "
-            "if the system chose the videos, or say where the video and the query lie with --prediction_fields."
+            f"{quoted(first.video)} and {quoted(first.sentence)}, and the annotations begin with {quoted(query.video)} "
+            f"and {quoted(query.sentence)}. Check that both are of one split, give {argument('corpus', True)} if the "
+            f"system chose the videos, or say where the video and the query lie with {argument('prediction_fields')}."
         )
     used = taken + len({id(prediction) for _, prediction in pairs})
     return Matching(dict(pairs + absent), method, len(file.predictions) - used)

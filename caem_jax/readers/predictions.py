@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from caem_jax import files
-from caem_jax.errors import CaemError, quoted
+from caem_jax.errors import CaemError, argument, quoted
 from caem_jax.readers import advice, answers, known, layouts, selection, times
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.fields import BadValue, identifier, is_blank, names_by_role, plain_name
@@ -19,16 +19,11 @@ from caem_jax.readers.text import read_text
 from caem_jax.readers.units import Unit
 
 ROLES = ("rows", "video", "query", "qid", "start", "end", "predicted", "score", "rank", "fps", "presence", "saliency")
-UNIT_FLAG = "--prediction_unit={}"
 
 _PREDICTED = re.compile(r"pred(?!ica)(ict(ed|ion)?)?(s$)?")
 _NOT_A_SPAN = re.compile(r"score|saliency|iou|conf|prob|logit|label|class|count|error|correct|status|path|id$")
 _TRUTH = re.compile(r"^(gt|true|truth|groundtruth|gold|target|label|ref|relevantwindows)|(gt|true|truth)$")
 _TEXTS = ("response", "modelresponse", "output", "modeloutput", "generatedtext", "completion", "modelanswer", "answer")
-_PRESENCE_REMEDY = (
-    "Give every prediction a number from 0 to 1, not a percentage or a logit, "
-    f"or leave all unread with {advice.prediction_fields_flag('presence=')}"
-)
 # What a line may hold beside its spans, by role.
 EXTRAS = {
     "presence": "presence",
@@ -114,14 +109,14 @@ def read_prediction_file(
     if not source and any(record.values.keys() & {"predicted", "start"} for record in records):
         source, others = _choose_source(found, records, Unit.parse(unit))
         if not _PREDICTED.search(plain_name("".join(source.values()))):
-            selection.refuse_rivals(found, records, ("start", "end"), advice.prediction_fields_flag)
+            selection.refuse_rivals(found, records, ("start", "end"), advice.prediction_fields_argument)
         if not all(source.items() <= record.names.items() for record in records):
             found = Selection(document, found.layout, given | source, _spell)
             records = found.records()
     if problem := layouts.lacking_paths(given, records):
         raise advice.unknown_layout(document, problem, of_predictions=True)
 
-    clock = times.TimeReader(found, records, Unit.parse(unit), UNIT_FLAG)
+    clock = times.TimeReader(found, records, Unit.parse(unit), advice.prediction_unit_argument)
     predictions = []
     unreadable = []
     several = 0
@@ -140,13 +135,16 @@ def read_prediction_file(
     hints = [_hint(record.values["hint"]) for record in records] if "hint" in records[0].values else None
     is_search = found.layout is known.SEARCH or any(prediction.videos for prediction in predictions)
     if corpus and not is_search:
-        raise CaemError(f"{path} names no video for its spans, which --corpus needs. See docs/data.md for the layouts.")
+        raise CaemError(
+            f"{path} names no video for its spans, which {argument('corpus', True)} needs. See docs/data.md for the "
+            "layouts."
+        )
     if hints is None:
         predictions = _merge_ranks(predictions, records, is_search)
     if any(record.values.get("presence") not in (None, "") for record in records):
         for each in predictions:
             if each.spans and math.isnan(each.presence):  # Without a span, a query is rejected anyway.
-                raise CaemError(f"{path}, {each.place}: the presence is missing or NaN. {_PRESENCE_REMEDY}.")
+                raise CaemError(f"{path}, {each.place}: the presence is missing or NaN. {_presence_remedy()}.")
     if corpus and found.layout is known.TVR["VCMR"]:
         rankings = {}
         of_videos = Selection(document, known.TVR["VR"], {}, _spell)
@@ -177,13 +175,13 @@ def _prediction(
     sentence = values.get("query")
     presence = _number(values.get("presence"))
     if not (0 <= round(presence, 4) <= 1 or is_blank(values.get("presence"))):
-        raise BadValue(f"the presence is {quoted(values['presence'])}. {_PRESENCE_REMEDY}")
+        raise BadValue(f"the presence is {quoted(values['presence'])}. {_presence_remedy()}")
     rated = values.get("saliency")
     saliency = [] if is_blank(rated) else [_number(each) for each in (rated if isinstance(rated, list) else [rated])]
     if not all(map(math.isfinite, saliency)):
         raise BadValue(
             f"the saliency is {quoted(rated)}. Give a list with one finite number for each clip, "
-            f"or leave it unread with {advice.prediction_fields_flag('saliency=')}"
+            f"or leave it unread with {advice.prediction_fields_argument('saliency=')}"
         )
     return Prediction(
         place,
@@ -280,7 +278,7 @@ def _choose_source(found: Selection, records: Sequence[Record], unit: Unit) -> t
     for source in numeric:
         trial = Selection(found.document, found.layout, {**found.given} | source, _spell)
         rival = trial.records()
-        clock = times.TimeReader(trial, rival, unit, UNIT_FLAG)
+        clock = times.TimeReader(trial, rival, unit, advice.prediction_unit_argument)
         try:
             readings.append((source, [_spans(record, clock) for record in rival]))
         except BadValue:
@@ -296,7 +294,7 @@ def rival_sources(path: files.PathLike, sources: Sequence[Source], reason: str) 
     choice = ",".join(f"{role}={name}" for role, name in sources[-1].items())
     return CaemError(
         f"{path}: {names} could each be the prediction, and {reason}. "
-        f"Choose one, as in {advice.prediction_fields_flag(choice)}."
+        f"Choose one, as in {advice.prediction_fields_argument(choice)}."
     )
 
 
@@ -366,3 +364,10 @@ def _number(value: Any) -> float:
     """NaN if it is none."""
     number = _score(value)
     return math.nan if number is None else number
+
+
+def _presence_remedy() -> str:
+    return (
+        "Give every prediction a number from 0 to 1, not a percentage or a logit, "
+        f"or leave all unread with {advice.prediction_fields_argument('presence=')}"
+    )

@@ -293,7 +293,7 @@ def recognise(
 
 
 def refuse_rivals(
-    selection: Selection, records: Sequence[Record], roles: Sequence[str], flag: Callable[[str], str] | None
+    selection: Selection, records: Sequence[Record], roles: Sequence[str], fields_argument: Callable[[str], str] | None
 ) -> None:
     """Refuses rows in which two names spell one role, and their values differ."""
 
@@ -311,7 +311,8 @@ def refuse_rivals(
         row = node.value if isinstance(node.value, dict) else {}
         for role, names in contested(tuple(row)):
             if role in used and role not in selection.paths and any(row[name] != row[names[0]] for name in names):
-                choice = f"choose one with {flag(f'{role}={names[-1].strip()}')}" if flag else "remove them"
+                last = f"{role}={names[-1].strip()}"
+                choice = f"choose one with {fields_argument(last)}" if fields_argument else "remove them"
                 raise CaemError(
                     f"{selection.document.path}, {selection.place(node)}: "
                     f"{' and '.join(repr(name.strip()) for name in names)} could each be the {role}, and they differ. "

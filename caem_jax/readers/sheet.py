@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from caem_jax import files
-from caem_jax.errors import CaemError, quoted
-from caem_jax.readers import fields, layouts, selection, table, text, times
+from caem_jax.errors import CaemError, argument, quoted
+from caem_jax.readers import advice, fields, layouts, selection, table, text, times
 from caem_jax.readers.documents import Document
 from caem_jax.readers.units import Unit
 
@@ -104,7 +104,7 @@ class Sheet:
         self.columns = {role: name for role, name in self._blank.names.items() if name in names}
         if lacking := [role for role in ROLES if role not in self.columns]:
             raise _not_labels(self.path, f"it has no column for {', '.join(lacking)}")
-        self._clock = times.TimeReader(found, [], Unit.parse(self.options.unit), layouts.UNIT_FLAG)
+        self._clock = times.TimeReader(found, [], Unit.parse(self.options.unit), advice.unit_argument)
         if self._clock.unit.relative:
             raise CaemError(f"Labels cannot be saved as shares of a video. Convert {self.path} to seconds first.")
         timed = [names.index(self.columns[role]) for role in (*_TIMES, "duration") if role in self.columns]
@@ -262,8 +262,8 @@ class Sheet:
 
 def _not_labels(path: files.Path, reason: str) -> CaemError:
     return CaemError(
-        f"{path} is not a table of labels: {reason}. "
-        f"Give a new file as --labels, or a CSV file with the header {','.join(ROLES)}."
+        f"{path} is not a table of labels: {reason}. Give a new file as {argument('labels')}, or a CSV file with the "
+        f"header {','.join(ROLES)}."
     )
 
 

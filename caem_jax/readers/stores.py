@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files, tensors
-from caem_jax.errors import CaemError, some_of
+from caem_jax.errors import CaemError, argument, some_of
 from caem_jax.readers import buckets, fields, text
 
 MAX_VALUES = 1 << 30
@@ -167,7 +167,7 @@ def choose_arrays(node: Any, wanted: Sequence[str], source: str) -> dict[str, An
         return {path: found[path] for path in sorted(found, key=lambda path: "flow" in path.lower())}
     raise CaemError(
         f"{source} holds {some_of(found or node) or 'nothing'}. Name the array to use, or several to join, as in "
-        f"--config.data.feature_arrays={next(iter(found), 'NAME')}."
+        f"{argument('data.feature_arrays', next(iter(found), 'NAME'))}."
     )
 
 

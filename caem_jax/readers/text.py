@@ -11,7 +11,7 @@ import chardet
 import numpy as np
 
 from caem_jax import files
-from caem_jax.errors import CaemError, quoted
+from caem_jax.errors import CaemError, argument, quoted
 
 logger = logging.getLogger(__name__)
 
@@ -48,8 +48,8 @@ class TextFile(NamedTuple):
         if _is_utf(self.encoding) or self.content.isascii():
             return []
         return [
-            f"It is read as {self.encoding}. If that garbles it, save it as UTF-8, "
-            "or name its encoding with --encoding (data.encoding in a config)."
+            f"It is read as {self.encoding}. If that garbles it, save it as UTF-8, or name its encoding with "
+            f"{argument('encoding')} (data.encoding in a config)."
         ]
 
     def log_notes(self) -> None:

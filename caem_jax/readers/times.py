@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from caem_jax.errors import quoted
@@ -47,9 +47,11 @@ def _unit_in(name: str) -> Unit:
 class TimeReader:
     """Reads the times of one file, whose numbers share a unit and a decimal mark."""
 
-    def __init__(self, selection: Selection, records: Sequence[Record], unit: Unit, flag: str) -> None:
+    def __init__(
+        self, selection: Selection, records: Sequence[Record], unit: Unit, unit_argument: Callable[[str], str]
+    ) -> None:
         self._selection = selection
-        self._flag = flag
+        self._unit_argument = unit_argument
         self.unit = unit if unit.name else Unit.parse(selection.layout.unit)
         cells = (record.values.get(role) for record in records for role in ("start", "end", "duration"))
         self.mark = fields.decimal_mark(cell for cell in cells if isinstance(cell, str))
@@ -60,7 +62,7 @@ class TimeReader:
         try:
             return fields.seconds(value, self.mark, scale)
         except BadValue as error:
-            remedy = f", or give {self._flag.format('percent')}" if str(value).endswith("%") else ""
+            remedy = f", or give {self._unit_argument('percent')}" if str(value).endswith("%") else ""
             column = repr(record.names.get(role)) if self._selection.document.table else ""
             raise type(error)(f"{error}{remedy}", column) from None
 
@@ -78,7 +80,7 @@ class TimeReader:
         if fields.is_blank(record.values.get("fps")):
             raise BadValue(
                 f"this file ({self._selection.layout.name}) counts time in frames, and gives no frame rate. "
-                f"Give it with {self._flag.format('frames:RATE')}"
+                f"Give it with {self._unit_argument('frames:RATE')}"
             )
         rate = fields.seconds(record.values["fps"])
         if rate < 1e-6:

@@ -1,6 +1,7 @@
 """The units that times come in, and the signs that times were taken in the wrong one."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -44,10 +45,10 @@ class UnitDoubt(NamedTuple):
     likely: str  # the units that would explain it
     certain: bool
 
-    def message(self, flag: str) -> str:
+    def message(self, unit_argument: Callable[[str], str]) -> str:
         return (
             f"The times do not look like seconds: {self.sign}. They may be in {self.likely}. "
-            f"Give their unit with {flag.format('UNIT')}, which is seconds if they are right as they stand."
+            f"Give their unit with {unit_argument('UNIT')}, which is seconds if they are right as they stand."
         )
 
 

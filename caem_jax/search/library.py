@@ -18,7 +18,7 @@ from jaxtyping import Float
 from caem_jax import files
 from caem_jax.encoders import spoken
 from caem_jax.encoders.extractor import same_rows
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, argument
 from caem_jax.inference.moments import Curve
 from caem_jax.inference.ranking import require_sentences
 from caem_jax.readers.cues import Cue
@@ -127,7 +127,7 @@ class VideoLibrary:
         if self._given != self.folder:
             self._narrowing = dataclasses.replace(self._narrowing, file=self._given.name)
         if index is not None:
-            refuse_inside(self._given, index, "--index")
+            refuse_inside(self._given, index, argument("index"))
         grounder = _as_grounder(model)
         needed = grounder.saved.features["extractor"] if grounder else {}
         self._store, self._extractor = location.open_index(
@@ -167,8 +167,8 @@ class VideoLibrary:
             if not same_rows(needed, held):
                 raise CaemError(
                     f"This model was trained on rows of {location.describe(needed)}, and the index holds those of "
-                    f"{location.describe(held)}. Leave out --encoder, --speech_encoder, --fps and --index, or give "
-                    "another model."
+                    f"{location.describe(held)}. Leave out {argument('encoder')}, {argument('speech_encoder')}, "
+                    f"{argument('fps')} and {argument('index')}, or give another model."
                 )
         self.model = grounder
 
@@ -409,7 +409,7 @@ class VideoLibrary:
     def require_level(self) -> None:
         """Raises a `CaemError` if this encoder cannot tell a match from what is only the closest."""
         if not self._pictures.has_level:
-            raise CaemError(f"{NO_LEVEL} Leave out --all, or use the default encoder.")
+            raise CaemError(f"{NO_LEVEL} Leave out {argument('all')}, or use the default encoder.")
 
     def remarks(self, query: str | Example, in_: str | None = None, **narrowing: Any) -> list[str]:
         """What the user should know about how the query is read."""

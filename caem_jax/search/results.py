@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from tqdm import tqdm
 
 from caem_jax import files
-from caem_jax.errors import CaemError, printable
+from caem_jax.errors import CaemError, argument, printable
 from caem_jax.readers.table import guarded, guarded_path
 from caem_jax.search import CAUTION
 from caem_jax.search.library import Match, VideoLibrary
@@ -174,7 +174,7 @@ def _plain(text: str) -> str:
 def in_the_way(folder: files.Path, queries: Sequence[str]) -> list[files.Path]:
     """The files with a name that a clip of these queries could get."""
     if folder.exists() and not folder.is_dir():
-        raise CaemError(f"{folder} is a file. Give a folder as --clips.")
+        raise CaemError(f"{folder} is a file. Give a folder as {argument('clips')}.")
     pattern = re.compile(rf"({'|'.join(map(_plain, queries))})_\d\d+_.*_[\d.]+-[\d.]+s\.mp4")
     return [path for path in folder.glob("*.mp4") if pattern.fullmatch(path.name)]
 

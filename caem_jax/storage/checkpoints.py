@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 
 from caem_jax import files
-from caem_jax.errors import CaemError, CheckpointNotWritten, hide_late_callbacks
+from caem_jax.errors import CaemError, CheckpointNotWritten, argument, hide_late_callbacks
 
 logger = logging.getLogger(__name__)
 
@@ -163,7 +163,8 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
             return restored
         if steps:
             raise CaemError(
-                f"No checkpoint in {self._folder} can be read. Restore one from a copy, or start a new --workdir."
+                f"No checkpoint in {self._folder} can be read. Restore one from a copy, or start a new "
+                f"{argument('workdir')}."
             )
         return None
 

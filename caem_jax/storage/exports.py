@@ -18,7 +18,7 @@ from caem_jax.backbones.release import position_table
 from caem_jax.batch import Sizes, Text, TimedVideo, Video
 from caem_jax.config.settings import Settings
 from caem_jax.data.text import load_text
-from caem_jax.errors import CaemError, some_of
+from caem_jax.errors import CaemError, argument, some_of
 from caem_jax.paper.caf import fuse
 from caem_jax.paper.event_map import instant_pairs
 from caem_jax.readers.annotations import Query
@@ -160,7 +160,9 @@ def _unlearnt(settings: ModelSettings, sizes: Sizes) -> StateDict:
 def export_torch(saved: SavedModel, path: files.PathLike) -> None:
     settings = saved.settings.model
     if settings.backbone.name != "release" or settings.branches != 2:
-        raise CaemError("Only a two-branch :release model fits the authors' layout. Use --format=npz for this one.")
+        raise CaemError(
+            f"Only a two-branch :release model fits the authors' layout. Use {argument('format', 'npz')} for this one."
+        )
     state = _unlearnt(settings, saved.sizes) | saved.spare_weights
     for link in _links({name: array.shape for name, array in saved.weights.items()}):
         array = saved.weights[link.ours][link.place]
@@ -230,7 +232,10 @@ def import_torch(checkpoint: files.PathLike, settings: Settings, queries: Sequen
     The words of `queries` get vectors, however rare.
     """
     if settings.model.backbone.name != "release":
-        raise CaemError("The authors' weights need their network. Add the variant, as in --config=charades_cd:release.")
+        raise CaemError(
+            "The authors' weights need their network. Add the variant, as in "
+            f"{argument('config', 'charades_cd:release')}."
+        )
     path = files.absolute(checkpoint)
     state = _read_state(path)
     values, sizes = _read_sizes(state, path)

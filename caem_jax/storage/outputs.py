@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from caem_jax import files
-from caem_jax.errors import CaemError, some_of
+from caem_jax.errors import CaemError, argument, some_of
 
 RUN_ENTRIES = (
     *("config.json", "check.json", "log.jsonl", "metrics.json", "examples.json"),
@@ -122,8 +122,8 @@ def claim(
         _refuse_parts_of_a_run(path, target if kind is RUN else None)
     if not is_ours and not overwrite:
         raise CaemError(
-            f"{some_of(in_the_way, 3)} would be replaced, and it is not {kind.name} that caem-jax wrote. "
-            "Choose another place to write, or add --overwrite."
+            f"{some_of(in_the_way, 3)} would be replaced, and it is not {kind.name} that caem-jax wrote. Choose "
+            f"another place to write, or add {argument('overwrite', True)}."
         )
     return target
 

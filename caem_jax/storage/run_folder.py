@@ -9,7 +9,7 @@ from typing import Any
 
 from caem_jax import files
 from caem_jax.config.settings import Difference, Layer, Settings
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, argument
 from caem_jax.storage import source_code
 from caem_jax.storage.model_folder import read_saved_model
 from caem_jax.storage.outputs import MODEL, RUN, OutputKind, has_keys
@@ -136,8 +136,8 @@ class RunFolder:
                 kept[key.name] = old
         if overruled := [f"{name}={old}" for name, old in kept.items() if name in chosen]:
             logger.warning(
-                "The run in %s began when variants overruled a config file, and keeps %s. "
-                "For your file's values, choose a new --workdir.",
+                "The run in %s began when variants overruled a config file, and keeps %s. For your file's values, "
+                f"choose a new {argument('workdir')}.",
                 self.path,
                 ", ".join(overruled),
             )
@@ -146,7 +146,7 @@ class RunFolder:
     def refuse_another_run(self, settings: Settings, fingerprints: dict[str, str] | None = None) -> None:
         """Raises if the folder belongs to another config, or to other data where fingerprints are given."""
         if self.path.exists() and not self.path.is_dir():
-            raise CaemError(f"{self.path} is a file. Give a folder as --workdir.")
+            raise CaemError(f"{self.path} is a file. Give a folder as {argument('workdir')}.")
         stored = self._begun_with()
         if stored is None:
             return
@@ -162,15 +162,16 @@ class RunFolder:
             if has_other_classes:
                 differences.append("the code of your own classes")
             raise CaemError(
-                f"{self.path} holds another run, which differs in {'; '.join(differences)}. "
-                "Choose a new --workdir, or repeat that run's settings."
+                f"{self.path} holds another run, which differs in {'; '.join(differences)}. Choose a new "
+                f"{argument('workdir')}, or repeat that run's settings."
             )
 
     def warn_of_other_code(self, settings: Settings) -> None:
         has_trained = RUN.wrote(self.path) and (self.finished or self.steps())
         if has_trained and (change := source_code.describe_change(self.code()[-1], settings)):
             outcome = "Its scores are the old code's" if self.finished else "It goes on with the new code"
-            logger.warning("The run in %s %s %s. To train afresh, choose a new --workdir.", self.path, change, outcome)
+            remedy = f"To train afresh, choose a new {argument('workdir')}."
+            logger.warning("The run in %s %s %s. %s", self.path, change, outcome, remedy)
 
     def write_config(self, settings: Settings, origin: dict[str, Any]) -> None:
         files.write_json(self.config_file, {"format_version": FORMAT_VERSION} | origin | settings.to_json())
@@ -178,7 +179,7 @@ class RunFolder:
     def lock(self) -> contextlib.AbstractContextManager[None]:
         return files.locked(
             self.path / ".lock",
-            f"Another process is training in {self.path}. Wait for it, or choose a new --workdir.",
+            f"Another process is training in {self.path}. Wait for it, or choose a new {argument('workdir')}.",
         )
 
 
@@ -197,19 +198,23 @@ class SeedsFolder:
 
     def run_folders(self, seeds: Sequence[int]) -> dict[int, files.PathLike]:
         if not seeds:
-            raise CaemError("No seed was given. Give one or more, as in --seeds=0,1,2.")
+            raise CaemError(f"No seed was given. Give one or more, as in {argument('seeds', [0, 1, 2])}.")
         if repeated := [seed for seed, count in collections.Counter(seeds).items() if count > 1]:
             raise CaemError(
-                f"--seeds has {repeated[0]} more than once, and each seed has one run folder. Remove the repeat."
+                f"{argument('seeds')} has {repeated[0]} more than once, and each seed has one run folder. Remove the "
+                "repeat."
             )
         if self.path.exists() and not self.path.is_dir():
-            raise CaemError(f"{self.path} is a file. Give a folder as --workdir.")
+            raise CaemError(f"{self.path} is a file. Give a folder as {argument('workdir')}.")
         if SEEDS.wrote(self.path.parent) and self.path.name.startswith("seed_"):
-            raise CaemError(f"{self.path} is one seed's run. With --seeds, give {self.path.parent} as --workdir.")
+            raise CaemError(
+                f"{self.path} is one seed's run. With {argument('seeds')}, give {self.path.parent} as "
+                f"{argument('workdir')}."
+            )
         if RUN.wrote(self.path):
             raise CaemError(
-                f"{self.path} holds a single run, and --seeds needs a folder for seed_{seeds[0]} and the others. "
-                "Choose a new --workdir, or leave out --seeds to resume that run."
+                f"{self.path} holds a single run, and {argument('seeds')} needs a folder for seed_{seeds[0]} and the "
+                f"others. Choose a new {argument('workdir')}, or leave out {argument('seeds')} to resume that run."
             )
         return {seed: seed_folder(self.path, seed) for seed in seeds}
 
@@ -220,6 +225,6 @@ class SeedsFolder:
         if SEEDS.wrote(self.path):
             found = sorted(int(number) for entry in self.path.glob("seed_*") if (number := entry.name[5:]).isdecimal())
             raise CaemError(
-                f"{self.path} holds the runs of several seeds. "
-                f"Add --seeds={','.join(map(str, found or [0]))} to resume them, or choose a new --workdir."
+                f"{self.path} holds the runs of several seeds. Add {argument('seeds', list(found or [0]))} to resume "
+                f"them, or choose a new {argument('workdir')}."
             )

@@ -23,7 +23,7 @@ from caem_jax.data.pooling import Sums, VideoStore
 from caem_jax.data.recipes import RecipeBatches
 from caem_jax.data.text import load_sentences, load_text
 from caem_jax.data.vocabulary import QueryVectors, Sentences
-from caem_jax.errors import DoesNotFit
+from caem_jax.errors import DoesNotFit, argument
 from caem_jax.evaluation.zero_shot import warn_of_different_spaces
 from caem_jax.readers.annotations import Query
 from caem_jax.training.step import SeedGroup
@@ -175,7 +175,8 @@ def _require_room_for_seeds(group: SeedGroup, feed: Feed) -> None:
     if _on_any_process(needed > limit):
         raise DoesNotFit(
             f"{group.size} seeds together need {'more' if math.isinf(needed) else describe_bytes(needed)} on a device "
-            f"that has {describe_bytes(limit)}. Give fewer --seeds at a time, in the same --workdir."
+            f"that has {describe_bytes(limit)}. Give fewer {argument('seeds')} at a time, in the same "
+            f"{argument('workdir')}."
         )
 
 
@@ -198,9 +199,8 @@ def choose_feed(group: SeedGroup, seeds: Sequence[TrainBatches], rows: Mapping[s
             feed = on_device
         elif asked == "device":
             raise DoesNotFit(
-                f"data.placement=device does not fit: {reason}. "
-                "Use --config.data.placement=host, which takes data of any size"
-                + (", or raise data.cache_gb." if devices.memory_limit() is None else ".")
+                f"data.placement=device does not fit: {reason}. Use {argument('data.placement', 'host')}, which takes "
+                "data of any size" + (", or raise data.cache_gb." if devices.memory_limit() is None else ".")
             )
     if feed.name == "host":
         _require_room_for_seeds(group, feed)

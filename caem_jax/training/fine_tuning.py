@@ -12,7 +12,7 @@ from flax import traverse_util
 from caem_jax.backbones.build import Params, build_model, param_shapes
 from caem_jax.batch import Sizes
 from caem_jax.config.settings import Settings, TrainSettings
-from caem_jax.errors import CaemError, some_of
+from caem_jax.errors import CaemError, argument, some_of
 from caem_jax.storage.model_folder import SavedModel, read_saved_model
 
 logger = logging.getLogger(__name__)
@@ -119,7 +119,7 @@ def _fitting_weights(settings: Settings, sizes: Sizes, shapes: Params, source: S
             some_of(misfits.values(), 2) or f"only {len(taken)} of its {len(source.weights)} weights have a place here"
         )
         raise CaemError(" ".join([f"The model in {settings.train.init_from} does not fit: {problem}.", *remedies]))
-    if changes := [flag for name, flag in differing.items() if name in _CHANGE_THE_INPUTS]:
+    if changes := [override for name, override in differing.items() if name in _CHANGE_THE_INPUTS]:
         warnings.warn(
             f"The model in {settings.train.init_from} was trained with {' '.join(changes)}, unlike this run.",
             stacklevel=2,
@@ -130,10 +130,10 @@ def _fitting_weights(settings: Settings, sizes: Sizes, shapes: Params, source: S
 
 
 def _differing_keys(theirs: Settings, ours: Settings) -> dict[str, str]:
-    """The flags that would give our network their settings."""
-    flags = {}
+    """The overrides that would give our network their settings, worded for a message."""
+    overrides = {}
     for key, old, _ in theirs.differences(ours):
         shapes_the_network = key.name.startswith(("model.", "options.", *_CHANGE_THE_INPUTS)) and not key.at_inference
         if shapes_the_network and old is not None and key.name != "model.dropout":
-            flags[key.name] = f"--config.{key.name}={old}"
-    return flags
+            overrides[key.name] = argument(key.name, str(old))
+    return overrides

@@ -11,7 +11,7 @@ import numpy as np
 from caem_jax import devices, files, metrics
 from caem_jax.config.settings import Settings
 from caem_jax.data.batches import TrainBatches
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, argument
 from caem_jax.evaluation import examples
 from caem_jax.evaluation.evaluator import Evaluator
 from caem_jax.evaluation.results import evaluate_splits
@@ -42,7 +42,7 @@ class Run(NamedTuple):
         if not folder.steps():
             raise CaemError(
                 f"The run in {folder.path} has finished, but its model is gone or damaged, and so are its checkpoints. "
-                "Restore them from a copy, or train again in a new --workdir."
+                f"Restore them from a copy, or train again in a new {argument('workdir')}."
             )
         logger.warning("The finished run in %s is not whole. It is rebuilt from its checkpoint.", folder.path)
         return False
@@ -68,8 +68,8 @@ class Run(NamedTuple):
             return
         finish = "" if folder.finished else "let it finish, and then "
         raise CaemError(
-            f"{folder.path} holds another run, which differs in {changes}. {reason}. "
-            f"To go on from its weights, {finish}set train.init_from={folder.path} in a new --workdir."
+            f"{folder.path} holds another run, which differs in {changes}. {reason}. To go on from its weights, "
+            f"{finish}set train.init_from={folder.path} in a new {argument('workdir')}."
         )
 
     def begin(self, data: TrainingData, report: dict[str, Any], initial: InitialWeights | None) -> None:

@@ -13,7 +13,7 @@ from caem_jax import devices, files
 from caem_jax.backbones.build import Params
 from caem_jax.config.settings import Settings
 from caem_jax.devices import Placement
-from caem_jax.errors import CaemError, Diverged
+from caem_jax.errors import CaemError, Diverged, argument
 from caem_jax.storage.checkpoints import Checkpoints
 from caem_jax.storage.model_folder import SavedModel, flat_weights, read_saved_model
 from caem_jax.storage.run_folder import RunFolder
@@ -138,8 +138,8 @@ class SeedRun:
             steps = self.checkpoints.steps()
             kept = f"The checkpoint of step {steps[-1]} is kept" if steps else "No checkpoint had been written"
             self.failure = Diverged(
-                f"{self._label}The loss or its gradient is not finite at step {tally.diverged_at}. "
-                f"{kept} in {self.folder.path}. Lower train.learning_rate or set train.clip_norm, in a new --workdir."
+                f"{self._label}The loss or its gradient is not finite at step {tally.diverged_at}. {kept} in "
+                f"{self.folder.path}. Lower train.learning_rate or set train.clip_norm, in a new {argument('workdir')}."
             )
         elif self.logs_at(step):
             self._report("train", step, tally.means(self._trainer.metric_names) | dict(pace))

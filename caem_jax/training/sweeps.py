@@ -12,7 +12,7 @@ from typing import Any
 from caem_jax import devices, files
 from caem_jax.config.loading import read_settings, warn_of_unused
 from caem_jax.config.settings import Layer
-from caem_jax.errors import CaemError, DoesNotFit
+from caem_jax.errors import CaemError, DoesNotFit, argument
 from caem_jax.evaluation.summary import FOLD_METRICS
 from caem_jax.storage.run_folder import RunFolder, seed_folder
 from caem_jax.training.records import Run
@@ -32,7 +32,7 @@ def with_grid(arms: Sequence[Arm], grid: Mapping[str, Sequence[Any]]) -> list[Ar
         if isinstance(values, str) or not len(values):
             raise CaemError(f"The grid needs a list of values for {name}.")
         if name == "seed":
-            raise CaemError("Seeds are not part of a grid. Give them with --seeds.")
+            raise CaemError(f"Seeds are not part of a grid. Give them with {argument('seeds')}.")
     combinations = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
     return [arm._replace(overrides={**arm.overrides, **changes}) for arm in arms for changes in combinations]
 
@@ -61,7 +61,7 @@ def plan_sweep(
     arms = with_grid(STUDIES[study] if study else [Arm()], grid)
     if folds:
         if grid.keys() & set(_FOLD_KEYS):
-            raise CaemError("--folds sets data.folds and data.fold. Leave them out of the grid.")
+            raise CaemError(f"{argument('folds')} sets data.folds and data.fold. Leave them out of the grid.")
         arms = with_grid(arms, {"data.folds": [folds], "data.fold": range(folds)})
     by_folder = {}
     for arm in arms:

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from caem_jax import files
-from caem_jax.errors import CaemError, import_extra, printable
+from caem_jax.errors import CaemError, argument, import_extra, printable
 from caem_jax.readers import text
 from caem_jax.readers.cues import Cue, parse, without_styling
 from caem_jax.readers.fields import SOUND_SUFFIXES, VIDEO_SUFFIXES
@@ -175,7 +175,9 @@ def read_file(path: files.PathLike, duration: float = math.inf, encoding: str = 
     if skipped:
         logger.warning("%s Cues that are skipped for this: %d.", skipped[0], len(skipped))
     if read.notes and not encoding:
-        logger.warning("%s is read as %s. If that garbles it, give --subtitle_encoding.", place, read.encoding)
+        logger.warning(
+            "%s is read as %s. If that garbles it, give %s.", place, read.encoding, argument("subtitle_encoding")
+        )
     if damaged := read.content.count("\ufffd"):
         logger.warning("%s has signs that are not %s, and are lost: %d.", place, read.encoding, damaged)
     return cues

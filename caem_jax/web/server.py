@@ -1,6 +1,7 @@
 """Puts the routes, the page and the guard together, and serves them on a port until it is stopped."""
 
 import contextlib
+import contextvars
 import errno
 import gc
 import logging
@@ -19,7 +20,7 @@ from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
 from caem_jax import files
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, argument, given_at_start
 from caem_jax.readers.sheet import Options
 from caem_jax.search.library import VideoLibrary
 from caem_jax.web import DEFAULT_LABELS, TOKEN_VARIABLE, state_folder
@@ -68,6 +69,9 @@ async def _explain(_: Request, error: Exception) -> Response:
 
 logger = logging.getLogger(__name__)
 
+# What only a new start of the server can change, so that a message on the page may name it as a flag.
+_GIVEN_AT_START = ("labels", "fields", "unit", "encoding", "index", "model", "encoder", "speech_encoder", "fps")
+
 _TOKEN = re.compile(r"[\w-]{16,200}", re.ASCII)
 
 
@@ -97,9 +101,12 @@ def listen(host: str, port: int) -> socket.socket:
     except (OSError, OverflowError, TypeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise CaemError(
-                f"Port {port} is in use, perhaps by another `caem serve`. Give another --port, or --port=0 for any."
+                f"Port {port} is in use, perhaps by another `caem serve`. Give another {argument('port')}, or "
+                f"{argument('port', 0)} for any."
             ) from None
-        raise CaemError(f"Cannot listen on {host}, port {port} ({error}). Check --host and --port.") from None
+        raise CaemError(
+            f"Cannot listen on {host}, port {port} ({error}). Check {argument('host')} and {argument('port')}."
+        ) from None
 
 
 def _default_labels(videos: files.Path) -> files.Path:
@@ -108,7 +115,7 @@ def _default_labels(videos: files.Path) -> files.Path:
     if not here.is_relative_to(videos):
         return here
     beside = videos.parent / f"{videos.name}-{DEFAULT_LABELS}"
-    logger.info("Labels go to %s, beside the videos' folder. --labels chooses another file.", beside)
+    logger.info("Labels go to %s, beside the videos' folder. %s chooses another file.", beside, argument("labels"))
     return beside
 
 
@@ -124,7 +131,9 @@ def run(
 ) -> None:
     """Serves until a signal comes. The page is up before the encoder is loaded."""
     if not host or labels == "":
-        raise CaemError("--host and --labels cannot be empty. Leave them out for their defaults.")
+        raise CaemError(
+            f"{argument('host')} and {argument('labels')} cannot be empty. Leave them out for their defaults."
+        )
     labels = labels or _default_labels(files.resolved(videos))
     service = Service(videos, labels, lambda: VideoLibrary(videos, **library), library.get("model"), options)
     service.transcribes = transcribe
@@ -147,6 +156,8 @@ def run(
         name = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
         print(f"Open http://{name}:{listener.getsockname()[1]}/?token={token} (Ctrl+C stops it)", flush=True)
         gc.freeze()  # Else the collector walks all of JAX's modules, which is half the time of a save in a large file.
-        server.run([listener])
+        requests = contextvars.copy_context()
+        requests.run(given_at_start.set, _GIVEN_AT_START)
+        requests.run(server.run, [listener])
     if service.failure:
         raise service.failure

@@ -9,7 +9,7 @@ import cachetools
 import numpy as np
 
 from caem_jax import files
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, argument
 from caem_jax.readers.sheet import Options
 from caem_jax.search import NO_LEVEL
 from caem_jax.search.index.ready import IndexedVideo
@@ -61,7 +61,7 @@ class Service:
         given = videos_path(folder)
         self.folder = folder_of(given)
         self._file = LabelFile(labels, options)
-        refuse_inside(given, self._file.path, "--labels file")
+        refuse_inside(given, self._file.path, f"{argument('labels')} file")
         refuse_inside(given, self._file.workdir, "folder for models")
         claim(self._file.path, _LABELS)
         self._file.read(Videos())

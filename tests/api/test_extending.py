@@ -74,7 +74,7 @@ def test_a_model_folder_never_imports_code(home, tmp_path):
     folder = shutil.copytree(home / "runs/mine/model", tmp_path / "model")
     text = (folder / "model.json").read_text()
     (folder / "model.json").write_text(text.replace(str(home / "my_idea.py"), str(trap)))
-    with pytest.raises(caem_jax.CaemError, match=r"needs the class ConvNet.*--config.model.backbone=FILE.py:ConvNet"):
+    with pytest.raises(caem_jax.CaemError, match=r"needs the class ConvNet.* model.backbone=FILE.py:ConvNet"):
         caem_jax.Grounder.load(folder)
     assert caem_jax.Grounder.load(folder, overrides={"model.backbone": "my_idea.py:ConvNet"})
     assert not (tmp_path / "ran").exists()

@@ -50,7 +50,7 @@ def test_any_ious_and_ranks(score):
 
 @pytest.mark.parametrize("rule", [{"ious": "50"}, {"ious": "0"}, {"ious": "0.3;0.5"}, {"ranks": "1.5"}, {"ranks": ""}])
 def test_a_rule_out_of_range_is_refused(score, rule):
-    with pytest.raises(CaemError, match=f"--{next(iter(rule))} "):
+    with pytest.raises(CaemError, match=f"`{next(iter(rule))}` "):
         score([], **rule)
     with pytest.raises(CaemError, match="takes"):
         caem_jax.load_config("demo", {f"eval.{name}": value for name, value in rule.items()})
@@ -192,7 +192,7 @@ def test_tvrs_three_tasks_each_have_their_list(score):
 @pytest.mark.parametrize("fields", ["", "qid="])
 def test_answers_that_are_all_in_the_wrong_video_score_nothing(score, fields):
     lines = [answer(line, HIT) for line in ABSENT]
-    with pytest.raises(CaemError, match="--corpus"):
+    with pytest.raises(CaemError, match="corpus=True"):
         score(lines, prediction_fields=fields)
     assert score(lines, prediction_fields=fields, corpus=True)["R@5,IoU=0.3"] == 0
 
@@ -215,7 +215,7 @@ def test_a_model_is_put_to_every_video_and_weighed_by_presence():
 def test_annotations_in_milliseconds_do_not_put_the_blame_on_the_predictions(score):
     truth = [line | {"duration": None, "relevant_windows": [[10_000, 20_000]]} for line in TRUTH]
     note = score([answer(line, HIT) for line in TRUTH], truth, prediction_unit="seconds")["notes"][-1]
-    assert all(part in note for part in ("/mine", "/truth", "--unit=", "--prediction_unit="))
+    assert all(part in note for part in ("/mine", "/truth", " unit=", "prediction_unit="))
 
 
 RATED = [line | {"relevant_clip_ids": [5], "saliency_scores": [[4]]} for line in TRUTH]
@@ -235,7 +235,7 @@ def test_a_report_takes_the_rules_of_the_benchmark_that_it_names(write, tmp_path
 
 def test_score_suggests_inclusive_for_ties_on_rated_labels(score):
     results = (score(TIED, RATED), score(TIED, RATED, inclusive=True), score(TIED, TRUTH))
-    assert ["--inclusive" in " ".join(result["notes"]) for result in results] == [True, False, False]
+    assert ["inclusive=True" in " ".join(result["notes"]) for result in results] == [True, False, False]
     assert results[0]["R@1,IoU=0.5"] == 0
 
 

@@ -99,7 +99,7 @@ def test_a_files_other_numbers_settle_a_thousands_mark(write):
         ("video,start,end,query\na,1,2,sits, then stands", "line 2: 5 cells"),
         ('video,start,end,query\na,1,2,"sits\nb,1,2,x', "line 2: a quotation mark"),
         ("video,start,end,query,caption\na,1,2,x,y", "'query' and 'caption'"),
-        ("video,start,end,label,description\na,1,2,sits,check this", "'label' and 'description'.*--fields"),
+        ("video,start,end,label,description\na,1,2,sits,check this", "'label' and 'description'.* fields="),
         ("video,start,end,query,duration\na,1,2,x,10\na,1,2,x,20", "line 3.*20 s here and 10 s above"),
         ("qid,video,start,end,query\n1,a,1,2,x\n1,b,1,2,y", "line 3.*already names"),
         ("video,start,query\na,1,x", "only one of start and end"),

@@ -1,8 +1,8 @@
 """Random moments, written in every layout and unit, read back the same."""
 
+import ast
 import json
 import re
-import shlex
 import shutil
 
 import layout_writers as writers
@@ -117,7 +117,7 @@ UNKNOWN = {
 def test_the_fields_that_a_refusal_suggests_read_the_file(write, name):
     with pytest.raises(CaemError, match="first row holds") as refusal:
         read(path := write("labels", UNKNOWN[name]))
-    (suggested,) = shlex.split(re.search(r"--fields=(.*) \(data.fields", str(refusal.value))[1])
+    suggested = ast.literal_eval(re.search(r" fields=(.*) \(data.fields", str(refusal.value))[1])
     assert_holds(read(path, fields=suggested), MOMENTS)
 
 
@@ -149,17 +149,17 @@ def test_fields(write, content, fields):
     ("content", "options", "message"),
     [
         *(
-            (writers.IN_ANY_UNIT["tvr"](in_unit(MOMENTS * 2, unit)), {}, f"do not look like seconds.*{likely}.*--unit")
+            (writers.IN_ANY_UNIT["tvr"](in_unit(MOMENTS * 2, unit)), {}, f"do not look like seconds.*{likely}.* unit=")
             for unit, likely in {"ms": "in ms", "fraction": "in fraction", "frames:30000/1001": "in frames"}.items()
         ),
-        (writers.IN_THEIR_OWN_UNIT["label_studio_frames"][0](MOMENTS), {}, "Label Studio.*frames.*--unit=frames:RATE"),
-        (writers.table(["video", "start_frame", "end_frame", "query"], MOMENTS), {}, "start=start_frame.*--unit"),
+        (writers.IN_THEIR_OWN_UNIT["label_studio_frames"][0](MOMENTS), {}, "Label Studio.*frames.* unit='frames:RATE'"),
+        (writers.table(["video", "start_frame", "end_frame", "query"], MOMENTS), {}, "start=start_frame.*`unit`"),
         (
             writers.table(["video", "a_frame", "b_frame", "query"], MOMENTS),
             {"fields": "start=a_frame,end=b_frame"},
             "frames:RATE",
         ),
-        ("video,start,end,query\na,10%,20%,x", {}, "--unit=percent"),
+        ("video,start,end,query\na,10%,20%,x", {}, "unit='percent'"),
         ("video,start,end,query\nz,10,20,x", {"unit": "percent"}, "no duration is known for z"),
         (
             json_lines({"video_id": "a", "clip_id": "a_3", "query": "x", "ts": [1, 2]}),
@@ -267,6 +267,6 @@ def test_elans_lone_tier_holds_the_queries_and_one_of_several_must_be_named(writ
     rows = [(a, b, b - a, q, f"{v}.eaf") for v, a, b, q in MOMENTS]
     assert_holds(read(write("one", writers.table(header, rows, "\t"))), MOMENTS)
     path = write("two", writers.table([*header, "Speech"], [(*row, "hello") for row in rows], "\t"))
-    with pytest.raises(CaemError, match="--fields"):
+    with pytest.raises(CaemError, match=" fields="):
         read(path)
     assert_holds(read(path, fields="query=Gestures"), MOMENTS)

@@ -148,7 +148,7 @@ def test_a_file_gives_what_is_said_once_and_in_order(name, content, cues, write)
 )
 def test_an_old_encoding_is_read_with_a_note(encoding, words, write, caplog):
     assert read_file(write("a.srt", f"1\n00:00:01,000 --> 00:00:02,000\n{words}\n", encoding)) == [(1, 2, words)]
-    assert "--subtitle_encoding" in caplog.text
+    assert "`subtitle_encoding`" in caplog.text
 
 
 def test_a_given_encoding_replaces_the_guess_and_leaves_utf_alone(write):

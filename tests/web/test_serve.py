@@ -304,6 +304,8 @@ def test_a_kill_loses_no_saved_label(shared, encoder, tmp_path):
         try:
             client = client_of(*re.search(r"(http\S+)\?token=(\S+)", server.stdout.readline()).groups())
             until(lambda: client.get("/api/status").json()["indexing"]["state"] == "ready")
+            # Only this test has a server that the command started, whose own messages spell flags.
+            assert "Write `after` as" in client.get("/api/search", params={"q": "red", "after": "soon"}).text
             label, confirmed = label_for(client), []
 
             def save(query):

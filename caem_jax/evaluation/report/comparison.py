@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from caem_jax import metrics
 from caem_jax.data.benchmarks import BENCHMARKS
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, argument
 from caem_jax.evaluation.report.methods import Method, SplitResult, contents
 from caem_jax.evaluation.tables import BestEstimate, Cell, Estimate, Table, as_printed
 
@@ -36,8 +36,8 @@ def chosen_columns(asked: Sequence[str], methods: Sequence[Method]) -> list[str]
         names.append(re.sub(r"^(d?R)@?(\d+)@", r"\1@\2,IoU=", name.strip()))
     if unknown := [name for name in names if name not in known]:
         raise CaemError(
-            f"No row has the metric {unknown[0]!r}. Choose --columns among {'; '.join(known)}. "
-            "--ious and --ranks add others."
+            f"No row has the metric {unknown[0]!r}. Choose {argument('columns')} among {'; '.join(known)}. "
+            f"{argument('ious')} and {argument('ranks')} add others."
         )
     return names
 
@@ -102,8 +102,11 @@ class Comparison:
     @functools.cached_property
     def notes(self) -> list[str]:
         """For the author, and true of every table."""
-        tie, flag = ("hit", "--noinclusive") if self.reference.rules.inclusive else ("miss", "--inclusive")
-        notes = [f"For R@k, an IoU equal to the threshold is a {tie}. {flag} changes that."]
+        inclusive = self.reference.rules.inclusive
+        tie = "hit" if inclusive else "miss"
+        notes = [
+            f"For R@k, an IoU equal to the threshold is a {tie}. {argument('inclusive', not inclusive)} changes that."
+        ]
         if names := dict.fromkeys(str(method.features) for method in self.trained):
             notes.append(f"Features: {' and '.join(names)}.")
         if unknown := [method.label for method in self.methods if not method.runs]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jinja2
 
 from caem_jax import files, metrics
-from caem_jax.errors import CaemError, some_of
+from caem_jax.errors import CaemError, argument, some_of
 from caem_jax.evaluation.report import canvas, plots
 from caem_jax.evaluation.report.comparison import Comparison, chosen_columns, splits_of
 from caem_jax.evaluation.report.methods import Method
@@ -125,7 +125,9 @@ def write_report(
     )
     methods, warnings = load_methods(named, others, scoring)
     if scoring.absent and not task_columns(methods, "rejection"):
-        raise CaemError("No query of --absent is on a video of these splits. Give the absent queries of this data.")
+        raise CaemError(
+            f"No query of {argument('absent')} is on a video of these splits. Give the absent queries of this data."
+        )
     comparisons = _comparisons(methods, baseline, splits)
     columns = chosen_columns(columns, methods)
     query_ids = _chosen_queries([query] if isinstance(query, str | int) else query, comparisons)
@@ -153,11 +155,12 @@ def _comparisons(methods: list[Method], baseline: files.PathLike | None, splits:
         references = [method for method in methods if method.holds(path)]
         if len(references) != 1:
             raise CaemError(
-                f"{path} holds {len(references)} finished methods. Give one run, or one method's seeds, as --baseline."
+                f"{path} holds {len(references)} finished methods. Give one run, or one method's seeds, as "
+                f"{argument('baseline')}."
             )
     known = splits_of(methods)
     if unknown := [split for split in splits if split not in known]:
-        raise CaemError(f"No row has the split {unknown[0]!r}. Choose --splits among {', '.join(known)}.")
+        raise CaemError(f"No row has the split {unknown[0]!r}. Choose {argument('splits')} among {', '.join(known)}.")
     comparisons = []
     for benchmark in dict.fromkeys(method.benchmark for method in methods if splits_of([method], splits)):
         own = [method for method in methods if method.benchmark == benchmark]

@@ -7,7 +7,7 @@ from typing import Any
 
 from caem_jax import files, metrics
 from caem_jax.config.settings import Settings
-from caem_jax.errors import CaemError, some_of
+from caem_jax.errors import CaemError, argument, some_of
 from caem_jax.evaluation import published
 from caem_jax.evaluation.run_metrics import RunMetrics
 from caem_jax.evaluation.scored_file import NeverAsked, ScoredFile, read_for, score_predictions, with_absent
@@ -87,7 +87,7 @@ class FinishedRun:
             raise CaemError(
                 f"The run in {self.folder.path} was never asked these absent queries. Run `caem evaluate "
                 f"--model={self.folder.path} --absent=FILE --output=FOLDER`. Then, in place of the run, give report "
-                f"`--row=NAME={written} --annotations={truth.path.parent}`."
+                f"`{argument('rows', {'NAME': written})} {argument('annotations', str(truth.path.parent))}`."
             ) from None
 
 
@@ -106,7 +106,7 @@ def _find(paths: Sequence[files.Path]) -> list[RunFolder]:
         if not found and (written := sorted(map(str, path.glob("predictions/*.jsonl")))):
             raise CaemError(
                 f"{path} is no run, but it holds predictions. Give those of the labelled splits among "
-                f"{', '.join(written)}, with the run's truth/ as --annotations."
+                f"{', '.join(written)}, with the run's truth/ as {argument('annotations')}."
             )
         if not found:
             raise CaemError(

@@ -10,7 +10,7 @@ from caem_jax import files, metrics
 from caem_jax.config.loading import bundled_configs, read_settings
 from caem_jax.data.benchmarks import BENCHMARKS
 from caem_jax.data.splits import split_files, split_named
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, argument
 from caem_jax.evaluation.audit import blind_label, blind_windows, score_window
 from caem_jax.evaluation.report.methods import Method, SplitResult, have_positions
 from caem_jax.evaluation.report.runs import UNREADABLE, FinishedRun, label_among, load_runs
@@ -79,8 +79,8 @@ def _methods_of_runs(folders: Sequence[files.Path], scoring: Scoring) -> tuple[l
     groups, warnings = load_runs(folders)
     if scoring.rules.get("corpus"):
         raise CaemError(
-            "A run's predictions stay within each query's video. For --corpus, report the files that "
-            "`caem evaluate --corpus --output=FOLDER` writes, with the run's truth/ as --annotations."
+            f"A run's predictions stay within each query's video. For {argument('corpus', True)}, report the files "
+            f"that `caem evaluate --corpus --output=FOLDER` writes, with the run's truth/ as {argument('annotations')}."
         )
     firsts = [runs[0] for runs in groups]
     rules: dict[
@@ -190,10 +190,14 @@ def _load_truth(trained: Sequence[Method], scoring: Scoring) -> Truth:
         splits = {split: run.truth(split) for split in run.kept_splits}
         prior = trained[0].train
     else:
-        raise CaemError("Files of predictions need their true moments. Give --annotations, or a run on the same data.")
+        raise CaemError(
+            f"Files of predictions need their true moments. Give {argument('annotations')}, or a run on the same data."
+        )
     labelled = {name: own for name, own in splits.items() if own.queries[0].windows}
     if not labelled:
-        raise CaemError("The annotations hold no labelled split but train. Give a test split as --annotations.")
+        raise CaemError(
+            f"The annotations hold no labelled split but train. Give a test split as {argument('annotations')}."
+        )
     splits = {name: with_absent(own, scoring.absent, own_videos=True) for name, own in labelled.items()}
     if scoring.train:
         prior = training_queries(scoring.read_annotations(scoring.train))

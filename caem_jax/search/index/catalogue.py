@@ -13,7 +13,7 @@ from typing import TypeVar
 import numpy as np
 
 from caem_jax import files
-from caem_jax.errors import CaemError, quoted
+from caem_jax.errors import CaemError, argument, quoted
 from caem_jax.search.index import records, words
 from caem_jax.search.index.transcript_files import Transcript, Transcripts
 from caem_jax.search.query.ranking import as_summary
@@ -99,8 +99,8 @@ def opened(file: files.Path) -> Iterator[sqlite3.Connection]:
             raise DamagedIndex(f"{file} could not be read, and has been replaced. Index again.") from error
     except sqlite3.DatabaseError as error:
         raise CaemError(
-            f"The index in {file.parent} cannot be used ({error}). "
-            "Check the free space and the permissions there, or give another --index."
+            f"The index in {file.parent} cannot be used ({error}). Check the free space and the permissions there, or "
+            f"give another {argument('index')}."
         ) from error
 
 

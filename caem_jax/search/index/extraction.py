@@ -14,7 +14,7 @@ import numpy as np
 from caem_jax import files
 from caem_jax.encoders import spoken
 from caem_jax.encoders.extractor import same_rows
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, argument
 from caem_jax.readers.fields import SOUND_SUFFIXES
 from caem_jax.search.index.indexing import Indexer
 from caem_jax.search.index.ready import ReadyVideo, ReadyVideos
@@ -174,10 +174,14 @@ def _origins(path: files.Path, extractor: dict[str, Any]) -> dict[str, _Origin]:
         with h5py.File(os.fspath(path), "r") as file:
             made_by = json.loads(file.attrs.get("caem_extractor", "null"))
             if not same_rows(made_by, extractor) or file.attrs["format_version"] > FORMAT_VERSION:
-                raise CaemError(f"{path} holds features of another extractor ({made_by}). Choose a new --output.")
+                raise CaemError(
+                    f"{path} holds features of another extractor ({made_by}). Choose a new {argument('output')}."
+                )
             file.visititems(note)
     except OSError as error:
-        raise CaemError(f"{path} exists, and is no whole HDF5 file. Remove it, or choose a new --output.") from error
+        raise CaemError(
+            f"{path} exists, and is no whole HDF5 file. Remove it, or choose a new {argument('output')}."
+        ) from error
     return found
 
 
@@ -194,7 +198,7 @@ def _refuse_namesakes(
         if os.path.realpath(before) != os.path.realpath(now) and not has_moved:
             raise CaemError(
                 f"{output} already holds a video {video!r}, from {before or 'another file'}, and {now} differs from "
-                "it. Extract the folder above both, so that their ids differ, or choose a new --output."
+                f"it. Extract the folder above both, so that their ids differ, or choose a new {argument('output')}."
             )
 
 

@@ -13,7 +13,7 @@ import jax
 
 from caem_jax import files
 from caem_jax.encoders.extractor import Extractor
-from caem_jax.errors import CaemError, printable
+from caem_jax.errors import CaemError, argument, printable
 from caem_jax.search.index.catalogue import DamagedIndex
 from caem_jax.search.index.encoding import Encoder, Job
 from caem_jax.search.index.progress import Meter, Progress
@@ -85,7 +85,7 @@ class Indexer:
                 raise
             raise CaemError(
                 f"The disk that holds the index {self.store.place} is full. Free some space, or give another "
-                "--index. The videos indexed so far are kept."
+                f"{argument('index')}. The videos indexed so far are kept."
             ) from error
 
     def _update(self) -> Update:
@@ -166,7 +166,9 @@ class Indexer:
         wait_for_all("shares dealt")
         process = jax.process_index()
         if not self._share_file(process).exists():
-            raise CaemError(f"The processes do not all see {self.store.place}. Give an --index on a shared disk.")
+            raise CaemError(
+                f"The processes do not all see {self.store.place}. Give an {argument('index')} on a shared disk."
+            )
         jobs = self._read_share(process)
         self._work(jobs, uses_catalogue=False)
         self._write_share(process, jobs)

@@ -9,7 +9,7 @@ from typing import Any
 from caem_jax import files
 from caem_jax.encoders import DEFAULT_ENCODER, pretrained
 from caem_jax.encoders.extractor import Extractor, same_rows
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, argument
 from caem_jax.search import DEFAULT_RATE, MAX_RATE
 from caem_jax.search.index import records
 from caem_jax.search.index.catalogue import CATALOGUE, FORMAT_VERSION, despite_damage
@@ -83,12 +83,15 @@ def open_index(
 
 def describe(extractor: dict[str, Any]) -> str:
     still = ", skipping still frames" if extractor.get("skip_still") else ""
-    return f"{extractor['model']} ({extractor['revision'][:8]}) at --fps={extractor['rows_per_second']:g}{still}"
+    rate = float(f"{extractor['rows_per_second']:g}")
+    fps = int(rate) if rate.is_integer() else rate
+    return f"{extractor['model']} ({extractor['revision'][:8]}) at {argument('fps', fps)}{still}"
 
 
 def _of_another_encoder(place: files.Path | None, recorded: dict[str, Any]) -> CaemError:
     return CaemError(
-        f"{place} is an index of another encoder or rate: {describe(recorded)}. Use those, or give a new --index."
+        f"{place} is an index of another encoder or rate: {describe(recorded)}. Use those, or give a new "
+        f"{argument('index')}."
     )
 
 
@@ -105,7 +108,9 @@ def _refuse_foreign(place: files.Path) -> None:
         raise CaemError(f"{place} is in a bucket. Give a local folder for the index.")
     is_ours = any((place / name).exists() for name in (DESCRIPTION, _COPY, CATALOGUE))
     if place.exists() and not is_ours and (not place.is_dir() or files.visible_files(place)):
-        raise CaemError(f"{place} holds something other than an index. Give a new or empty folder as --index.")
+        raise CaemError(
+            f"{place} holds something other than an index. Give a new or empty folder as {argument('index')}."
+        )
 
 
 def _recorded(place: files.Path) -> dict[str, Any] | None:
@@ -119,7 +124,9 @@ def _description(place: files.Path) -> dict[str, Any] | None:
     with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         content = json.loads((place / DESCRIPTION).read_bytes())
         if content["format_version"] > FORMAT_VERSION:
-            raise CaemError(f"{place} is an index of a newer format. Upgrade caem-jax, or give another --index.")
+            raise CaemError(
+                f"{place} is an index of a newer format. Upgrade caem-jax, or give another {argument('index')}."
+            )
         describe(content["extractor"])
         return content if isinstance(content["extractor"]["model"], str) else None
     return None

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Sequence
 
 from caem_jax import files
-from caem_jax.errors import CaemError, quoted
+from caem_jax.errors import CaemError, argument, quoted
 from caem_jax.search.index.store import Store
 from caem_jax.search.index.video_files import stamp_of
 from caem_jax.video.source import recorded_at
@@ -30,7 +30,9 @@ class Narrowing:
     def of(cls, include: Globs = None, exclude: Globs = None, after: Date = None, before: Date = None) -> "Narrowing":
         narrowing = cls(_globs(include), _globs(exclude), _date(after, "after"), _date(before, "before"))
         if narrowing.after and narrowing.before and narrowing.after >= narrowing.before:
-            raise CaemError(f"No video is both from {after} on and before {before}. Give a later date as --before.")
+            raise CaemError(
+                f"No video is both from {after} on and before {before}. Give a later date as {argument('before')}."
+            )
         return narrowing
 
     def __bool__(self) -> bool:
@@ -62,13 +64,15 @@ def _fits(path: str, globs: Sequence[str]) -> bool:
     return any(glob in names or any(fnmatch.fnmatchcase(name, glob) for name in names) for glob in globs)
 
 
-def _date(given: Date, flag: str) -> str:
+def _date(given: Date, name: str) -> str:
     if not given:
         return ""
     try:
         moment = datetime.datetime.fromisoformat(str(given).strip())
     except ValueError:
-        raise CaemError(f"{quoted(given)} is no date. Write --{flag} as 2024-05-31 or 2024-05-31T18:00.") from None
+        raise CaemError(
+            f"{quoted(given)} is no date. Write {argument(name)} as 2024-05-31 or 2024-05-31T18:00."
+        ) from None
     return (moment.astimezone().replace(tzinfo=None) if moment.tzinfo else moment).isoformat()
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from caem_jax import files
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, argument
 from caem_jax.readers import text
 from caem_jax.readers.sheet import Options, Sheet
 from caem_jax.web import state_folder
@@ -37,7 +37,7 @@ class LabelFile:
 
     def __init__(self, path: files.PathLike, options: Options | None = None) -> None:
         if files.is_remote(path):
-            raise CaemError(f"{path} is in a bucket. Give a local file as --labels.")
+            raise CaemError(f"{path} is in a bucket. Give a local file as {argument('labels')}.")
         self.path = files.resolved(path)
         self.workdir = self.path.with_name(self.path.name + ".caem")
         self._options = options or Options()
@@ -86,7 +86,10 @@ class LabelFile:
         for place in (self.path, folder):
             # The owner's wish counts even for root, whom os.access allows everything.
             if place.exists() and not (os.access(place, os.W_OK) and os.stat(place).st_mode & 0o222):
-                return f"{place} is read-only, so labels cannot be saved. Make it writable, or give another --labels."
+                return (
+                    f"{place} is read-only, so labels cannot be saved. Make it writable, or give another "
+                    f"{argument('labels')}."
+                )
         return None
 
     def warnings(self) -> list[str]:
@@ -115,7 +118,9 @@ class LabelFile:
         if not self.path.exists():
             return b""
         if not os.path.isfile(self.path) or files.size(self.path) > MAX_FILE_BYTES:
-            raise CaemError(f"{self.path} is not a file of up to {MAX_FILE_BYTES >> 20} MB. Give another --labels.")
+            raise CaemError(
+                f"{self.path} is not a file of up to {MAX_FILE_BYTES >> 20} MB. Give another {argument('labels')}."
+            )
         content = self.path.read_bytes()
         text.refuse_other_formats(self.path, content)
         return content

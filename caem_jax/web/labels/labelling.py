@@ -10,7 +10,7 @@ import numpy as np
 
 from caem_jax import files
 from caem_jax.errors import CaemError, quoted, some_of
-from caem_jax.readers import annotations, fields, layouts, units
+from caem_jax.readers import advice, annotations, fields, layouts, units
 from caem_jax.readers.sheet import Label, Row
 from caem_jax.web import schemas
 from caem_jax.web.labels.footage import Video, Videos
@@ -197,7 +197,7 @@ def _doubt_about_times(ledger: Ledger) -> str | None:
     else:  # Another unit shows in most labels, and a slip of the hand in a few.
         is_most = np.sum(ends > units.FAR_PAST * durations) > np.sum(durations > 0) / 2
         is_strong = is_most and (doubt.certain or doubt.likely == "ms")
-    return f"{ledger.sheet.path.name}: {doubt.message(layouts.UNIT_FLAG)}" if is_strong else None
+    return f"{ledger.sheet.path.name}: {doubt.message(advice.unit_argument)}" if is_strong else None
 
 
 def _refuse_doubtful_times(ledger: Ledger) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 from caem_jax import files, metrics
 from caem_jax.data.splits import carve
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, argument
 from caem_jax.metrics import PerQuery
 from caem_jax.readers.annotations import Query
 from caem_jax.search.index.extraction import video_ids
@@ -160,7 +160,11 @@ class Models:
         self._choice_file = workdir / _CHOICE
         self._choosing = threading.Lock()
         folder = given and os.fspath(given if hub.is_on_the_hub(given) else files.absolute(given))
-        self._given = [Model(id="given", name=f"{os.path.basename(folder)} (--model)", folder=folder)] if folder else []
+        self._given = (
+            [Model(id="given", name=f"{os.path.basename(folder)} ({argument('model')})", folder=folder)]
+            if folder
+            else []
+        )
         self.current = self._given[0] if self._given else ZERO_SHOT
         self.warning: str | None = None
 

@@ -221,7 +221,7 @@ def test_a_timeline_is_replaced_until_someone_edits_it(videos, tmp_path, suffix)
     results.write_results(path, {"red": [Match("pal", 1, 3, 0.5, "id")]}, videos.get)
     claim_all(path)
     path.write_text(path.read_text().replace("0.50", "best"))
-    with pytest.raises(CaemError, match=r"not a timeline that caem-jax wrote.*--overwrite"):
+    with pytest.raises(CaemError, match=r"not a timeline that caem-jax wrote.*overwrite=True"):
         claim_all(path)
 
 

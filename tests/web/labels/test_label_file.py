@@ -213,7 +213,7 @@ def test_a_new_time_takes_the_files_unit_and_decimal_mark(write, content, option
     "rows, message",
     [
         ("a.mp4;6,400;17,300;x\n", "line 2, column 'start': '6,400' could be 6.400 or 6400"),
-        ("a.mp4;6400;17300;x\n", "may be in ms. Give their unit with --unit"),
+        ("a.mp4;6400;17300;x\n", "may be in ms. Give their unit with unit='UNIT'"),
     ],
 )
 def test_times_in_doubt_get_the_readers_message_and_no_others_among_them(write, rows, message):
@@ -514,7 +514,7 @@ def test_a_link_the_mode_and_the_owner_stay_and_the_history_gets_them(write, tmp
 @pytest.mark.parametrize("content", ['[{"video": "a", "start": 1}]', "name,age\nx,3\n", b"\x89HDF\r\n\x1a\n\0\0\x81"])
 def test_another_kind_of_file_is_never_written(write, content):
     before = (path := write("l.csv", content)).read_bytes()
-    with pytest.raises(CaemError, match=r"--labels|which flag"):
+    with pytest.raises(CaemError, match=r"`labels`|which flag"):
         Labels(path).save()
     assert path.read_bytes() == before
 
