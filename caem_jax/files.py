@@ -1,4 +1,4 @@
-"""Paths, atomic writes and locks, for local folders and gs:// buckets."""
+"""Paths, atomic writes, locks and the barrier among processes, for local folders and gs:// buckets."""
 
 import contextlib
 import hashlib
@@ -16,14 +16,19 @@ from typing import Any, TypeAlias
 
 from etils import epath
 
-from caem_jax.errors import CaemError
+from caem_jax.errors import CaemError, quoted
 
 Path: TypeAlias = epath.Path
 PathLike = str | os.PathLike[str]
+_YEAR = 365 * 24 * 3600
 
 
 def is_remote(path: PathLike) -> bool:
     return "://" in os.fspath(path)
+
+
+def is_on_the_hub(path: PathLike) -> bool:
+    return os.fspath(path).startswith("hf://")
 
 
 def absolute(path: PathLike) -> Path:
@@ -57,6 +62,13 @@ def cache_dir() -> Path:
 def user_cache() -> Path:
     """This machine's place for indexes, compiled programs and copies of buckets."""
     return absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "caem_jax"
+
+
+def require_encoding(encoding: str) -> None:
+    try:
+        "".encode(encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise CaemError(f"{quoted(encoding)} is not an encoding. Give one such as windows-1250 or gbk.") from None
 
 
 def shown(path: PathLike) -> str:
@@ -306,3 +318,13 @@ def locked(path: Path, busy_message: str | None = None) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def wait_for_all_processes(name: str) -> None:
+    """A barrier that outlasts preparing a large data set or transcribing, which a collective would not."""
+    import jax
+
+    if jax.process_count() > 1:
+        import orbax.checkpoint as ocp
+
+        ocp.multihost.get_barrier_sync_fn()(key=name, timeout_ms=_YEAR * 1000)

@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from caem_jax.encoders import spoken
+from caem_jax.encoders import extractor
 from caem_jax.encoders.protocols import EncodedSentences, SentenceEncoder
 from caem_jax.errors import CaemError
 
@@ -46,7 +46,7 @@ class BagOfWords(SentenceEncoder):
 
 def use_bag_of_words(monkeypatch):
     BagOfWords.opened, BagOfWords.encoded = 0, []
-    monkeypatch.setattr(spoken, "load_text_encoder", BagOfWords)
+    monkeypatch.setattr(extractor, "load_text_encoder", BagOfWords)
 
 
 def use_transcriber(monkeypatch):

@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from caem_jax import devices, files, metrics
 from caem_jax.config.loading import read_settings
 from caem_jax.data.corpus import load_corpus, read_files
-from caem_jax.encoders import DEFAULT_ENCODER
+from caem_jax.encoders.pretrained import DEFAULT_ENCODER
 from caem_jax.errors import CaemError, argument, quoted
 from caem_jax.evaluation.analysis import export_analysis
 from caem_jax.evaluation.reevaluation import Reevaluation
@@ -23,7 +23,7 @@ from caem_jax.evaluation.scoring import Paths, absolute_paths, require_one_task
 from caem_jax.evaluation.shifts import Shift
 from caem_jax.evaluation.summary import run_summary
 from caem_jax.inference.grounder import EncodedVideo, Grounder, Moment
-from caem_jax.inference.presence import CONFIDENT
+from caem_jax.inference.moments import CONFIDENT
 from caem_jax.inference.zero_shot import ZeroShot
 from caem_jax.readers.annotations import read_queries
 from caem_jax.readers.features import Features

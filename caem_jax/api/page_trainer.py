@@ -1,6 +1,6 @@
 """The process that trains `:aligned` on the labels, and scores it beside zero-shot on held-out videos.
 
-`training_job.TrainingJob` starts it with a folder that holds the labels and the features, and the encoder's name.
+`web.training.job.TrainingJob` starts it with a folder that holds the labels and the features, and the encoder's name.
 Each line that it prints is a `schemas.Training`.
 """
 
@@ -14,6 +14,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import h5py
 import numpy as np
@@ -28,10 +29,12 @@ from caem_jax.inference.zero_shot import ZeroShot
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.predictions import truth_lines
 from caem_jax.training.logs import LogRow
-from caem_jax.web.schemas import Training, message_of
+from caem_jax.web.schemas import Comparison, Score, Scores, Training, message_of
 from caem_jax.web.training.job import FEATURES, LABELS
-from caem_jax.web.training.models import COMPARISON, FORMAT_VERSION, RUN, TEST_SHARE, compare
+from caem_jax.web.training.models import COMPARISON, FEWEST_LABELS, FEWEST_VIDEOS, FORMAT_VERSION, RUN, TEST_SHARE
 
+DECIDING = "mIoU"
+FEWEST_FOR_INTERVAL = 3  # videos
 VAL_SHARE = 0.2  # of the videos that are not held out
 
 
@@ -88,6 +91,52 @@ def _scores(model: Grounder, whole: h5py.File, test: Sequence[Query]) -> tuple[m
     truths = [windows[q.video, q.sentence] for q in test]
     durations = np.array([q.duration for q in test])
     return metrics.score_queries(best[0], truths, durations), metrics.score_queries(best[1], truths, durations)
+
+
+def compare(
+    trained: metrics.PerQuery, zero_shot: metrics.PerQuery, held_out: Sequence[Query], every: Sequence[Query]
+) -> Comparison:
+    """Both systems' scores are those of the queries `held_out`, which are among `every`."""
+    videos = [query.video for query in held_out]
+    count = len(set(videos))
+
+    def summary(scores: metrics.PerQuery) -> dict[str, Score]:
+        intervals = metrics.bootstrap(scores, videos) if count >= FEWEST_FOR_INTERVAL else {}
+        return {name: Score(value=values.mean(), interval=intervals.get(name)) for name, values in scores.items()}
+
+    ours, theirs, difference = map(summary, (trained, zero_shot, metrics.paired_difference(trained, zero_shot)))
+    return Comparison(
+        labels=len(every),
+        videos=len({query.video for query in every}),
+        held_out_labels=len(held_out),
+        held_out_videos=count,
+        scores=[
+            Scores(metric=name, zero_shot=theirs[name], trained=ours[name], difference=difference[name])
+            for name in (DECIDING, metrics.HEADLINE)
+        ],
+        **_verdict(difference[DECIDING], len(held_out), count),
+    )
+
+
+def _verdict(difference: Score, labels: int, videos: int) -> dict[str, Any]:
+    if difference.interval is None or labels < FEWEST_LABELS or videos < FEWEST_VIDEOS:
+        verdict = "too few"
+        explanation = (
+            f"There are too few labels to tell which is better. That takes at least {FEWEST_LABELS} held-out labels "
+            f"in {FEWEST_VIDEOS} videos. Label moments in more videos, and train again."
+        )
+    elif difference.interval[0] > metrics.TIE:
+        verdict = "better"
+        explanation = "This model does better than zero-shot on the held-out videos."
+    elif difference.interval[1] < -metrics.TIE:
+        verdict = "worse"
+        explanation = "This model does worse than zero-shot on the held-out videos."
+    else:
+        verdict = "no clear difference"
+        explanation = (
+            "There is no clear difference from zero-shot, since its interval includes 0. More labels may show one."
+        )
+    return {"verdict": verdict, "explanation": explanation}
 
 
 def _end_with_the_server() -> None:

@@ -11,13 +11,14 @@ import jax
 from tqdm import tqdm
 
 from caem_jax import files
-from caem_jax.encoders import spoken
+from caem_jax.encoders.extractor import SPEECH_KIND
+from caem_jax.encoders.protocols import require_sentences
 from caem_jax.errors import CaemError, argument, some_of
-from caem_jax.inference.ranking import require_sentences
+from caem_jax.files import wait_for_all_processes
 from caem_jax.search import SPARSE_SECONDS, results
 from caem_jax.search.index.catalogue import despite_damage
 from caem_jax.search.index.extraction import Extraction, add_to_file, begun_with, extract_videos, find_videos, video_ids
-from caem_jax.search.index.indexing import Indexer, Update, wait_for_all
+from caem_jax.search.index.indexing import Indexer, Update
 from caem_jax.search.index.location import cache_folder, open_index
 from caem_jax.search.index.progress import Progress
 from caem_jax.search.index.video_files import (
@@ -188,7 +189,7 @@ def index_videos(videos: files.PathLike, *, quick: bool = False, transcribe: boo
         update = opened.update(show, quick=quick, shared=True)
     if transcribe:
         update.broken |= _transcribed(opened, shared=True)
-    wait_for_all("index written")  # JAX aborts every process 300 seconds after the first has left.
+    wait_for_all_processes("index written")  # JAX aborts every process 300 seconds after the first has left.
     if not jax.process_index():
         _report(opened, update)
     return update
@@ -335,7 +336,7 @@ def extract(
         refuse_inside(files.Path(root), place, argument("index"))
     names = [name for name in names if folder / name != target]
     begun = begun_with(target, paths)
-    if begun and (begun.get("kind") == spoken.KIND) != (sources(in_) == ["speech"]):
+    if begun and (begun.get("kind") == SPEECH_KIND) != (sources(in_) == ["speech"]):
         raise CaemError(
             f"{target} holds features that are not of the {in_}. Choose a new {argument('output')}, or another "
             f"{argument('in_')}."
@@ -359,7 +360,7 @@ def extract(
         result = _extract_speech(library, target, transcribe, overwrite)
     elif transcribe:
         _transcribed(VideoLibrary(videos, fps=fps, dtype=dtype, **options), shared=True)
-    wait_for_all("features written")
+    wait_for_all_processes("features written")
     return result
 
 

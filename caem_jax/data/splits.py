@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from caem_jax import files
@@ -84,13 +84,13 @@ def by_split_column(
     return in_order({split: [q for q in queries if names[q.split] == split] for split in names.values() if split})
 
 
-def _shuffled_videos(queries: Sequence[Query], salt: str) -> list[str]:
-    return sorted({q.video for q in queries}, key=lambda video: hashlib.sha256(f"{salt}{video}".encode()).digest())
+def _shuffled_videos(videos: Iterable[str], salt: str) -> list[str]:
+    return sorted(set(videos), key=lambda video: hashlib.sha256(f"{salt}{video}".encode()).digest())
 
 
 def fold(queries: Sequence[Query], folds: int, index: int) -> dict[str, list[Query]]:
     """Train and val for one fold of a cross-validation over videos."""
-    videos = _shuffled_videos(queries, "fold")
+    videos = _shuffled_videos((q.video for q in queries), "fold")
     if len(videos) < folds:
         raise CaemError(f"{len(videos)} videos are too few for {folds} folds. Lower data.folds.")
     taken = set(videos[index::folds])
@@ -99,14 +99,20 @@ def fold(queries: Sequence[Query], folds: int, index: int) -> dict[str, list[Que
 
 def first_queries(queries: Sequence[Query], count: int) -> list[Query]:
     """As a person would label them, video by video. A smaller count gives a part of what a larger one gives."""
-    place = {video: number for number, video in enumerate(_shuffled_videos(queries, "labels"))}
+    place = {video: number for number, video in enumerate(_shuffled_videos((q.video for q in queries), "labels"))}
     return sorted(queries, key=lambda query: place[query.video])[:count]
 
 
+def carved_videos(videos: Iterable[str], fraction: float, split: str) -> set[str]:
+    """That `fraction` of the videos. It ignores the seed, so runs compare."""
+    shuffled = _shuffled_videos(videos, split)
+    taken = set(shuffled[: max(round(fraction * len(shuffled)), 1)])
+    if len(taken) == len(shuffled):
+        raise CaemError(f"{len(taken)} training video is too few to set {split} aside. Add videos, or a {split} file.")
+    return taken
+
+
 def carve(queries: Sequence[Query], fraction: float, split: str) -> tuple[list[Query], list[Query]]:
-    """The queries that stay, and those of `fraction` of the videos. It ignores the seed, so runs compare."""
-    videos = _shuffled_videos(queries, split)
-    taken = set(videos[: max(round(fraction * len(videos)), 1)])
-    if len(taken) == len(videos):
-        raise CaemError(f"{len(videos)} training video is too few to set {split} aside. Add videos, or a {split} file.")
+    """The queries that stay, and those of the `carved_videos`."""
+    taken = carved_videos((q.video for q in queries), fraction, split)
     return [q for q in queries if q.video not in taken], [q for q in queries if q.video in taken]

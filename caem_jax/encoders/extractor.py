@@ -1,25 +1,31 @@
-"""From a video file to feature rows, a few frames at a time."""
+"""From a video file to feature rows: of its frames, a few at a time, or of what is said in each second."""
 
+import bisect
 import collections
 import contextlib
+import math
 import os
+import posixpath
 import queue
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import Float, UInt8
+from jaxtyping import Float, Int, UInt8
 
 from caem_jax import files
-from caem_jax.encoders import DEFAULT_ENCODER
-from caem_jax.encoders.loading import vision_tower
-from caem_jax.encoders.pretrained import Pretrained
-from caem_jax.errors import import_extra
+from caem_jax.encoders.loading import load_text_encoder, text_tower, vision_tower
+from caem_jax.encoders.pretrained import DEFAULT_ENCODER, DEFAULT_SPEECH_ENCODER, Pretrained
+from caem_jax.encoders.protocols import SentenceEncoder
+from caem_jax.errors import CaemError, argument, import_extra
+from caem_jax.readers.cues import Cue
+from caem_jax.video import subtitles
 from caem_jax.video.decode import FrameReader, Stillness
 from caem_jax.video.pictures import read_picture
+from caem_jax.video.source import stated_duration
 
 Pixels = UInt8[np.ndarray, "size size 3"]
 Tag = TypeVar("Tag")
@@ -27,6 +33,12 @@ Item = TypeVar("Item")
 
 _MOST_THREADS = 8  # that decode for an accelerator
 _LONGEST_WAIT = 15  # seconds for which a batch may stay unfilled
+
+SPEECH_RATE = 1.0
+SPEECH_KIND = "speech"
+SPEECH_PAUSE = 3.0  # seconds. A longer one parts two passages, and has rows of zeros.
+_PASSAGE = 50  # characters. A shorter cue is a fragment of a sentence, and is read with its neighbours.
+_MOST_NEIGHBOURS = 3  # on each side
 
 
 class Extractor:
@@ -87,7 +99,7 @@ class Extractor:
         self, video: files.PathLike, on_rows: Callable[[int], object] = lambda _: None
     ) -> tuple[Float[np.ndarray, "rows width"], float]:
         """The rows, and the duration in seconds. `on_rows` is told how many more there are, as they come."""
-        reader = FrameReader(video, self._rate)
+        reader = self.reader(video)
         frames = ((None, pixels) for pixels in self.new_frames(reader.pictures()))
         rows: list[np.ndarray] = []
         for batch in self.encode_all([frames]):
@@ -99,6 +111,12 @@ class Extractor:
     def picture_row(self, picture: bytes | files.PathLike, name: str = "The picture") -> Float[np.ndarray, " width"]:
         """The row of a still picture, as if it were a frame. Give its file, or that file's content and its `name`."""
         return self._tower.encode(self.prepare(read_picture(picture, name))[None])[0]
+
+    def reader(self, video: files.PathLike) -> FrameReader:
+        return FrameReader(video, self._rate)
+
+    def text_encoder(self) -> SentenceEncoder:
+        return text_tower(self.pretrained)
 
     def prepare(self, picture: Any) -> Pixels:
         return self._tower.prepare(picture)
@@ -192,3 +210,63 @@ def _merged(
 def same_rows(a: dict[str, Any] | None, b: dict[str, Any] | None) -> bool:
     """Whether two extractors' descriptions promise the same rows. The encoder's folder may have moved."""
     return isinstance(a, dict) and isinstance(b, dict) and a | {"model": ""} == b | {"model": ""}
+
+
+class SpeechExtractor:
+    """As `Extractor`, for what is said. `description` is what feature files and models record of it."""
+
+    def __init__(self, model: str, revision: str | None = None) -> None:
+        self.tower = load_text_encoder(model, revision, dtype=None)
+        self.description: dict[str, Any] = {
+            "kind": SPEECH_KIND,
+            **self.tower.description,
+            "rows_per_second": SPEECH_RATE,
+        }
+        # A copy in a folder counts too, if it has kept the model's name.
+        self.is_default = posixpath.basename(model.rstrip("/")) == posixpath.basename(DEFAULT_SPEECH_ENCODER)
+
+    def rows(self, cues: Sequence[Cue], duration: float) -> Float[np.ndarray, "rows width"]:
+        shown = _shown_cues(cues, max(round(duration * SPEECH_RATE), 1))
+        said = np.unique(shown[shown >= 0])
+        vectors = np.zeros((len(cues) + 1, self.tower.width), np.float32)  # The last is silence.
+        vectors[said] = self.tower.sentence_vectors([_passage(cues, number) for number in said.tolist()])
+        return vectors[shown]
+
+    def features(self, video: files.PathLike) -> tuple[Float[np.ndarray, "rows width"], float]:
+        """The rows of a video's first subtitles, beside it or inside it, and its duration."""
+        place = files.absolute(video)
+        duration = stated_duration(place)
+        beside = subtitles.files_by_video(place.parent).get(place.name, [])
+        tracks, problems = subtitles.read_tracks(place, beside, duration or math.inf)
+        if problems:
+            raise CaemError(next(iter(problems.values())))
+        if not tracks:
+            raise CaemError(
+                f"{place} has no subtitles, and this model was trained on speech. Put a .srt file beside it, or give "
+                f"{argument('features')} from `caem extract --in=speech --transcribe`."
+            )
+        return self.rows(next(iter(tracks.values())), duration), duration
+
+
+def _shown_cues(cues: Sequence[Cue], rows: int) -> Int[np.ndarray, " rows"]:
+    """For each row, the number of the latest cue that still holds, or -1."""
+    times = ((np.arange(rows) + 0.5) / SPEECH_RATE).tolist()
+    shown = np.full(len(times), -1)
+    for lingers in (SPEECH_PAUSE, 0):  # A cue that is on screen counts before one that has just gone.
+        for number, (start, end, _) in enumerate(cues):
+            shown[bisect.bisect_left(times, start) : bisect.bisect_left(times, end + lingers)] = number
+    return shown
+
+
+def _passage(cues: Sequence[Cue], number: int) -> str:
+    first = last = number
+
+    def is_short() -> bool:
+        return sum(len(cue.text) for cue in cues[first : last + 1]) < _PASSAGE
+
+    for _ in range(_MOST_NEIGHBOURS):
+        if is_short() and last + 1 < len(cues) and cues[last + 1].start - cues[last].end < SPEECH_PAUSE:
+            last += 1
+        if is_short() and first and cues[first].start - cues[first - 1].end < SPEECH_PAUSE:
+            first -= 1
+    return " ".join(cue.text for cue in cues[first : last + 1])

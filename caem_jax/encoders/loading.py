@@ -1,9 +1,8 @@
 """Chooses the tower that reads a checkpoint."""
 
-from caem_jax.encoders import DEFAULT_ENCODER
 from caem_jax.encoders.bert import BertText
 from caem_jax.encoders.clip import ClipText, ClipVision
-from caem_jax.encoders.pretrained import Pretrained
+from caem_jax.encoders.pretrained import DEFAULT_ENCODER, Pretrained
 from caem_jax.encoders.siglip import Siglip2Text, SiglipText, SiglipVision
 from caem_jax.encoders.towers import TextTower, VisionTower
 from caem_jax.errors import CaemError

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import json
 import logging
-import os
 import pathlib
 import pickle
 from collections.abc import Callable, Iterator
@@ -17,10 +16,12 @@ import safetensors
 from jaxtyping import Float, Int
 
 from caem_jax import files
-from caem_jax.encoders import DEFAULT_ENCODER
 from caem_jax.errors import CaemError, import_extra
 
 logger = logging.getLogger(__name__)
+
+DEFAULT_ENCODER = "google/siglip2-base-patch16-224"
+DEFAULT_SPEECH_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 # In order of preference. OpenAI's first CLIP models were published in PyTorch's format alone.
 # The last is CTranslate2's, for Whisper.
@@ -67,7 +68,7 @@ def download_rest(model: str, snapshot: pathlib.Path) -> None:
 
     The names that a commit offers are kept in our cache, so a complete snapshot needs no network.
     """
-    listed = cache_folder() / "hub" / f"{files.digest([model, snapshot.name])}.txt"
+    listed = files.user_cache() / "hub" / f"{files.digest([model, snapshot.name])}.txt"
     if listed.exists() and all((snapshot / name).is_file() for name in listed.read_text().split()):
         return
     has_weights = any((snapshot / name).is_file() for name in WEIGHT_FILES)
@@ -91,10 +92,6 @@ def download_rest(model: str, snapshot: pathlib.Path) -> None:
             hub.hf_hub_download(model, name, revision=snapshot.name)
     with contextlib.suppress(OSError):  # A read-only cache only costs the listing again.
         files.write_text(listed, "\n".join(wanted))
-
-
-def cache_folder() -> files.Path:
-    return files.absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "caem_jax"
 
 
 # The family that reads each `model_type` of a config.json. SigLIP 2 at a fixed resolution calls itself "siglip".

@@ -11,6 +11,8 @@ from jaxtyping import Bool, Float, UInt8
 
 from caem_jax.errors import CaemError, quoted
 
+MAX_CHARACTERS = 10_000
+
 
 class EncodedSentences(NamedTuple):
     """What a text encoder gives for b sentences of up to l tokens.
@@ -116,6 +118,20 @@ class Directions(SentenceEncoder):
             shares = vectors @ generic.T / np.sum(generic**2) if self._part == "own" else 1
             vectors = _unit(vectors - shares * generic)
         return EncodedSentences(vectors[:, None][:, :0], np.zeros((len(vectors), 0), bool), vectors)
+
+
+def require_list(queries: Sequence[Any]) -> None:
+    if isinstance(queries, str):
+        raise CaemError("Give a list of queries, not one string.")
+
+
+def require_sentences(queries: Sequence[str]) -> None:
+    require_list(queries)
+    for query in queries:
+        if not isinstance(query, str) or not any(character.isalnum() for character in query):
+            raise CaemError(f"The query {quoted(query)} has no words. Describe the moment in a sentence.")
+        if len(query) > MAX_CHARACTERS:
+            raise CaemError(f"The query {quoted(query)} has over {MAX_CHARACTERS:,} characters. Give one sentence.")
 
 
 def warn_of_cut(too_long: Callable[[Sequence[str]], list[str]], sentences: Sequence[str]) -> None:

@@ -19,8 +19,7 @@ from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.encoders.protocols import SentenceEncoder
 from caem_jax.errors import CaemError
 from caem_jax.evaluation.answers import Answers, score_answers
-from caem_jax.inference.moments import LengthHint
-from caem_jax.inference.presence import MatchScale
+from caem_jax.inference.moments import LengthHint, MatchScale
 from caem_jax.inference.zero_shot import Similarity
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.features import unit_rows

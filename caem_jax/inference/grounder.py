@@ -13,7 +13,7 @@ from caem_jax import files
 from caem_jax.backbones.analysis import analyse_batch, attention_weights, labelled_attention
 from caem_jax.batch import AnyVideo, Text
 from caem_jax.data.vocabulary import QueryVectors, Sentences, padded_length
-from caem_jax.encoders.protocols import warn_of_cut
+from caem_jax.encoders.protocols import require_sentences, warn_of_cut
 from caem_jax.errors import CaemError, argument, quoted, some_of
 from caem_jax.inference.answering import WindowAnswers, WindowBatch, answer_windows
 from caem_jax.inference.ranking import (
@@ -23,7 +23,6 @@ from caem_jax.inference.ranking import (
     require_duration,
     require_queries,
     require_seconds,
-    require_sentences,
     window_weights,
 )
 from caem_jax.inference.windows import EncodedVideo, Windowing, batch_of
@@ -125,13 +124,12 @@ class Grounder:
 
     @functools.cached_property
     def _extractor(self) -> Any:
-        from caem_jax.encoders import spoken
-        from caem_jax.encoders.extractor import Extractor
+        from caem_jax.encoders.extractor import SPEECH_KIND, Extractor, SpeechExtractor
 
         made_by = self.saved.features["extractor"]
         moved_to = self.saved.settings.data.video_encoder
-        if made_by["kind"] == spoken.KIND:
-            return spoken.SpeechExtractor(moved_to or made_by["model"], made_by["revision"])
+        if made_by["kind"] == SPEECH_KIND:
+            return SpeechExtractor(moved_to or made_by["model"], made_by["revision"])
         return Extractor.from_description(made_by, moved_to or None)
 
     def ground(

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from caem_jax.config.settings import RankingSettings
+from caem_jax.encoders.protocols import require_list
 from caem_jax.errors import CaemError, quoted
 from caem_jax.inference.windows import EncodedVideo, WindowLayout
 from caem_jax.metrics import AP_DEPTH
@@ -16,7 +17,6 @@ from caem_jax.paper.heads import Proposals
 from caem_jax.paper.nms import suppress
 from caem_jax.spans import span_iou
 
-MAX_CHARACTERS = 10_000
 TOP_K = AP_DEPTH
 # Of many windows, few hold the moment. Weights then follow the odds where presence is doubtful, and level off where it
 # is sure, so that repeats count alike.
@@ -103,21 +103,7 @@ def require_duration(features: Any, duration: float | None) -> float:
     return require_seconds(duration, "duration")
 
 
-def _require_list(queries: Sequence[Any]) -> None:
-    if isinstance(queries, str):
-        raise CaemError("Give a list of queries, not one string.")
-
-
 def require_queries(queries: Sequence[Any], top_k: int) -> None:
-    _require_list(queries)
+    require_list(queries)
     if top_k < 1:
         raise CaemError("Give a top_k of 1 or more.")
-
-
-def require_sentences(queries: Sequence[str]) -> None:
-    _require_list(queries)
-    for query in queries:
-        if not isinstance(query, str) or not any(character.isalnum() for character in query):
-            raise CaemError(f"The query {quoted(query)} has no words. Describe the moment in a sentence.")
-        if len(query) > MAX_CHARACTERS:
-            raise CaemError(f"The query {quoted(query)} has over {MAX_CHARACTERS:,} characters. Give one sentence.")

@@ -12,12 +12,11 @@ from jaxtyping import Float
 from caem_jax import files
 from caem_jax.batch import Video
 from caem_jax.config.settings import RankingSettings
-from caem_jax.encoders.protocols import Directions, SentenceEncoder, require_same_width, warn_of_cut
+from caem_jax.encoders.protocols import Directions, SentenceEncoder, require_same_width, require_sentences, warn_of_cut
 from caem_jax.errors import CaemError
 from caem_jax.inference.grounder import EncodedVideo, Moment
-from caem_jax.inference.moments import Curve, LengthHint
-from caem_jax.inference.presence import MatchScale
-from caem_jax.inference.ranking import require_duration, require_queries, require_seconds, require_sentences
+from caem_jax.inference.moments import Curve, LengthHint, MatchScale
+from caem_jax.inference.ranking import require_duration, require_queries, require_seconds
 from caem_jax.metrics import CLIP_SECONDS, whole_clips
 from caem_jax.readers.stores import as_rows
 

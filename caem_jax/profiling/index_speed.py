@@ -18,7 +18,7 @@ from collections.abc import Callable
 import numpy as np
 
 from caem_jax import files
-from caem_jax.encoders import DEFAULT_ENCODER
+from caem_jax.encoders.pretrained import DEFAULT_ENCODER
 from caem_jax.search.index.indexing import Indexer
 from caem_jax.search.index.location import open_index
 from caem_jax.search.index.store import Store

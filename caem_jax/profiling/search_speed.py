@@ -19,7 +19,7 @@ from collections.abc import Callable
 import numpy as np
 
 from caem_jax import files
-from caem_jax.encoders import DEFAULT_ENCODER
+from caem_jax.encoders.pretrained import DEFAULT_ENCODER
 from caem_jax.readers.cues import Cue
 from caem_jax.search.index.location import open_index
 from caem_jax.search.index.synthetic import add_random_rows, make_up_index

@@ -10,7 +10,7 @@ import argparse
 import re
 import time
 
-from caem_jax.encoders import DEFAULT_TRANSCRIBER
+from caem_jax.search import DEFAULT_TRANSCRIBER
 from caem_jax.search.index.video_files import folder_of, videos_path, videos_under
 from caem_jax.search.speech.transcriber import Transcriber
 from caem_jax.video.source import stated_duration

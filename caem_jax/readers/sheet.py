@@ -7,17 +7,20 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from caem_jax import files
 from caem_jax.errors import CaemError, argument, quoted
-from caem_jax.readers import advice, fields, layouts, selection, table, text, times
+from caem_jax.readers import advice, annotations, fields, layouts, selection, table, text, times, units
 from caem_jax.readers.documents import Document
 from caem_jax.readers.units import Unit
 
 ROLES = ("video", "start", "end", "query")
 _TIMES = ("start", "end")
+_FEWEST_FRACTIONS = 10  # Fewer labels may well all lie in a video's first second.
 
 
 class Options(NamedTuple):
@@ -52,6 +55,12 @@ class Row(NamedTuple):
     def is_label(self) -> bool:
         return self.label.start < self.label.end
 
+    def fault(self, duration: float = math.nan) -> str:
+        """Why training would leave it out, if it would."""
+        if isinstance(self.read, fields.BadValue):
+            return str(self.read)
+        return annotations.why_unusable(self.read, duration)
+
 
 class Edit(NamedTuple):
     """Changes a row, or adds one if there is no `row`, or deletes it if there is no `label`."""
@@ -60,6 +69,11 @@ class Edit(NamedTuple):
     label: Label | None = None
     raw: bytes = b""
     line: int = 0  # where a new row goes, if not below the last
+
+
+def guarded_cell(role: str, value: str) -> str:
+    """A label's video or query, so that no spreadsheet runs it and the readers get it back."""
+    return table.guarded_path(value) if role == "video" else table.guarded(value)
 
 
 class Sheet:
@@ -75,6 +89,7 @@ class Sheet:
         self.path = path
         self.content = content
         self.options = options
+        text.refuse_other_formats(path, content)
         file = text.decode(path, content, options.encoding)
         self.encoding = file.encoding
         self.notes = file.notes
@@ -144,6 +159,33 @@ class Sheet:
     def cells(self, row: Row) -> dict[str, str]:
         return dict(zip(self._table.columns, row.place.cells, strict=False))
 
+    def doubt_about_times(self, durations: Sequence[float], trusted: Iterable[Label]) -> str | None:
+        """Why a new time could come to stand among times of another unit or decimal mark.
+
+        `durations` are those of each label's video, or NaN. The `trusted` labels were saved in the right unit.
+        """
+        if unsure := next((row for row in self.rows.values() if isinstance(row.read, fields.AmbiguousNumber)), None):
+            return f"{self.path.name}, line {unsure.place.line}, {unsure.read}."
+        labels = [row.label for row in self.rows.values() if row.is_label]
+        ends = np.array([label.end for label in labels], float)
+        lengths = np.array(durations, float)
+        doubt = units.doubt_about(ends, lengths)
+        if doubt is None or self.options.unit:
+            return None
+        if doubt.likely == "fraction":
+            is_strong = len(set(labels).difference(trusted)) >= _FEWEST_FRACTIONS
+        else:  # Another unit shows in most labels, and a slip of the hand in a few.
+            is_most = np.sum(ends > units.FAR_PAST * lengths) > np.sum(lengths > 0) / 2
+            is_strong = is_most and (doubt.certain or doubt.likely == "ms")
+        return f"{self.path.name}: {doubt.message(advice.unit_argument)}" if is_strong else None
+
+    def check_query_ids(self) -> None:
+        """Raises what `read_annotations` would, where two queries share an id."""
+        read = [(row.read, f"line {row.place.line}") for row in self.rows.values() if "qid" in self.columns]
+        named = [row._replace(place=place) for row, place in read if isinstance(row, layouts.Row)]
+        if all(row.qid is not None for row in named):
+            annotations.merge_repeated_ids(self.path, named)
+
     def written(self, label: Label, others: Mapping[str, str], old: Label | None = None, raw: bytes = b"") -> bytes:
         """The bytes of a row with this label, and with `others` in their columns.
 
@@ -174,7 +216,7 @@ class Sheet:
     def _label_cell(self, role: str, value: str | float, raw: bytes) -> str:
         """A time is written like the one that it replaces, or else like the last in its column."""
         if isinstance(value, str):
-            return self._cell(table.guarded_path(value) if role == "video" else table.guarded(value))
+            return self._cell(guarded_cell(role, value))
         dialect = self._table.dialect
         raw = raw or next((row.raw for row in reversed(self.rows.values()) if row.is_label), b"")
         cells = dict(zip(self._table.columns, dialect.values(dialect.locate(raw.decode(self._codec))), strict=False))

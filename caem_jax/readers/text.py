@@ -11,7 +11,7 @@ import chardet
 import numpy as np
 
 from caem_jax import files
-from caem_jax.errors import CaemError, argument, quoted
+from caem_jax.errors import CaemError, argument
 
 logger = logging.getLogger(__name__)
 
@@ -145,15 +145,8 @@ def read_text(path: files.Path, encoding: str = "") -> TextFile:
     return text
 
 
-def require_encoding(encoding: str) -> None:
-    try:
-        "".encode(encoding or "utf-8")
-    except (LookupError, ValueError):
-        raise CaemError(f"{quoted(encoding)} is not an encoding. Give one such as windows-1250 or gbk.") from None
-
-
 def decode(path: files.Path, data: bytes, encoding: str = "", errors: str = "strict") -> TextFile:
-    require_encoding(encoding)
+    files.require_encoding(encoding)
     encoding = encoding_of(data, encoding)
     try:
         content = data.decode(encoding, errors)

@@ -1,6 +1,7 @@
 """Searches a folder of videos with a sentence. `library.VideoLibrary` is the way in."""
 
 DEFAULT_RATE = 1.0
+DEFAULT_TRANSCRIBER = "openai/whisper-base"
 SOURCES = ("picture", "speech")
 MAX_RATE = 60.0
 SPARSE_SECONDS = 8  # between the frames of the first pass

@@ -16,11 +16,10 @@ import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files
-from caem_jax.encoders import spoken
-from caem_jax.encoders.extractor import same_rows
+from caem_jax.encoders.extractor import SPEECH_RATE, same_rows
+from caem_jax.encoders.protocols import require_sentences
 from caem_jax.errors import CaemError, argument
 from caem_jax.inference.moments import Curve
-from caem_jax.inference.ranking import require_sentences
 from caem_jax.readers.cues import Cue
 from caem_jax.readers.features import unit_rows
 from caem_jax.search import NO_LEVEL, NO_TEXT, ONLY_SAID
@@ -48,7 +47,7 @@ from caem_jax.search.query.query import Direction, Example, Wanted, sources
 from caem_jax.search.query.speech import Speech, quoted_phrases
 from caem_jax.search.speech import transcripts
 from caem_jax.storage.outputs import refuse_inputs
-from caem_jax.video import decode, subtitles
+from caem_jax.video import subtitles
 
 if TYPE_CHECKING:
     from caem_jax.inference.grounder import Grounder
@@ -449,7 +448,7 @@ class VideoLibrary:
         is_said = isinstance(query, str) and in_ != "picture"
         said = self._speech.curve(str(query), ready, self._ready.all()) if is_said else None
         if said is not None:
-            at_times = said[np.minimum(times * spoken.RATE, len(said) - 1).astype(int)]
+            at_times = said[np.minimum(times * SPEECH_RATE, len(said) - 1).astype(int)]
             scores *= not quoted_phrases(str(query))
             scores = np.maximum(scores, at_times)
         return times, scores
@@ -482,7 +481,7 @@ class VideoLibrary:
 
     def thumbnail(self, video: str, seconds: float, height: int = 180) -> bytes:
         """The frame on screen at that time, as a JPEG."""
-        return decode.thumbnail(self.file(video), seconds, height)
+        return cut.thumbnail(self.file(video), seconds, height)
 
     def write_clip(self, video: str, start: float, end: float, output: files.PathLike) -> None:
         """Writes those seconds as an MP4 file that plays anywhere, with sound, cut at the frame."""

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from caem_jax import files
 from caem_jax.errors import CaemError, argument, printable
-from caem_jax.readers.table import guarded, guarded_path
+from caem_jax.readers.sheet import guarded_cell
 from caem_jax.search import CAUTION
 from caem_jax.search.library import Match, VideoLibrary
 from caem_jax.search.media import cut, timelines
@@ -103,8 +103,8 @@ def as_csv(answers: MatchesByQuery) -> str:
     rows = []
     for query, matches in answers.items():
         for match in matches:
-            video = guarded_path(files.shown(match.video))
-            words = guarded(printable(query).strip())
+            video = guarded_cell("video", files.shown(match.video))
+            words = guarded_cell("query", printable(query).strip())
             rows.append([video, f"{match.start:.3f}", f"{match.end:.3f}", words, f"{match.score:.4f}"])
     text = io.StringIO()
     csv.writer(text).writerows(_with_checksum(rows))

@@ -14,11 +14,11 @@ import orbax.checkpoint as ocp
 
 from caem_jax import files
 from caem_jax.errors import CaemError, CheckpointNotWritten, argument, hide_late_callbacks
+from caem_jax.files import wait_for_all_processes
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_YEAR = 365 * 24 * 3600
 # What TensorStore reports for a file that is missing, cut short or overwritten.
 _DAMAGE_STATUSES = ("DATA_LOSS", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "NOT_FOUND", "OUT_OF_RANGE")
 
@@ -57,12 +57,6 @@ def _without_echoes() -> Iterator[None]:
         if not isinstance(sys.exception(), CheckpointNotWritten):
             sys.excepthook = show
             sys.unraisablehook = show_late
-
-
-def wait_for_all_processes(name: str) -> None:
-    """A barrier that outlasts preparing a large data set or transcribing, which a collective would not."""
-    if jax.process_count() > 1:
-        ocp.multihost.get_barrier_sync_fn()(key=name, timeout_ms=_YEAR * 1000)
 
 
 @jax.jit

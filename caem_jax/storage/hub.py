@@ -9,10 +9,6 @@ from caem_jax.errors import CaemError, quoted
 from caem_jax.storage.outputs import MODEL_FILES
 
 
-def is_on_the_hub(folder: files.PathLike) -> bool:
-    return os.fspath(folder).startswith("hf://")
-
-
 def fetch_model(name: files.PathLike, newest_format: int) -> files.Path:
     """Its folder in the hub's cache. Only a model's own files are fetched, all of one commit, so never any code."""
     found = re.fullmatch(r"hf://([\w.-]+/[\w.-]+)(?:@(.+?))?/?", os.fspath(name))

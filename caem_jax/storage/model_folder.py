@@ -24,7 +24,7 @@ from caem_jax.errors import CaemError, some_of
 from caem_jax.keys import class_name
 from caem_jax.readers.annotations import Query
 from caem_jax.storage import source_code
-from caem_jax.storage.hub import fetch_model, is_on_the_hub
+from caem_jax.storage.hub import fetch_model
 from caem_jax.storage.outputs import CARD, CARD_FILE, MODEL, MODEL_FILES, RUN
 
 FORMAT_VERSION = 2  # 2 added checksums, and the videos of each split
@@ -136,7 +136,7 @@ def describe(model: SavedModel) -> dict[str, Any]:
 
 def read_saved_model(folder: files.PathLike) -> SavedModel:
     """Opens a model folder, also on the hub, or the chosen model of a run folder."""
-    if not is_on_the_hub(folder):
+    if not files.is_on_the_hub(folder):
         return _load(_locate(files.absolute(folder)), _REMEDY)
     path = fetch_model(folder, FORMAT_VERSION)
     return _load(path, f"Delete {path.parent.parent} to fetch it anew. If that does not help, tell its owner.")

@@ -21,8 +21,8 @@ from caem_jax.data.batches import TrainBatches
 from caem_jax.data.feeds import lengths_met
 from caem_jax.errors import Diverged
 from caem_jax.evaluation.evaluator import Evaluator, validation_scores
+from caem_jax.files import wait_for_all_processes
 from caem_jax.inference.windows import Windowing
-from caem_jax.storage.checkpoints import wait_for_all_processes
 from caem_jax.storage.run_folder import SeedsFolder
 from caem_jax.training.compiling import compile_soon
 from caem_jax.training.contract import require_shapes

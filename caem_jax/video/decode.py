@@ -1,6 +1,5 @@
-"""Upright frames from a video file: at a steady rate, a few that are quick to reach, or the one on screen at a time."""
+"""Upright frames from a video file: at a steady rate, or a few that are quick to reach."""
 
-import io
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -81,21 +80,6 @@ class FrameReader:
             for number, picture in enumerate(slow.pictures()):
                 yield int((number + 0.5) * spacing * self._rate), picture
             self.duration = slow.duration
-
-
-def thumbnail(path: files.PathLike, seconds: float, height: int = 180) -> bytes:
-    """The frame on screen at `seconds`, as a JPEG."""
-    with open_video(path) as source:
-        shown = None
-        for time, frame in source.frames(seconds):
-            if time > seconds and shown is not None:
-                break
-            shown = frame
-        full_width, full_height = source.shape(shown)
-        image = source.upright(shown, 4 * height).resize((max(round(height * full_width / full_height), 1), height))
-    jpeg = io.BytesIO()
-    image.save(jpeg, "JPEG", quality=85)
-    return jpeg.getvalue()
 
 
 # A change is a square of this side whose mean colour moves by this many of 255 levels. Noise averages out in it.

@@ -186,6 +186,10 @@ class Source:
         if skipped:
             logger.warning("%s: skipped %d damaged of %d frames.", self.path, skipped, skipped + pictures)
 
+    def deinterlaced_frames(self, start: float) -> Iterator[tuple[float, Any]]:
+        """With those of the sound."""
+        return filters.deinterlaced(self.frames(start, with_sound=True))
+
     def key_frames(self, spacing: float) -> Iterator[tuple[float, Any]]:
         """The first key frame in every `spacing` seconds, with its time. No other frame is decoded."""
         self._require_picture()
@@ -224,7 +228,10 @@ class Source:
 
     def is_plain(self, frame: Any) -> bool:
         """Whether scaling alone makes the frame look as it should."""
-        return not frame.rotation and not self._is_mirrored(frame) and not filters.colour_filter(frame)
+        return not frame.rotation and not self._is_mirrored(frame) and not self.converts_colours(frame)
+
+    def converts_colours(self, frame: Any) -> bool:
+        return bool(filters.colour_filter(frame))
 
     def upright(self, frame: Any, most_height: float = math.inf) -> Any:
         """The frame as a `PIL.Image` in ordinary colours, turned, mirrored and stretched as the file asks."""

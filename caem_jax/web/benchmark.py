@@ -8,6 +8,7 @@ The video is what gets indexed in the last phase, so it should last a minute or 
 import argparse
 import concurrent.futures
 import contextlib
+import csv
 import http.client
 import itertools
 import json
@@ -25,9 +26,8 @@ from functools import partial
 from typing import Any
 
 from caem_jax import files
-from caem_jax.encoders import DEFAULT_ENCODER
+from caem_jax.encoders.pretrained import DEFAULT_ENCODER
 from caem_jax.errors import CaemError
-from caem_jax.readers.annotations import read_annotations
 from caem_jax.search.index.synthetic import make_up_index
 
 MINUTES_EACH = 10
@@ -95,7 +95,7 @@ def many_clients(client: Client, labels: files.Path) -> None:
     with concurrent.futures.ThreadPoolExecutor(CLIENTS) as pool:
         turns = [pool.submit(search_and_label, turn) for turn in range(CLIENTS * TURNS)]
     sent = {turn.result() for turn in turns if not turn.exception()}
-    lost = sent - {query.sentence for query in read_annotations(labels).queries}
+    lost = sent - {row["query"] for row in csv.DictReader(labels.read_text().splitlines())}
     print(
         f"{CLIENTS} clients: {len(turns)} searches and labels in {time.perf_counter() - began:.1f} s, "
         f"{len(turns) - len(sent)} errors, {len(lost)} labels lost",

@@ -3,9 +3,10 @@ from helpers import ROOT
 
 from caem_jax.commands.arguments import Flag
 from caem_jax.config.loading import load_config
-from caem_jax.encoders import DEFAULT_ENCODER, DEFAULT_SPEECH_ENCODER, DEFAULT_TRANSCRIBER
+from caem_jax.encoders.pretrained import DEFAULT_ENCODER, DEFAULT_SPEECH_ENCODER
 from caem_jax.errors import CaemError, import_extra
 from caem_jax.main import commands
+from caem_jax.search import DEFAULT_TRANSCRIBER
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from caem_jax import SentenceEncoder, span_iou
-from caem_jax.inference.moments import Curve, LengthHint
-from caem_jax.inference.presence import MatchScale
+from caem_jax.inference.moments import Curve, LengthHint, MatchScale
 
 WIDTH = 512
 QUERY = np.eye(WIDTH, dtype=np.float32)[0]

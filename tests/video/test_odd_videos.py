@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from caem_jax import CaemError
-from caem_jax.search.media.cut import plays_in_browsers, write_clip
-from caem_jax.video.decode import FrameReader, thumbnail
+from caem_jax.search.media.cut import plays_in_browsers, thumbnail, write_clip
+from caem_jax.video.decode import FrameReader
 
 av = pytest.importorskip("av", reason="needs the video extra")
 

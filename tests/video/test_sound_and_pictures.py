@@ -19,7 +19,7 @@ from caem_jax.encoders.loading import load_frame_encoder  # noqa: E402
 from caem_jax.search.media import cut  # noqa: E402
 from caem_jax.search.media.sound import Tape, samples_by_track, signals  # noqa: E402
 from caem_jax.search.media.timelines import Clip, as_timeline  # noqa: E402
-from caem_jax.video import decode, pictures  # noqa: E402
+from caem_jax.video import pictures  # noqa: E402
 from caem_jax.video.source import sound_only_duration  # noqa: E402
 
 RATE = 16_000
@@ -90,7 +90,7 @@ def test_a_file_without_a_picture_is_measured_cut_and_put_on_a_timeline(tmp_path
     with pytest.raises(CaemError, match=r"ends at 4\.0 s"):
         cut.write_clip(file, tmp_path / "late.mp4", 5, 6)
     with pytest.raises(CaemError, match="has sound and no picture"):
-        decode.thumbnail(file, 1)
+        cut.thumbnail(file, 1)
     clips = [Clip(file, 2, 3, "a tone")]
     assert " AA   " in as_timeline(clips, ".edl") and 'hasVideo="0" hasAudio="1"' in as_timeline(clips, ".fcpxml")
     tracks = json.loads(as_timeline(clips, ".otio"))["tracks"]["children"]

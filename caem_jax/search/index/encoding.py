@@ -15,7 +15,6 @@ from caem_jax.search.index import drafts
 from caem_jax.search.index.drafts import Draft, Kind, Mark
 from caem_jax.search.index.store import Store
 from caem_jax.search.index.video_files import checksum, stamp_of
-from caem_jax.video.decode import FrameReader
 from caem_jax.video.source import BrokenVideo, UnreadableFile, sound_only_duration
 
 _Marked = Iterator[tuple[Mark, np.ndarray | None]]
@@ -60,7 +59,7 @@ class Encoder:
         """Encodes these rows out of turn."""
 
         def frames(job: Job, numbers: range) -> Generator[Any, None, None]:
-            pictures = FrameReader(job.file, self._rate).pictures(numbers.start)
+            pictures = self._extractor.reader(job.file).pictures(numbers.start)
             with contextlib.closing(pictures), contextlib.suppress(BrokenVideo):  # The full pass will name it.
                 for number, picture in zip(numbers, pictures, strict=False):
                     yield (job, Mark(Kind.AHEAD, number)), self._extractor.prepare(picture)
@@ -105,7 +104,7 @@ class Encoder:
     def _sparse(self, job: Job, draft: Draft | None) -> _Marked:
         if draft is not None and draft.duration:
             return
-        reader = FrameReader(job.file, self._rate)
+        reader = self._extractor.reader(job.file)
         done = draft.known_rows() if draft is not None else set()
         for number, picture in reader.sparse_pictures(max(SPARSE_SECONDS, 1 / self._rate)):
             if number not in done:
@@ -115,7 +114,7 @@ class Encoder:
     def _full(self, job: Job, draft: Draft | None) -> _Marked:
         if draft is not None and draft.is_finished:
             return
-        reader = FrameReader(job.file, self._rate)
+        reader = self._extractor.reader(job.file)
         first = draft.final_rows if draft is not None else 0
         numbers: Iterator[int] = itertools.count(first)
         pictures: Iterator[Any] = reader.pictures(first)

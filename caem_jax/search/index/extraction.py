@@ -12,8 +12,7 @@ import h5py
 import numpy as np
 
 from caem_jax import files
-from caem_jax.encoders import spoken
-from caem_jax.encoders.extractor import same_rows
+from caem_jax.encoders.extractor import SPEECH_KIND, same_rows
 from caem_jax.errors import CaemError, argument
 from caem_jax.readers.fields import SOUND_SUFFIXES
 from caem_jax.search.index.indexing import Indexer
@@ -164,7 +163,7 @@ def _origins(path: files.Path, extractor: dict[str, Any]) -> dict[str, _Origin]:
 
     def note(name: str, node: Any) -> None:
         if isinstance(node, h5py.Dataset):
-            is_whole = extractor["kind"] == spoken.KIND or bool(node[()].any(axis=-1).all())
+            is_whole = extractor["kind"] == SPEECH_KIND or bool(node[()].any(axis=-1).all())
             source = os.fsdecode(node.attrs.get("source_path", b""))
             found[name] = _Origin(node.attrs.get("source_sha256", ""), source, is_whole)
 

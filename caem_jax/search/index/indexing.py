@@ -14,6 +14,7 @@ import jax
 from caem_jax import files
 from caem_jax.encoders.extractor import Extractor
 from caem_jax.errors import CaemError, argument, printable
+from caem_jax.files import wait_for_all_processes
 from caem_jax.search.index.catalogue import DamagedIndex
 from caem_jax.search.index.encoding import Encoder, Job
 from caem_jax.search.index.progress import Meter, Progress
@@ -150,20 +151,20 @@ class Indexer:
         jobs.sort(key=lambda job: -int(job.stamp.split()[0]))  # Dealt out by size, the shares are about equal.
         for process in range(1, count):
             self._write_share(process, jobs[process::count])
-        wait_for_all("shares dealt")
+        wait_for_all_processes("shares dealt")
         try:
             self._work(jobs[::count])
         except DamagedIndex:
-            wait_for_all("shares encoded")  # The second try is this process's alone.
+            wait_for_all_processes("shares encoded")  # The second try is this process's alone.
             raise
-        wait_for_all("shares encoded")
+        wait_for_all_processes("shares encoded")
         others = [job for process in range(1, count) for job in self._read_share(process)]
         for process in range(1, count):
             self._share_file(process).unlink()
         return others
 
     def _encode_a_share(self) -> None:
-        wait_for_all("shares dealt")
+        wait_for_all_processes("shares dealt")
         process = jax.process_index()
         if not self._share_file(process).exists():
             raise CaemError(
@@ -172,7 +173,7 @@ class Indexer:
         jobs = self._read_share(process)
         self._work(jobs, uses_catalogue=False)
         self._write_share(process, jobs)
-        wait_for_all("shares encoded")
+        wait_for_all_processes("shares encoded")
 
     def _share_file(self, process: int) -> files.Path:
         return self.store.place / f".{files.digest(self.folder)}.share_{process}.json"
@@ -246,10 +247,3 @@ def take_lock(stack: contextlib.ExitStack, lock: files.Path, work: str, wait: bo
         logger.info("Waiting for another process, which is %s.", work)
         stack.enter_context(files.locked(lock))
     return wait
-
-
-def wait_for_all(name: str) -> None:
-    if jax.process_count() > 1:
-        from caem_jax.storage.checkpoints import wait_for_all_processes
-
-        wait_for_all_processes(name)

@@ -7,8 +7,8 @@ import os
 from typing import Any
 
 from caem_jax import files
-from caem_jax.encoders import DEFAULT_ENCODER, pretrained
 from caem_jax.encoders.extractor import Extractor, same_rows
+from caem_jax.encoders.pretrained import DEFAULT_ENCODER
 from caem_jax.errors import CaemError, argument
 from caem_jax.search import DEFAULT_RATE, MAX_RATE
 from caem_jax.search.index import records
@@ -20,7 +20,7 @@ _COPY = "rows/extractor.json"  # of the description's extractor, with a checksum
 
 
 def cache_folder() -> files.Path:
-    return pretrained.cache_folder() / "index"
+    return files.user_cache() / "index"
 
 
 def default_place(extractor: dict[str, Any]) -> files.Path:

@@ -1,6 +1,7 @@
-"""Writes part of a video as an MP4 file with H.264 and AAC, which browsers, phones and editors all play."""
+"""Cuts part of a video as an MP4 file with H.264 and AAC, which browsers, phones and editors all play, or as a JPEG."""
 
 import fractions
+import io
 import itertools
 import math
 import os
@@ -11,7 +12,6 @@ import numpy as np
 from caem_jax import files
 from caem_jax.errors import CaemError, import_extra
 from caem_jax.search.media.sound import Mixer, sound_frames
-from caem_jax.video import filters
 from caem_jax.video.source import FALLBACK_RATE, BrokenVideo, Source, open_video
 
 _TICK = fractions.Fraction(1, 90_000)
@@ -74,7 +74,7 @@ def write_clip(
             return
         picture = _Picture(container, source, start, end, max_height)
         sound = _Sound(container, start, end) if source.sound else None
-        for time, frame in filters.deinterlaced(source.frames(start, with_sound=True)):
+        for time, frame in source.deinterlaced_frames(start):
             if isinstance(frame, av.VideoFrame):
                 picture.add(time, frame)
                 if time > end + _SOUND_LAG:
@@ -160,7 +160,7 @@ class _Picture:
         codec.pix_fmt = "yuv420p"
         codec.colorspace = _BT_709
         codec.color_range = _LIMITED_RANGE
-        is_converted = filters.colour_filter(frame)
+        is_converted = self._source.converts_colours(frame)
         codec.color_primaries = _BT_709 if is_converted else frame.color_primaries
         codec.color_trc = _BT_709 if is_converted else frame.color_trc
         self.has_begun = True
@@ -208,3 +208,18 @@ class _Sound:
             frame.time_base = fractions.Fraction(1, _SAMPLE_RATE)
             self._waiting.append(frame)
             self.placed += samples.shape[1]
+
+
+def thumbnail(path: files.PathLike, seconds: float, height: int = 180) -> bytes:
+    """The frame on screen at `seconds`, as a JPEG."""
+    with open_video(path) as source:
+        shown = None
+        for time, frame in source.frames(seconds):
+            if time > seconds and shown is not None:
+                break
+            shown = frame
+        full_width, full_height = source.shape(shown)
+        image = source.upright(shown, 4 * height).resize((max(round(height * full_width / full_height), 1), height))
+    jpeg = io.BytesIO()
+    image.save(jpeg, "JPEG", quality=85)
+    return jpeg.getvalue()

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from caem_jax.encoders import spoken
-from caem_jax.inference.presence import MatchScale
+from caem_jax.encoders.extractor import SPEECH_KIND
+from caem_jax.inference.moments import MatchScale
 from caem_jax.search.index.ready import ReadyVideo
 from caem_jax.search.query import ranking
 from caem_jax.search.query.pictures import Pictures
@@ -50,7 +50,7 @@ class Match:
 
 
 def is_of_speech(model: "Grounder | None") -> bool:
-    return model is not None and model.saved.features["extractor"]["kind"] == spoken.KIND
+    return model is not None and model.saved.features["extractor"]["kind"] == SPEECH_KIND
 
 
 class Searcher:

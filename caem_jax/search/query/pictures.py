@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from caem_jax.encoders.extractor import Extractor
-from caem_jax.encoders.loading import text_tower
 from caem_jax.encoders.protocols import warn_of_cut
 from caem_jax.errors import quoted
-from caem_jax.inference.presence import MatchScale
+from caem_jax.inference.moments import MatchScale
 from caem_jax.search import UNKNOWN_WORDS
 from caem_jax.search.index.ready import ReadyVideo
 from caem_jax.search.index.store import Store
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 
 class Pictures:
     def __init__(self, store: Store, extractor: Extractor) -> None:
-        self._tower = text_tower(extractor.pretrained)
+        self._tower = extractor.text_encoder()
         self._sentences = Sentences(self._tower, store)
         self._rate = extractor.description["rows_per_second"]
 

@@ -9,11 +9,9 @@ import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files
-from caem_jax.encoders.protocols import GENERIC_SENTENCES, Directions
-from caem_jax.encoders.towers import TextTower
+from caem_jax.encoders.protocols import GENERIC_SENTENCES, Directions, SentenceEncoder
 from caem_jax.errors import CaemError, quoted
-from caem_jax.inference.moments import LengthHint
-from caem_jax.inference.presence import MatchScale
+from caem_jax.inference.moments import LengthHint, MatchScale
 from caem_jax.search import SOURCES
 from caem_jax.search.index.store import Store
 from caem_jax.search.query import ranking, reranking
@@ -89,8 +87,8 @@ def moments(
 class Sentences:
     """Turns sentences into directions among the rows of one store."""
 
-    def __init__(self, tower: TextTower, store: Store) -> None:
-        self.tower = tower
+    def __init__(self, tower: SentenceEncoder, store: Store) -> None:
+        self._tower = tower
         self._store = store
         self.one = functools.lru_cache(maxsize=256)(lambda query: self._directions.encode([query]).sentence[0])
 
@@ -100,7 +98,7 @@ class Sentences:
     @functools.cached_property
     def _directions(self) -> Directions:
         """Its generic vector is kept in the index, since that takes longer to compute than a whole search."""
-        directions = Directions(self.tower)
+        directions = Directions(self._tower)
         name = f"generic {files.digest(GENERIC_SENTENCES)}"
         if kept := self._store.note(name):
             directions.generic_vector = np.frombuffer(kept, "<f4")

@@ -15,8 +15,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int8
 
 from caem_jax.inference import moments
-from caem_jax.inference.moments import NO_HINT, LengthHint
-from caem_jax.inference.presence import CONFIDENT, MatchScale
+from caem_jax.inference.moments import CONFIDENT, NO_HINT, LengthHint, MatchScale
 from caem_jax.readers.features import unit_rows
 
 SUMMARY_SECONDS = 4.0

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from caem_jax.inference.presence import MatchScale
+from caem_jax.inference.moments import MatchScale
 from caem_jax.search.query.ranking import Searchable, Span, best_first, stretches
 
 if TYPE_CHECKING:

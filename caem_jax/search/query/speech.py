@@ -13,11 +13,10 @@ import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files
-from caem_jax.encoders import DEFAULT_SPEECH_ENCODER, spoken
-from caem_jax.encoders.spoken import SpeechExtractor
+from caem_jax.encoders.extractor import SPEECH_PAUSE, SPEECH_RATE, SpeechExtractor
+from caem_jax.encoders.pretrained import DEFAULT_SPEECH_ENCODER
 from caem_jax.errors import CaemError
-from caem_jax.inference.moments import Curve
-from caem_jax.inference.presence import CONFIDENT, MatchScale
+from caem_jax.inference.moments import CONFIDENT, Curve, MatchScale
 from caem_jax.readers.cues import Cue
 from caem_jax.readers.features import unit_rows
 from caem_jax.search.index import records
@@ -121,7 +120,7 @@ class Speech:
             records.write(self._store.place / SPEECH_ENCODER, extractor.tower.description)
         place = self._store.place / "speech" / files.digest(extractor.description | {"model": ""})
         place.mkdir(parents=True, exist_ok=True)
-        store = Store(place, extractor.tower.width, spoken.RATE)
+        store = Store(place, extractor.tower.width, SPEECH_RATE)
         return _Meaning(extractor, store, Sentences(extractor.tower, store))
 
     def tracks_of(self, video: ReadyVideo, videos: Sequence[ReadyVideo] = ()) -> dict[str, str]:
@@ -202,13 +201,13 @@ class Speech:
         contents = self._rows_by_track(meaning)
         direction = meaning.sentences.one(_QUOTED.sub(r"\1", query))
         scale = self._scale(videos, self._owners(videos))
-        scores = np.zeros(max(round(video.video.duration * spoken.RATE), 1))
+        scores = np.zeros(max(round(video.video.duration * SPEECH_RATE), 1))
         for content in () if quoted_phrases(query) else filter(None, map(contents.get, tracks)):
-            own = scale.score(Curve.of(content.rows, direction, 1 / spoken.RATE).by_row())[: len(scores)]
+            own = scale.score(Curve.of(content.rows, direction, 1 / SPEECH_RATE).by_row())[: len(scores)]
             scores[: len(own)] = np.maximum(scores[: len(own)], own)
         for heard in self._exact(query, tracks, None, contents, direction, scale):
             _, start, end, score = heard.span
-            said = scores[int(start * spoken.RATE) : math.ceil(end * spoken.RATE)]
+            said = scores[int(start * SPEECH_RATE) : math.ceil(end * SPEECH_RATE)]
             np.maximum(said, score, out=said)
         return scores
 
@@ -238,7 +237,7 @@ class Speech:
 
             rows = [contents[track] for track in tracks]
             trained = (model, query) if model else None
-            spans = moments(rows, direction, spoken.RATE, scale, wanted, is_there, trained)
+            spans = moments(rows, direction, SPEECH_RATE, scale, wanted, is_there, trained)
             found += [Heard(span, tracks[span.video], scale.is_measured) for span in spans]
         return [each._replace(span=each.span._replace(video=owner)) for each in found for owner in owners[each.track]]
 
@@ -275,11 +274,11 @@ class Speech:
         for track, own in by_track.items():
             cues, _ = self.tracks.cues(track)
             starts = [cue.start for cue in cues]
-            reached = list(itertools.accumulate((cue.end + spoken.PAUSE for cue in cues), max))
+            reached = list(itertools.accumulate((cue.end + SPEECH_PAUSE for cue in cues), max))
             for heard in own:
                 _, start, end, _ = heard.span
                 around = cues[bisect.bisect(reached, start) : bisect.bisect_left(starts, end)]
-                near = [cue for cue in around if start < cue.end + spoken.PAUSE]
+                near = [cue for cue in around if start < cue.end + SPEECH_PAUSE]
                 inside = [cue for cue in near if min(cue.end, end) - max(cue.start, start) >= _least_overlap(cue)]
                 words[heard] = " ".join(cue.text for cue in inside or near[-1:])
         return words
@@ -293,7 +292,7 @@ def _tracks_in(texts: dict[str, FileText], video: ReadyVideo) -> dict[str, str]:
 
 def _least_overlap(cue: tuple[float, float, str]) -> float:
     """Rows are whole seconds, so a moment brushes its neighbours."""
-    return min(0.6 / spoken.RATE, (cue[1] - cue[0]) / 2)
+    return min(0.6 / SPEECH_RATE, (cue[1] - cue[0]) / 2)
 
 
 def _meaning_at(
@@ -302,6 +301,6 @@ def _meaning_at(
     if content is None or direction is None:
         return np.zeros(len(places))
     rows = content.rows
-    near = (rows[int(start * spoken.RATE) : int(end * spoken.RATE) + 1] for start, end in places)
+    near = (rows[int(start * SPEECH_RATE) : int(end * SPEECH_RATE) + 1] for start, end in places)
     similarities = np.array([(unit_rows(own) @ direction).max(initial=-1) for own in near], float)
     return scale.score(similarities)

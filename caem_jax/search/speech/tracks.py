@@ -15,7 +15,6 @@ import numpy as np
 
 from caem_jax import files
 from caem_jax.readers.cues import Cue
-from caem_jax.readers.text import require_encoding
 from caem_jax.search.index import records, words
 from caem_jax.search.index.store import Store
 from caem_jax.search.query.ranking import stretches
@@ -44,7 +43,7 @@ class Tracks:
         return (records.read(self._encoding_file) or {}).get("encoding", "")
 
     def keep_subtitle_encoding(self, encoding: str) -> None:
-        require_encoding(encoding)
+        files.require_encoding(encoding)
         records.write(self._encoding_file, {"encoding": encoding})
 
     def by_path(self) -> dict[str, FileText]:

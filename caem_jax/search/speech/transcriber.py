@@ -11,9 +11,9 @@ import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files
-from caem_jax.encoders import DEFAULT_TRANSCRIBER
 from caem_jax.errors import CaemError, quoted
 from caem_jax.readers.cues import Cue
+from caem_jax.search import DEFAULT_TRANSCRIBER
 from caem_jax.search.media.sound import Tape, samples_by_track, signals
 from caem_jax.search.speech.whisper import load_whisper, model_folder
 

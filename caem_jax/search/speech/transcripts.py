@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 
 from caem_jax import files
-from caem_jax.encoders import DEFAULT_TRANSCRIBER
 from caem_jax.errors import printable
+from caem_jax.files import wait_for_all_processes
+from caem_jax.search import DEFAULT_TRANSCRIBER
 from caem_jax.search.index.coverage import job_of
 from caem_jax.search.index.encoding import Job
-from caem_jax.search.index.indexing import wait_for_all
 from caem_jax.search.index.progress import Meter, Progress
 from caem_jax.search.index.ready import ReadyVideo
 from caem_jax.search.index.transcript_files import Transcript, Transcripts
@@ -141,7 +141,7 @@ def dealt_out(jobs: Sequence[Job], file: files.Path) -> Iterator[list[Job]]:
         longest_first = sorted(jobs, key=lambda job: -job.seconds)
         listed = [[job.path, job.file, job.stamp, job.checksum, job.seconds] for job in longest_first]
         files.write_bytes(file, json.dumps(listed).encode(), private=True)
-    wait_for_all("sound dealt")
+    wait_for_all_processes("sound dealt")
     yield [Job(*job) for job in json.loads(file.read_bytes())[jax.process_index() :: jax.process_count()]]
-    wait_for_all("sound transcribed")
+    wait_for_all_processes("sound transcribed")
     file.unlink(missing_ok=True)

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from caem_jax import files
-from caem_jax.encoders import DEFAULT_TRANSCRIBER
-from caem_jax.encoders.pretrained import Pretrained, cache_folder
+from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.errors import CaemError, import_extra
+from caem_jax.search import DEFAULT_TRANSCRIBER
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def load_whisper(folder: files.PathLike) -> Any:
 
 
 def _converted(checkpoint: Pretrained) -> files.Path:
-    folder = cache_folder() / "whisper" / checkpoint.description["revision"]
+    folder = files.user_cache() / "whisper" / checkpoint.description["revision"]
     with files.locked(folder.with_name(f".{folder.name}.lock")):
         if not folder.exists():
             logger.info("Converting %s once, into %s.", checkpoint.description["model"], folder)

@@ -9,7 +9,6 @@ from typing import TypeVar
 
 from caem_jax import files
 from caem_jax.errors import CaemError, argument
-from caem_jax.readers import text
 from caem_jax.readers.sheet import Options, Sheet
 from caem_jax.web import state_folder
 from caem_jax.web.labels.footage import Links, Videos
@@ -121,9 +120,7 @@ class LabelFile:
             raise CaemError(
                 f"{self.path} is not a file of up to {MAX_FILE_BYTES >> 20} MB. Give another {argument('labels')}."
             )
-        content = self.path.read_bytes()
-        text.refuse_other_formats(self.path, content)
-        return content
+        return self.path.read_bytes()
 
     def _store(self, ledger: Ledger, before: Sheet) -> None:
         """The history comes first, so that a kill between the writes loses nothing."""

@@ -6,11 +6,8 @@ import unicodedata
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
 from caem_jax import files
 from caem_jax.errors import CaemError, quoted, some_of
-from caem_jax.readers import advice, annotations, fields, layouts, units
 from caem_jax.readers.sheet import Label, Row
 from caem_jax.web import schemas
 from caem_jax.web.labels.footage import Video, Videos
@@ -21,7 +18,6 @@ from caem_jax.web.schemas import Conflict, NotFound, counted, message_of
 from caem_jax.web.training import models
 
 _MOST_MESSAGES = 3
-_FEWEST_FRACTIONS = 10  # Fewer labels may well all lie in a video's first second.
 
 
 class Labelling:
@@ -162,7 +158,7 @@ def _video_of(ledger: Ledger, item: Row | Kept) -> Video | None:
 def _described(ledger: Ledger, item: Row | Kept) -> dict[str, Any]:
     video = _video_of(ledger, item)
     if video:
-        problem = _fault(item, video.duration) if isinstance(item, Row) else None
+        problem = item.fault(video.duration) if isinstance(item, Row) else None
     elif not ledger.videos.settled:
         problem = "the video is not indexed yet"
     elif ledger.videos.named(item.label.video):
@@ -176,28 +172,10 @@ def _saved(ledger: Ledger, row: Row) -> schemas.SavedLabel:
     return schemas.SavedLabel(id=row.id, **_described(ledger, row))
 
 
-def _fault(row: Row, duration: float = math.nan) -> str:
-    return str(row.read) if isinstance(row.read, fields.BadValue) else annotations.why_unusable(row.read, duration)
-
-
 def _doubt_about_times(ledger: Ledger) -> str | None:
-    """Why a new time could come to stand among times of another unit or decimal mark."""
-    rows = ledger.sheet.rows.values()
-    if unsure := next((row for row in rows if isinstance(row.read, fields.AmbiguousNumber)), None):
-        return f"{ledger.sheet.path.name}, line {unsure.place.line}, {unsure.read}."
-    timed = [(row.label, _video_of(ledger, row)) for row in rows if row.is_label]
-    ends = np.array([label.end for label, _ in timed], float)
-    durations = np.array([video.duration if video else math.nan for _, video in timed], float)
-    doubt = units.doubt_about(ends, durations)
-    if doubt is None or ledger.sheet.options.unit:
-        return None
-    if doubt.likely == "fraction":
-        from_elsewhere = {label for label, _ in timed} - {kept.label for kept in ledger.history.kept}
-        is_strong = len(from_elsewhere) >= _FEWEST_FRACTIONS
-    else:  # Another unit shows in most labels, and a slip of the hand in a few.
-        is_most = np.sum(ends > units.FAR_PAST * durations) > np.sum(durations > 0) / 2
-        is_strong = is_most and (doubt.certain or doubt.likely == "ms")
-    return f"{ledger.sheet.path.name}: {doubt.message(advice.unit_argument)}" if is_strong else None
+    videos = (_video_of(ledger, row) for row in ledger.sheet.rows.values() if row.is_label)
+    durations = [video.duration if video else math.nan for video in videos]
+    return ledger.sheet.doubt_about_times(durations, (kept.label for kept in ledger.history.kept))
 
 
 def _refuse_doubtful_times(ledger: Ledger) -> None:
@@ -210,13 +188,10 @@ def _about_the_file(ledger: Ledger) -> Iterator[str | None]:
     yield from (f"{sheet.path.name}: {note}" for note in sheet.notes)
     yield _doubt_about_times(ledger)
     if unread := [row for row in sheet.rows.values() if not row.is_label]:
-        reasons = " ".join(f"Line {row.place.line}: {_fault(row)}." for row in unread[:_MOST_MESSAGES])
+        reasons = " ".join(f"Line {row.place.line}: {row.fault()}." for row in unread[:_MOST_MESSAGES])
         yield f"{sheet.path.name} has {counted(len(unread), 'row')} without a label. {reasons}"
     try:
-        read = [(row.read, f"line {row.place.line}") for row in sheet.rows.values() if "qid" in sheet.columns]
-        named = [row._replace(place=place) for row, place in read if isinstance(row, layouts.Row)]
-        if all(row.qid is not None for row in named):
-            annotations.merge_repeated_ids(sheet.path, named)
+        sheet.check_query_ids()
     except CaemError as error:
         yield message_of(error)
     missing = collections.Counter(

@@ -1,4 +1,4 @@
-"""The models that can search, how each compares with zero-shot, and the user's choice among them."""
+"""The models that can search, the user's choice among them, and whether the labels suffice for another."""
 
 import collections
 import contextlib
@@ -10,35 +10,38 @@ import re
 import shutil
 import threading
 from collections.abc import Sequence
-from typing import Any
 
-from caem_jax import files, metrics
-from caem_jax.data.splits import carve
+from caem_jax import files
+from caem_jax.data.splits import carved_videos
 from caem_jax.errors import CaemError, argument
-from caem_jax.metrics import PerQuery
-from caem_jax.readers.annotations import Query
 from caem_jax.search.index.extraction import video_ids
 from caem_jax.search.library import VideoLibrary
-from caem_jax.storage import hub
 from caem_jax.web.labels.footage import Videos
-from caem_jax.web.schemas import Comparison, Model, NotFound, SavedLabel, Score, Scores, Supply, counted, message_of
+from caem_jax.web.schemas import Comparison, Model, NotFound, SavedLabel, Supply, counted, message_of
 
-DECIDING = "mIoU"
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+ZERO_SHOT = Model(id="zero-shot", name="Zero-shot")
+COMPARISON = "comparison.json"  # written last, so a folder without it is unfinished
+RUN = "run"
+_CHOICE = "choice.json"
+
 # With fewer videos, resampling them gives intervals that are far too narrow.
 FEWEST_VIDEOS = 8
 FEWEST_LABELS = 20
-FEWEST_FOR_INTERVAL = 3
 FEWEST_TO_TRAIN = 3  # videos: one each to train, to choose the weights, and to score
 TEST_SHARE = 0.3  # of the videos
 
 
 def supply(labels: Sequence[SavedLabel], videos: Videos) -> Supply:
-    """Says before training what `compare` would say about too few labels after it."""
+    """Says before training what the comparison with zero-shot would say about too few labels after it."""
     labelled = [videos.by_id[label.video_id] for label in labels if label.video_id and not label.problem]
     paths = [video.path for video in labelled if video.has_picture]
-    queries = [Query(0, posixpath.splitext(path)[0], "", 0, ()) for path in paths]
-    count = len({query.video for query in queries})
-    held_out = len(carve(queries, TEST_SHARE, "test")[1]) if count > 1 else 0
+    names = [posixpath.splitext(path)[0] for path in paths]
+    count = len(set(names))
+    test_videos = carved_videos(names, TEST_SHARE, "test") if count > 1 else set()
+    held_out = sum(name in test_videos for name in names)
     more_videos = math.ceil((FEWEST_VIDEOS - 0.5) / TEST_SHARE) - count
     more_labels = math.ceil((FEWEST_LABELS - held_out) / TEST_SHARE)
     needs = [f"labels in {counted(more_videos, 'more video')}"] if more_videos > 0 else []
@@ -58,59 +61,6 @@ def supply(labels: Sequence[SavedLabel], videos: Videos) -> Supply:
     if len(paths) < len(labelled):
         notes.append(f"Left out: {counted(len(labelled) - len(paths), 'label')} (the file has no picture).")
     return Supply(labels=len(paths), videos=count, enough=can_start, notes=notes)
-
-
-def compare(trained: PerQuery, zero_shot: PerQuery, held_out: Sequence[Query], every: Sequence[Query]) -> Comparison:
-    """Both systems' scores are those of the queries `held_out`, which are among `every`."""
-    videos = [query.video for query in held_out]
-    count = len(set(videos))
-
-    def summary(scores: PerQuery) -> dict[str, Score]:
-        intervals = metrics.bootstrap(scores, videos) if count >= FEWEST_FOR_INTERVAL else {}
-        return {name: Score(value=values.mean(), interval=intervals.get(name)) for name, values in scores.items()}
-
-    ours, theirs, difference = map(summary, (trained, zero_shot, metrics.paired_difference(trained, zero_shot)))
-    return Comparison(
-        labels=len(every),
-        videos=len({query.video for query in every}),
-        held_out_labels=len(held_out),
-        held_out_videos=count,
-        scores=[
-            Scores(metric=name, zero_shot=theirs[name], trained=ours[name], difference=difference[name])
-            for name in (DECIDING, metrics.HEADLINE)
-        ],
-        **_verdict(difference[DECIDING], len(held_out), count),
-    )
-
-
-def _verdict(difference: Score, labels: int, videos: int) -> dict[str, Any]:
-    if difference.interval is None or labels < FEWEST_LABELS or videos < FEWEST_VIDEOS:
-        verdict = "too few"
-        explanation = (
-            f"There are too few labels to tell which is better. That takes at least {FEWEST_LABELS} held-out labels "
-            f"in {FEWEST_VIDEOS} videos. Label moments in more videos, and train again."
-        )
-    elif difference.interval[0] > metrics.TIE:
-        verdict = "better"
-        explanation = "This model does better than zero-shot on the held-out videos."
-    elif difference.interval[1] < -metrics.TIE:
-        verdict = "worse"
-        explanation = "This model does worse than zero-shot on the held-out videos."
-    else:
-        verdict = "no clear difference"
-        explanation = (
-            "There is no clear difference from zero-shot, since its interval includes 0. More labels may show one."
-        )
-    return {"verdict": verdict, "explanation": explanation}
-
-
-logger = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
-ZERO_SHOT = Model(id="zero-shot", name="Zero-shot")
-COMPARISON = "comparison.json"  # written last, so a folder without it is unfinished
-RUN = "run"
-_CHOICE = "choice.json"
 
 
 def numbered_folders(workdir: files.Path) -> dict[int, files.Path]:
@@ -159,7 +109,7 @@ class Models:
         self._workdir = workdir
         self._choice_file = workdir / _CHOICE
         self._choosing = threading.Lock()
-        folder = given and os.fspath(given if hub.is_on_the_hub(given) else files.absolute(given))
+        folder = given and os.fspath(given if files.is_on_the_hub(given) else files.absolute(given))
         self._given = (
             [Model(id="given", name=f"{os.path.basename(folder)} ({argument('model')})", folder=folder)]
             if folder

@@ -289,9 +289,9 @@ def test_no_process_leaves_before_the_transcription_is_over(command, process, ru
     monkeypatch.setattr(jax, "process_count", lambda: 2)
     monkeypatch.setattr(jax, "process_index", lambda: process)
     monkeypatch.setattr("caem_jax.search.index.indexing.Indexer._encode_a_share", lambda _: None)
-    monkeypatch.setattr("caem_jax.search.index.indexing.wait_for_all", lambda _: None)
+    monkeypatch.setattr("caem_jax.search.index.indexing.wait_for_all_processes", lambda _: None)
     monkeypatch.setattr("caem_jax.search.speech.transcripts.dealt_out", lambda jobs, _: contextlib.nullcontext(jobs))
-    monkeypatch.setattr("caem_jax.api.videos.wait_for_all", lambda _: calls.append("all meet"))
+    monkeypatch.setattr("caem_jax.api.videos.wait_for_all_processes", lambda _: calls.append("all meet"))
     run(*command, "--transcribe")
     assert calls == [(WHISPER, 0), "all meet"][process:]
 

@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from caem_jax.inference.moments import LengthHint
-from caem_jax.inference.presence import MatchScale
+from caem_jax.inference.moments import LengthHint, MatchScale
 from caem_jax.search.query.ranking import Scan, Span, summarise, usual_scale
 from caem_jax.search.query.reranking import combined
 

@@ -13,7 +13,7 @@ pytest.importorskip("av", reason="needs the video extra")
 from made_up_speech import LECTURE, BagOfWords, use_bag_of_words, use_transcriber, write_srt
 from made_up_videos import write_scenes
 
-from caem_jax.encoders.spoken import SpeechExtractor
+from caem_jax.encoders.extractor import SpeechExtractor
 from caem_jax.readers.cues import Cue
 from caem_jax.search.results import write_results
 from caem_jax.video.subtitles import files_by_video

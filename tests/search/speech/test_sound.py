@@ -89,6 +89,6 @@ def test_processes_share_the_videos_and_the_first_enters_them_all(videos, encode
             heard.append(len(calls))
 
     monkeypatch.setattr("jax.process_count", lambda: 2)
-    monkeypatch.setattr(transcripts, "wait_for_all", barrier)
+    monkeypatch.setattr(transcripts, "wait_for_all_processes", barrier)
     assert first.transcribe(shared=True) == {}
     assert heard == [1, 2] and len(calls) == 2 and first.untranscribed() == []

@@ -5,7 +5,7 @@ from caem_jax.readers.annotations import Query
 
 pytest.importorskip("fastapi", reason="needs the web extra")
 
-from caem_jax.web.training.models import compare
+from caem_jax.api.page_trainer import compare
 
 
 def compared(gains, each=3):
