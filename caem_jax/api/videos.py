@@ -120,7 +120,7 @@ def search_videos(
 
 
 def _remark_on_speech(library: VideoLibrary, queries: Sequence[str], in_: str | None) -> None:
-    remarks = dict.fromkeys(remark for query in queries for remark in library.speech_remarks(query, in_))
+    remarks = dict.fromkeys(remark for query in queries for remark in library.queries.speech_remarks(query, in_))
     if count := len(library.untranscribed()):
         have = "1 video has" if count == 1 else f"{count:,} videos have"
         remedy = f"To search what is said there, add {argument('transcribe', True)}."
@@ -376,5 +376,5 @@ def _extract_speech(library: VideoLibrary, output: files.Path, transcribe: bool,
     if silent:
         logger.warning("Left out, since they have half a transcript or no text: %s. %s", some_of(silent), remedy)
     left_out = {path: library.folder / path for path in silent}
-    extracted = add_to_file(output, *library.speech_features(), left_out, overwrite)
+    extracted = add_to_file(output, *library.updater.speech_features(), left_out, overwrite)
     return Extraction(extracted, [], [library.folder / path for path in update.broken])

@@ -1,62 +1,40 @@
-"""VideoLibrary: a folder of videos that can be searched with a sentence."""
+"""VideoLibrary: a folder of videos that can be searched with a sentence.
 
-import contextlib
+It holds the documented methods. `updating.py` does the indexing, `query/` the searching, and `media/` the cutting.
+"""
+
 import dataclasses
-import functools
-import logging
-import math
 import os
 import threading
-import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files
-from caem_jax.encoders.extractor import SPEECH_RATE, same_rows
-from caem_jax.encoders.protocols import require_sentences
+from caem_jax.encoders.extractor import same_rows
 from caem_jax.errors import CaemError, argument
-from caem_jax.inference.moments import Curve
 from caem_jax.readers.cues import Cue
-from caem_jax.readers.features import unit_rows
-from caem_jax.search import NO_LEVEL, NO_TEXT, ONLY_SAID
 from caem_jax.search.index import location
-from caem_jax.search.index.catalogue import DamagedIndex, despite_damage
-from caem_jax.search.index.coverage import LEADING, Coverage, encoded_share, job_of, missing_at_ends
-from caem_jax.search.index.encoding import Encoder, Job
+from caem_jax.search.index.coverage import Coverage
 from caem_jax.search.index.extraction import Source, video_ids, write_features
-from caem_jax.search.index.indexing import Indexer, Update, take_lock
+from caem_jax.search.index.indexing import Update
 from caem_jax.search.index.narrowing import Date, Globs, Narrowing
 from caem_jax.search.index.progress import Progress
-from caem_jax.search.index.ready import IndexedVideo, ReadyVideo, ReadyVideos
-from caem_jax.search.index.video_files import (
-    folder_of,
-    names_under,
-    refuse_inside,
-    videos_path,
-    videos_under,
-    with_subtitles,
-)
-from caem_jax.search.media import cut
-from caem_jax.search.query.matches import Match, Searcher, is_of_speech
-from caem_jax.search.query.pictures import Pictures
-from caem_jax.search.query.query import Direction, Example, Wanted, sources
-from caem_jax.search.query.speech import Speech, quoted_phrases
+from caem_jax.search.index.ready import IndexedVideo, ReadyVideos
+from caem_jax.search.index.video_files import folder_of, refuse_inside, videos_path, with_subtitles
+from caem_jax.search.media import cut, previews
+from caem_jax.search.query.matches import Match, is_of_speech
+from caem_jax.search.query.query import Example, Wanted
+from caem_jax.search.query.querying import Queries
+from caem_jax.search.query.speech import Speech
 from caem_jax.search.speech import transcripts
+from caem_jax.search.updating import Updater
 from caem_jax.storage.outputs import refuse_inputs
-from caem_jax.video import subtitles
 
 if TYPE_CHECKING:
     from caem_jax.inference.grounder import Grounder
-
-logger = logging.getLogger(__name__)
-
-Result = TypeVar("Result")
-
-PREVIEW_HEIGHT = 720
 
 
 class VideoLibrary:
@@ -122,14 +100,14 @@ class VideoLibrary:
     ) -> None:
         self._given = videos_path(folder)
         self.folder = folder_of(self._given)
-        self._narrowing = Narrowing.of(include, exclude, after, before)
+        narrowing = Narrowing.of(include, exclude, after, before)
         if self._given != self.folder:
-            self._narrowing = dataclasses.replace(self._narrowing, file=self._given.name)
+            narrowing = dataclasses.replace(narrowing, file=self._given.name)
         if index is not None:
             refuse_inside(self._given, index, argument("index"))
         grounder = _as_grounder(model)
         needed = grounder.saved.features["extractor"] if grounder else {}
-        self._store, self._extractor = location.open_index(
+        self._store, extractor = location.open_index(
             None if index is None else files.absolute(index),
             encoder,
             fps,
@@ -138,21 +116,23 @@ class VideoLibrary:
             dtype=dtype,
         )
         self.index = self._store.place
-        self.extractor = self._extractor.description
-        self.progress = Progress()
-        self._root = os.fspath(self.folder)
-        self._rate = self.extractor["rows_per_second"]
-        self._transcribing = transcripts.Transcribing(self._store.transcripts, transcriber, language)
-        self._ready = ReadyVideos(self.folder, self._store, self._narrowing)
-        self._pictures = Pictures(self._store, self._extractor)
+        self.extractor = extractor.description
+        self._ready = ReadyVideos(self.folder, self._store, narrowing)
         if is_of_speech(grounder) and not speech_encoder:
-            self._speech = Speech(self._store, self._root, needed["model"], needed["revision"])
+            self._speech = Speech(self._store, self._ready.folder, needed["model"], needed["revision"])
         else:
-            self._speech = Speech(self._store, self._root, speech_encoder)
+            self._speech = Speech(self._store, self._ready.folder, speech_encoder)
         if subtitle_encoding is not None:
             self._speech.tracks.keep_subtitle_encoding(subtitle_encoding)
+        transcribing = transcripts.Transcribing(self._store.transcripts, transcriber, language)
+        self.updater = Updater(self._store, extractor, self._ready, self._speech, transcribing)
+        self.queries = Queries(self._store, extractor, self._ready, self._speech)
         self.model: Grounder | None = None
         self.use_model(grounder)
+
+    @property
+    def progress(self) -> Progress:
+        return self.updater.progress
 
     def use_model(self, model: "files.PathLike | Grounder | None") -> None:
         """Chooses what searches from now on: a run folder, a model folder or a `Grounder`, or None for zero-shot.
@@ -192,32 +172,7 @@ class VideoLibrary:
             wait: Whether to wait for another process that is indexing the folder, and then do what it has left.
             shared: Whether every process of a JAX cluster makes this call, and encodes a share of the videos.
         """
-        stop = stop or threading.Event()
-        report = functools.partial(self._report, on_progress)
-        indexer = Indexer(self._root, self._store, self._extractor, report, stop, quick, shared=shared)
-
-        def attempt() -> Update:
-            indexer.only = self._admitted(names_under) if self._narrowing else None
-            update = indexer.run(wait or shared)
-            if not (update.busy or (shared and jax.process_index())):
-                update.broken |= self._update_text(report, stop)
-                if not self._narrowing:
-                    update.broken |= subtitles.unpaired(self._root, names_under(self._root, skip=self.index))
-            return update
-
-        return despite_damage(attempt)
-
-    def _mending(self, work: Callable[[], Result]) -> Result:
-        """Damage may lie in a part of the catalogue that no update has read."""
-
-        def attempt() -> Result:
-            try:
-                return work()
-            except DamagedIndex:
-                self.update(quick=True)
-                raise
-
-        return despite_damage(attempt)
+        return self.updater.update(on_progress, stop, quick=quick, wait=wait, shared=shared)
 
     def transcribe(
         self,
@@ -230,93 +185,26 @@ class VideoLibrary:
 
         The arguments are those of `update`. A transcript stays in the index, and a stopped one goes on where it was.
         """
-        stop = stop or threading.Event()
-        run = functools.partial(
-            self._transcribing.run, on_progress=functools.partial(self._report, on_progress), stop=stop
-        )
-        name = f".{files.digest(self._root)}.transcribing"
-        problems: dict[str, str] = {}
-        if shared and jax.process_index():
-            with transcripts.dealt_out([], self.index / f"{name}.json") as share:
-                list(run(share))
-            return problems
-        with contextlib.ExitStack() as stack:
-            take_lock(stack, self.index / f"{name}.lock", f"transcribing {self._root}")
-            if shared:  # What fails here is tried again below, and named.
-                with transcripts.dealt_out(self._to_transcribe(), self.index / f"{name}.json") as share:
-                    list(run(share))
-                self._read_transcripts()
-            # Video by video, since each can then be searched while the next is heard.
-            for problem in run(self._to_transcribe()):
-                problems |= problem
-                self._read_transcripts()
-        return problems
-
-    def _to_transcribe(self) -> list[Job]:
-        return self._transcribing.waiting(self._speech.tracks, self._ready.all())
-
-    def _read_transcripts(self) -> None:
-        self._mending(lambda: self._update_text(lambda _: None, threading.Event()))
+        return self.updater.transcribe(on_progress, stop, shared=shared)
 
     def wordless(self) -> list[IndexedVideo]:
         """The videos that were transcribed, and have neither words nor subtitles but forced ones."""
-        texts = self._speech.tracks.by_path()
-        bare = {path for path, text in texts.items() if all(map(subtitles.is_forced, text.tracks))}
-        ready = (each for each in self._ready.all() if each.video.path in bare)
-        return [each.video for each in ready if self._store.transcripts.whole(each.checksum)]
+        return self.updater.wordless()
 
     def untranscribed(self) -> list[IndexedVideo]:
         """The videos that have sound, and neither subtitles nor a whole transcript."""
-        unheard = {path for path, text in self._speech.tracks.by_path().items() if text.is_unheard}
-        return [video for video in self.videos() if video.path in unheard]
-
-    def count_with_text(self) -> int:
-        return len(self._tracks_by_video())
-
-    def text_version(self) -> str:
-        # It differs after any of the text has changed, or got its rows.
-        return files.digest([self._tracks_by_video(), self._speech.encoded_count()])
-
-    def _tracks_by_video(self) -> list[dict[str, str]]:
-        texts = self._speech.tracks.by_path()
-        return [text.tracks for video in self.videos() if (text := texts.get(video.path)) and text.tracks]
-
-    def _report(self, on_progress: Callable[[Progress], object], progress: Progress) -> None:
-        self.progress = progress
-        on_progress(progress)
-
-    def _update_text(self, report: Callable[[Progress], object], stop: threading.Event) -> dict[str, str]:
-        videos = self._ready.all()
-        problems = transcripts.read_changes(self._speech.tracks, self._store.transcripts, videos, stop)
-        self._speech.encode(videos, report, stop)
-        return problems
-
-    def _admitted(self, listed: Callable[[files.Path], list[str]]) -> list[str]:
-        paths = [self._narrowing.file] if self._narrowing.file else listed(self.folder)
-        return self._narrowing.admitted(paths, self._root, self._store)
+        return self.updater.untranscribed()
 
     def coverage(self) -> Coverage:
         """How many `videos` a search sees now, how many are `waiting`, and the share of frames that is `encoded`."""
-        ready = self._ready.all()
-        settled = {path for path, entry in self._store.entries(self._root).items() if entry.problem}
-        waiting = set(self._admitted(videos_under)) - settled - {video.video.path for video in ready}
-        return Coverage(len(ready), len(waiting), self.encoded_share() if ready else float(not waiting))
-
-    def encoded_share(self) -> float:
-        return encoded_share(self._ready.distinct())
+        return self.updater.coverage()
 
     def fill_in(self, matches: Sequence[Match]) -> bool:
         """After a quick update, encodes the frames around the ends of the five best of these matches.
 
         It returns whether any were missing, in which case the search is worth repeating.
         """
-        seen = [match for match in matches[:LEADING] if match.source == "picture"]
-        moments = [(self._ready.find(match.video), match.start, match.end) for match in seen]
-        missing = missing_at_ends(moments, self._rate)
-        if missing:
-            Encoder(self._store, self._extractor, self._store.is_final).run_ahead(missing)
-            self._store.announce_change()
-        return bool(missing)
+        return self.updater.fill_in(matches)
 
     def videos(self) -> list[IndexedVideo]:
         """The videos that are ready, in the order of their paths."""
@@ -328,10 +216,7 @@ class VideoLibrary:
 
     def file(self, video: str) -> files.Path:
         """The video's own file. One that has gone or changed since it was indexed is a `CaemError`."""
-        ready = self._ready.find(video)
-        if not ready.is_there():
-            raise CaemError(f"{ready.video.path} has gone or changed since it was indexed. Index again.")
-        return self.folder / ready.video.path
+        return self._ready.file(video)
 
     def search(
         self,
@@ -370,60 +255,28 @@ class VideoLibrary:
         **narrowing: Any,
     ) -> list[list[Match]]:
         """As `search`, for each of several queries."""
-        sentences = queries if isinstance(queries, str) else [q for q in queries if not isinstance(q, Example)]
-        require_sentences(sentences)
-        if in_ == "speech" and len(sentences) < len(queries):
-            raise CaemError("A picture cannot be looked for in speech. Search the picture, or give a sentence.")
-        wanted = Wanted(top_k, per_video, length, all)
-        if all and in_ != "speech":
-            self.require_level()
-
-        def search() -> list[list[Match]]:
-            searcher = Searcher(self._pictures, self._speech, self._narrowed(**narrowing), self.model, wanted)
-            return searcher.search(queries, sources(in_))
-
-        return self._mending(search)
+        options = Wanted(top_k, per_video, length, all)
+        return self.updater.mending(lambda: self.queries.search(queries, options, in_, self.model, **narrowing))
 
     def narrowed(self, **narrowing: Any) -> list[IndexedVideo]:
         """The videos that a search with this `include`, `exclude`, `after` and `before` sees."""
-        return [ready.video for ready in self._narrowed(**narrowing)]
-
-    def _narrowed(self, **given: Any) -> list[ReadyVideo]:
-        narrowing = Narrowing.of(**given)
-        ready = self._ready.all()
-        if not narrowing:
-            return ready
-        paths = set(narrowing.admitted((video.video.path for video in ready), self._root, self._store))
-        return [video for video in ready if video.video.path in paths]
+        return [ready.video for ready in self._ready.narrowed(**narrowing)]
 
     def picture(self, image: files.PathLike | bytes, name: str = "The picture") -> Example:
         """A picture's file, or its bytes and what to `name` them in a message, as a query."""
-        return Example(unit_rows(self._extractor.picture_row(image, name)[None])[0])
+        return self.queries.picture(image, name)
 
     def moment(self, video: str, start: float, end: float) -> Example:
         """Those seconds of a video, as a query for more that look like them."""
-        mean = unit_rows(self._rows_within(video, start, end)[1]).mean(axis=0)
-        return Example(unit_rows(mean[None])[0], (self.video(video).id, start, end))
+        return self.queries.moment(video, start, end)
 
     def require_level(self) -> None:
         """Raises a `CaemError` if this encoder cannot tell a match from what is only the closest."""
-        if not self._pictures.has_level:
-            raise CaemError(f"{NO_LEVEL} Leave out {argument('all')}, or use the default encoder.")
+        self.queries.require_level()
 
     def remarks(self, query: str | Example, in_: str | None = None, **narrowing: Any) -> list[str]:
         """What the user should know about how the query is read."""
-        if isinstance(query, Example):
-            return []
-        hears = in_ == "speech" or (not in_ and self._speech.has_text(self._narrowed(**narrowing)))
-        return self.speech_remarks(query, in_, **narrowing) if hears else self._pictures.remarks(query)
-
-    def speech_remarks(self, query: str, in_: str | None, **narrowing: Any) -> list[str]:
-        # The picture's remarks are also given as warnings, and these are not.
-        videos = self._narrowed(**narrowing)
-        if not self._speech.has_text(videos):
-            return [NO_TEXT] if in_ == "speech" else []
-        is_unsaid = quoted_phrases(query) and not in_ and not self._speech.is_said(query, videos)
-        return [remark for remark in (ONLY_SAID if is_unsaid else None, self._speech.failure) if remark]
+        return self.queries.remarks(query, in_, **narrowing)
 
     def tracks(self, video: str) -> list[str]:
         """The names of the video's subtitles or transcript, with those beside its copies. `Match.track` is one."""
@@ -437,47 +290,15 @@ class VideoLibrary:
         self, query: str | Example, video: str, in_: str | None = None
     ) -> tuple[Float[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
         """The time of each row, and its zero-shot score on the scale of `Match.score`, of the better source there."""
-        ready = self._ready.find(video)
-        count = len(ready.content.rows) if ready.video.has_picture else math.ceil(ready.video.duration * self._rate)
-        times = np.minimum((np.arange(count) + 0.5) / self._rate, ready.video.duration)
-        scores = np.zeros(len(times))
-        if "picture" in sources(in_) and ready.video.has_picture:
-            direction = self._direction(query)
-            similarity = Curve.of(ready.content.rows, direction, 1 / self._rate).by_row()
-            scores = self._pictures.scale(query, direction, self._ready.distinct()).score(similarity)
-        is_said = isinstance(query, str) and in_ != "picture"
-        said = self._speech.curve(str(query), ready, self._ready.all()) if is_said else None
-        if said is not None:
-            at_times = said[np.minimum(times * SPEECH_RATE, len(said) - 1).astype(int)]
-            scores *= not quoted_phrases(str(query))
-            scores = np.maximum(scores, at_times)
-        return times, scores
+        return self.queries.curve(query, video, in_)
 
     def peak(self, query: str | Example, match: Match) -> float:
         """The time in a match whose frame fits the query best, as for a thumbnail. For speech it is the middle."""
-        if match.source == "speech":
-            return (match.start + match.end) / 2
-        first, inside = self._rows_within(match.video, match.start, match.end)
-        seconds = (first + int((unit_rows(inside) @ self._direction(query)).argmax()) + 0.5) / self._rate
-        return min(max(seconds, match.start), match.end)
-
-    def _direction(self, query: str | Example) -> Direction:
-        if not isinstance(query, Example):
-            require_sentences([query])
-        return self._pictures.directions([query])[0]
-
-    def _rows_within(self, video: str, start: float, end: float) -> tuple[int, Float[np.ndarray, "rows width"]]:
-        """With the number of the first. There is at least one."""
-        rows = self.rows(video)
-        first = min(max(int(start * self._rate), 0), len(rows) - 1)
-        return first, rows[first : max(math.ceil(end * self._rate), first + 1)]
+        return self.queries.peak(query, match)
 
     def rows(self, video: str) -> Float[np.ndarray, "rows width"]:
         """The video's feature rows, as `caem extract` gives them. They are read-only."""
-        ready = self._ready.find(video)
-        if not ready.video.has_picture:
-            raise CaemError(f"{ready.video.path} has sound and no picture. Search what is said in it, or give a video.")
-        return ready.content.rows
+        return self._ready.rows(video)
 
     def thumbnail(self, video: str, seconds: float, height: int = 180) -> bytes:
         """The frame on screen at that time, as a JPEG."""
@@ -495,18 +316,7 @@ class VideoLibrary:
         The first call for such a video encodes all of it, which can take minutes. Other callers wait for that one.
         A copy goes a week after it was last asked for, or sooner if the copies take more than 5 GB together.
         """
-        source = self.file(video)
-        if cut.plays_in_browsers(source):
-            return source
-        copy = self._store.preview_file(self._ready.find(video).checksum)
-        with files.locked(copy.with_name(f".{copy.name}.lock")):
-            if not copy.exists():
-                cut.write_clip(source, copy, max_height=PREVIEW_HEIGHT)
-            # Many drives keep no times of access by themselves. The date stays, since browsers cache by it.
-            os.utime(copy, ns=(time.time_ns(), os.stat(copy).st_mtime_ns))
-        files.make_private(copy)
-        self._store.prune_previews()
-        return copy
+        return previews.playable(self.file(video), self._ready.find(video).checksum, self._store)
 
     def write_features(self, output: files.PathLike, videos: Iterable[str] | None = None) -> None:
         """Writes the rows of these videos, or of all that are ready, as the HDF5 file that `caem extract` would.
@@ -519,24 +329,9 @@ class VideoLibrary:
         paths = [video.path for video in named if video.has_picture]
         refuse_inputs([output], with_subtitles(self.folder, paths))
         names = video_ids(paths)
-        jobs = [job_of(video) for video in map(self._ready.find, paths) if video.content.draft]
-        for job, _, is_over in Encoder(self._store, self._extractor, self._store.is_final).run(jobs, quick=False):
-            if job.error:
-                raise job.error
-            if is_over:
-                self._store.adopt_draft(job.checksum)
+        self.updater.complete(paths)
         found = {name: self._ready.find(path) for name, path in names.items()}
         write_features(output, self.extractor, {name: Source.of(ready, ready.content) for name, ready in found.items()})
-
-    def speech_features(self) -> tuple[dict[str, Any], dict[str, Source]]:
-        # What made the rows of the text, and by their paths the videos that have whole text.
-        extractor = self._speech.required().extractor.description
-        unheard = set(self.untranscribed())
-        found = {}
-        for ready in self._ready.all():
-            if ready.video not in unheard and (content := self._speech.content(ready)):
-                found[ready.video.path] = Source.of(ready, content)
-        return extractor, found
 
 
 def _as_grounder(model: "files.PathLike | Grounder | None") -> "Grounder | None":

@@ -15,8 +15,9 @@ from caem_jax import files
 from caem_jax.errors import CaemError, argument, printable
 from caem_jax.readers.sheet import guarded_cell
 from caem_jax.search import CAUTION
-from caem_jax.search.library import Match, VideoLibrary
+from caem_jax.search.library import VideoLibrary
 from caem_jax.search.media import cut, timelines
+from caem_jax.search.query.matches import Match
 from caem_jax.storage.outputs import TIMELINE, OutputKind
 
 MatchesByQuery = Mapping[str, Sequence[Match]]

@@ -50,7 +50,9 @@ class BackgroundIndexer:
         self._to_fill.put(matches)
 
     def version(self, videos: Videos) -> str:
-        return files.digest([videos.version, self._library.encoded_share(), self._library.text_version()])
+        return files.digest(
+            [videos.version, self._library.updater.encoded_share(), self._library.updater.text_version()]
+        )
 
     def transcribe(self, is_wanted: bool) -> None:
         self._transcribes = is_wanted
@@ -95,7 +97,7 @@ class BackgroundIndexer:
             "version": self.version(videos),
             "first_pass": not self._is_filling_in,
             "work": progress.work,
-            "with_text": self._library.count_with_text(),
+            "with_text": self._library.updater.count_with_text(),
             "untranscribed": len(self._library.untranscribed()),
             "transcribing": self._transcribes,
             "transcription_error": self._transcription_error,

@@ -5,6 +5,9 @@ import os
 import threading
 from typing import Any, NamedTuple
 
+import numpy as np
+from jaxtyping import Float
+
 from caem_jax import files
 from caem_jax.errors import CaemError, quoted
 from caem_jax.search.index.narrowing import Narrowing
@@ -50,8 +53,8 @@ class ReadyVideos:
     """Reads the catalogue again whenever it has changed. Threads may share one."""
 
     def __init__(self, folder: files.Path, store: Store, narrowing: Narrowing | None = None) -> None:
-        self._narrowing = narrowing or Narrowing()
-        self._folder = os.fspath(folder)
+        self.narrowing = narrowing or Narrowing()
+        self.folder = os.fspath(folder)
         self._store = store
         self._lock = threading.Lock()
         self._version: Any = None
@@ -78,13 +81,33 @@ class ReadyVideos:
         self.all()
         copies = self._by_name.get(video)
         if not copies:
-            raise CaemError(f"No indexed video in {self._folder} has the id or path {quoted(video)}. Search again.")
+            raise CaemError(f"No indexed video in {self.folder} has the id or path {quoted(video)}. Search again.")
         return next((copy for copy in copies if copy.is_there()), copies[0])
 
+    def narrowed(self, **given: Any) -> list[ReadyVideo]:
+        narrowing = Narrowing.of(**given)
+        ready = self.all()
+        if not narrowing:
+            return ready
+        paths = set(narrowing.admitted((video.video.path for video in ready), self.folder, self._store))
+        return [video for video in ready if video.video.path in paths]
+
+    def rows(self, video: str) -> Float[np.ndarray, "rows width"]:
+        ready = self.find(video)
+        if not ready.video.has_picture:
+            raise CaemError(f"{ready.video.path} has sound and no picture. Search what is said in it, or give a video.")
+        return ready.content.rows
+
+    def file(self, video: str) -> files.Path:
+        ready = self.find(video)
+        if not ready.is_there():
+            raise CaemError(f"{ready.video.path} has gone or changed since it was indexed. Index again.")
+        return files.Path(ready.file)
+
     def _read(self) -> None:
-        entries = self._store.entries(self._folder)
-        if self._narrowing:
-            entries = {path: entries[path] for path in self._narrowing.admitted(entries, self._folder, self._store)}
+        entries = self._store.entries(self.folder)
+        if self.narrowing:
+            entries = {path: entries[path] for path in self.narrowing.admitted(entries, self.folder, self._store)}
         contents = self._store.contents(entry.checksum for entry in entries.values() if entry.checksum)
         videos = []
         by_name: dict[str, list[ReadyVideo]] = {}
@@ -93,7 +116,7 @@ class ReadyVideos:
                 content = contents[checksum]
                 has_picture = len(content.summary) > 1 or bool(content.summary.any())  # Sound has one row, of zeros.
                 video = IndexedVideo(checksum[:_ID_LENGTH], path, content.duration, has_picture)
-                videos.append(ReadyVideo(video, os.path.join(self._folder, path), stamp, checksum, content))
+                videos.append(ReadyVideo(video, os.path.join(self.folder, path), stamp, checksum, content))
                 for name in (video.id, path):
                     by_name.setdefault(name, []).append(videos[-1])
         self._videos = videos
