@@ -33,6 +33,8 @@ CHECKED += [
     "data.moved_labels",
     "data.pooling",
     "data.recipes",
+    "search.speech.transcriber",
+    "search.speech.whisper",
 ]
 jaxtyping.install_import_hook([f"caem_jax.{name}" for name in CHECKED], "typechecking.checker")
 

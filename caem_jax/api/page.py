@@ -36,7 +36,7 @@ def serve(
     """
     for module in ("fastapi", "uvicorn", "av"):
         import_extra(module, "web", "`caem serve`")
-    from caem_jax.readers.sheet import Options
+    from caem_jax.readers.sheet import SheetOptions
     from caem_jax.web import server
 
-    server.run(videos, labels, host, port, Options(fields, unit, encoding), library, transcribe, __version__)
+    server.run(videos, labels, host, port, SheetOptions(fields, unit, encoding), library, transcribe, __version__)

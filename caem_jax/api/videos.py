@@ -32,7 +32,7 @@ from caem_jax.search.index.video_files import (
 )
 from caem_jax.search.library import VideoLibrary
 from caem_jax.search.query.matches import Match
-from caem_jax.search.query.query import Example, Wanted, sources
+from caem_jax.search.query.query import Example, SearchOptions, sources
 from caem_jax.storage.outputs import FEATURES, claim
 from caem_jax.video.pictures import read_picture
 
@@ -85,8 +85,8 @@ def search_videos(
         raise CaemError("Give either sentences or an image to search for.")
     queries = [queries] if isinstance(queries, str) else queries or []
     require_sentences(queries)  # Mistakes are refused before the encoder is downloaded.
-    Wanted(top_k, per_video, length, all)
-    hears = "speech" in sources(in_) and image is None
+    SearchOptions(top_k, per_video, length, all)
+    searches_speech = "speech" in sources(in_) and image is None
     if image is not None:
         read_picture(image)
         queries = [files.shown(files.absolute(image).name)]
@@ -102,7 +102,7 @@ def search_videos(
         if not sum(map(opened.fill_in, found)):
             break
         found = search()
-    if hears:
+    if searches_speech:
         _remark_on_speech(opened, queries, in_)
     if ((quick and in_ != "speech") or update.busy) and (remark := opened.coverage().remark()):
         logger.warning("%s", remark)

@@ -8,7 +8,6 @@ from caem_jax.commands.arguments import CLUSTER, JSON, OVERWRITE, Arguments, Cha
 from caem_jax.commands.process import start_jax
 from caem_jax.errors import CaemError, Terminated, aligned, printable, some_of
 from caem_jax.readers.annotations import read_queries
-from caem_jax.search import CAUTION, NO_LEVEL, SOURCES
 from caem_jax.storage.outputs import refuse_inputs
 
 _MOST_SHOWN = 100  # characters of what is said
@@ -18,6 +17,7 @@ _DTYPE = Flag(
     default="auto",
     choices=("auto", "float32", "bfloat16"),
 )
+_IN = Change("in", choices=("picture", "speech"))
 _LIBRARY = (Change("include", kind=list), Change("exclude", kind=list), _DTYPE)
 
 
@@ -41,7 +41,7 @@ def index(args: Arguments) -> None:
     Flag("queries", "A file of sentences, in place of the one."),
     Flag("encoding", "The encoding of --queries, where it is not UTF and the guess is wrong.", default=""),
     Change("image", help="A picture to look for, in place of the sentence."),
-    Change("in", choices=SOURCES),
+    _IN,
     *_LIBRARY,
     OVERWRITE,
     JSON,
@@ -72,6 +72,8 @@ def _as_json(match: Any) -> dict[str, Any]:
 
 
 def _describe(answers: dict[str, list[Any]]) -> str:
+    from caem_jax.search import CAUTION, NO_LEVEL
+
     blocks = []
     for query, matches in answers.items():
         leading = [match for match in matches if match.confident is not False]
@@ -118,7 +120,7 @@ def serve(args: Arguments) -> None:
         caem_jax.serve(**_with_library(args))
 
 
-@command("extract", Change("in", choices=SOURCES), _DTYPE, OVERWRITE, *CLUSTER)
+@command("extract", _IN, _DTYPE, OVERWRITE, *CLUSTER)
 def extract(args: Arguments) -> None:
     """Encodes a folder of videos into one HDF5 file of features."""
     prints = start_jax(args)

@@ -11,10 +11,10 @@ from jaxtyping import Bool, Float
 
 from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.encoders.towers import TextTower, as_utf8
-from caem_jax.encoders.transformer import Design, Weights, mlp, norm, self_attention
+from caem_jax.encoders.transformer import TransformerConfig, Weights, mlp, norm, self_attention
 from caem_jax.errors import CaemError
 
-_DESIGN = Design(heads=12, epsilon=1e-12, activation="gelu")
+_DESIGN = TransformerConfig(heads=12, epsilon=1e-12, activation="gelu")
 _DISTILBERT_KEYS = {"dim": "hidden_size", "n_heads": "num_attention_heads", "activation": "hidden_act"}
 _TABLE = "embeddings.word_embeddings.weight"
 _PIECES = "sentencepiece.bpe.model"
@@ -45,7 +45,7 @@ def _encode_text(
     weights: Weights,
     embedded: Float[Array, "batch tokens hidden"],
     mask: Bool[Array, "batch tokens"],
-    design: Design,
+    design: TransformerConfig,
     first_token: bool,
     unit_length: bool,
 ) -> tuple[Float[Array, "batch tokens hidden"], Float[Array, "batch hidden"]]:
@@ -60,7 +60,7 @@ def _encode_text(
 
 
 class BertText(TextTower):
-    """A sentence's vector is the mean of its tokens', unless the checkpoint's sentence-transformers files differ."""
+    """A BERT-like encoder. It takes the mean of the tokens, unless its sentence-transformers files differ."""
 
     def __init__(self, pretrained: Pretrained, dtype: str | None = "float32") -> None:
         super().__init__(pretrained, dtype)

@@ -11,9 +11,9 @@ from jaxtyping import Bool, Float, UInt8
 
 from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.encoders.towers import TextTower, VisionTower
-from caem_jax.encoders.transformer import Design, Weights, embed_patches, norm, pre_norm_layers, project
+from caem_jax.encoders.transformer import TransformerConfig, Weights, embed_patches, norm, pre_norm_layers, project
 
-_TEXT_DESIGN = Design(heads=8, epsilon=1e-5, activation="quick_gelu")
+_TEXT_DESIGN = TransformerConfig(heads=8, epsilon=1e-5, activation="quick_gelu")
 _VISION_DESIGN = _TEXT_DESIGN._replace(heads=12)
 _WIDTH = 512
 _PIXELS = {"image_mean": (0.48145466, 0.4578275, 0.40821073), "image_std": (0.26862954, 0.26130258, 0.27577711)}
@@ -21,7 +21,10 @@ _PIXELS = {"image_mean": (0.48145466, 0.4578275, 0.40821073), "image_std": (0.26
 
 @functools.partial(jax.jit, static_argnames="design")
 def _encode_text(
-    weights: Weights, embedded: Float[Array, "batch tokens hidden"], mask: Bool[Array, "batch tokens"], design: Design
+    weights: Weights,
+    embedded: Float[Array, "batch tokens hidden"],
+    mask: Bool[Array, "batch tokens"],
+    design: TransformerConfig,
 ) -> tuple[Float[Array, "batch tokens hidden"], Float[Array, "batch width"]]:
     """A token sees only those before it, so padding changes nothing, and the end token sums up the sentence."""
     x = embedded + weights["embeddings.position_embedding.weight"][None, : mask.shape[1]]
@@ -32,7 +35,7 @@ def _encode_text(
 
 @functools.partial(jax.jit, static_argnames="design")
 def _encode_images(
-    weights: Weights, images: UInt8[Array, "batch size size 3"], design: Design
+    weights: Weights, images: UInt8[Array, "batch size size 3"], design: TransformerConfig
 ) -> Float[Array, "batch width"]:
     patches = embed_patches(weights, (images / 255 - weights["image_mean"]) / weights["image_std"])
     first = jnp.broadcast_to(weights["embeddings.class_embedding"], (len(images), 1, patches.shape[-1]))
@@ -42,6 +45,8 @@ def _encode_images(
 
 
 class ClipText(TextTower):
+    """CLIP's text tower."""
+
     def __init__(self, pretrained: Pretrained, dtype: str | None = "float32") -> None:
         super().__init__(pretrained, dtype)
         config = pretrained.tower_config("text")
@@ -60,7 +65,7 @@ class ClipText(TextTower):
 
 
 class ClipVision(VisionTower):
-    """Sees the square in the middle of the frame."""
+    """CLIP's vision tower, which sees the square in the middle of the frame."""
 
     def __init__(self, pretrained: Pretrained, dtype: str | None = None) -> None:
         super().__init__(pretrained, dtype)

@@ -23,7 +23,7 @@ from caem_jax.encoders.protocols import SentenceEncoder
 from caem_jax.errors import CaemError, argument, import_extra
 from caem_jax.readers.cues import Cue
 from caem_jax.video import subtitles
-from caem_jax.video.decode import FrameReader, Stillness
+from caem_jax.video.decode import ChangeDetector, FrameReader
 from caem_jax.video.pictures import read_picture
 from caem_jax.video.source import stated_duration
 
@@ -123,12 +123,12 @@ class Extractor:
 
     def new_frames(self, pictures: Iterable[Any]) -> Iterator[Pixels | None]:
         # None stands for a frame that takes the row of the one before.
-        stillness = Stillness() if self.description.get("skip_still") else None
+        detector = ChangeDetector() if self.description.get("skip_still") else None
         last = None
         for picture in pictures:
             pixels = None if picture is last else self.prepare(picture)
             last = picture
-            yield None if pixels is None or (stillness and not stillness.is_broken_by(pixels)) else pixels
+            yield None if pixels is None or (detector and not detector.has_changed(pixels)) else pixels
 
     def encode_all(
         self, sources: Iterable[Generator[tuple[Tag, Pixels | None], None, None]]

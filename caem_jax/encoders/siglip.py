@@ -13,15 +13,24 @@ from jaxtyping import Bool, Float, UInt8
 
 from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.encoders.towers import TextTower, VisionTower, as_utf8
-from caem_jax.encoders.transformer import Design, Weights, attend, dense, embed_patches, mlp, norm, pre_norm_layers
+from caem_jax.encoders.transformer import (
+    TransformerConfig,
+    Weights,
+    attend,
+    dense,
+    embed_patches,
+    mlp,
+    norm,
+    pre_norm_layers,
+)
 
-_DESIGN = Design(heads=12, epsilon=1e-6, activation="gelu_pytorch_tanh")
+_DESIGN = TransformerConfig(heads=12, epsilon=1e-6, activation="gelu_pytorch_tanh")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 @functools.partial(jax.jit, static_argnames="design")
 def _encode_images(
-    weights: Weights, images: UInt8[Array, "batch size size 3"], design: Design
+    weights: Weights, images: UInt8[Array, "batch size size 3"], design: TransformerConfig
 ) -> Float[Array, "batch hidden"]:
     x = embed_patches(weights, images / 127.5 - 1)
     x += weights["embeddings.patch_embedding.bias"][None, None] + weights["embeddings.position_embedding.weight"][None]
@@ -37,7 +46,7 @@ def _encode_images(
 
 @functools.partial(jax.jit, static_argnames="design")
 def _encode_text(
-    weights: Weights, embedded: Float[Array, "batch tokens hidden"], design: Design
+    weights: Weights, embedded: Float[Array, "batch tokens hidden"], design: TransformerConfig
 ) -> tuple[Float[Array, "batch tokens hidden"], Float[Array, "batch width"]]:
     """SigLIP was trained on padded text without a mask, and reads its last place."""
     x = embedded + weights["embeddings.position_embedding.weight"][None]
@@ -46,7 +55,7 @@ def _encode_text(
 
 
 class SiglipText(TextTower):
-    """Reads lower-case English without punctuation."""
+    """SigLIP's text tower, which reads lower-case English without punctuation."""
 
     def __init__(self, pretrained: Pretrained, dtype: str | None = "float32") -> None:
         super().__init__(pretrained, dtype)
@@ -75,7 +84,7 @@ class SiglipText(TextTower):
 
 
 class SiglipVision(VisionTower):
-    """Sees the whole frame, squeezed into a square."""
+    """SigLIP's vision tower, which sees the whole frame, squeezed into a square."""
 
     def __init__(self, pretrained: Pretrained, dtype: str | None = None) -> None:
         super().__init__(pretrained, dtype)

@@ -26,19 +26,19 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-class Design(NamedTuple):
+class TransformerConfig(NamedTuple):
     """What the weights' shapes do not tell of a tower."""
 
     heads: int
     epsilon: float
     activation: str
 
-    def updated(self, config: dict[str, Any]) -> "Design":
+    def updated(self, config: dict[str, Any]) -> "TransformerConfig":
         """With the values of a config.json, which leaves out those that are its family's default."""
         activation = config.get("hidden_act", self.activation)
         if activation not in _ACTIVATIONS:
             raise CaemError(f"The encoder uses the activation {activation}. Give one with {', '.join(_ACTIVATIONS)}.")
-        return Design(
+        return TransformerConfig(
             config.get("num_attention_heads", self.heads), config.get("layer_norm_eps", self.epsilon), activation
         )
 
@@ -89,19 +89,21 @@ def _has_bfloat16() -> bool:
 
 
 def norm(
-    weights: Weights, name: str, x: Float[Array, "batch tokens hidden"], design: Design
+    weights: Weights, name: str, x: Float[Array, "batch tokens hidden"], design: TransformerConfig
 ) -> Float[Array, "batch tokens hidden"]:
     standard = jax.nn.standardize(x, variance=x.var(axis=-1, keepdims=True), epsilon=design.epsilon)
     return standard * weights[f"{name}.weight"][None, None] + weights[f"{name}.bias"][None, None]
 
 
 def mlp(
-    weights: Weights, name: str, x: Float[Array, "batch tokens hidden"], design: Design
+    weights: Weights, name: str, x: Float[Array, "batch tokens hidden"], design: TransformerConfig
 ) -> Float[Array, "batch tokens hidden"]:
     return dense(weights, f"{name}.fc2", _ACTIVATIONS[design.activation](dense(weights, f"{name}.fc1", x)))
 
 
-def attend(q: Array, k: Array, v: Array, design: Design, mask: Array | None = None, causal: bool = False) -> Array:
+def attend(
+    q: Array, k: Array, v: Array, design: TransformerConfig, mask: Array | None = None, causal: bool = False
+) -> Array:
     """Written out with the heads first, which takes half the time of `jax.nn.dot_product_attention` on a CPU."""
     q, k, v = (x.reshape(*x.shape[:2], design.heads, -1).swapaxes(1, 2) for x in (q, k, v))
     logits = (q * q.shape[-1] ** -0.5) @ k.swapaxes(2, 3)
@@ -117,7 +119,7 @@ def attend(q: Array, k: Array, v: Array, design: Design, mask: Array | None = No
 def self_attention(
     weights: Weights,
     x: Float[Array, "batch tokens hidden"],
-    design: Design,
+    design: TransformerConfig,
     mask: Bool[Array, "batch tokens"] | None,
     causal: bool,
 ) -> Float[Array, "batch tokens hidden"]:
@@ -126,7 +128,7 @@ def self_attention(
 
 
 def pre_norm_layers(
-    layers: Weights, x: Float[Array, "batch tokens hidden"], design: Design, causal: bool = False
+    layers: Weights, x: Float[Array, "batch tokens hidden"], design: TransformerConfig, causal: bool = False
 ) -> Float[Array, "batch tokens hidden"]:
     """The encoder of CLIP and SigLIP, whose layers normalise their input."""
 

@@ -21,7 +21,7 @@ from caem_jax import files
 from caem_jax.encoders.pretrained import DEFAULT_ENCODER
 from caem_jax.search.index.indexing import Indexer
 from caem_jax.search.index.location import open_index
-from caem_jax.search.index.store import Store
+from caem_jax.search.index.store import IndexStore
 from caem_jax.search.index.video_files import videos_path, videos_under
 from caem_jax.video.decode import FrameReader
 from caem_jax.video.source import stated_duration
@@ -37,7 +37,7 @@ def ours(folder: files.Path, encoder: str, dtype: str | None, quick: bool) -> Ca
 
     def index() -> None:
         with tempfile.TemporaryDirectory() as place:
-            Indexer(str(folder), Store(files.Path(place), extractor.width, 1.0), extractor, quick=quick).run()
+            Indexer(str(folder), IndexStore(files.Path(place), extractor.width, 1.0), extractor, quick=quick).run()
 
     return index
 

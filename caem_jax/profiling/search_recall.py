@@ -18,8 +18,9 @@ from caem_jax.errors import aligned
 from caem_jax.readers.annotations import Query, read_annotations
 from caem_jax.readers.features import Features, unit_rows
 from caem_jax.search.index.extraction import video_ids
+from caem_jax.search.index.summaries import InMemoryVideo, mean_row
 from caem_jax.search.library import VideoLibrary
-from caem_jax.search.query.ranking import HeldVideo, Scan, mean_row, usual_scale
+from caem_jax.search.query.ranking import SummaryScan, usual_scale
 from caem_jax.spans import span_iou
 
 RANKS = (1, 10, 100)
@@ -27,7 +28,7 @@ WINDOW_SECONDS = 8.0
 Found = list[tuple[int, float, float]]
 
 
-def best_frames(videos: Sequence[HeldVideo], sentences: np.ndarray, rate: float) -> Iterable[Found]:
+def best_frames(videos: Sequence[InMemoryVideo], sentences: np.ndarray, rate: float) -> Iterable[Found]:
     """The plain search: videos in the order of their best frames, each with a fixed window there."""
     firsts = np.cumsum([0, *(len(video.rows) for video in videos)])
     rows = unit_rows(np.concatenate([video.rows for video in videos]))
@@ -42,10 +43,10 @@ def best_frames(videos: Sequence[HeldVideo], sentences: np.ndarray, rate: float)
         yield found
 
 
-def searched(videos: Sequence[HeldVideo], directions: np.ndarray, rate: float, top_k: int) -> Iterable[Found]:
+def searched(videos: Sequence[InMemoryVideo], directions: np.ndarray, rate: float, top_k: int) -> Iterable[Found]:
     means = [mean_row(video.summary) for video in videos]
     for direction in directions:
-        yield [span[:3] for span in Scan(videos, direction, rate, usual_scale(means, direction)).best(top_k)]
+        yield [span[:3] for span in SummaryScan(videos, direction, rate, usual_scale(means, direction)).best(top_k)]
 
 
 def with_speech(library: VideoLibrary, queries: Sequence[Query], top_k: int, alone: bool) -> Iterable[Found]:
@@ -95,7 +96,7 @@ def main() -> None:
         with Features([args.features]) as features:
             rows = {name: features.read(name) for name in features.videos}
         encoder = load_text_encoder(args.encoder)
-    videos = [HeldVideo.of(own, len(own) / args.fps, args.fps) for own in rows.values()]
+    videos = [InMemoryVideo.of(own, len(own) / args.fps, args.fps) for own in rows.values()]
     table = [["queries", "search", "n", *(f"{kind}@{rank}" for kind in ("video", "moment") for rank in ranks)]]
     centring = Directions(encoder)
     for path in args.annotations:

@@ -24,7 +24,7 @@ from caem_jax.readers.cues import Cue
 from caem_jax.search.index.location import open_index
 from caem_jax.search.index.synthetic import add_random_rows, make_up_index
 from caem_jax.search.library import VideoLibrary
-from caem_jax.search.query.speech import Speech
+from caem_jax.search.query.speech import SpeechSearch
 from caem_jax.search.speech.transcripts import text_stamp
 
 QUERIES = 7
@@ -33,7 +33,7 @@ QUERIES = 7
 def make_up_speech(folder: files.Path, index: files.Path, seconds: int) -> None:
     """Each video gets 150 words a minute, as often as Zipf's law has them, and random rows for them."""
     store, _ = open_index(index, None, None)
-    speech = Speech(store, os.path.realpath(folder), None)
+    speech = SpeechSearch(store, os.path.realpath(folder), None)
     meaning = speech.required()
     random = np.random.default_rng(0)
     for path, entry in store.entries(os.path.realpath(folder)).items():

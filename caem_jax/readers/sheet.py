@@ -23,7 +23,7 @@ _TIMES = ("start", "end")
 _FEWEST_FRACTIONS = 10  # Fewer labels may well all lie in a video's first second.
 
 
-class Options(NamedTuple):
+class SheetOptions(NamedTuple):
     """How the file is read, as for `read_annotations`."""
 
     fields: str = ""
@@ -44,7 +44,7 @@ def id_of(label: Label) -> str:
     return files.digest([label.video, float(label.start), float(label.end), label.query])
 
 
-class Row(NamedTuple):
+class SheetRow(NamedTuple):
     id: str  # A repeated label's ends in -2, -3 and so on.
     label: Label  # In a row that holds none, the span is empty.
     read: layouts.Row | fields.BadValue
@@ -65,7 +65,7 @@ class Row(NamedTuple):
 class Edit(NamedTuple):
     """Changes a row, or adds one if there is no `row`, or deletes it if there is no `label`."""
 
-    row: Row | None
+    row: SheetRow | None
     label: Label | None = None
     raw: bytes = b""
     line: int = 0  # where a new row goes, if not below the last
@@ -85,7 +85,7 @@ class Sheet:
         form: The bytes of a row mean the same in two sheets of one form.
     """
 
-    def __init__(self, path: files.Path, content: bytes, options: Options, earlier: "Sheet | None" = None) -> None:
+    def __init__(self, path: files.Path, content: bytes, options: SheetOptions, earlier: "Sheet | None" = None) -> None:
         self.path = path
         self.content = content
         self.options = options
@@ -137,13 +137,13 @@ class Sheet:
             )
             for number, record in zip(new, layouts.select(part, self._given)[1], strict=True):
                 known[raws[number]] = self._read_row(record)
-        self.rows: dict[str, Row] = {}
+        self.rows: dict[str, SheetRow] = {}
         seen: dict[Label, int] = collections.defaultdict(int)
         for place, raw in zip(self._table.rows, raws, strict=True):
             label, read = known[raw]
             seen[label] += 1
             name = id_of(label) if seen[label] == 1 else f"{id_of(label)}-{seen[label]}"
-            self.rows[name] = Row(name, label, read, place, raw)
+            self.rows[name] = SheetRow(name, label, read, place, raw)
 
     def _read_row(self, record: selection.Record) -> tuple[Label, layouts.Row | fields.BadValue]:
         try:
@@ -156,7 +156,7 @@ class Sheet:
         start, end = read.windows[0] if read.windows and read.sentence else (0, 0)
         return Label(read.video.removeprefix("./"), start, end, read.sentence), read
 
-    def cells(self, row: Row) -> dict[str, str]:
+    def cells(self, row: SheetRow) -> dict[str, str]:
         return dict(zip(self._table.columns, row.place.cells, strict=False))
 
     def doubt_about_times(self, durations: Sequence[float], trusted: Iterable[Label]) -> str | None:
@@ -245,7 +245,7 @@ class Sheet:
                 "Save the file as UTF-8 in a spreadsheet or an editor, and try again."
             ) from None
 
-    def edited(self, edits: Sequence[Edit]) -> "tuple[Sheet, list[Row | None]]":
+    def edited(self, edits: Sequence[Edit]) -> "tuple[Sheet, list[SheetRow | None]]":
         """The next version, and each edit's row in it. It is refused unless it reads back as it was meant."""
         pieces = list(self._pieces)
         for edit in edits:

@@ -18,17 +18,17 @@ from caem_jax.errors import CaemError, argument
 from caem_jax.readers.cues import Cue
 from caem_jax.search.index import location
 from caem_jax.search.index.coverage import Coverage
-from caem_jax.search.index.extraction import Source, video_ids, write_features
+from caem_jax.search.index.extraction import VideoFeatures, video_ids, write_features
 from caem_jax.search.index.indexing import Update
-from caem_jax.search.index.narrowing import Date, Globs, Narrowing
+from caem_jax.search.index.narrowing import Date, Globs, VideoFilter
 from caem_jax.search.index.progress import Progress
 from caem_jax.search.index.ready import IndexedVideo, ReadyVideos
 from caem_jax.search.index.video_files import folder_of, refuse_inside, videos_path, with_subtitles
 from caem_jax.search.media import cut, previews
 from caem_jax.search.query.matches import Match, is_of_speech
-from caem_jax.search.query.query import Example, Wanted
+from caem_jax.search.query.query import Example, SearchOptions
 from caem_jax.search.query.querying import Queries
-from caem_jax.search.query.speech import Speech
+from caem_jax.search.query.speech import SpeechSearch
 from caem_jax.search.speech import transcripts
 from caem_jax.search.updating import Updater
 from caem_jax.storage.outputs import refuse_inputs
@@ -100,7 +100,7 @@ class VideoLibrary:
     ) -> None:
         self._given = videos_path(folder)
         self.folder = folder_of(self._given)
-        narrowing = Narrowing.of(include, exclude, after, before)
+        narrowing = VideoFilter.of(include, exclude, after, before)
         if self._given != self.folder:
             narrowing = dataclasses.replace(narrowing, file=self._given.name)
         if index is not None:
@@ -119,12 +119,12 @@ class VideoLibrary:
         self.extractor = extractor.description
         self._ready = ReadyVideos(self.folder, self._store, narrowing)
         if is_of_speech(grounder) and not speech_encoder:
-            self._speech = Speech(self._store, self._ready.folder, needed["model"], needed["revision"])
+            self._speech = SpeechSearch(self._store, self._ready.folder, needed["model"], needed["revision"])
         else:
-            self._speech = Speech(self._store, self._ready.folder, speech_encoder)
+            self._speech = SpeechSearch(self._store, self._ready.folder, speech_encoder)
         if subtitle_encoding is not None:
             self._speech.tracks.keep_subtitle_encoding(subtitle_encoding)
-        transcribing = transcripts.Transcribing(self._store.transcripts, transcriber, language)
+        transcribing = transcripts.TranscriptWriter(self._store.transcripts, transcriber, language)
         self.updater = Updater(self._store, extractor, self._ready, self._speech, transcribing)
         self.queries = Queries(self._store, extractor, self._ready, self._speech)
         self.model: Grounder | None = None
@@ -255,7 +255,7 @@ class VideoLibrary:
         **narrowing: Any,
     ) -> list[list[Match]]:
         """As `search`, for each of several queries."""
-        options = Wanted(top_k, per_video, length, all)
+        options = SearchOptions(top_k, per_video, length, all)
         return self.updater.mending(lambda: self.queries.search(queries, options, in_, self.model, **narrowing))
 
     def narrowed(self, **narrowing: Any) -> list[IndexedVideo]:
@@ -331,7 +331,9 @@ class VideoLibrary:
         names = video_ids(paths)
         self.updater.complete(paths)
         found = {name: self._ready.find(path) for name, path in names.items()}
-        write_features(output, self.extractor, {name: Source.of(ready, ready.content) for name, ready in found.items()})
+        write_features(
+            output, self.extractor, {name: VideoFeatures.of(ready, ready.content) for name, ready in found.items()}
+        )
 
 
 def _as_grounder(model: "files.PathLike | Grounder | None") -> "Grounder | None":

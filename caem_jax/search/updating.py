@@ -12,15 +12,15 @@ from caem_jax import files
 from caem_jax.encoders.extractor import Extractor
 from caem_jax.search.index.catalogue import DamagedIndex, despite_damage
 from caem_jax.search.index.coverage import LEADING, Coverage, encoded_share, job_of, missing_at_ends
-from caem_jax.search.index.encoding import Encoder, Job
-from caem_jax.search.index.extraction import Source
+from caem_jax.search.index.encoding import DraftEncoder, VideoJob
+from caem_jax.search.index.extraction import VideoFeatures
 from caem_jax.search.index.indexing import Indexer, Update, take_lock
 from caem_jax.search.index.progress import Progress
 from caem_jax.search.index.ready import IndexedVideo, ReadyVideos
-from caem_jax.search.index.store import Store
+from caem_jax.search.index.store import IndexStore
 from caem_jax.search.index.video_files import names_under, videos_under
 from caem_jax.search.query.matches import Match
-from caem_jax.search.query.speech import Speech
+from caem_jax.search.query.speech import SpeechSearch
 from caem_jax.search.speech import transcripts
 from caem_jax.video import subtitles
 
@@ -32,11 +32,11 @@ class Updater:
 
     def __init__(
         self,
-        store: Store,
+        store: IndexStore,
         extractor: Extractor,
         ready: ReadyVideos,
-        speech: Speech,
-        transcribing: transcripts.Transcribing,
+        speech: SpeechSearch,
+        transcribing: transcripts.TranscriptWriter,
     ) -> None:
         self.progress = Progress()
         self._store = store
@@ -108,7 +108,7 @@ class Updater:
                 self._read_transcripts()
         return problems
 
-    def _to_transcribe(self) -> list[Job]:
+    def _to_transcribe(self) -> list[VideoJob]:
         return self._transcribing.waiting(self._speech.tracks, self._ready.all())
 
     def _read_transcripts(self) -> None:
@@ -163,25 +163,25 @@ class Updater:
         moments = [(self._ready.find(match.video), match.start, match.end) for match in seen]
         missing = missing_at_ends(moments, self._rate)
         if missing:
-            Encoder(self._store, self._extractor, self._store.is_final).run_ahead(missing)
+            DraftEncoder(self._store, self._extractor, self._store.is_final).run_ahead(missing)
             self._store.announce_change()
         return bool(missing)
 
     def complete(self, paths: Iterable[str]) -> None:
         """Makes the final rows of those of these videos that have had only the first pass."""
         jobs = [job_of(video) for video in map(self._ready.find, paths) if video.content.draft]
-        for job, _, is_over in Encoder(self._store, self._extractor, self._store.is_final).run(jobs, quick=False):
+        for job, _, is_over in DraftEncoder(self._store, self._extractor, self._store.is_final).run(jobs, quick=False):
             if job.error:
                 raise job.error
             if is_over:
                 self._store.adopt_draft(job.checksum)
 
-    def speech_features(self) -> tuple[dict[str, Any], dict[str, Source]]:
+    def speech_features(self) -> tuple[dict[str, Any], dict[str, VideoFeatures]]:
         """What made the rows of the text, and by their paths the videos that have whole text."""
         extractor = self._speech.required().extractor.description
         unheard = set(self.untranscribed())
         found = {}
         for ready in self._ready.all():
             if ready.video not in unheard and (content := self._speech.content(ready)):
-                found[ready.video.path] = Source.of(ready, content)
+                found[ready.video.path] = VideoFeatures.of(ready, content)
         return extractor, found

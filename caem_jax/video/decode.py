@@ -87,13 +87,13 @@ _SIDE = 8
 _LEVELS = 12
 
 
-class Stillness:
+class ChangeDetector:
     """Compares each frame with the last one that had changed, so a slow drift adds up."""
 
     def __init__(self) -> None:
         self._last: np.ndarray | None = None
 
-    def is_broken_by(self, frame: UInt8[np.ndarray, "height width 3"]) -> bool:
+    def has_changed(self, frame: UInt8[np.ndarray, "height width 3"]) -> bool:
         down = frame.shape[0] // _SIDE
         across = frame.shape[1] // _SIDE
         squares = frame[: down * _SIDE, : across * _SIDE].reshape(down, _SIDE, across, _SIDE, 3).mean(axis=(1, 3))

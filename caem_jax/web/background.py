@@ -15,7 +15,7 @@ from caem_jax.search.index.indexing import Update
 from caem_jax.search.index.progress import Progress
 from caem_jax.search.library import VideoLibrary
 from caem_jax.search.query.matches import Match
-from caem_jax.web.labels.footage import Video, Videos
+from caem_jax.web.labels.footage import VideoSnapshot
 from caem_jax.web.schemas import Indexing, message_of
 
 logger = logging.getLogger(__name__)
@@ -25,8 +25,10 @@ LONGEST_FILL_SECONDS = 600
 
 
 class BackgroundIndexer:
+    """Keeps a library's index up to date on threads of its own."""
+
     def __init__(
-        self, library: VideoLibrary, on_settled: Callable[[Videos], object], transcribes: bool = False
+        self, library: VideoLibrary, on_settled: Callable[[VideoSnapshot], object], transcribes: bool = False
     ) -> None:
         """`on_settled` is called after each look at the whole folder."""
         self._library = library
@@ -37,7 +39,7 @@ class BackgroundIndexer:
         self._status = Indexing(state="indexing")
         self._progress = Progress()
         self._is_filling_in = False
-        self._videos: tuple[object, Videos] = (None, Videos())
+        self._videos: tuple[object, VideoSnapshot] = (None, VideoSnapshot())
         self._wake = threading.Event()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="indexer", daemon=True)
@@ -49,7 +51,7 @@ class BackgroundIndexer:
     def fill_in_first(self, matches: Sequence[Match]) -> None:
         self._to_fill.put(matches)
 
-    def version(self, videos: Videos) -> str:
+    def version(self, videos: VideoSnapshot) -> str:
         return files.digest(
             [videos.version, self._library.updater.encoded_share(), self._library.updater.text_version()]
         )
@@ -71,13 +73,13 @@ class BackgroundIndexer:
         self._thread.join(30)
         self._filler.join(30)
 
-    def videos(self, settled: bool = False) -> Videos:
+    def videos(self, settled: bool = False) -> VideoSnapshot:
         is_idle = self._status.state == "ready" and not self._progress.files_total
         settled = settled or is_idle or self._is_filling_in
         indexed = self._library.videos()
         key, videos = self._videos
         if key != (indexed, settled):
-            videos = Videos((Video(**vars(each)) for each in indexed), settled, self._is_there)
+            videos = VideoSnapshot(indexed, settled, self._is_there)
             self._videos = ((indexed, settled), videos)
         return videos
 
@@ -176,6 +178,8 @@ class BackgroundIndexer:
 
 
 class Previews:
+    """Makes each video's preview once, on a thread of its own."""
+
     def __init__(self, make: Callable[[str], files.Path]) -> None:
         self._make = make
         self._lock = threading.Lock()

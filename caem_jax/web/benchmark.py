@@ -39,6 +39,8 @@ TURNS = 4
 
 
 class Client:
+    """Calls the server's JSON API."""
+
     def __init__(self, port: int, token: str) -> None:
         self._port = port
         self._numbers = itertools.count()

@@ -21,7 +21,7 @@ from fastapi.staticfiles import StaticFiles
 
 from caem_jax import files
 from caem_jax.errors import CaemError, argument, given_at_start
-from caem_jax.readers.sheet import Options
+from caem_jax.readers.sheet import SheetOptions
 from caem_jax.search.library import VideoLibrary
 from caem_jax.web import DEFAULT_LABELS, TOKEN_VARIABLE, state_folder
 from caem_jax.web.guard import Guard, refusal
@@ -124,7 +124,7 @@ def run(
     labels: files.PathLike | None,
     host: str,
     port: int,
-    options: Options,
+    options: SheetOptions,
     library: dict[str, Any],
     transcribe: bool,
     version: str,

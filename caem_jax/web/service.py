@@ -10,9 +10,8 @@ import numpy as np
 
 from caem_jax import files
 from caem_jax.errors import CaemError, argument
-from caem_jax.readers.sheet import Options
+from caem_jax.readers.sheet import SheetOptions
 from caem_jax.search import NO_LEVEL
-from caem_jax.search.index.ready import IndexedVideo
 from caem_jax.search.index.video_files import folder_of, refuse_inside, videos_path
 from caem_jax.search.library import VideoLibrary
 from caem_jax.search.media.timelines import Clip, as_timeline
@@ -22,9 +21,9 @@ from caem_jax.search.results import as_clips, clip_name
 from caem_jax.storage.outputs import OutputKind, claim
 from caem_jax.web import MAX_CLIP_SECONDS, schemas
 from caem_jax.web.background import BackgroundIndexer, Previews
-from caem_jax.web.labels.footage import Videos
+from caem_jax.web.labels.footage import VideoSnapshot
 from caem_jax.web.labels.label_file import LabelFile
-from caem_jax.web.labels.labelling import Labelling, checked_span
+from caem_jax.web.labels.labelling import LabelService, checked_span
 from caem_jax.web.schemas import Gone, NotFound, NotReady
 from caem_jax.web.training.job import TrainingJob
 from caem_jax.web.training.models import Models
@@ -56,7 +55,7 @@ class Service:
         labels: files.PathLike,
         open_library: Callable[[], VideoLibrary],
         model: files.PathLike | None = None,
-        options: Options | None = None,
+        options: SheetOptions | None = None,
     ) -> None:
         given = videos_path(folder)
         self.folder = folder_of(given)
@@ -64,8 +63,8 @@ class Service:
         refuse_inside(given, self._file.path, f"{argument('labels')} file")
         refuse_inside(given, self._file.workdir, "folder for models")
         claim(self._file.path, _LABELS)
-        self._file.read(Videos())
-        self.labels = Labelling(self._file, self._indexed)
+        self._file.read(VideoSnapshot())
+        self.labels = LabelService(self._file, self._indexed)
         self.models = Models(self._file.workdir, model)
         self.training_job = TrainingJob(self._file.workdir)
         self.transcribes = False
@@ -109,8 +108,8 @@ class Service:
             raise NotReady("The encoder is still loading. Try again in a moment.")
         return self._opened
 
-    def _indexed(self) -> Videos:
-        return self._opened[1].videos() if self._opened else Videos()
+    def _indexed(self) -> VideoSnapshot:
+        return self._opened[1].videos() if self._opened else VideoSnapshot()
 
     def status(self) -> schemas.Status:
         indexing = self._opened[1].status() if self._opened else schemas.Indexing()
@@ -202,13 +201,13 @@ class Service:
             return match.start
 
     def videos(self) -> list[schemas.Video]:
-        return [_described(video) for video in self.library.videos()]
+        return [schemas.Video(**vars(video)) for video in self.library.videos()]
 
     def video(self, video: str) -> schemas.Video:
         """An indexed video that is still there."""
         library = self.library
         try:
-            found = _described(library.video(video))
+            found = schemas.Video(**vars(library.video(video)))
         except CaemError:
             raise NotFound("This video is not in the index. It may have been moved away or deleted.") from None
         try:
@@ -273,7 +272,3 @@ class Service:
         self._file.require_drive()
         self.models.delete(self.library, name)
         self.training_job.forget_outcome()
-
-
-def _described(video: IndexedVideo) -> schemas.Video:
-    return schemas.Video(id=video.id, path=video.path, duration=video.duration)

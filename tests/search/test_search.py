@@ -15,8 +15,9 @@ from helpers import TINY, flags
 from caem_jax import CaemError
 from caem_jax.encoders.loading import load_text_encoder
 from caem_jax.search.index import drafts
-from caem_jax.search.library import Match, VideoLibrary
+from caem_jax.search.library import VideoLibrary
 from caem_jax.search.media.cut import plays_in_browsers
+from caem_jax.search.query.matches import Match
 from caem_jax.video.decode import FrameReader
 
 pytest.importorskip("av", reason="needs the video extra")

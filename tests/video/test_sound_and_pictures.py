@@ -17,7 +17,7 @@ from caem_jax import CaemError  # noqa: E402
 from caem_jax.encoders.extractor import Extractor  # noqa: E402
 from caem_jax.encoders.loading import load_frame_encoder  # noqa: E402
 from caem_jax.search.media import cut  # noqa: E402
-from caem_jax.search.media.sound import Tape, samples_by_track, signals  # noqa: E402
+from caem_jax.search.media.sound import SoundBuffer, samples_by_track, signals  # noqa: E402
 from caem_jax.search.media.timelines import Clip, as_timeline  # noqa: E402
 from caem_jax.video import pictures  # noqa: E402
 from caem_jax.video.source import sound_only_duration  # noqa: E402
@@ -58,7 +58,7 @@ def test_late_sound_and_gaps_are_silence_and_the_centre_channel_is_heard(tmp_pat
 @given(st.lists(st.integers(0, 9), max_size=9), st.lists(st.integers(0, 12), max_size=6))
 def test_a_tape_gives_the_same_stretches_however_its_sound_comes(sizes, steps):
     sound = np.arange(sum(sizes), dtype=np.float32)[None]
-    tape = Tape(iter(np.split(sound, np.cumsum(sizes, dtype=int), axis=1)))
+    tape = SoundBuffer(iter(np.split(sound, np.cumsum(sizes, dtype=int), axis=1)))
     for first in np.cumsum(steps, dtype=int).tolist():
         assert tape.stretch(first, 7).tolist() == sound[:, first : first + 7].tolist()
 

@@ -20,7 +20,7 @@ from caem_jax import files
 from caem_jax.data.splits import carve
 from caem_jax.readers.annotations import Query
 from caem_jax.search.index.location import open_index
-from caem_jax.search.index.store import Entry
+from caem_jax.search.index.store import FileEntry
 from caem_jax.search.index.video_files import stamp_of
 from caem_jax.video.decode import FrameReader
 from caem_jax.web.training.models import TEST_SHARE
@@ -466,48 +466,100 @@ def test_markup_stays_text_and_faults_are_explained_in_a_narrow_window(page, tmp
         expect(page.get_by_text("may have been moved away or deleted")).to_be_visible()
 
 
-def test_a_model_is_trained_compared_chosen_and_kept(page, tmp_path, encoder):
-    write_labelled_videos(tmp_path / "videos", labels := tmp_path / "all.csv", 7)
-    with serving(tmp_path, encoder) as client:
-        page.goto(f"{client.base_url}/?view=improve")
-        expect(page.get_by_text("Training needs labels in at least 3 videos")).to_be_visible()
-        expect(button(page, "Train a model")).to_be_disabled()
-        assert "too few labels to train" in client.post("/api/training").json()["detail"]
-        (tmp_path / "moments.csv").write_text(labels.read_text() + "gone.mp4,1,2,red\n0.mp4,70,80,red\n")
-        expect(page.locator("#label-supply")).to_have_text(
-            "14 labels in 7 videos. To tell whether a model beats zero-shot, you need labels in 18 more videos, and "
-            "about 54 more labels. Left out: 1 label (the video is missing). "
-            "Left out: 1 label (starts after the video ends)."
-        )
-        button(page, "Train a model").dblclick()
-        expect(page.get_by_role("progressbar", name="Training")).to_be_visible()
-        expect(button(page, "Train a model")).to_be_focused()
-        expect(page.locator("#toast")).to_be_empty()
-        button(page, "Cancel").click()
-        expect(page.get_by_text("Training was cancelled.")).to_be_visible()
-        assert not list(tmp_path.glob("moments.csv.caem/model_*"))
+@pytest.fixture(scope="module")
+def labelled(tmp_path_factory, encoder):
+    """A server of 7 videos. Their labels wait in all.csv."""
+    root = tmp_path_factory.mktemp("labelled")
+    write_labelled_videos(root / "videos", root / "all.csv", 7)
+    with serving(root, encoder) as client:
+        yield root, client
 
-        button(page, "Train a model").click()
-        expect(page.get_by_role("progressbar", name="Training")).to_be_visible()
-        assert client.post("/api/training").status_code == 409 and client.get("/api/search?q=red").is_success
-        until(lambda: client.get("/api/status").json()["training"]["state"] != "running", 600)
-        expect(page.locator("#training-text")).to_have_text("Model 1 is ready.")
-        expect(page.get_by_text("n = 4 labels in 2 held-out videos")).to_be_visible()
-        expect(page.get_by_text("too few labels to tell")).to_be_visible()
-        expect(page.get_by_role("row", name="mIoU")).to_contain_text(re.compile(r"\d+\.\d.*\d+\.\d"))
-        page.set_viewport_size({"width": 340, "height": 640})
-        assert page.evaluate(HEADINGS_ARE_WHOLE) and page.evaluate("document.documentElement.scrollWidth") <= 340
-        zero_shot = client.get("/api/search?q=red").json()
-        page.get_by_role("radio", name="Model 1").check()
-        expect(page.get_by_text("Model 1 searches from now on.")).to_be_visible()
-        trained = client.get("/api/search?q=red").json()
-        assert trained != zero_shot
-    with serving(tmp_path, encoder) as client:
+
+def use_all_labels(root):
+    (root / "moments.csv").write_text((root / "all.csv").read_text() + "gone.mp4,1,2,red\n0.mp4,70,80,red\n")
+
+
+@pytest.fixture(scope="module")
+def trained(labelled):
+    """The same server, once it has trained Model 1."""
+    root, client = labelled
+    use_all_labels(root)
+    client.post("/api/training").raise_for_status()
+    until(lambda: client.get("/api/status").json()["training"]["state"] != "running", 600)
+    return root, client
+
+
+def red_with(client, model):
+    client.put("/api/model", json={"id": model}).raise_for_status()
+    return client.get("/api/search?q=red").json()
+
+
+@pytest.fixture
+def chosen(trained, tmp_path):
+    """A copy of its folder with Model 1 chosen, and what zero-shot and that model find."""
+    root, client = trained
+    found = red_with(client, "zero-shot"), red_with(client, "model_1")
+    return shutil.copytree(root, tmp_path / "copy"), *found
+
+
+def test_training_says_which_labels_it_lacks(page, labelled):
+    root, client = labelled
+    (root / "moments.csv").unlink(missing_ok=True)
+    page.goto(f"{client.base_url}/?view=improve")
+    expect(page.get_by_text("Training needs labels in at least 3 videos")).to_be_visible()
+    expect(button(page, "Train a model")).to_be_disabled()
+    assert "too few labels to train" in client.post("/api/training").json()["detail"]
+    use_all_labels(root)
+    expect(page.locator("#label-supply")).to_have_text(
+        "14 labels in 7 videos. To tell whether a model beats zero-shot, you need labels in 18 more videos, and "
+        "about 54 more labels. Left out: 1 label (the video is missing). "
+        "Left out: 1 label (starts after the video ends)."
+    )
+
+
+def test_one_training_runs_beside_searches_until_it_is_cancelled(page, labelled):
+    root, client = labelled
+    use_all_labels(root)
+    before = set(root.glob("moments.csv.caem/model_*"))
+    page.goto(f"{client.base_url}/?view=improve")
+    button(page, "Train a model").dblclick()
+    expect(page.get_by_role("progressbar", name="Training")).to_be_visible()
+    expect(button(page, "Train a model")).to_be_focused()
+    expect(page.locator("#toast")).to_be_empty()
+    assert client.post("/api/training").status_code == 409 and client.get("/api/search?q=red").is_success
+    button(page, "Cancel").click()
+    expect(page.get_by_text("Training was cancelled.")).to_be_visible()
+    assert set(root.glob("moments.csv.caem/model_*")) == before
+
+
+def test_a_trained_model_is_private_and_compared_with_zero_shot(page, trained):
+    root, client = trained
+    assert (root / "moments.csv.caem" / "model_1").stat().st_mode & 0o077 == 0
+    page.goto(f"{client.base_url}/?view=improve")
+    expect(page.locator("#training-text")).to_have_text("Model 1 is ready.")
+    expect(page.get_by_text("n = 4 labels in 2 held-out videos")).to_be_visible()
+    expect(page.get_by_text("too few labels to tell")).to_be_visible()
+    expect(page.get_by_role("row", name="mIoU")).to_contain_text(re.compile(r"\d+\.\d.*\d+\.\d"))
+    page.set_viewport_size({"width": 340, "height": 640})
+    assert page.evaluate(HEADINGS_ARE_WHOLE) and page.evaluate("document.documentElement.scrollWidth") <= 340
+
+
+def test_a_chosen_model_searches(page, trained):
+    _, client = trained
+    zero_shot = red_with(client, "zero-shot")
+    page.goto(f"{client.base_url}/?view=improve")
+    page.get_by_role("radio", name="Model 1").check()
+    expect(page.get_by_text("Model 1 searches from now on.")).to_be_visible()
+    assert client.get("/api/search?q=red").json() != zero_shot
+
+
+def test_the_choice_outlasts_a_restart_until_its_model_is_deleted(page, chosen, encoder):
+    root, zero_shot, with_model = chosen
+    workdir = root / "moments.csv.caem"
+    with serving(root, encoder) as client:
         page.goto(f"{client.base_url}/?q=red")
         expect(page.get_by_text("among 7 videos · Model 1")).to_be_visible()
-        assert client.get("/api/search?q=red").json() == trained
-        workdir = tmp_path / "moments.csv.caem"
-        assert (workdir / "model_1").stat().st_mode & 0o077 == 0
+        assert client.get("/api/search?q=red").json() == with_model
         (shutil.copytree(workdir / "model_1", workdir / "model_2") / "comparison.json").write_text("{")
         tab(page, "Improve")
         expect(page.get_by_text("Its scores cannot be read")).to_be_visible()
@@ -518,8 +570,14 @@ def test_a_model_is_trained_compared_chosen_and_kept(page, tmp_path, encoder):
         assert not (workdir / "model_1").exists() and client.get("/api/search?q=red").json() == zero_shot
         assert client.delete("/api/models/zero-shot").status_code == 400
         client.put("/api/model", json={"id": "model_2"}).raise_for_status()
-    shutil.rmtree(workdir / "model_2")
-    with serving(tmp_path, encoder) as client:
+
+
+def test_a_chosen_model_that_has_gone_leaves_zero_shot_and_keeps_its_number(chosen, encoder):
+    root, zero_shot, _ = chosen
+    workdir = root / "moments.csv.caem"
+    shutil.rmtree(workdir / "model_1")
+    files.write_json(files.Path(workdir / "choice.json"), {"format_version": 1, "id": "model_2"})
+    with serving(root, encoder) as client:
         assert "chosen model cannot be used" in client.get("/api/status").json()["warnings"][0]
         assert client.get("/api/search?q=red").json() == zero_shot
         client.post("/api/training")
@@ -549,7 +607,7 @@ def test_each_verdict_on_made_up_rows(page, tmp_path, encoder, asked, verdict):
         made_up = np.array([colours[start <= second < start + 6] for second in range(30)])
         (file := tmp_path / "videos" / f"{name}.mp4").touch()
         store.add(checksum := files.digest(name) * 4, [made_up], 30.0)
-        store.record(str(file.parent.resolve()), {file.name: Entry(stamp_of(file), checksum, None)})
+        store.record(str(file.parent.resolve()), {file.name: FileEntry(stamp_of(file), checksum, None)})
         kind = asked[held_out.index(name) % len(asked)] if name in held_out else "long"
         lines += [f"{file.name},{start},{start + (12 if kind == 'long' else 6)},red{'!' * n}" for n in range(3)]
     (tmp_path / "moments.csv").write_text("\n".join(lines))

@@ -15,8 +15,8 @@ import numpy as np
 from caem_jax import files
 from caem_jax.errors import CaemError, argument, quoted
 from caem_jax.search.index import records, words
+from caem_jax.search.index.summaries import as_summary
 from caem_jax.search.index.transcript_files import Transcript, Transcripts
-from caem_jax.search.query.ranking import as_summary
 
 Result = TypeVar("Result")
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from caem_jax.search import SPARSE_SECONDS
-from caem_jax.search.index.encoding import Job
+from caem_jax.search.index.encoding import VideoJob
 from caem_jax.search.index.ready import ReadyVideo
-from caem_jax.search.query.ranking import stretches
+from caem_jax.search.index.summaries import stretches
 
 LEADING = 5  # how many of the best moments have their ends filled in
 
@@ -45,11 +45,11 @@ def encoded_share(videos: Sequence[ReadyVideo]) -> float:
     return 1 - missing / (sum(each.duration for each in contents) or 1)
 
 
-def job_of(video: ReadyVideo) -> Job:
-    return Job(video.video.path, video.file, video.stamp, video.checksum, video.video.duration)
+def job_of(video: ReadyVideo) -> VideoJob:
+    return VideoJob(video.video.path, video.file, video.stamp, video.checksum, video.video.duration)
 
 
-def missing_at_ends(moments: Iterable[tuple[ReadyVideo, float, float]], rate: float) -> list[tuple[Job, range]]:
+def missing_at_ends(moments: Iterable[tuple[ReadyVideo, float, float]], rate: float) -> list[tuple[VideoJob, range]]:
     """The rows that could move the start or the end of these moments, and are not yet of their own frames."""
     places: dict[str, list[tuple[int, int]]] = {}
     videos = {}

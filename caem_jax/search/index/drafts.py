@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 
-class Kind(enum.IntEnum):
+class RecordKind(enum.IntEnum):
     """What a record holds. Of two rows with one number, the later kind counts."""
 
     SPARSE = 1  # a provisional row, of a frame near its time
@@ -24,8 +24,10 @@ class Kind(enum.IntEnum):
     FINISHED = 6  # the end of the full pass, with the duration
 
 
-class Mark(NamedTuple):
-    kind: Kind
+class RecordHeader(NamedTuple):
+    """What a draft's record says about its row."""
+
+    kind: RecordKind
     number: int  # of the row, or at FINISHED how many rows there are
     seconds: float = 0.0
 
@@ -40,30 +42,30 @@ class Draft:
         whole = np.flatnonzero([zlib.crc32(record.tobytes()[4:]) == record["crc"] for record in records])
         whole = whole[np.argsort(records["kind"][whole], kind="stable")]
         kinds = records["kind"][whole]
-        rows = whole[kinds < Kind.SKETCHED]
+        rows = whole[kinds < RecordKind.SKETCHED]
         numbers = records["number"][rows]
-        ends = records[whole[kinds >= Kind.SKETCHED]]
+        ends = records[whole[kinds >= RecordKind.SKETCHED]]
         # Until a pass has ended, there is no duration, and the video cannot be searched.
         self.duration = float(ends[-1]["seconds"]) if len(ends) and len(rows) else 0.0
-        has_finished = Kind.FINISHED in kinds
+        has_finished = RecordKind.FINISHED in kinds
         count = int(ends[-1]["number"]) if has_finished else max(math.ceil(self.duration * rate - 0.5), 1)
         self.count = count
         self._places = np.full(max(count, numbers.max(initial=0) + 1), -1)
         self._kinds = np.zeros(len(self._places), int)
         self._places[numbers] = rows
         self._kinds[numbers] = records["kind"][rows]
-        self.final_rows = int(np.append(self._kinds >= Kind.REPEAT, False).argmin())
+        self.final_rows = int(np.append(self._kinds >= RecordKind.REPEAT, False).argmin())
         self.is_finished = has_finished and self.final_rows >= count
 
     @property
     def last_new_row(self) -> int:
         """Among the final rows, the last that is no repeat."""
-        return int(np.flatnonzero(self._kinds[: self.final_rows] == Kind.FINAL).max(initial=0))
+        return int(np.flatnonzero(self._kinds[: self.final_rows] == RecordKind.FINAL).max(initial=0))
 
     @property
     def is_exact(self) -> Bool[np.ndarray, " rows"]:
         """Which rows are of their own frame."""
-        return self._kinds[: self.count] >= Kind.AHEAD
+        return self._kinds[: self.count] >= RecordKind.AHEAD
 
     @functools.cached_property
     def encoded_share(self) -> float:
@@ -92,7 +94,7 @@ def _layout(width: int) -> np.dtype:
     return np.dtype([("crc", "<u4"), ("kind", "<u4"), ("number", "<i8"), ("seconds", "<f8"), ("row", "<f4", width)])
 
 
-def append(file: str, marks: Sequence[Mark], rows: Float[np.ndarray, "marks width"]) -> None:
+def append(file: str, marks: Sequence[RecordHeader], rows: Float[np.ndarray, "marks width"]) -> None:
     """Any number of threads and processes may append to one file."""
     records = np.zeros(len(marks), _layout(rows.shape[1]))
     records["kind"], records["number"], records["seconds"] = zip(*marks, strict=True)

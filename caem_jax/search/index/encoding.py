@@ -12,16 +12,16 @@ from caem_jax import files
 from caem_jax.encoders.extractor import Extractor
 from caem_jax.search import SPARSE_SECONDS
 from caem_jax.search.index import drafts
-from caem_jax.search.index.drafts import Draft, Kind, Mark
-from caem_jax.search.index.store import Store
+from caem_jax.search.index.drafts import Draft, RecordHeader, RecordKind
+from caem_jax.search.index.store import IndexStore
 from caem_jax.search.index.video_files import checksum, stamp_of
 from caem_jax.video.source import BrokenVideo, UnreadableFile, sound_only_duration
 
-_Marked = Iterator[tuple[Mark, np.ndarray | None]]
+_Marked = Iterator[tuple[RecordHeader, np.ndarray | None]]
 
 
 @dataclasses.dataclass(eq=False)
-class Job:
+class VideoJob:
     """One file, and what has been learnt of it."""
 
     path: str  # relative to the folder
@@ -30,49 +30,51 @@ class Job:
     checksum: str = ""
     seconds: float = 0.0  # as its header states
     error: BrokenVideo | None = None
-    original: "Job | None" = None  # an earlier job with the same content, which does the work
+    original: "VideoJob | None" = None  # an earlier job with the same content, which does the work
     last_row: np.ndarray | None = None
 
 
-class Step(NamedTuple):
+class JobStep(NamedTuple):
     """A job has got as far as `seconds`, or is over."""
 
-    job: Job
+    job: VideoJob
     seconds: float
     is_over: bool
 
 
-class Encoder:
-    def __init__(self, store: Store, extractor: Extractor, is_final: Callable[[str], bool]) -> None:
+class DraftEncoder:
+    """Decodes videos and appends their rows to their drafts."""
+
+    def __init__(self, store: IndexStore, extractor: Extractor, is_final: Callable[[str], bool]) -> None:
         """`is_final` tells by a checksum whether the index has that content's final rows."""
         self._is_final = is_final
         self._store = store
         self._extractor = extractor
         self._rate = extractor.description["rows_per_second"]
-        self._first_with: dict[str, Job] = {}
+        self._first_with: dict[str, VideoJob] = {}
 
-    def run(self, jobs: Iterable[Job], quick: bool) -> Generator[Step, None, None]:
+    def run(self, jobs: Iterable[VideoJob], quick: bool) -> Generator[JobStep, None, None]:
         """The first pass if `quick`, or else the full one. Each goes on from what the drafts hold."""
         return self._written(self._guarded(job, self._sparse if quick else self._full) for job in jobs)
 
-    def run_ahead(self, stretches: Sequence[tuple[Job, range]]) -> None:
+    def run_ahead(self, stretches: Sequence[tuple[VideoJob, range]]) -> None:
         """Encodes these rows out of turn."""
 
-        def frames(job: Job, numbers: range) -> Generator[Any, None, None]:
+        def frames(job: VideoJob, numbers: range) -> Generator[Any, None, None]:
             pictures = self._extractor.reader(job.file).pictures(numbers.start)
             with contextlib.closing(pictures), contextlib.suppress(BrokenVideo):  # The full pass will name it.
                 for number, picture in zip(numbers, pictures, strict=False):
-                    yield (job, Mark(Kind.AHEAD, number)), self._extractor.prepare(picture)
+                    yield (job, RecordHeader(RecordKind.AHEAD, number)), self._extractor.prepare(picture)
 
         list(self._written(itertools.starmap(frames, stretches)))
 
-    def _written(self, sources: Iterable[Generator[Any, None, None]]) -> Generator[Step, None, None]:
+    def _written(self, sources: Iterable[Generator[Any, None, None]]) -> Generator[JobStep, None, None]:
         with contextlib.closing(self._extractor.encode_all(sources)) as batches:
             for batch in batches:
                 for job, group in itertools.groupby(batch, lambda item: item[0][0]):
                     yield self._write(job, [(mark, row) for (_, mark), row in group])
 
-    def _write(self, job: Job, marked: list[tuple[Mark | None, np.ndarray | None]]) -> Step:
+    def _write(self, job: VideoJob, marked: list[tuple[RecordHeader | None, np.ndarray | None]]) -> JobStep:
         marks = [mark for mark, _ in marked if mark]
         rows = np.zeros((len(marks), self._extractor.width), np.float32)
         for number, (_, row) in enumerate(marked[: len(marks)]):
@@ -81,9 +83,11 @@ class Encoder:
         if marks:
             drafts.append(self._store.draft_file(job.checksum), marks, rows)
         reached = max((mark.number + 1 for mark in marks), default=0) / self._rate
-        return Step(job, reached, len(marks) < len(marked))
+        return JobStep(job, reached, len(marks) < len(marked))
 
-    def _guarded(self, job: Job, frames: Callable[[Job, Draft | None], _Marked]) -> Generator[Any, None, None]:
+    def _guarded(
+        self, job: VideoJob, frames: Callable[[VideoJob, Draft | None], _Marked]
+    ) -> Generator[Any, None, None]:
         """Runs on a thread that decodes. The job's last item has no mark."""
         try:
             job.checksum = job.checksum or checksum(job.file)
@@ -101,17 +105,17 @@ class Encoder:
             job.error = UnreadableFile(f"{job.file} cannot be read ({error.strerror}). Check the drive, and try again.")
         yield (job, None), None
 
-    def _sparse(self, job: Job, draft: Draft | None) -> _Marked:
+    def _sparse(self, job: VideoJob, draft: Draft | None) -> _Marked:
         if draft is not None and draft.duration:
             return
         reader = self._extractor.reader(job.file)
         done = draft.known_rows() if draft is not None else set()
         for number, picture in reader.sparse_pictures(max(SPARSE_SECONDS, 1 / self._rate)):
             if number not in done:
-                yield Mark(Kind.SPARSE, number), self._extractor.prepare(picture)
-        yield Mark(Kind.SKETCHED, 0, reader.duration), None
+                yield RecordHeader(RecordKind.SPARSE, number), self._extractor.prepare(picture)
+        yield RecordHeader(RecordKind.SKETCHED, 0, reader.duration), None
 
-    def _full(self, job: Job, draft: Draft | None) -> _Marked:
+    def _full(self, job: VideoJob, draft: Draft | None) -> _Marked:
         if draft is not None and draft.is_finished:
             return
         reader = self._extractor.reader(job.file)
@@ -125,17 +129,17 @@ class Encoder:
         count = first
         for pixels, number in zip(self._extractor.new_frames(pictures), numbers, strict=False):
             count = max(count, number + 1)
-            yield Mark(Kind.REPEAT if pixels is None else Kind.FINAL, number), pixels
-        yield Mark(Kind.FINISHED, count, reader.duration), None
+            yield RecordHeader(RecordKind.REPEAT if pixels is None else RecordKind.FINAL, number), pixels
+        yield RecordHeader(RecordKind.FINISHED, count, reader.duration), None
 
 
 def _without_picture(seconds: float) -> _Marked:
     """One row of zeros gives a file of sound its place in the index."""
-    yield Mark(Kind.FINAL, 0), None
-    yield Mark(Kind.FINISHED, 1, seconds), None
+    yield RecordHeader(RecordKind.FINAL, 0), None
+    yield RecordHeader(RecordKind.FINISHED, 1, seconds), None
 
 
-def _while_unchanged(job: Job, frames: _Marked) -> _Marked:
+def _while_unchanged(job: VideoJob, frames: _Marked) -> _Marked:
     """No frame of a file that replaces this one reaches the draft, so a copy of the old file can go on from it.
 
     A bucket is too slow to ask at each frame. There a change counts as a broken video, whose draft is dropped.
@@ -144,7 +148,7 @@ def _while_unchanged(job: Job, frames: _Marked) -> _Marked:
     changed = f"{job.file} changed while it was read. Search again once it is complete."
     try:
         for mark, pixels in frames:
-            if (is_local or mark.kind >= Kind.SKETCHED) and stamp_of(job.file) != job.stamp:
+            if (is_local or mark.kind >= RecordKind.SKETCHED) and stamp_of(job.file) != job.stamp:
                 raise BrokenVideo(changed)
             yield mark, pixels
     except BrokenVideo as error:

@@ -17,8 +17,8 @@ from caem_jax.errors import CaemError, argument
 from caem_jax.readers.fields import SOUND_SUFFIXES
 from caem_jax.search.index.indexing import Indexer
 from caem_jax.search.index.ready import ReadyVideo, ReadyVideos
+from caem_jax.search.index.summaries import Searchable
 from caem_jax.search.index.video_files import checksum, is_media_name, is_video_name, names_under, no_videos, stamp_of
-from caem_jax.search.query.ranking import Searchable
 from caem_jax.storage.outputs import FEATURES
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 
-class Source(NamedTuple):
+class VideoFeatures(NamedTuple):
     """A video's rows, and the file that they are of."""
 
     content: Searchable  # Its rows are mapped only when they are read, since each map keeps a file open.
@@ -36,11 +36,13 @@ class Source(NamedTuple):
     checksum: str
 
     @classmethod
-    def of(cls, ready: ReadyVideo, content: Searchable) -> "Source":
+    def of(cls, ready: ReadyVideo, content: Searchable) -> "VideoFeatures":
         return cls(content, ready.video.duration, ready.file, ready.checksum)
 
 
 class Extraction(NamedTuple):
+    """The videos that `extract` wrote, found in the file already, and could not read."""
+
     extracted: list[str]
     kept: list[str]
     broken: list[files.Path]
@@ -90,7 +92,7 @@ def new_feature_file(path: files.PathLike, extractor: dict[str, Any]) -> Iterato
         yield file
 
 
-def add_video(file: h5py.File, video: str, source: Source) -> None:
+def add_video(file: h5py.File, video: str, source: VideoFeatures) -> None:
     origin = {"source_sha256": source.checksum, "source_path": np.bytes_(os.fsencode(source.file))}
     file.create_dataset(video, data=source.content.rows).attrs.update(duration=source.duration, **origin)
 
@@ -102,7 +104,7 @@ def _locked(output: files.Path) -> contextlib.AbstractContextManager[Any]:
 def write_features(
     output: files.PathLike,
     extractor: dict[str, Any],
-    new: Mapping[str, Source],
+    new: Mapping[str, VideoFeatures],
     held: Mapping[str, files.Path] | None = None,
 ) -> None:
     """The `new` videos, and any others from the files where they are `held`."""
@@ -118,7 +120,7 @@ def write_features(
 def add_to_file(
     output: files.Path,
     extractor: dict[str, Any],
-    by_path: Mapping[str, Source],
+    by_path: Mapping[str, VideoFeatures],
     left_out: Mapping[str, files.Path],
     overwrite: bool,
 ) -> list[str]:
@@ -236,7 +238,7 @@ def extract_videos(
                 f"None of the {len(videos)} videos could be decoded, so nothing was written. Check the files."
             )
         made = {
-            video: Source(each.content, each.video.duration, videos[video], each.checksum)
+            video: VideoFeatures(each.content, each.video.duration, videos[video], each.checksum)
             for video, each in new.items()
         }
         write_features(output, extractor, made, sources)

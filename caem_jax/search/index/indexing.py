@@ -16,9 +16,9 @@ from caem_jax.encoders.extractor import Extractor
 from caem_jax.errors import CaemError, argument, printable
 from caem_jax.files import wait_for_all_processes
 from caem_jax.search.index.catalogue import DamagedIndex
-from caem_jax.search.index.encoding import Encoder, Job
-from caem_jax.search.index.progress import Meter, Progress
-from caem_jax.search.index.store import Entry, Store
+from caem_jax.search.index.encoding import DraftEncoder, VideoJob
+from caem_jax.search.index.progress import Progress, ProgressMeter
+from caem_jax.search.index.store import FileEntry, IndexStore
 from caem_jax.search.index.video_files import is_media_name, may_be_video, names_under, stamp_of, why_left_out
 from caem_jax.video.source import BrokenVideo, UnreadableFile, stated_duration, was_misread
 
@@ -56,7 +56,7 @@ class Indexer:
     """
 
     folder: str
-    store: Store
+    store: IndexStore
     extractor: Extractor
     on_progress: Callable[[Progress], object] = lambda _: None
     stop: threading.Event = dataclasses.field(default_factory=threading.Event)
@@ -101,7 +101,7 @@ class Indexer:
         self._result.kept = [path for path in self._result.kept if path not in encoded]
         return self._result
 
-    def _pending(self) -> list[Job]:
+    def _pending(self) -> list[VideoJob]:
         """The files to read. What has gone or changed leaves the index at once."""
         names = names_under(self.folder, skip=self.store.place) if self.only is None else self.only
         stamps = {path: self._stamp(path) for path in names if is_media_name(path) or may_be_video(path)}
@@ -121,9 +121,9 @@ class Indexer:
         order = sorted(waiting, key=lambda path: (path in same or stamps[path].split()[0] not in sizes, path))
         # A checksum that nothing was made under is worked out again, since the catalogue may have garbled it.
         checksums = {path: mark for path, (_, mark, _) in same.items() if mark and self.store.has_draft(mark)}
-        return [Job(path, self._full(path), stamps[path], checksums.get(path, "")) for path in order]
+        return [VideoJob(path, self._full(path), stamps[path], checksums.get(path, "")) for path in order]
 
-    def _check_old_rows(self, entries: dict[str, Entry]) -> None:
+    def _check_old_rows(self, entries: dict[str, FileEntry]) -> None:
         """Format 1 misread some kinds of video. Their rows go, and the others' stay."""
         durations = self.store.unchecked()
         misread = {}
@@ -134,18 +134,18 @@ class Indexer:
                     misread[checksum] = was_misread(self._full(path), durations[checksum], crops)
         self.store.checked(misread)
 
-    def _other_files(self, stamps: dict[str, str]) -> dict[str, Entry]:
+    def _other_files(self, stamps: dict[str, str]) -> dict[str, FileEntry]:
         """FFmpeg is asked once about each file that may be a video by another name."""
         entries = {}
         for path, stamp in sorted(stamps.items()):
             try:
-                entries[path] = Entry(stamp, None, printable(why_left_out(self._full(path))))
+                entries[path] = FileEntry(stamp, None, printable(why_left_out(self._full(path))))
             except UnreadableFile as error:
                 self._result.broken[path] = printable(error)
         self.store.record(self.folder, entries)
         return entries
 
-    def _share_out(self, jobs: list[Job]) -> list[Job]:
+    def _share_out(self, jobs: list[VideoJob]) -> list[VideoJob]:
         """Encodes the first process's share. It returns the others' jobs, whose drafts only need to be entered."""
         count = jax.process_count()
         jobs.sort(key=lambda job: -int(job.stamp.split()[0]))  # Dealt out by size, the shares are about equal.
@@ -178,19 +178,21 @@ class Indexer:
     def _share_file(self, process: int) -> files.Path:
         return self.store.place / f".{files.digest(self.folder)}.share_{process}.json"
 
-    def _write_share(self, process: int, jobs: Sequence[Job]) -> None:
+    def _write_share(self, process: int, jobs: Sequence[VideoJob]) -> None:
         share = [[job.path, job.stamp, job.checksum] for job in jobs]
         files.write_bytes(self._share_file(process), json.dumps(share).encode(), private=True)
 
-    def _read_share(self, process: int) -> list[Job]:
+    def _read_share(self, process: int) -> list[VideoJob]:
         share = json.loads(self._share_file(process).read_bytes())
-        return [Job(path, self._full(path), stamp, checksum) for path, stamp, checksum in share]
+        return [VideoJob(path, self._full(path), stamp, checksum) for path, stamp, checksum in share]
 
-    def _work(self, jobs: list[Job], uses_catalogue: bool = True) -> None:
+    def _work(self, jobs: list[VideoJob], uses_catalogue: bool = True) -> None:
         for job in jobs:
             job.seconds = 0 if self.stop.is_set() else stated_duration(job.file)
-        meter = Meter(jobs, self.on_progress, self._result.broken)
-        encoder = Encoder(self.store, self.extractor, self.store.is_final if uses_catalogue else self.store.has_rows)
+        meter = ProgressMeter(jobs, self.on_progress, self._result.broken)
+        encoder = DraftEncoder(
+            self.store, self.extractor, self.store.is_final if uses_catalogue else self.store.has_rows
+        )
         copies = []
         with contextlib.closing(encoder.run(jobs, self.quick)) as steps:
             while not self.stop.is_set() and (step := next(steps, None)):
@@ -202,7 +204,7 @@ class Indexer:
                         self._settle(job)
                 elif uses_catalogue and not meter.has_begun(job):
                     # After a kill, a large file's checksum is then not worked out again.
-                    self.store.record(self.folder, {job.path: Entry(job.stamp, job.checksum, None)})
+                    self.store.record(self.folder, {job.path: FileEntry(job.stamp, job.checksum, None)})
                 meter.advance(job, step.seconds, step.is_over)
         orphans = []  # What failed in one file says nothing of its copies.
         for job in () if self.stop.is_set() else copies:
@@ -214,18 +216,18 @@ class Indexer:
         if orphans:
             self._work(orphans)
 
-    def _settle(self, job: Job) -> None:
+    def _settle(self, job: VideoJob) -> None:
         """Enters a job that is over into the catalogue."""
         if job.error:
             self._result.broken[job.path] = printable(job.error)
             if not isinstance(job.error, UnreadableFile):  # A drive may come back, and its rows so far are good.
-                self.store.record(self.folder, {job.path: Entry(job.stamp, None, printable(job.error))})
+                self.store.record(self.folder, {job.path: FileEntry(job.stamp, None, printable(job.error))})
                 self.store.drop_draft(job.checksum)
             return
         is_new = not job.original and not self.store.is_final(job.checksum)
         if is_new:
             self.store.adopt_draft(job.checksum)
-        self.store.record(self.folder, {job.path: Entry(job.stamp, job.checksum, None)})
+        self.store.record(self.folder, {job.path: FileEntry(job.stamp, job.checksum, None)})
         (self._result.encoded if is_new else self._result.kept).append(job.path)
 
     def _full(self, path: str) -> str:

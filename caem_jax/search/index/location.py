@@ -13,7 +13,7 @@ from caem_jax.errors import CaemError, argument
 from caem_jax.search import DEFAULT_RATE, MAX_RATE
 from caem_jax.search.index import records
 from caem_jax.search.index.catalogue import CATALOGUE, FORMAT_VERSION, despite_damage
-from caem_jax.search.index.store import Store
+from caem_jax.search.index.store import IndexStore
 
 DESCRIPTION = "caem-index.json"
 _COPY = "rows/extractor.json"  # of the description's extractor, with a checksum
@@ -39,7 +39,7 @@ def open_index(
     needed: dict[str, Any] | None = None,
     dtype: str | None = None,
     batch_size: int | None = None,
-) -> tuple[Store, Extractor]:
+) -> tuple[IndexStore, Extractor]:
     """Opens or starts an index. What is not given comes from `needed`, else from the index, else from the defaults.
 
     `needed` is the extractor on whose rows a model was trained, or with which a feature file was begun.
@@ -64,7 +64,7 @@ def open_index(
     if recorded and not same_rows(recorded, extractor.description):
         raise _of_another_encoder(place, recorded)
     place = place or default_place(extractor.description)
-    store = Store(place, extractor.width, extractor.description["rows_per_second"])
+    store = IndexStore(place, extractor.width, extractor.description["rows_per_second"])
     with files.locked(place / f".{DESCRIPTION}.lock"):
         files.make_private(place)  # It holds the names, the rows and the previews of videos that may be private.
         if _recorded(place) is None and place != default_place(extractor.description):

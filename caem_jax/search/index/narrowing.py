@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from caem_jax import files
 from caem_jax.errors import CaemError, argument, quoted
-from caem_jax.search.index.store import Store
+from caem_jax.search.index.store import IndexStore
 from caem_jax.search.index.video_files import stamp_of
 from caem_jax.video.source import recorded_at
 
@@ -17,7 +17,7 @@ Date = str | datetime.date | None
 
 
 @dataclasses.dataclass(frozen=True)
-class Narrowing:
+class VideoFilter:
     """A video counts if it passes every test that is set. Dates are as a clock on the wall shows them."""
 
     include: tuple[str, ...] = ()
@@ -27,7 +27,7 @@ class Narrowing:
     file: str = ""
 
     @classmethod
-    def of(cls, include: Globs = None, exclude: Globs = None, after: Date = None, before: Date = None) -> "Narrowing":
+    def of(cls, include: Globs = None, exclude: Globs = None, after: Date = None, before: Date = None) -> "VideoFilter":
         narrowing = cls(_globs(include), _globs(exclude), _date(after, "after"), _date(before, "before"))
         if narrowing.after and narrowing.before and narrowing.after >= narrowing.before:
             raise CaemError(
@@ -38,7 +38,7 @@ class Narrowing:
     def __bool__(self) -> bool:
         return any(vars(self).values())
 
-    def admitted(self, paths: Iterable[str], folder: str, store: Store) -> list[str]:
+    def admitted(self, paths: Iterable[str], folder: str, store: IndexStore) -> list[str]:
         """Those of the paths in the folder that count."""
         named = [path for path in paths if self._admits_name(path)]
         if not (self.after or self.before):
@@ -76,7 +76,7 @@ def _date(given: Date, name: str) -> str:
     return (moment.astimezone().replace(tzinfo=None) if moment.tzinfo else moment).isoformat()
 
 
-def _dates(paths: Sequence[str], folder: str, store: Store) -> dict[str, str]:
+def _dates(paths: Sequence[str], folder: str, store: IndexStore) -> dict[str, str]:
     """Of the files that are there. Each is opened once, and the catalogue keeps its date until it changes."""
     with store.catalogue() as db:
         held = db.execute("SELECT path, stamp, date FROM dates WHERE folder = ?", [os.fsencode(folder)])

@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections.abc import Callable, Sequence
 
-from caem_jax.search.index.encoding import Job
+from caem_jax.search.index.encoding import VideoJob
 
 _LONGEST_STEP = 600  # seconds of video. A job whose first step goes further was resumed.
 
@@ -34,32 +34,32 @@ class Progress:
     work: str = "picture"
 
 
-class Meter:
+class ProgressMeter:
     """Turns the steps of jobs into `Progress`."""
 
     def __init__(
         self,
-        jobs: Sequence[Job],
+        jobs: Sequence[VideoJob],
         on_progress: Callable[[Progress], object],
         broken: dict[str, str],
         work: str = "picture",
     ) -> None:
         self._on_progress = on_progress
         self._broken = broken
-        self._reached: dict[Job, float] = {}
-        self._finished: set[Job] = set()
+        self._reached: dict[VideoJob, float] = {}
+        self._finished: set[VideoJob] = set()
         self._paced_seconds = 0.0
         self._began: float | None = None
         self._progress = Progress(files_total=len(jobs), seconds_total=sum(job.seconds for job in jobs), work=work)
         self.report()
 
-    def has_begun(self, job: Job) -> bool:
+    def has_begun(self, job: VideoJob) -> bool:
         return job in self._reached
 
-    def has_finished(self, job: Job) -> bool:
+    def has_finished(self, job: VideoJob) -> bool:
         return job in self._finished
 
-    def advance(self, job: Job, seconds: float, is_over: bool) -> None:
+    def advance(self, job: VideoJob, seconds: float, is_over: bool) -> None:
         before = self._reached.get(job, 0.0)
         self._reached[job] = job.seconds if is_over else min(max(seconds, before), job.seconds)
         gained = self._reached[job] - before

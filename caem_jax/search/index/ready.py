@@ -10,8 +10,8 @@ from jaxtyping import Float
 
 from caem_jax import files
 from caem_jax.errors import CaemError, quoted
-from caem_jax.search.index.narrowing import Narrowing
-from caem_jax.search.index.store import Content, Store
+from caem_jax.search.index.narrowing import VideoFilter
+from caem_jax.search.index.store import IndexStore, StoredRows
 from caem_jax.search.index.video_files import stamp_of
 
 _ID_LENGTH = 16
@@ -35,11 +35,13 @@ class IndexedVideo:
 
 
 class ReadyVideo(NamedTuple):
+    """An indexed video with its file and its rows."""
+
     video: IndexedVideo
     file: str
     stamp: str
     checksum: str
-    content: Content
+    content: StoredRows
 
     def is_there(self) -> bool:
         try:
@@ -50,10 +52,10 @@ class ReadyVideo(NamedTuple):
 
 
 class ReadyVideos:
-    """Reads the catalogue again whenever it has changed. Threads may share one."""
+    """A folder's searchable videos, read again whenever the catalogue has changed. Threads may share one."""
 
-    def __init__(self, folder: files.Path, store: Store, narrowing: Narrowing | None = None) -> None:
-        self.narrowing = narrowing or Narrowing()
+    def __init__(self, folder: files.Path, store: IndexStore, narrowing: VideoFilter | None = None) -> None:
+        self.narrowing = narrowing or VideoFilter()
         self.folder = os.fspath(folder)
         self._store = store
         self._lock = threading.Lock()
@@ -85,7 +87,7 @@ class ReadyVideos:
         return next((copy for copy in copies if copy.is_there()), copies[0])
 
     def narrowed(self, **given: Any) -> list[ReadyVideo]:
-        narrowing = Narrowing.of(**given)
+        narrowing = VideoFilter.of(**given)
         ready = self.all()
         if not narrowing:
             return ready

@@ -22,9 +22,9 @@ from caem_jax import files
 from caem_jax.search.index import catalogue, records
 from caem_jax.search.index.catalogue import CATALOGUE
 from caem_jax.search.index.drafts import Draft
+from caem_jax.search.index.summaries import Summary, mean_row, summarise
 from caem_jax.search.index.transcript_files import Transcripts
 from caem_jax.search.index.video_files import stamp_of
-from caem_jax.search.query.ranking import Summary, mean_row, summarise
 
 KEEP_DAYS = 30  # for the rows and the transcript of a video that has gone, since it may turn up elsewhere
 PREVIEW_DAYS = 7  # since it was last played
@@ -32,7 +32,7 @@ PREVIEW_BYTES = 5 * 10**9
 _ROWS_AT_ONCE = 4096
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     """What is known of a file: the checksum of its content, or else why it is left out, which is "" for no video."""
 
     stamp: str
@@ -41,7 +41,9 @@ class Entry(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Content:
+class StoredRows:
+    """The rows of one video or track, with their summary."""
+
     duration: float
     summary: Summary
     file: str
@@ -71,8 +73,8 @@ def _crc(path: files.PathLike) -> int:
     return crc
 
 
-class Store:
-    """Any number of threads and processes may use one at once."""
+class IndexStore:
+    """The rows, drafts and catalogue of one index. Any number of threads and processes may use it at once."""
 
     def __init__(self, place: files.Path, width: int, rate: float) -> None:
         self.place = place
@@ -80,16 +82,16 @@ class Store:
         self._width = width
         self._rate = rate
         self._rows_folder = os.fspath(place / "rows")
-        self._loaded: dict[str, Content] = {}
-        self._sketches: dict[str, tuple[int, Content]] = {}  # with the size of the draft's file
+        self._loaded: dict[str, StoredRows] = {}
+        self._sketches: dict[str, tuple[int, StoredRows]] = {}  # with the size of the draft's file
 
-    def entries(self, folder: str) -> dict[str, Entry]:
+    def entries(self, folder: str) -> dict[str, FileEntry]:
         """By their paths, in order."""
         with self.catalogue() as db:
             query = "SELECT path, stamp, checksum, problem FROM files WHERE folder = ? ORDER BY path"
-            return {os.fsdecode(path): Entry(*rest) for path, *rest in db.execute(query, [os.fsencode(folder)])}
+            return {os.fsdecode(path): FileEntry(*rest) for path, *rest in db.execute(query, [os.fsencode(folder)])}
 
-    def record(self, folder: str, entries: Mapping[str, Entry]) -> None:
+    def record(self, folder: str, entries: Mapping[str, FileEntry]) -> None:
         if rows := [(os.fsencode(folder), os.fsencode(path), *entry) for path, entry in entries.items()]:
             with self.catalogue(write=True) as db:
                 db.executemany("REPLACE INTO files VALUES (?, ?, ?, ?, ?)", rows)
@@ -107,7 +109,9 @@ class Store:
         with self.catalogue() as db:
             return {stamp.split()[0] for (stamp,) in db.execute("SELECT stamp FROM files WHERE checksum IS NOT NULL")}
 
-    def contents(self, checksums: Iterable[str], check_again: bool = False, drafts: bool = True) -> dict[str, Content]:
+    def contents(
+        self, checksums: Iterable[str], check_again: bool = False, drafts: bool = True
+    ) -> dict[str, StoredRows]:
         """Those that can be searched. A summary is read once, and rows are checked whenever their file has changed."""
         checksums = list(checksums)
         with self.catalogue() as db:
@@ -250,7 +254,7 @@ class Store:
             if zlib.crc32(summary) != crc:
                 return False
             summary = np.frombuffer(summary, np.int8).reshape(-1, self._width)
-            self._loaded[checksum] = Content(float(found[0]), summary, file)
+            self._loaded[checksum] = StoredRows(float(found[0]), summary, file)
         return True
 
     def _verify(self, checksum: str) -> None:
@@ -276,9 +280,9 @@ class Store:
         with self.catalogue(write=True) as db:
             db.execute("REPLACE INTO contents VALUES (?, ?, ?, ?, ?)", values)
             db.execute("REPLACE INTO verified VALUES (?, ?)", [checksum, stamp_of(file)])
-        self._loaded[checksum] = Content(duration, summary, file)
+        self._loaded[checksum] = StoredRows(duration, summary, file)
 
-    def _sketch(self, checksum: str) -> Content | None:
+    def _sketch(self, checksum: str) -> StoredRows | None:
         """A draft can be searched once a pass over it has ended. It is read again when it has grown."""
         try:
             size = os.path.getsize(self.draft_file(checksum))
@@ -286,7 +290,9 @@ class Store:
                 draft = Draft(self.draft_file(checksum), self._width, self._rate)
                 if not draft.duration:
                     return None
-                content = Content(draft.duration, summarise(draft.rows(), self._rate), self._rows_file(checksum), draft)
+                content = StoredRows(
+                    draft.duration, summarise(draft.rows(), self._rate), self._rows_file(checksum), draft
+                )
                 self._sketches[checksum] = (size, content)
             return self._sketches[checksum][1]
         except (FileNotFoundError, KeyError):  # Another thread has just finished it.

@@ -6,11 +6,11 @@ import numpy as np
 
 from caem_jax import files
 from caem_jax.search.index.location import open_index
-from caem_jax.search.index.store import Entry, Store
+from caem_jax.search.index.store import FileEntry, IndexStore
 from caem_jax.search.index.video_files import stamp_of
 
 
-def add_random_rows(store: Store, key: str, seconds: int, width: int) -> None:
+def add_random_rows(store: IndexStore, key: str, seconds: int, width: int) -> None:
     rows = np.random.default_rng(int(key, 16)).random((seconds, width), np.float32) - 0.5
     store.add(key, [rows], float(seconds))
 
@@ -24,4 +24,4 @@ def make_up_index(folder: files.Path, index: files.Path, encoder: str, videos: i
         file.touch()
         checksum = files.digest(number) * 4
         add_random_rows(store, checksum, seconds, extractor.width)
-        store.record(os.path.realpath(folder), {file.name: Entry(stamp_of(file), checksum, None)})
+        store.record(os.path.realpath(folder), {file.name: FileEntry(stamp_of(file), checksum, None)})

@@ -9,6 +9,8 @@ from caem_jax.search.index import records
 
 
 class Transcript(NamedTuple):
+    """What Whisper has written down of one video, up to the second that it has `reached`."""
+
     transcriber: str
     reached: float = 0.0
     language: str | None = None
@@ -17,7 +19,7 @@ class Transcript(NamedTuple):
 
 
 class Transcripts:
-    """A whole transcript stays until the one that replaces it is whole too."""
+    """An index's files of transcripts. A whole one stays until the one that replaces it is whole too."""
 
     def __init__(self, index: files.Path) -> None:
         self._folder = index / "transcripts"

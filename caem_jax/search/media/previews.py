@@ -4,13 +4,13 @@ import os
 import time
 
 from caem_jax import files
-from caem_jax.search.index.store import Store
+from caem_jax.search.index.store import IndexStore
 from caem_jax.search.media import cut
 
 PREVIEW_HEIGHT = 720
 
 
-def playable(source: files.Path, checksum: str, store: Store) -> files.Path:
+def playable(source: files.Path, checksum: str, store: IndexStore) -> files.Path:
     """The video itself, or else its copy, which is made if need be."""
     if cut.plays_in_browsers(source):
         return source

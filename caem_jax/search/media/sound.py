@@ -114,7 +114,7 @@ def signals(channels: Channels) -> list[Float[np.ndarray, " samples"]]:
     return [signal / np.abs(signal).max() for signal in (mix, *audible[likeness < _ALIKE])]
 
 
-class Tape:
+class SoundBuffer:
     """Stretches of a sound that comes in pieces. It only winds forward, and holds no more than one stretch."""
 
     def __init__(self, pieces: Iterator[Channels]) -> None:

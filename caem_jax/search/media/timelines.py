@@ -26,6 +26,8 @@ _USUAL_RATES = (*map(fractions.Fraction, (24, 25, 30, 50, 60)), *(rate * _NTSC f
 
 
 class Clip(NamedTuple):
+    """One part of a video on a timeline."""
+
     file: files.PathLike
     start: float  # seconds, as a player shows them
     end: float

@@ -10,10 +10,10 @@ from caem_jax.encoders.extractor import SPEECH_KIND
 from caem_jax.inference.moments import MatchScale
 from caem_jax.search.index.ready import ReadyVideo
 from caem_jax.search.query import ranking
-from caem_jax.search.query.pictures import Pictures
-from caem_jax.search.query.query import Direction, Example, Wanted
-from caem_jax.search.query.ranking import Span
-from caem_jax.search.query.speech import Heard, Speech, quoted_phrases
+from caem_jax.search.query.pictures import PictureSearch
+from caem_jax.search.query.query import Direction, Example, SearchOptions
+from caem_jax.search.query.ranking import ScoredSpan
+from caem_jax.search.query.speech import SpeechHit, SpeechSearch, quoted_phrases
 
 if TYPE_CHECKING:
     from caem_jax.inference.grounder import Grounder
@@ -57,11 +57,16 @@ class Searcher:
     """Searches these videos, with a model for the source that it was trained on."""
 
     def __init__(
-        self, pictures: Pictures, speech: Speech, videos: Sequence[ReadyVideo], model: "Grounder | None", wanted: Wanted
+        self,
+        pictures: PictureSearch,
+        speech: SpeechSearch,
+        videos: Sequence[ReadyVideo],
+        model: "Grounder | None",
+        options: SearchOptions,
     ) -> None:
         self._pictures = pictures
         self._speech = speech
-        self._wanted = wanted
+        self._options = options
         self._picture_model = None if is_of_speech(model) else model
         self._speech_model = model if is_of_speech(model) else None
         copies = collections.defaultdict(list)
@@ -74,40 +79,40 @@ class Searcher:
         self._paths = functools.cache(lambda n: [copy.video.path for copy in self._copies[n] if copy.is_there()])
 
     def search(self, queries: Sequence[str | Example], sources: Sequence[str]) -> list[list[Match]]:
-        hears = "speech" in sources and self._speech.has_text(self._videos)
+        searches_speech = "speech" in sources and self._speech.has_text(self._videos)
         # A phrase in quotation marks must be said. Where nothing is said, it is part of a description.
         is_seen = [
-            "picture" in sources and not (hears and isinstance(query, str) and quoted_phrases(query))
+            "picture" in sources and not (searches_speech and isinstance(query, str) and quoted_phrases(query))
             for query in queries
         ]
         seen = [query for query, looks in zip(queries, is_seen, strict=True) if looks]
         directions = iter(self._pictures.directions(seen))
-        if not hears:  # A name that the picture's encoder does not know may well be said.
+        if not searches_speech:  # A name that the picture's encoder does not know may well be said.
             self._pictures.warn_of([query for query in seen if isinstance(query, str)])
         return [
-            self._matches(query, next(directions) if looks else None, hears)
+            self._matches(query, next(directions) if looks else None, searches_speech)
             for query, looks in zip(queries, is_seen, strict=True)
         ]
 
-    def _matches(self, query: str | Example, direction: Direction | None, hears: bool) -> list[Match]:
-        spans: list[Span] = []
+    def _matches(self, query: str | Example, direction: Direction | None, searches_speech: bool) -> list[Match]:
+        spans: list[ScoredSpan] = []
         scale = MatchScale(is_measured=True)
         if direction is not None:
             spans, scale = self._pictures.search(
-                query, direction, self._distinct, self._wanted, lambda n: bool(self._paths(n)), self._picture_model
+                query, direction, self._distinct, self._options, lambda n: bool(self._paths(n)), self._picture_model
             )
-        heard = self._heard(query) if hears and isinstance(query, str) else {}
-        if not heard:
+        hits = self._speech_hits(query) if searches_speech and isinstance(query, str) else {}
+        if not hits:
             return [self._match(span, scale) for span in spans]
-        listed = self._wanted.listed(
-            [*ranking.drop_overlapping(heard), *spans], len(self._distinct), MatchScale(is_measured=True)
+        listed = self._options.listed(
+            [*ranking.drop_overlapping(hits), *spans], len(self._distinct), MatchScale(is_measured=True)
         )
-        words = self._speech.words([heard[span] for span in listed if span in heard])
+        words = self._speech.words([hits[span] for span in listed if span in hits])
         matches = []
         for span in listed:
-            if span in heard:
-                match = self._match(span, MatchScale(is_measured=heard[span].has_level))
-                said = heard[span]
+            if span in hits:
+                match = self._match(span, MatchScale(is_measured=hits[span].has_level))
+                said = hits[span]
                 track = self._names(said.span.video).get(said.track)
                 matches.append(dataclasses.replace(match, source="speech", text=words[said], track=track))
             else:
@@ -117,17 +122,17 @@ class Searcher:
     def _names(self, number: int) -> dict[str, str]:
         return {track: name for name, track in self._speech.tracks_of(self._videos[number]).items()}
 
-    def _heard(self, query: str) -> dict[Span, Heard]:
+    def _speech_hits(self, query: str) -> dict[ScoredSpan, SpeechHit]:
         found = {}
-        for heard in self._speech.search(query, self._videos, self._wanted, self._speech_model):
-            number, start, end, score = heard.span
+        for hit in self._speech.search(query, self._videos, self._options, self._speech_model):
+            number, start, end, score = hit.span
             video = self._videos[number]
             number = self._numbers[video.checksum]
             if start < video.video.duration and self._paths(number):
-                found[Span(number, start, min(end, video.video.duration), score)] = heard
+                found[ScoredSpan(number, start, min(end, video.video.duration), score)] = hit
         return found
 
-    def _match(self, span: Span, scale: MatchScale) -> Match:
+    def _match(self, span: ScoredSpan, scale: MatchScale) -> Match:
         path, *copies = self._paths(span.video)
         video_id = self._distinct[span.video].video.id
         return Match(path, *span[1:], video_id, scale.is_confident(span.score), tuple(copies))

@@ -11,19 +11,21 @@ from caem_jax.errors import quoted
 from caem_jax.inference.moments import MatchScale
 from caem_jax.search import UNKNOWN_WORDS
 from caem_jax.search.index.ready import ReadyVideo
-from caem_jax.search.index.store import Store
+from caem_jax.search.index.store import IndexStore
 from caem_jax.search.query import ranking
-from caem_jax.search.query.query import Direction, Example, Sentences, Wanted, moments
-from caem_jax.search.query.ranking import Span
+from caem_jax.search.query.query import Direction, Example, QueryEncoder, SearchOptions, moments
+from caem_jax.search.query.ranking import ScoredSpan
 
 if TYPE_CHECKING:
     from caem_jax.inference.grounder import Grounder
 
 
-class Pictures:
-    def __init__(self, store: Store, extractor: Extractor) -> None:
+class PictureSearch:
+    """Searches the rows of frames, with the text tower of their encoder."""
+
+    def __init__(self, store: IndexStore, extractor: Extractor) -> None:
         self._tower = extractor.text_encoder()
-        self._sentences = Sentences(self._tower, store)
+        self._sentences = QueryEncoder(self._tower, store)
         self._rate = extractor.description["rows_per_second"]
 
     @property
@@ -61,29 +63,29 @@ class Pictures:
         query: str | Example,
         direction: Direction,
         videos: Sequence[ReadyVideo],
-        wanted: Wanted,
+        options: SearchOptions,
         is_there: Callable[[int], bool],
         model: "Grounder | None",
-    ) -> tuple[list[Span], MatchScale]:
+    ) -> tuple[list[ScoredSpan], MatchScale]:
         if not all(video.video.has_picture for video in videos):
             seen = [number for number, video in enumerate(videos) if video.video.has_picture]
             spans, scale = self.search(
-                query, direction, [videos[n] for n in seen], wanted, lambda n: is_there(seen[n]), model
+                query, direction, [videos[n] for n in seen], options, lambda n: is_there(seen[n]), model
             )
             return [span._replace(video=seen[span.video]) for span in spans], scale
         scale = self.scale(query, direction, videos)
         contents = [video.content for video in videos]
         if isinstance(query, str) or query.origin is None:
             trained = (model, query) if model and isinstance(query, str) else None
-            return moments(contents, direction, self._rate, scale, wanted, is_there, trained), scale
+            return moments(contents, direction, self._rate, scale, options, is_there, trained), scale
         video_id, start, end = query.origin
         # The example's own moment is found too, so there must be more to choose from.
         more = dataclasses.replace(
-            wanted, top_k=2 * wanted.top_k + 1, per_video=wanted.per_video and wanted.per_video + 1
+            options, top_k=2 * options.top_k + 1, per_video=options.per_video and options.per_video + 1
         )
         spans = moments(contents, direction, self._rate, scale, more, is_there)
         others = [span for span in spans if videos[span.video].video.id != video_id or not span.overlaps(start, end)]
-        return wanted.listed(others, len(videos), scale), scale
+        return options.listed(others, len(videos), scale), scale
 
     def _has_unknown_words(self, query: str) -> bool:
         return self.has_level and not self._tower.knows_words(query)

@@ -13,9 +13,10 @@ from caem_jax.encoders.protocols import GENERIC_SENTENCES, Directions, SentenceE
 from caem_jax.errors import CaemError, quoted
 from caem_jax.inference.moments import LengthHint, MatchScale
 from caem_jax.search import SOURCES
-from caem_jax.search.index.store import Store
+from caem_jax.search.index.store import IndexStore
+from caem_jax.search.index.summaries import Searchable
 from caem_jax.search.query import ranking, reranking
-from caem_jax.search.query.ranking import Searchable, Span
+from caem_jax.search.query.ranking import ScoredSpan
 
 if TYPE_CHECKING:
     from caem_jax.inference.grounder import Grounder
@@ -38,7 +39,7 @@ class Example(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Wanted:
+class SearchOptions:
     """The arguments of `VideoLibrary.search` that shape its list."""
 
     top_k: int
@@ -53,7 +54,7 @@ class Wanted:
                 f"Give a top_k and a per_video of 1 or more, and a length from 0.001 to {_LONGEST_HINT:,} seconds."
             )
 
-    def listed(self, spans: Sequence[Span], videos: int, scale: MatchScale) -> list[Span]:
+    def listed(self, spans: Sequence[ScoredSpan], videos: int, scale: MatchScale) -> list[ScoredSpan]:
         if self.all:
             return ranking.best_first(span for span in spans if scale.is_confident(span.score))
         return ranking.shortlist(spans, self.top_k, self.per_video, videos, scale)
@@ -70,24 +71,24 @@ def moments(
     direction: Direction,
     rate: float,
     scale: MatchScale,
-    wanted: Wanted,
+    options: SearchOptions,
     is_there: Callable[[int], bool],
     trained: "tuple[Grounder, str] | None" = None,
-) -> list[Span]:
+) -> list[ScoredSpan]:
     """The list of one source, best first. `trained` is a model with the sentence to ask it."""
-    scan = ranking.Scan(videos, direction, rate, scale, LengthHint(wanted.length), is_there)
-    count = max(2 * wanted.top_k, reranking.FEWEST_CANDIDATES) if trained else wanted.top_k
-    spans = scan.matches() if wanted.all else scan.best(count, wanted.per_video)
+    scan = ranking.SummaryScan(videos, direction, rate, scale, LengthHint(options.length), is_there)
+    count = max(2 * options.top_k, reranking.FEWEST_CANDIDATES) if trained else options.top_k
+    spans = scan.matches() if options.all else scan.best(count, options.per_video)
     if not trained:
         return spans
     placed = reranking.ask_model(*trained, videos, spans, rate)
-    return wanted.listed(reranking.combined(placed, spans, scale), len(videos), scale)
+    return options.listed(reranking.combined(placed, spans, scale), len(videos), scale)
 
 
-class Sentences:
+class QueryEncoder:
     """Turns sentences into directions among the rows of one store."""
 
-    def __init__(self, tower: SentenceEncoder, store: Store) -> None:
+    def __init__(self, tower: SentenceEncoder, store: IndexStore) -> None:
         self._tower = tower
         self._store = store
         self.one = functools.lru_cache(maxsize=256)(lambda query: self._directions.encode([query]).sentence[0])

@@ -15,11 +15,11 @@ from caem_jax.inference.moments import Curve
 from caem_jax.readers.features import unit_rows
 from caem_jax.search import NO_LEVEL, NO_TEXT, ONLY_SAID
 from caem_jax.search.index.ready import ReadyVideos
-from caem_jax.search.index.store import Store
+from caem_jax.search.index.store import IndexStore
 from caem_jax.search.query.matches import Match, Searcher
-from caem_jax.search.query.pictures import Pictures
-from caem_jax.search.query.query import Direction, Example, Wanted, sources
-from caem_jax.search.query.speech import Speech, quoted_phrases
+from caem_jax.search.query.pictures import PictureSearch
+from caem_jax.search.query.query import Direction, Example, SearchOptions, sources
+from caem_jax.search.query.speech import SpeechSearch, quoted_phrases
 
 if TYPE_CHECKING:
     from caem_jax.inference.grounder import Grounder
@@ -28,17 +28,17 @@ if TYPE_CHECKING:
 class Queries:
     """Answers queries about the videos that are ready. `VideoLibrary` documents the methods of the same names."""
 
-    def __init__(self, store: Store, extractor: Extractor, ready: ReadyVideos, speech: Speech) -> None:
+    def __init__(self, store: IndexStore, extractor: Extractor, ready: ReadyVideos, speech: SpeechSearch) -> None:
         self._extractor = extractor
         self._ready = ready
-        self._pictures = Pictures(store, extractor)
+        self._pictures = PictureSearch(store, extractor)
         self._speech = speech
         self._rate = extractor.description["rows_per_second"]
 
     def search(
         self,
         queries: Sequence[str | Example],
-        wanted: Wanted,
+        options: SearchOptions,
         in_: str | None,
         model: "Grounder | None",
         **narrowing: Any,
@@ -47,9 +47,9 @@ class Queries:
         require_sentences(sentences)
         if in_ == "speech" and len(sentences) < len(queries):
             raise CaemError("A picture cannot be looked for in speech. Search the picture, or give a sentence.")
-        if wanted.all and in_ != "speech":
+        if options.all and in_ != "speech":
             self.require_level()
-        searcher = Searcher(self._pictures, self._speech, self._ready.narrowed(**narrowing), model, wanted)
+        searcher = Searcher(self._pictures, self._speech, self._ready.narrowed(**narrowing), model, options)
         return searcher.search(queries, sources(in_))
 
     def picture(self, image: files.PathLike | bytes, name: str = "The picture") -> Example:
@@ -66,8 +66,8 @@ class Queries:
     def remarks(self, query: str | Example, in_: str | None = None, **narrowing: Any) -> list[str]:
         if isinstance(query, Example):
             return []
-        hears = in_ == "speech" or (not in_ and self._speech.has_text(self._ready.narrowed(**narrowing)))
-        return self.speech_remarks(query, in_, **narrowing) if hears else self._pictures.remarks(query)
+        searches_speech = in_ == "speech" or (not in_ and self._speech.has_text(self._ready.narrowed(**narrowing)))
+        return self.speech_remarks(query, in_, **narrowing) if searches_speech else self._pictures.remarks(query)
 
     def speech_remarks(self, query: str, in_: str | None, **narrowing: Any) -> list[str]:
         """The picture's remarks are also given as warnings, and these are not."""

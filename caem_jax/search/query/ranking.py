@@ -9,18 +9,21 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int8
+from jaxtyping import Bool, Float
 
 from caem_jax.inference import moments
 from caem_jax.inference.moments import CONFIDENT, NO_HINT, LengthHint, MatchScale
-from caem_jax.readers.features import unit_rows
+from caem_jax.search.index.summaries import (
+    UNIT,
+    Searchable,
+    rows_per_chunk,
+    stretches,
+)
 
-SUMMARY_SECONDS = 4.0
 _CHUNKS_PER_BLOCK = 15
-_CHUNKS_AT_ONCE = 256
 _VIDEOS_AT_ONCE = 250
 _MOST_THREADS = 4
 _FEWEST_BLOCKS = 50
@@ -28,37 +31,10 @@ _MOST_PER_VIDEO = 3
 _REPEAT = 0.98  # the factor on the score with which each further moment of one video competes for the list
 _FEW_VIDEOS = 5  # The mean of so few videos says half as much about a sentence as that of many.
 _DILUTION = 0.05  # how far a short event's similarity may lie above that of its chunk
-_UNIT = 127  # stands for 1 in a summary. Rounding moves a similarity by about 0.002, and the rows are read afterwards.
-
-Edge = TypeVar("Edge", int, float)
-Summary = Int8[np.ndarray, "chunks width"]
 
 
-class Searchable(Protocol):
-    @property
-    def duration(self) -> float: ...
-
-    @property
-    def summary(self) -> Summary: ...
-
-    @property
-    def rows(self) -> Float[np.ndarray, "rows width"]: ...
-
-
-class HeldVideo(NamedTuple):
-    """A `Searchable` in memory."""
-
-    duration: float
-    summary: Summary
-    rows: Float[np.ndarray, "rows width"]
-
-    @classmethod
-    def of(cls, rows: Float[np.ndarray, "rows width"], duration: float, rate: float) -> "HeldVideo":
-        return cls(duration, summarise(rows, rate), rows)
-
-
-class Span(NamedTuple):
-    """Seconds in the video of that number."""
+class ScoredSpan(NamedTuple):
+    """A span of seconds in the video of that number, with its score."""
 
     video: int
     start: float
@@ -69,42 +45,18 @@ class Span(NamedTuple):
         return self.start < end and start < self.end
 
 
-def rows_per_chunk(rate: float) -> int:
-    return max(round(SUMMARY_SECONDS * rate), 1)
-
-
-def summarise(rows: Float[np.ndarray, "rows width"], rate: float) -> Summary:
-    """The mean unit row of every few seconds. Its product with a query is their mean similarity."""
-    size = rows_per_chunk(rate)
-    parts = []
-    for first in range(0, len(rows), size * _CHUNKS_AT_ONCE):
-        units = unit_rows(rows[first : first + size * _CHUNKS_AT_ONCE])
-        firsts = np.arange(0, len(units), size)
-        parts.append(as_summary(np.add.reduceat(units, firsts) / np.diff(firsts, append=len(units))[:, None]))
-    return np.concatenate(parts)
-
-
-def as_summary(means: Float[np.ndarray, "*shape"]) -> Int8[np.ndarray, "*shape"]:
-    """A byte for each number, since reading the summaries is most of a search's time."""
-    return np.rint(means * _UNIT).astype(np.int8)
-
-
-def mean_row(summary: Summary) -> Float[np.ndarray, " width"]:
-    return summary.mean(axis=0, dtype=np.float32) / _UNIT
-
-
 def fair_share(top_k: int, videos: int) -> int:
     """How many results one video may have: up to a third of the list, and more only if few videos could fill it."""
     return max(min(math.ceil(top_k / 3), _MOST_PER_VIDEO), math.ceil(top_k / max(videos, 1)))
 
 
-def best_first(spans: Iterable[Span]) -> list[Span]:
+def best_first(spans: Iterable[ScoredSpan]) -> list[ScoredSpan]:
     return sorted(spans, key=lambda span: -span.score)
 
 
-def drop_overlapping(spans: Iterable[Span]) -> list[Span]:
+def drop_overlapping(spans: Iterable[ScoredSpan]) -> list[ScoredSpan]:
     """Best first, without those that overlap a better one."""
-    kept: dict[int, list[Span]] = collections.defaultdict(list)
+    kept: dict[int, list[ScoredSpan]] = collections.defaultdict(list)
     for span in best_first(spans):
         own = kept[span.video]  # in the order of time
         after = bisect.bisect(own, span)
@@ -118,7 +70,9 @@ def usual_scale(means: Sequence[Float[np.ndarray, " width"]], direction: Float[n
     return MatchScale(sum(float(mean @ direction) for mean in means) / (len(means) + _FEW_VIDEOS))
 
 
-def shortlist(spans: Iterable[Span], top_k: int, per_video: int | None, videos: int, scale: MatchScale) -> list[Span]:
+def shortlist(
+    spans: Iterable[ScoredSpan], top_k: int, per_video: int | None, videos: int, scale: MatchScale
+) -> list[ScoredSpan]:
     """The best of them. Without `per_video`, a video exceeds its fair share where the others have no match to offer."""
     share = per_video or fair_share(top_k, videos)
     counts: collections.Counter[int] = collections.Counter()
@@ -132,7 +86,7 @@ def shortlist(spans: Iterable[Span], top_k: int, per_video: int | None, videos: 
     return best_first(sorted(claims, key=claims.__getitem__)[:top_k])
 
 
-def _claim(place: int, span: Span, scale: MatchScale) -> tuple[bool, float]:
+def _claim(place: int, span: ScoredSpan, scale: MatchScale) -> tuple[bool, float]:
     """Sorts the strongest claim to be listed first. `place` counts the better moments of the same video."""
     return scale.is_confident(span.score) is False, -span.score * _REPEAT**place
 
@@ -140,7 +94,7 @@ def _claim(place: int, span: Span, scale: MatchScale) -> tuple[bool, float]:
 def _chunk_similarities(
     videos: Sequence[Searchable], direction: Float[np.ndarray, " width"]
 ) -> list[Float[np.ndarray, " chunks"]]:
-    per_unit = (direction / _UNIT).astype(np.float32)
+    per_unit = (direction / UNIT).astype(np.float32)
 
     def of_part(first: int) -> list[Float[np.ndarray, " chunks"]]:
         part = videos[first : first + _VIDEOS_AT_ONCE]
@@ -150,7 +104,7 @@ def _chunk_similarities(
         return list(itertools.chain.from_iterable(pool.map(of_part, range(0, len(videos), _VIDEOS_AT_ONCE))))
 
 
-class Scan:
+class SummaryScan:
     """One query's pass over the summaries. The spans that it gives never overlap.
 
     Args:
@@ -179,7 +133,7 @@ class Scan:
         self._is_there = is_there
         self._coarse = _chunk_similarities(videos, direction)
 
-    def best(self, top_k: int, per_video: int | None = None) -> list[Span]:
+    def best(self, top_k: int, per_video: int | None = None) -> list[ScoredSpan]:
         """The `shortlist` of all moments. Only those that could be on it have their ends worked out."""
         share = per_video or fair_share(top_k, len(self._videos))
         wanted = max(_FEWEST_BLOCKS, 2 * top_k)
@@ -204,9 +158,9 @@ class Scan:
             found += self._strongest(others, top_k - matches.total())
         return shortlist(found, top_k, per_video, len(self._videos), self._scale)
 
-    def matches(self) -> list[Span]:
+    def matches(self) -> list[ScoredSpan]:
         """Every span that reaches the scale's level."""
-        found: list[Span] = []
+        found: list[ScoredSpan] = []
         floor = self._scale.level - _DILUTION - moments.MOST_BONUS
         for number in self._promising(floor):
             spans = self._spans(number, self._curves(number, self._blocks(number) >= floor))
@@ -244,29 +198,18 @@ class Scan:
             for first, last in stretches(places, len(video.rows))
         }
 
-    def _spans(self, number: int, curves: dict[int, moments.Curve]) -> Iterator[Span]:
+    def _spans(self, number: int, curves: dict[int, moments.Curve]) -> Iterator[ScoredSpan]:
         """A video's moments, best first."""
         video = self._videos[number]
 
-        def in_seconds(first: int, curve: moments.Curve) -> Iterator[Span]:
+        def in_seconds(first: int, curve: moments.Curve) -> Iterator[ScoredSpan]:
             for start, end, height in curve.moments():
                 is_last = (first + end + 0.5) / self._rate >= video.duration
                 until = video.duration if is_last else (first + end) / self._rate
-                yield Span(number, (first + start) / self._rate, until, float(self._scale.score(height)))
+                yield ScoredSpan(number, (first + start) / self._rate, until, float(self._scale.score(height)))
 
         return heapq.merge(*itertools.starmap(in_seconds, curves.items()), key=lambda span: -span.score)
 
-    def _strongest(self, streams: Sequence[Iterable[tuple[int, Span]]], count: int) -> list[Span]:
+    def _strongest(self, streams: Sequence[Iterable[tuple[int, ScoredSpan]]], count: int) -> list[ScoredSpan]:
         merged = heapq.merge(*streams, key=lambda placed: _claim(placed[0], placed[1], self._scale))
         return [span for _, span in itertools.islice(merged, count)]
-
-
-def stretches(places: Iterable[tuple[Edge, Edge]], rows: Edge) -> list[tuple[Edge, Edge]]:
-    """Cuts ranges of rows to their video, and joins those that touch."""
-    joined: list[tuple[Edge, Edge]] = []
-    for first, last in sorted(places):
-        if joined and first <= joined[-1][1]:
-            joined[-1] = (joined[-1][0], min(max(last, joined[-1][1]), rows))
-        else:
-            joined.append((max(first, 0), min(last, rows)))
-    return joined

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from caem_jax.inference.moments import MatchScale
-from caem_jax.search.query.ranking import Searchable, Span, best_first, stretches
+from caem_jax.search.index.summaries import Searchable, stretches
+from caem_jax.search.query.ranking import ScoredSpan, best_first
 
 if TYPE_CHECKING:
     from caem_jax.inference.grounder import Grounder
@@ -18,8 +19,8 @@ _SPARE_MOMENTS = 5  # for each candidate, since many of the model's overlap each
 
 
 def ask_model(
-    model: "Grounder", query: str, videos: Sequence[Searchable], candidates: Sequence[Span], rate: float
-) -> list[Span]:
+    model: "Grounder", query: str, videos: Sequence[Searchable], candidates: Sequence[ScoredSpan], rate: float
+) -> list[ScoredSpan]:
     """The model's moments around the candidates. They may overlap, and their scores compare across videos."""
     reach = model.reach_seconds / 2
     places = collections.defaultdict(list)
@@ -37,13 +38,13 @@ def ask_model(
         return []
     answers = model.ground_across(excerpts, query, _SPARE_MOMENTS * max(map(len, places.values())))
     return [
-        Span(number, offset + start, min(offset + end, videos[number].duration), score)
+        ScoredSpan(number, offset + start, min(offset + end, videos[number].duration), score)
         for (number, offset), moments in zip(origins, answers, strict=True)
         for start, end, score in moments
     ]
 
 
-def combined(trained: Sequence[Span], candidates: Sequence[Span], scale: MatchScale) -> list[Span]:
+def combined(trained: Sequence[ScoredSpan], candidates: Sequence[ScoredSpan], scale: MatchScale) -> list[ScoredSpan]:
     """Spans that never overlap, best first: the model's, and then the candidates that it left room for.
 
     The model says where, and the encoder's level says whether. So each confident candidate keeps a span of its own,
@@ -53,8 +54,8 @@ def combined(trained: Sequence[Span], candidates: Sequence[Span], scale: MatchSc
     for span in candidates:
         if scale.is_confident(span.score):
             matches[span.video].append(span)
-    kept: dict[int, list[Span]] = collections.defaultdict(list)
-    answered: set[Span] = set()
+    kept: dict[int, list[ScoredSpan]] = collections.defaultdict(list)
+    answered: set[ScoredSpan] = set()
     for span in [*best_first(trained), *(span._replace(score=0.0) for span in candidates)]:
         met = [match for match in matches[span.video] if span.overlaps(match.start, match.end)]
         is_taken = any(span.overlaps(other.start, other.end) for other in kept[span.video])

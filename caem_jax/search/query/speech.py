@@ -22,11 +22,11 @@ from caem_jax.readers.features import unit_rows
 from caem_jax.search.index import records
 from caem_jax.search.index.catalogue import SPEECH_ENCODER
 from caem_jax.search.index.coverage import job_of
-from caem_jax.search.index.progress import Meter, Progress
+from caem_jax.search.index.progress import Progress, ProgressMeter
 from caem_jax.search.index.ready import ReadyVideo
-from caem_jax.search.index.store import Content, Entry, Store
-from caem_jax.search.query.query import Direction, Sentences, Wanted, moments
-from caem_jax.search.query.ranking import Span
+from caem_jax.search.index.store import FileEntry, IndexStore, StoredRows
+from caem_jax.search.query.query import Direction, QueryEncoder, SearchOptions, moments
+from caem_jax.search.query.ranking import ScoredSpan
 from caem_jax.search.speech.tracks import FileText, Tracks
 
 if TYPE_CHECKING:
@@ -39,10 +39,10 @@ _SPREAD = 4.0  # docs/results.md says how it was chosen.
 _TELLING = 0.9  # the least score of exact words, but for one or two plain ones, which may be said in passing
 
 
-class _Meaning(NamedTuple):
+class _SemanticIndex(NamedTuple):
     extractor: SpeechExtractor
-    store: Store  # of rows by track, in a folder of the index
-    sentences: Sentences
+    store: IndexStore  # of rows by track, in a folder of the index
+    sentences: QueryEncoder
 
 
 class _Scale(MatchScale):
@@ -53,8 +53,10 @@ class _Scale(MatchScale):
         return super().score(self.level + np.where(lead < 0, lead / _SPREAD, lead))
 
 
-class Heard(NamedTuple):
-    span: Span  # Its video's number is among those that were searched.
+class SpeechHit(NamedTuple):
+    """A moment that was found in one track of timed text."""
+
+    span: ScoredSpan  # Its video's number is among those that were searched.
     track: str
     has_level: bool  # whether its score tells a match, as that of exact words always does
 
@@ -77,21 +79,21 @@ def names_and_numbers(query: str) -> tuple[list[str], float]:
     return telling, min((len(telling) + has_first_name) / max(len(long), 1), 1)
 
 
-class Speech:
-    """The timed text of one folder. Its encoder is opened, and downloaded, only once there is text."""
+class SpeechSearch:
+    """Encodes and searches the timed text of one folder. Its encoder is opened only once there is text."""
 
-    def __init__(self, store: Store, folder: str, encoder: str | None, revision: str | None = None) -> None:
+    def __init__(self, store: IndexStore, folder: str, encoder: str | None, revision: str | None = None) -> None:
         self.tracks = Tracks(store, folder)
         self._reason: str | None = None
         self._store = store
         self._folder = folder
         self._given = encoder
         self._revision = revision
-        self._opened: _Meaning | None = None
+        self._opened: _SemanticIndex | None = None
         self._opening = threading.Lock()
-        self._contents: tuple[object, dict[str, Content]] = (object(), {})
+        self._contents: tuple[object, dict[str, StoredRows]] = (object(), {})
 
-    def meaning(self) -> _Meaning | None:
+    def meaning(self) -> _SemanticIndex | None:
         with self._opening:
             if self._opened is None and self._reason is None:
                 try:
@@ -100,7 +102,7 @@ class Speech:
                     self._reason = str(error)
             return self._opened
 
-    def required(self) -> _Meaning:
+    def required(self) -> _SemanticIndex:
         if meaning := self.meaning():
             return meaning
         raise CaemError(self._reason)
@@ -110,7 +112,7 @@ class Speech:
         """What to tell if the encoder could not be opened."""
         return self._reason and f"Speech is searched by its exact words alone, without its encoder. {self._reason}"
 
-    def _open(self) -> _Meaning:
+    def _open(self) -> _SemanticIndex:
         """A hub model stays at the commit that the index has used, which also spares the network."""
         last = records.read(self._store.place / SPEECH_ENCODER) or {}
         name = self._given or last.get("model", DEFAULT_SPEECH_ENCODER)
@@ -120,8 +122,8 @@ class Speech:
             records.write(self._store.place / SPEECH_ENCODER, extractor.tower.description)
         place = self._store.place / "speech" / files.digest(extractor.description | {"model": ""})
         place.mkdir(parents=True, exist_ok=True)
-        store = Store(place, extractor.tower.width, SPEECH_RATE)
-        return _Meaning(extractor, store, Sentences(extractor.tower, store))
+        store = IndexStore(place, extractor.tower.width, SPEECH_RATE)
+        return _SemanticIndex(extractor, store, QueryEncoder(extractor.tower, store))
 
     def tracks_of(self, video: ReadyVideo, videos: Sequence[ReadyVideo] = ()) -> dict[str, str]:
         """By their names: its own, and then those of its copies among `videos`."""
@@ -152,7 +154,7 @@ class Speech:
         held = meaning.store.contents(owners, check_again=True, drafts=False)
         lacking = {track: videos[numbers[0]] for track, numbers in owners.items() if track not in held}
         jobs = {track: job_of(video) for track, video in lacking.items()}
-        meter = Meter([*jobs.values()], on_progress if jobs else lambda _: None, {}, "text")
+        meter = ProgressMeter([*jobs.values()], on_progress if jobs else lambda _: None, {}, "text")
         for track, job in jobs.items():
             if stop.is_set():
                 break
@@ -161,7 +163,7 @@ class Speech:
             meter.advance(job, job.seconds, True)
         in_use = {track for text in self.tracks.by_path().values() for track in text.tracks}
         listed = meaning.store.entries(self._folder).keys()
-        meaning.store.record(self._folder, {track: Entry("", track, None) for track in in_use - listed})
+        meaning.store.record(self._folder, {track: FileEntry("", track, None) for track in in_use - listed})
         meaning.store.forget(self._folder, listed - in_use)
         meaning.store.forget("", in_use - listed)  # Format 3 listed the tracks of all folders there.
         meaning.store.prune()
@@ -175,7 +177,7 @@ class Speech:
                 owners.setdefault(track, []).append(number)
         return owners
 
-    def _rows_by_track(self, meaning: _Meaning) -> dict[str, Content]:
+    def _rows_by_track(self, meaning: _SemanticIndex) -> dict[str, StoredRows]:
         version = (self._store.version(), meaning.store.version())
         if version != self._contents[0]:
             texts = self.tracks.by_path().values()
@@ -186,7 +188,7 @@ class Speech:
     def encoded_count(self) -> int:
         return len(self._rows_by_track(self._opened)) if self._opened else 0
 
-    def content(self, video: ReadyVideo) -> Content | None:
+    def content(self, video: ReadyVideo) -> StoredRows | None:
         """The rows of the video's first track, if it has one and the encoder is there."""
         tracks = list(self._owners([video]))
         meaning = self.meaning() if tracks else None
@@ -205,8 +207,8 @@ class Speech:
         for content in () if quoted_phrases(query) else filter(None, map(contents.get, tracks)):
             own = scale.score(Curve.of(content.rows, direction, 1 / SPEECH_RATE).by_row())[: len(scores)]
             scores[: len(own)] = np.maximum(scores[: len(own)], own)
-        for heard in self._exact(query, tracks, None, contents, direction, scale):
-            _, start, end, score = heard.span
+        for hit in self._exact(query, tracks, None, contents, direction, scale):
+            _, start, end, score = hit.span
             said = scores[int(start * SPEECH_RATE) : math.ceil(end * SPEECH_RATE)]
             np.maximum(said, score, out=said)
         return scores
@@ -220,14 +222,16 @@ class Speech:
         """Whether its phrases in quotation marks are."""
         return bool(self.tracks.occurrences(quoted_phrases(query), self._owners(videos), 1))
 
-    def search(self, query: str, videos: Sequence[ReadyVideo], wanted: Wanted, model: "Grounder | None") -> list[Heard]:
+    def search(
+        self, query: str, videos: Sequence[ReadyVideo], options: SearchOptions, model: "Grounder | None"
+    ) -> list[SpeechHit]:
         """Moments that may overlap, in no order. With a phrase in quotation marks, only those in which it is said."""
         owners = self._owners(videos)
         meaning = self.meaning() if owners else None
         contents = self._rows_by_track(meaning) if meaning else {}
         direction = meaning.sentences.one(_QUOTED.sub(r"\1", query)) if meaning else None
         scale = self._scale(videos, owners)
-        most = None if wanted.all else max(_FEWEST_TRACKS, 2 * wanted.top_k)
+        most = None if options.all else max(_FEWEST_TRACKS, 2 * options.top_k)
         found = self._exact(query, owners, most, contents, direction, scale)
         if not quoted_phrases(query) and direction is not None:
             tracks = [track for track in owners if track in contents]
@@ -237,8 +241,8 @@ class Speech:
 
             rows = [contents[track] for track in tracks]
             trained = (model, query) if model else None
-            spans = moments(rows, direction, SPEECH_RATE, scale, wanted, is_there, trained)
-            found += [Heard(span, tracks[span.video], scale.is_measured) for span in spans]
+            spans = moments(rows, direction, SPEECH_RATE, scale, options, is_there, trained)
+            found += [SpeechHit(span, tracks[span.video], scale.is_measured) for span in spans]
         return [each._replace(span=each.span._replace(video=owner)) for each in found for owner in owners[each.track]]
 
     def _exact(
@@ -246,10 +250,10 @@ class Speech:
         query: str,
         tracks: Container[str],
         most: int | None,
-        contents: dict[str, Content],
+        contents: dict[str, StoredRows],
         direction: Direction | None,
         scale: MatchScale,
-    ) -> list[Heard]:
+    ) -> list[SpeechHit]:
         """Exact words are a match whatever they mean, and their meaning ranks them above their floor.
 
         The query's names and numbers alone count for as much of that as they make up the query.
@@ -262,25 +266,25 @@ class Speech:
             for track, places in self.tracks.occurrences(together, tracks, most).items():
                 scores = weight * (floor + (1 - floor) * _meaning_at(places, contents.get(track), direction, scale))
                 for place, score in zip(places, scores.tolist(), strict=True):
-                    found.append(Heard(Span(0, *place, score), track, True))
+                    found.append(SpeechHit(ScoredSpan(0, *place, score), track, True))
         return found
 
-    def words(self, found: Sequence[Heard]) -> dict[Heard, str]:
+    def words(self, found: Sequence[SpeechHit]) -> dict[SpeechHit, str]:
         """What is said in each."""
         by_track = collections.defaultdict(list)
-        for heard in found:
-            by_track[heard.track].append(heard)
+        for hit in found:
+            by_track[hit.track].append(hit)
         words = {}
         for track, own in by_track.items():
             cues, _ = self.tracks.cues(track)
             starts = [cue.start for cue in cues]
             reached = list(itertools.accumulate((cue.end + SPEECH_PAUSE for cue in cues), max))
-            for heard in own:
-                _, start, end, _ = heard.span
+            for hit in own:
+                _, start, end, _ = hit.span
                 around = cues[bisect.bisect(reached, start) : bisect.bisect_left(starts, end)]
                 near = [cue for cue in around if start < cue.end + SPEECH_PAUSE]
                 inside = [cue for cue in near if min(cue.end, end) - max(cue.start, start) >= _least_overlap(cue)]
-                words[heard] = " ".join(cue.text for cue in inside or near[-1:])
+                words[hit] = " ".join(cue.text for cue in inside or near[-1:])
         return words
 
 
@@ -296,7 +300,7 @@ def _least_overlap(cue: tuple[float, float, str]) -> float:
 
 
 def _meaning_at(
-    places: Sequence[tuple[float, float]], content: Content | None, direction: Direction | None, scale: MatchScale
+    places: Sequence[tuple[float, float]], content: StoredRows | None, direction: Direction | None, scale: MatchScale
 ) -> Float[np.ndarray, " places"]:
     if content is None or direction is None:
         return np.zeros(len(places))

@@ -16,8 +16,8 @@ import numpy as np
 from caem_jax import files
 from caem_jax.readers.cues import Cue
 from caem_jax.search.index import records, words
-from caem_jax.search.index.store import Store
-from caem_jax.search.query.ranking import stretches
+from caem_jax.search.index.store import IndexStore
+from caem_jax.search.index.summaries import stretches
 
 _CONTROL = re.compile("[\x00-\x1f\ud800-\udfff]")
 
@@ -32,7 +32,9 @@ class FileText(NamedTuple):
 
 
 class Tracks:
-    def __init__(self, store: Store, folder: str) -> None:
+    """The subtitles and transcripts of one folder, as the catalogue holds them."""
+
+    def __init__(self, store: IndexStore, folder: str) -> None:
         self._store = store
         self._folder = os.fsencode(folder)
         self._encoding_file = store.place / "speech" / f"subtitles-{files.digest(folder)}.json"

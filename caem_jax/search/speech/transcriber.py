@@ -14,7 +14,7 @@ from caem_jax import files
 from caem_jax.errors import CaemError, quoted
 from caem_jax.readers.cues import Cue
 from caem_jax.search import DEFAULT_TRANSCRIBER
-from caem_jax.search.media.sound import Tape, samples_by_track, signals
+from caem_jax.search.media.sound import SoundBuffer, samples_by_track, signals
 from caem_jax.search.speech.whisper import load_whisper, model_folder
 
 SAMPLE_RATE = 16_000
@@ -35,7 +35,7 @@ Signal = Float[np.ndarray, " _"]
 Span = tuple[float, float]
 
 
-class Heard(NamedTuple):
+class TranscribedStretch(NamedTuple):
     """What was said in one stretch, on a player's clock, and the seconds up to which all is transcribed."""
 
     cues: list[Cue]
@@ -73,11 +73,11 @@ class Transcriber:
         self._language = language
         self._detects = language is None and len(known) > 1
 
-    def transcribe(self, video: files.PathLike, start: float = 0.0) -> Generator[Heard, None, None]:
+    def transcribe(self, video: files.PathLike, start: float = 0.0) -> Generator[TranscribedStretch, None, None]:
         """Answers after each stretch. To resume, give the last `reached`. The rest is as it would have been."""
         with contextlib.ExitStack() as stack:
             tracks = samples_by_track(video, SAMPLE_RATE)
-            tapes = [Tape(stack.enter_context(contextlib.closing(track))) for track in tracks]
+            tapes = [SoundBuffer(stack.enter_context(contextlib.closing(track))) for track in tracks]
             goes_on = bool(tapes)
             while goes_on:
                 held = [tape.stretch(round(start * SAMPLE_RATE), self._stretch * SAMPLE_RATE) for tape in tapes]
@@ -86,7 +86,7 @@ class Transcriber:
                 cues, used = self._hear_stretch(itertools.chain.from_iterable(map(signals, held)), seconds)
                 moved = [Cue(round(start + cue.start, 2), round(start + cue.end, 2), cue.text) for cue in cues]
                 start += used
-                yield Heard(moved, start)
+                yield TranscribedStretch(moved, start)
 
     def _hear_stretch(self, signals: Iterable[Signal], used: float) -> tuple[list[Cue], float]:
         """Its cues, and the seconds that they account for. A passage that may go on is left to the next stretch."""

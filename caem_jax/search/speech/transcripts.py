@@ -15,8 +15,8 @@ from caem_jax.errors import printable
 from caem_jax.files import wait_for_all_processes
 from caem_jax.search import DEFAULT_TRANSCRIBER
 from caem_jax.search.index.coverage import job_of
-from caem_jax.search.index.encoding import Job
-from caem_jax.search.index.progress import Meter, Progress
+from caem_jax.search.index.encoding import VideoJob
+from caem_jax.search.index.progress import Progress, ProgressMeter
 from caem_jax.search.index.ready import ReadyVideo
 from caem_jax.search.index.transcript_files import Transcript, Transcripts
 from caem_jax.search.index.video_files import stamp_of
@@ -78,14 +78,14 @@ def _read(
 
 
 @dataclasses.dataclass(frozen=True)
-class Transcribing:
+class TranscriptWriter:
     """Makes the transcripts of an index. Where a `model` or a `language` is named, any other's are made again."""
 
     transcripts: Transcripts
     model: str | None = None
     language: str | None = None
 
-    def waiting(self, tracks: Tracks, videos: Sequence[ReadyVideo]) -> list[Job]:
+    def waiting(self, tracks: Tracks, videos: Sequence[ReadyVideo]) -> list[VideoJob]:
         """The videos to transcribe, with one of each set of copies."""
         texts = tracks.by_path()
         jobs = {}
@@ -104,7 +104,7 @@ class Transcribing:
         return self.model in (None, transcript.transcriber) and self.language in (None, transcript.language)
 
     def run(
-        self, jobs: Sequence[Job], on_progress: Callable[[Progress], object], stop: threading.Event
+        self, jobs: Sequence[VideoJob], on_progress: Callable[[Progress], object], stop: threading.Event
     ) -> Iterator[dict[str, str]]:
         """Each goes on from where it was left. After each, and at a stop, it yields why any so far cannot be read."""
         if not jobs:
@@ -112,7 +112,7 @@ class Transcribing:
         from caem_jax.search.speech.transcriber import Transcriber
 
         problems: dict[str, str] = {}
-        meter = Meter(jobs, on_progress, problems, "sound")
+        meter = ProgressMeter(jobs, on_progress, problems, "sound")
         new = Transcript(self.model or DEFAULT_TRANSCRIBER, language=self.language or _DETECTED)
         transcriber = Transcriber(new.transcriber, self.language)
         for job in jobs:
@@ -135,13 +135,13 @@ class Transcribing:
 
 
 @contextlib.contextmanager
-def dealt_out(jobs: Sequence[Job], file: files.Path) -> Iterator[list[Job]]:
+def dealt_out(jobs: Sequence[VideoJob], file: files.Path) -> Iterator[list[VideoJob]]:
     """This process's share of the first one's jobs, which it hands over in the `file`. All leave the block together."""
     if not jax.process_index():
         longest_first = sorted(jobs, key=lambda job: -job.seconds)
         listed = [[job.path, job.file, job.stamp, job.checksum, job.seconds] for job in longest_first]
         files.write_bytes(file, json.dumps(listed).encode(), private=True)
     wait_for_all_processes("sound dealt")
-    yield [Job(*job) for job in json.loads(file.read_bytes())[jax.process_index() :: jax.process_count()]]
+    yield [VideoJob(*job) for job in json.loads(file.read_bytes())[jax.process_index() :: jax.process_count()]]
     wait_for_all_processes("sound transcribed")
     file.unlink(missing_ok=True)

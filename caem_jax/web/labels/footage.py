@@ -1,11 +1,11 @@
 """Which footage a label belongs to, and what its row should call that footage. Footage is known by its checksum."""
 
 import contextlib
+import dataclasses
 import functools
 import posixpath
 import unicodedata
 from collections.abc import Callable, Collection, Iterable
-from typing import NamedTuple
 
 from pydantic import BaseModel
 
@@ -14,16 +14,10 @@ from caem_jax.errors import CaemError
 from caem_jax.files import shown
 from caem_jax.readers.fields import VIDEO_SUFFIXES, VideoIds
 from caem_jax.readers.sheet import Label, id_of
+from caem_jax.search.index.ready import IndexedVideo
 
 
-class Video(NamedTuple):
-    id: str
-    path: str
-    duration: float
-    has_picture: bool = True
-
-
-class Videos:
+class VideoSnapshot:
     """The indexed videos at one moment.
 
     Args:
@@ -33,13 +27,16 @@ class Videos:
     """
 
     def __init__(
-        self, videos: Iterable[Video] = (), settled: bool = False, is_there: Callable[[str], bool] = lambda _: True
+        self,
+        videos: Iterable[IndexedVideo] = (),
+        settled: bool = False,
+        is_there: Callable[[str], bool] = lambda _: True,
     ) -> None:
         self.settled = settled
         self.all = list(videos)
-        self.version = files.digest(self.all)
+        self.version = files.digest([vars(video) for video in self.all])
         self._files = {unicodedata.normalize("NFC", shown(video.path)): video for video in self.all}
-        self._by_path = {path: video._replace(path=path) for path, video in self._files.items()}
+        self._by_path = {path: dataclasses.replace(video, path=path) for path, video in self._files.items()}
         self._by_stem = {_stem(path): video for path, video in self._by_path.items()}
         self._is_there = is_there
         self.by_id = {video.id: video for video in reversed(self._by_path.values())}
@@ -49,7 +46,7 @@ class Videos:
     def _spellings(self) -> VideoIds:
         return VideoIds(self._by_path, "The videos", strict=True)
 
-    def _named(self, name: str) -> Video | None:
+    def _named(self, name: str) -> IndexedVideo | None:
         """The video that training would take for this name."""
         if name in self._by_path or not self.settled:  # A name that fits loosely may yet fit another video better.
             return self._by_path.get(name) or self._by_stem.get(name)
@@ -84,7 +81,7 @@ def _stem(name: str) -> str:
     return posixpath.splitext(name)[0] if name.lower().endswith(VIDEO_SUFFIXES) else name
 
 
-class Links(BaseModel):
+class FootageLinks(BaseModel):
     """What footage.json holds.
 
     Attributes:
@@ -102,7 +99,7 @@ class Links(BaseModel):
     def footage(self, label: Label) -> str | None:
         return self.labels.get(id_of(label))
 
-    def adopt(self, labels: Iterable[Label], videos: Videos) -> None:
+    def adopt(self, labels: Iterable[Label], videos: VideoSnapshot) -> None:
         """Gives footage to the labels that have none yet."""
         adopted_by = functools.cache(videos.adopted_by)
         for label in labels:
@@ -111,7 +108,7 @@ class Links(BaseModel):
                 if footage:
                     self.labels[id_of(label)] = footage
 
-    def note_names(self, labels: Iterable[Label], videos: Videos) -> None:
+    def note_names(self, labels: Iterable[Label], videos: VideoSnapshot) -> None:
         names = {}
         for name, footage in {label.video: self.footage(label) for label in labels}.items():
             if name in self.names and self.names[name][0] == footage:
@@ -121,7 +118,7 @@ class Links(BaseModel):
                 names[name] = (footage, video.path if video else name)
         self.names = names
 
-    def has_moved(self, name: str, footage: str | None, videos: Videos) -> bool:
+    def has_moved(self, name: str, footage: str | None, videos: VideoSnapshot) -> bool:
         """The name alone does not tell, since "cam.mp4" still fits a video that went to "day1/cam.mp4"."""
         if footage not in videos.by_id:
             return False

@@ -16,7 +16,7 @@ Content = TypeVar("Content", bound=BaseModel)
 
 
 @dataclasses.dataclass(frozen=True)
-class Kept:
+class LabelRecord:
     """A row as it once was."""
 
     label: Label
@@ -29,17 +29,19 @@ class Kept:
     twin: bool = False  # It was deleted beside an equal row, so finding that one does not mean that it is back.
 
 
-class Step(NamedTuple):
-    before: Kept | None
-    after: Kept | None
+class UndoStep(NamedTuple):
+    """One row before and after a change."""
+
+    before: LabelRecord | None
+    after: LabelRecord | None
 
 
 class History(BaseModel):
     """What history.json holds. Everything is oldest first."""
 
     format_version: int = 2
-    kept: list[Kept] = []
-    changes: list[list[Step]] = []
+    kept: list[LabelRecord] = []
+    changes: list[list[UndoStep]] = []
     moves: list[tuple[str, str, int]] = []  # the old name, the new one and the number of rows, until dismissed
 
     @model_validator(mode="before")
@@ -61,8 +63,8 @@ class History(BaseModel):
         return {"kept": kept}
 
 
-class Stored(Generic[Content]):
-    """One of those files. It is parsed again only when it has changed, and set aside if it is damaged."""
+class JsonFile(Generic[Content]):
+    """A file beside the labels. It is parsed again only when it has changed, and set aside if it is damaged."""
 
     def __init__(self, path: files.Path, kind: type[Content]) -> None:
         self.path = path

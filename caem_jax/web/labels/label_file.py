@@ -9,10 +9,10 @@ from typing import TypeVar
 
 from caem_jax import files
 from caem_jax.errors import CaemError, argument
-from caem_jax.readers.sheet import Options, Sheet
+from caem_jax.readers.sheet import Sheet, SheetOptions
 from caem_jax.web import state_folder
-from caem_jax.web.labels.footage import Links, Videos
-from caem_jax.web.labels.history import History, Stored
+from caem_jax.web.labels.footage import FootageLinks, VideoSnapshot
+from caem_jax.web.labels.history import History, JsonFile
 from caem_jax.web.labels.ledger import Ledger
 from caem_jax.web.schemas import Conflict, NotReady, ReadOnly
 
@@ -27,27 +27,27 @@ class _ChangedMeanwhile(Exception):
 
 
 class LabelFile:
-    """Each use reads the file anew, and a change is on the disk when its call returns.
+    """The labels on disk. Each use reads the file anew, and a change is on the disk when its call returns.
 
     Attributes:
         path: The CSV file. It is made with the first label.
         workdir: The folder beside it for the history, the footage's checksums, and what is trained on these labels.
     """
 
-    def __init__(self, path: files.PathLike, options: Options | None = None) -> None:
+    def __init__(self, path: files.PathLike, options: SheetOptions | None = None) -> None:
         if files.is_remote(path):
             raise CaemError(f"{path} is in a bucket. Give a local file as {argument('labels')}.")
         self.path = files.resolved(path)
         self.workdir = self.path.with_name(self.path.name + ".caem")
-        self._options = options or Options()
-        self._history = Stored(self.workdir / "history.json", History)
-        self._links = Stored(self.workdir / "footage.json", Links)
+        self._options = options or SheetOptions()
+        self._history = JsonFile(self.workdir / "history.json", History)
+        self._links = JsonFile(self.workdir / "footage.json", FootageLinks)
         self._drive = _Drive(self.path)
         self._lock = threading.Lock()
         self._sheet: Sheet | None = None
         self._access: object = None
 
-    def read(self, videos: Videos) -> Ledger:
+    def read(self, videos: VideoSnapshot) -> Ledger:
         """Labels that have no footage yet adopt the video that they name."""
         with self._lock:
             ledger = self._open(videos)
@@ -60,7 +60,7 @@ class LabelFile:
             self._share_like_the_file()
         return ledger
 
-    def change(self, videos: Videos, action: Callable[[Ledger], Result]) -> Result:
+    def change(self, videos: VideoSnapshot, action: Callable[[Ledger], Result]) -> Result:
         """A spreadsheet takes no lock, so the action is taken again if the file has changed in the meantime."""
         if reason := self.why_read_only():
             raise ReadOnly(reason)
@@ -103,7 +103,7 @@ class LabelFile:
         if reason := self._drive.why_away():
             raise NotReady(reason)
 
-    def _open(self, videos: Videos) -> Ledger:
+    def _open(self, videos: VideoSnapshot) -> Ledger:
         self.require_drive()
         content = self._content()
         links = self._links.read()

@@ -8,10 +8,11 @@ from typing import Any
 
 from caem_jax import files
 from caem_jax.errors import CaemError, quoted, some_of
-from caem_jax.readers.sheet import Label, Row
+from caem_jax.readers.sheet import Label, SheetRow
+from caem_jax.search.index.ready import IndexedVideo
 from caem_jax.web import schemas
-from caem_jax.web.labels.footage import Video, Videos
-from caem_jax.web.labels.history import Kept, Step
+from caem_jax.web.labels.footage import VideoSnapshot
+from caem_jax.web.labels.history import LabelRecord, UndoStep
 from caem_jax.web.labels.label_file import LabelFile
 from caem_jax.web.labels.ledger import Ledger
 from caem_jax.web.schemas import Conflict, NotFound, counted, message_of
@@ -20,8 +21,10 @@ from caem_jax.web.training import models
 _MOST_MESSAGES = 3
 
 
-class Labelling:
-    def __init__(self, file: LabelFile, videos: Callable[[], Videos]) -> None:
+class LabelService:
+    """What the routes of labels do."""
+
+    def __init__(self, file: LabelFile, videos: Callable[[], VideoSnapshot]) -> None:
         self.file = file
         self._videos = videos
         self._cannot_follow = ""
@@ -36,8 +39,8 @@ class Labelling:
         return schemas.Labels(
             labels=labels,
             removed=[
-                schemas.RemovedLabel(id=name, elsewhere=kept.fate != "deleted", **_described(ledger, kept))
-                for name, kept in removed.items()
+                schemas.RemovedLabel(id=name, elsewhere=record.fate != "deleted", **_described(ledger, record))
+                for name, record in removed.items()
             ],
             unread_lines=[row.place.line for row in rows if not row.is_label],
             notices=notices,
@@ -102,7 +105,7 @@ class Labelling:
     def dismiss(self) -> None:
         self.file.change(self._videos(), Ledger.dismiss)
 
-    def follow(self, videos: Videos) -> None:
+    def follow(self, videos: VideoSnapshot) -> None:
         """After a look at the whole folder. A label stays with its footage even where its row cannot be written."""
         self._cannot_follow = ""
         try:
@@ -129,7 +132,7 @@ def checked_span(start: float, end: float, duration: float) -> tuple[float, floa
     return abs(span[0]), span[1]  # JSON allows -0.0.
 
 
-def _refuse_shorter_video(video: Video, labels: list[Label]) -> None:
+def _refuse_shorter_video(video: IndexedVideo, labels: list[Label]) -> None:
     late = [f"{quoted(label.query)} at {label.start:g} s" for label in labels if label.start >= video.duration]
     if late:
         raise CaemError(
@@ -145,20 +148,20 @@ def _sentence(query: str) -> str:
     return query
 
 
-def _indexed(ledger: Ledger, video: str) -> Video:
+def _indexed(ledger: Ledger, video: str) -> IndexedVideo:
     if video not in ledger.videos.by_id:
         raise NotFound("This video is not in the index. It may have been moved away or deleted.")
     return ledger.videos.by_id[video]
 
 
-def _video_of(ledger: Ledger, item: Row | Kept) -> Video | None:
+def _video_of(ledger: Ledger, item: SheetRow | LabelRecord) -> IndexedVideo | None:
     return ledger.videos.by_id.get(ledger.footage(item) or "")
 
 
-def _described(ledger: Ledger, item: Row | Kept) -> dict[str, Any]:
+def _described(ledger: Ledger, item: SheetRow | LabelRecord) -> dict[str, Any]:
     video = _video_of(ledger, item)
     if video:
-        problem = item.fault(video.duration) if isinstance(item, Row) else None
+        problem = item.fault(video.duration) if isinstance(item, SheetRow) else None
     elif not ledger.videos.settled:
         problem = "the video is not indexed yet"
     elif ledger.videos.named(item.label.video):
@@ -168,14 +171,14 @@ def _described(ledger: Ledger, item: Row | Kept) -> dict[str, Any]:
     return item.label._asdict() | {"video_id": video and video.id, "problem": problem or None}
 
 
-def _saved(ledger: Ledger, row: Row) -> schemas.SavedLabel:
+def _saved(ledger: Ledger, row: SheetRow) -> schemas.SavedLabel:
     return schemas.SavedLabel(id=row.id, **_described(ledger, row))
 
 
 def _doubt_about_times(ledger: Ledger) -> str | None:
     videos = (_video_of(ledger, row) for row in ledger.sheet.rows.values() if row.is_label)
     durations = [video.duration if video else math.nan for video in videos]
-    return ledger.sheet.doubt_about_times(durations, (kept.label for kept in ledger.history.kept))
+    return ledger.sheet.doubt_about_times(durations, (record.label for record in ledger.history.kept))
 
 
 def _refuse_doubtful_times(ledger: Ledger) -> None:
@@ -210,8 +213,8 @@ def _about_the_file(ledger: Ledger) -> Iterator[str | None]:
         yield notice
 
 
-def _news(ledger: Ledger, removed: dict[str, Kept]) -> Iterator[str]:
-    if lost := sum(kept.fate == "saved" for kept in removed.values()):
+def _news(ledger: Ledger, removed: dict[str, LabelRecord]) -> Iterator[str]:
+    if lost := sum(record.fate == "saved" for record in removed.values()):
         yield (
             f"Another program has changed or removed {counted(lost, 'label')} saved here. "
             "If that was not meant, restore from the removed labels below."
@@ -229,9 +232,9 @@ def _last_change(ledger: Ledger) -> schemas.Change | None:
     return schemas.Change(id=files.digest([len(changes), repr(changes[-1][0])]), description=_in_words(changes[-1]))
 
 
-def _in_words(steps: list[Step]) -> str:
+def _in_words(steps: list[UndoStep]) -> str:
     before, after = steps[0]
     if before and after and before.footage != after.footage:
         return f"linking {counted(len(steps), 'label')} to {after.label.video}"
     verb = "editing" if before and after else "deleting" if before else "saving"
-    return next(f"{verb} {quoted(kept.label.query)}" for kept in (after, before) if kept)
+    return next(f"{verb} {quoted(record.label.query)}" for record in (after, before) if record)

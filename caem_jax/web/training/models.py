@@ -16,7 +16,7 @@ from caem_jax.data.splits import carved_videos
 from caem_jax.errors import CaemError, argument
 from caem_jax.search.index.extraction import video_ids
 from caem_jax.search.library import VideoLibrary
-from caem_jax.web.labels.footage import Videos
+from caem_jax.web.labels.footage import VideoSnapshot
 from caem_jax.web.schemas import Comparison, Model, NotFound, SavedLabel, Supply, counted, message_of
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ FEWEST_TO_TRAIN = 3  # videos: one each to train, to choose the weights, and to 
 TEST_SHARE = 0.3  # of the videos
 
 
-def supply(labels: Sequence[SavedLabel], videos: Videos) -> Supply:
+def supply(labels: Sequence[SavedLabel], videos: VideoSnapshot) -> Supply:
     """Says before training what the comparison with zero-shot would say about too few labels after it."""
     labelled = [videos.by_id[label.video_id] for label in labels if label.video_id and not label.problem]
     paths = [video.path for video in labelled if video.has_picture]

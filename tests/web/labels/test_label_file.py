@@ -18,10 +18,11 @@ from caem_jax.readers.annotations import read_annotations
 
 pytest.importorskip("fastapi", reason="needs the web extra")
 
-from caem_jax.readers.sheet import Options
-from caem_jax.web.labels.footage import Video, Videos
+from caem_jax.readers.sheet import SheetOptions
+from caem_jax.search.index.ready import IndexedVideo
+from caem_jax.web.labels.footage import VideoSnapshot
 from caem_jax.web.labels.label_file import LabelFile
-from caem_jax.web.labels.labelling import Labelling
+from caem_jax.web.labels.labelling import LabelService
 from caem_jax.web.schemas import LabelChange, NewLabel
 
 HEADER = "video,start,end,query\n"
@@ -29,15 +30,17 @@ A, B, C = (letter * 16 for letter in "abc")
 FOLDER = {"a.mp4": A, "b.mp4": B}
 
 
-class Labels(Labelling):
+class Labels(LabelService):
     """As a server that has just started, and has looked at a folder of {path: footage}. Each video lasts 100 s."""
 
     def __init__(self, path, folder=FOLDER, **options):
-        super().__init__(LabelFile(path, Options(**options)), lambda: self.videos)
+        super().__init__(LabelFile(path, SheetOptions(**options)), lambda: self.videos)
         self.rescan(folder)
 
     def rescan(self, folder):
-        self.videos = Videos([Video(footage, path, 100) for path, footage in folder.items()], settled=True)
+        self.videos = VideoSnapshot(
+            [IndexedVideo(footage, path, 100) for path, footage in folder.items()], settled=True
+        )
         self.follow(self.videos)
 
     def save(self, footage=A, start=2.5, end=9, query="a car turns"):
@@ -353,7 +356,7 @@ def test_labels_follow_their_footage_in_their_video_cells_alone(write, folder, n
 
 def test_a_loose_name_waits_for_the_whole_folder_and_is_left_as_it_is(write):
     labels = Labels(path := write("l.csv", before := HEADER + "cam.mp4,1,2,x\n"), {})
-    labels.videos = Videos([Video(B, "old/day1/cam.mp4", 100)])
+    labels.videos = VideoSnapshot([IndexedVideo(B, "old/day1/cam.mp4", 100)])
     assert labels.listed("video_id", "problem") == [(None, "the video is not indexed yet")]
     labels.rescan({"day1/cam.mp4": A})
     assert labels.listed("video_id") == [(A,)] and path.read_text() == before
@@ -361,7 +364,7 @@ def test_a_loose_name_waits_for_the_whole_folder_and_is_left_as_it_is(write):
 
 def test_a_label_adopts_no_file_that_the_index_only_remembers(write):
     labels = Labels(write("l.csv", HEADER + "a.mp4,1,2,x\n"), {})
-    labels.videos = Videos([Video(B, "a.mp4", 100)], is_there=lambda _: False)
+    labels.videos = VideoSnapshot([IndexedVideo(B, "a.mp4", 100)], is_there=lambda _: False)
     assert labels.listed("video_id") == [(None,)]
 
 

@@ -13,9 +13,10 @@ from caem_jax import CaemError
 
 pytest.importorskip("fastapi", reason="needs the web extra")
 
-from caem_jax.web.labels.footage import Video, Videos
+from caem_jax.search.index.ready import IndexedVideo
+from caem_jax.web.labels.footage import VideoSnapshot
 from caem_jax.web.labels.label_file import LabelFile
-from caem_jax.web.labels.labelling import Labelling
+from caem_jax.web.labels.labelling import LabelService
 
 FIXTURE = pathlib.Path(__file__).parents[2] / "fixtures" / "release_0_3" / "labels"
 A, B, C = (letter * 16 for letter in "abc")
@@ -29,8 +30,8 @@ gone.mp4;7;9;the rain stops;
 
 def opened(folder, videos):
     shutil.copytree(FIXTURE, folder, dirs_exist_ok=True)
-    indexed = Videos([Video(footage, path, 100) for path, footage in videos.items()], settled=True)
-    return Labelling(LabelFile(folder / "moments.csv"), lambda: indexed)
+    indexed = VideoSnapshot([IndexedVideo(footage, path, 100) for path, footage in videos.items()], settled=True)
+    return LabelService(LabelFile(folder / "moments.csv"), lambda: indexed)
 
 
 def test_they_open_whole_and_only_their_links_tell_the_footage(tmp_path):
