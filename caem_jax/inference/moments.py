@@ -1,7 +1,7 @@
 """The zero-shot rule: from rows and a sentence's direction to a curve, to moments and their scores. NumPy alone.
 
 The curve's peaks say where moments are, and rank them by a height that nothing rescales. Each moment's ends then
-come from the footage near its peak alone. docs/method.md explains the terms, and how their weights were chosen.
+come from the footage near its peak alone. docs/recipes.md explains the terms, and how their weights were chosen.
 """
 
 import heapq

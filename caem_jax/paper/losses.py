@@ -184,7 +184,7 @@ def matcher_terms(
 
 def weighted_sum(terms: Mapping[str, Array], weights: Mapping[str, float]) -> tuple[Array, dict[str, Array]]:
     """The loss, and its terms summed over the branches. One of weight 0 is left out, so jit never computes it."""
-    used = {name: sum(term.ravel()) for name, term in terms.items() if weights[name]}
+    used = {name: sum(term.ravel(), jnp.zeros(())) for name, term in terms.items() if weights[name]}
     return sum((weights[name] * term for name, term in used.items()), jnp.zeros(())), used
 
 

@@ -23,7 +23,18 @@ _NAME_OF_THE_NEXT = re.compile(r"\n(?:[ \t]*\n.+\n| *\d+ *\n|\n *\d+\s*)\Z")
 _WEBVTT_BLOCK = re.compile(r"\n\n(?:NOTE|STYLE|REGION)\b.*(?:\n.+)*")
 _LINE_BREAK = re.compile(r"<br */?>|\[br\]|\\N")
 _STYLING = re.compile(r"\{\\[^{}]*\}|<[\d:.]+>|</? ?[biu] ?>|</?(?:[csv]|font|span|lang|ruby|rt|em)\b[^<>]*>", re.I)
-_SUBSTATION_FIELDS = ("layer", "start", "end", "style", "name", "marginl", "marginr", "marginv", "effect", "text")
+_SUBSTATION_FIELDS: tuple[str, ...] = (
+    "layer",
+    "start",
+    "end",
+    "style",
+    "name",
+    "marginl",
+    "marginr",
+    "marginv",
+    "effect",
+    "text",
+)
 
 
 class Cue(NamedTuple):

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 ENCODED_TRACKS = 3  # of a video. A film may have thirty languages, and the others are searched by their words alone.
 _FEWEST_TRACKS = 50  # in which exact words are looked up
 _QUOTED = re.compile('["“„«]([^"“”„«»]*\\w[^"“”„«»]*)["”“»]')
-_SPREAD = 4.0  # docs/results.md says how it was chosen.
+_SPREAD = 4.0  # docs/search_method.md says how it was chosen.
 _TELLING = 0.9  # the least score of exact words, but for one or two plain ones, which may be said in passing
 
 
