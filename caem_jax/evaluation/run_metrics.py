@@ -18,7 +18,7 @@ class ChosenCheckpoint(NamedTuple):
     """The checkpoint that val chose."""
 
     metric: str
-    epoch: int
+    epoch: float
     score: float
 
 

@@ -101,7 +101,7 @@ def run_summary(summary: Mapping[str, Any]) -> str:
     ]
     facts.append(f"Features: {run.features.name}, {run.features.width} wide. Seed {run.seed}.")
     if chosen := run.selection:
-        facts.append(f"Checkpoint: epoch {chosen.epoch}, chosen on val by {chosen.metric} ({chosen.score:.2f}).")
+        facts.append(f"Checkpoint: epoch {chosen.epoch:g}, chosen on val by {chosen.metric} ({chosen.score:.2f}).")
     return _summary([run], rows, facts)
 
 
@@ -121,7 +121,7 @@ def seeds_summary(summaries: Sequence[Mapping[str, Any]]) -> str:
         rows += _baseline_rows(first, split)
     facts = [f"Features: {first.features.name}, {first.features.width} wide."]
     if first.selection:
-        epochs = ", ".join(f"epoch {run.selection.epoch} for seed {run.seed}" for run in runs if run.selection)
+        epochs = ", ".join(f"epoch {run.selection.epoch:g} for seed {run.seed}" for run in runs if run.selection)
         facts.append(f"Chosen on val by {first.selection.metric}: {epochs}.")
     return _summary(runs, rows, facts)
 

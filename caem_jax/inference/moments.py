@@ -249,7 +249,7 @@ _SHORT_CLIP_SECONDS = 15
 _RISE = 0.01
 _MOST_CLIPS = 300
 _UNKNOWN_WORDS_RISE = 0.2  # Nonsense lies close to the generic sentences, so its direction points anywhere.
-# For the default encoders. docs/results.md says how these were chosen.
+# For the default encoders. docs/search_method.md says how these were chosen.
 _EXAMPLE_LEVEL = 0.82
 _SPEECH_LEVEL = 0.48  # in five minutes of talk
 _SPEECH_RISE = 0.02

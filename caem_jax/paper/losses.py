@@ -217,7 +217,7 @@ def caem_loss(
         rows: [batch], each video's own number of rows.
         words: [batch, longest, word width], padded.
         word_counts: [batch], each query's own number of words.
-        moments: [batch, 2], as fractions of the video. One with no length inside the video makes the loss NaN.
+        moments: [batch, 2], as fractions of the video. An empty one, or one that ends past 1.5, makes the loss NaN.
         center: As for `pool_clips`.
         word_ids: [batch, longest], each word's number in your vocabulary. Without them there is no L_mlm.
         video_ids: [batch], equal for examples of one video, which are then no negatives in L_cl.

@@ -16,6 +16,7 @@ from caem_jax.errors import CaemError, require_shapes
 from caem_jax.paper.layers import length_mask, unit_length
 
 LONG_EVENT = 0.5
+LATEST_END = 1.5
 PIECES = 4
 NEGLIGIBLE = 1e-12
 
@@ -138,7 +139,7 @@ def tca(
         key: A key of `jax.random`, from which every edit is drawn.
         features: As for `pool_clips`.
         rows: As for `pool_clips`.
-        moments: [batch, 2], as fractions of the video. One with no length inside the video becomes NaN.
+        moments: [batch, 2], as fractions of the video. An empty one, or one that ends past 1.5, becomes NaN.
         probability: φ, the chance that an example is edited.
         tokens: As for `pool_clips`.
         center: As for `pool_clips`.
@@ -167,9 +168,9 @@ def tca(
 
 
 def inside_video(moments: Real[Any, "batch 2"]) -> Moments:
-    """Clips moments to the video. Nothing can raise under jit, so an empty one, as one in seconds is, becomes NaN."""
-    moments = jnp.asarray(moments, jnp.float32).clip(0, 1)
-    return jnp.where(moments[:, :1] < moments[:, 1:], moments, jnp.nan)
+    """Published ends often pass the video's a little, and are clipped. Nothing can raise under jit, so worse is NaN."""
+    clipped = jnp.asarray(moments, jnp.float32).clip(0, 1)
+    return jnp.where((clipped[:, :1] < clipped[:, 1:]) & (moments[:, 1:] < LATEST_END), clipped, jnp.nan)
 
 
 def _unit_rows(features: Features, rows: Counts, center: Any) -> Float[Array, "batch longest width"]:

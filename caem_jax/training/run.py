@@ -69,6 +69,8 @@ def train_runs(
             metrics = {run.settings.seed: run.folder.metrics() for run in runs if run.is_done()}
             unfinished = [run for run in runs if run.settings.seed not in metrics]
             if not unfinished:
+                if hooks.profile:
+                    logger.warning("No step is left to profile. Train in a new folder for that.")
                 return metrics
             _announce(unfinished, data.sizes)
             report = check.check_corpus(data.corpus, data.text)

@@ -102,7 +102,7 @@ def test_tca_edits_with_its_chance_and_borrows_only_from_other_videos():
 
 
 def test_moments_in_seconds_and_too_many_rows_give_nan_and_no_wrong_numbers():
-    moments = np.float32([[2, 9], [0.5, 1.05], [0.4, 0.2], [0.1, 0.2]])
+    moments = np.float32([[0, 6.9], [0.5, 1.05], [0.4, 0.2], [0.1, 0.2]])
     clips, moved = compiled_tca(KEY, BATCH["features"], np.array([20, 20, 20, 21]), moments, 0.0)
     close(moved, [[np.nan] * 2, [0.5, 1], [np.nan] * 2, [0.1, 0.2]])
     assert np.isnan(clips).any(axis=(1, 2)).tolist() == [False, False, False, True]
