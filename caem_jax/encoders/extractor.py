@@ -49,7 +49,7 @@ class Extractor:
         rate: Rows a second.
         revision: The hub commit or the folder's checksum that the model must have.
         batch_size: Frames encoded at once. The default is 8 on a CPU, and 32 for each accelerator.
-        dtype: The type of the matrix products. The default is bfloat16 where the hardware has it, and else float32.
+        dtype: The type of matrix multiplications. The default is bfloat16 where the hardware has it, else float32.
         skip_still: Whether a frame that looks like the last encoded one takes that one's row.
 
     Attributes:

@@ -14,7 +14,7 @@ def load_text_encoder(model: str, revision: str | None = None, dtype: str | None
     Args:
         model: A name on the Hugging Face hub, or a folder.
         revision: The hub commit or the folder's checksum, from an earlier `description`. A folder may have moved since.
-        dtype: The type of the matrix products. None asks for bfloat16 where the hardware has it, which is quicker.
+        dtype: The type of matrix multiplications. None asks for the quicker bfloat16 where the hardware has it.
 
     Example:
         encoder = caem_jax.load_text_encoder("sentence-transformers/all-MiniLM-L6-v2")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, UInt8
+from jaxtyping import Bool, Float
 
 from caem_jax.errors import CaemError, quoted
 
@@ -47,24 +47,6 @@ class SentenceEncoder(abc.ABC):
     def knows_words(self, sentence: str) -> bool:
         """Whether most of the `sentence` is words that the encoder has met. By default it is."""
         return True
-
-
-class FrameEncoder(abc.ABC):
-    """A frozen image encoder, which turns each frame into one feature row.
-
-    Attributes:
-        width: The width of a row.
-    """
-
-    width: int
-
-    @abc.abstractmethod
-    def prepare(self, picture: Any) -> UInt8[np.ndarray, "size size 3"]:
-        """Resizes and crops an upright RGB `PIL.Image`. It runs on the thread that decodes."""
-
-    @abc.abstractmethod
-    def encode(self, frames: UInt8[np.ndarray, "batch size size 3"]) -> Float[np.ndarray, "batch width"]:
-        """Encodes prepared frames. A frame's row must not depend on the others."""
 
 
 # Some frames are close to every sentence. Taking out what sentences that say nothing have in common removes that lead.

@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float, Int, UInt8
 from tqdm import tqdm
 
 from caem_jax.encoders.pretrained import Pretrained
-from caem_jax.encoders.protocols import EncodedSentences, FrameEncoder, SentenceEncoder
+from caem_jax.encoders.protocols import EncodedSentences, SentenceEncoder
 from caem_jax.encoders.transformer import MatmulType, Weights
 from caem_jax.errors import CaemError
 
@@ -140,19 +140,25 @@ _FRAMES_ON_AN_ACCELERATOR = 32
 _BICUBIC = 3  # Pillow's number for it, which preprocessor_config.json uses too.
 
 
-class VisionTower(FrameEncoder):
+class VisionTower(abc.ABC):
     """A pretrained image encoder. Its weights are read when it first encodes.
 
     Args:
         pretrained: The checkpoint.
-        dtype: The type of the matrix products. The default is bfloat16 where the hardware has it, and else float32.
+        dtype: The type of matrix multiplications. The default is bfloat16 where the hardware has it, else float32.
     """
+
+    width: int
 
     def __init__(self, pretrained: Pretrained, dtype: str | None = None) -> None:
         self._pretrained = pretrained
         self._matmul = MatmulType(dtype)
         self._preprocessing = pretrained.settings("preprocessor_config.json")
         self._resample = self._preprocessing.get("resample", _BICUBIC)
+
+    @abc.abstractmethod
+    def prepare(self, picture: Any) -> UInt8[np.ndarray, "size size 3"]:
+        """Resizes and crops an upright RGB `PIL.Image`. It runs on the thread that decodes."""
 
     def encode(self, frames: UInt8[np.ndarray, "batch size size 3"]) -> Float[np.ndarray, "batch width"]:
         with self._matmul.precision():

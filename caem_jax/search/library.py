@@ -172,7 +172,7 @@ class VideoLibrary:
             wait: Whether to wait for another process that is indexing the folder, and then do what it has left.
             shared: Whether every process of a JAX cluster makes this call, and encodes a share of the videos.
         """
-        return self.updater.update(on_progress, stop, quick=quick, wait=wait, shared=shared)
+        return self.updater.update(on_progress, stop or threading.Event(), quick, wait, shared)
 
     def transcribe(
         self,
@@ -185,7 +185,7 @@ class VideoLibrary:
 
         The arguments are those of `update`. A transcript stays in the index, and a stopped one goes on where it was.
         """
-        return self.updater.transcribe(on_progress, stop, shared=shared)
+        return self.updater.transcribe(on_progress, stop or threading.Event(), shared)
 
     def wordless(self) -> list[IndexedVideo]:
         """The videos that were transcribed, and have neither words nor subtitles but forced ones."""

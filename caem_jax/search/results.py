@@ -95,7 +95,7 @@ def as_clips(answers: MatchesByQuery, file_of: Callable[[str], files.PathLike]) 
 
 
 def _details(match: Match) -> str:
-    score = f"{match.score:.2f}" + " (only the closest)" * (match.confident is False)
+    score = f"{match.score:.2f}" + (" (only the closest)" if match.confident is False else "")
     return f"{files.shown(match.video)}, {score}" + (f", said: {match.text}" if match.source == "speech" else "")
 
 

@@ -48,15 +48,8 @@ class Updater:
         self._rate = extractor.description["rows_per_second"]
 
     def update(
-        self,
-        on_progress: Callable[[Progress], object] = lambda _: None,
-        stop: threading.Event | None = None,
-        *,
-        quick: bool = False,
-        wait: bool = False,
-        shared: bool = False,
+        self, on_progress: Callable[[Progress], object], stop: threading.Event, quick: bool, wait: bool, shared: bool
     ) -> Update:
-        stop = stop or threading.Event()
         report = functools.partial(self._report, on_progress)
         indexer = Indexer(self._root, self._store, self._extractor, report, stop, quick, shared=shared)
 
@@ -78,15 +71,14 @@ class Updater:
             try:
                 return work()
             except DamagedIndex:
-                self.update(quick=True)
+                self.update(lambda _: None, threading.Event(), quick=True, wait=False, shared=False)
                 raise
 
         return despite_damage(attempt)
 
     def transcribe(
-        self, on_progress: Callable[[Progress], object], stop: threading.Event | None, shared: bool
+        self, on_progress: Callable[[Progress], object], stop: threading.Event, shared: bool
     ) -> dict[str, str]:
-        stop = stop or threading.Event()
         run = functools.partial(
             self._transcribing.run, on_progress=functools.partial(self._report, on_progress), stop=stop
         )

@@ -9,27 +9,23 @@ from caem_jax.files import shown
 from caem_jax.web import MAX_QUERY_CHARACTERS, MAX_RESULTS
 
 
-class Refusal(CaemError):
-    http_status = 400
-
-
-class ReadOnly(Refusal):
+class ReadOnly(CaemError):
     http_status = 403
 
 
-class NotFound(Refusal):
+class NotFound(CaemError):
     http_status = 404
 
 
-class Conflict(Refusal):
+class Conflict(CaemError):
     http_status = 409
 
 
-class Gone(Refusal):
+class Gone(CaemError):
     http_status = 410
 
 
-class NotReady(Refusal):
+class NotReady(CaemError):
     http_status = 503
 
 

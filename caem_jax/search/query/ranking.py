@@ -16,12 +16,7 @@ from jaxtyping import Bool, Float
 
 from caem_jax.inference import moments
 from caem_jax.inference.moments import CONFIDENT, NO_HINT, LengthHint, MatchScale
-from caem_jax.search.index.summaries import (
-    UNIT,
-    Searchable,
-    rows_per_chunk,
-    stretches,
-)
+from caem_jax.search.index.summaries import UNIT, Searchable, rows_per_chunk, stretches
 
 _CHUNKS_PER_BLOCK = 15
 _VIDEOS_AT_ONCE = 250
