@@ -32,6 +32,8 @@ def load_torch(path: files.Path) -> Any:
     try:
         with path.open("rb") as file:
             content = torch.load(file, map_location="cpu", weights_only=True)
+    except (MemoryError, SystemError, PermissionError):
+        raise  # The file's content is not to blame.
     except Exception as error:
         raise CaemError(
             f"{path} is damaged, or holds more than tensors ({type(error).__name__}). "
