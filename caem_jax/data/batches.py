@@ -151,6 +151,9 @@ class BatchSettings:
     def branches(self) -> int:
         return 2 if self.has_two_branches else 1
 
+    def steps_per_epoch(self, queries: int) -> int:
+        return max(queries // self.batch_size, 1)
+
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _uniform(
@@ -179,7 +182,7 @@ class TrainBatches:
         self._sizes = sizes
         # A vector in context gives away its neighbours, so whole sentences, which have no words, mask none.
         self._mask_probability = settings.mask_probability if settings.word_weight and sentences.words[1:] else 0.0
-        self.steps_per_epoch = max(len(queries) // settings.batch_size, 1)
+        self.steps_per_epoch = settings.steps_per_epoch(len(queries))
         names, self._video_id, self._per_video = np.unique(
             np.array([query.video for query in queries], object), return_inverse=True, return_counts=True
         )

@@ -63,8 +63,12 @@ def train_runs(
             # Once every run has a checkpoint, the folder that they started from is no longer needed.
             initial = None if all(run.folder.steps() for run in runs) else initial_weights(settings, data.sizes)
             for run in runs:
+                run.folder.refuse_another_run(run.settings, data.fingerprints)
+                run.require_same_past(settings.batches.steps_per_epoch(len(data.corpus.splits["train"])))
+            for run in runs:
                 if devices.is_first_process():
                     stack.enter_context(run.folder.lock())
+                # Again, since another process may have begun a run here until now.
                 run.folder.refuse_another_run(run.settings, data.fingerprints)
             metrics = {run.settings.seed: run.folder.metrics() for run in runs if run.is_done()}
             unfinished = [run for run in runs if run.settings.seed not in metrics]
@@ -76,8 +80,6 @@ def train_runs(
             report = check.check_corpus(data.corpus, data.text)
             logger.info("%s", check.describe_check(report))
             batches = data.batches()
-            for run in unfinished:
-                run.require_same_past(batches.steps_per_epoch)
         outcomes = _train(unfinished, data, batches, placement, initial, report, parent, hooks)
     wait_for_all_processes("results")
     metrics |= {seed: outcome for seed, outcome in outcomes.items() if not isinstance(outcome, Diverged)}

@@ -240,7 +240,8 @@ def test_text_features_keep_their_tokens_for_other_backbones(text_features):
 
     sentences = TrainingData(read_settings("custom:small", text_features)).text.sentences(["blue"])
     assert sentences.lengths.tolist() == [5]
-    np.testing.assert_array_equal(sentences.table.vectors[1:], np.vstack([np.eye(WIDTH)[2], random_rows(4, WIDTH, 2)]))
+    stored = np.vstack([np.eye(WIDTH)[2], random_rows(4, WIDTH, 2)])
+    np.testing.assert_allclose(sentences.table.vectors[1:], stored / np.linalg.norm(stored, axis=1)[:, None], atol=1e-6)
 
 
 def test_a_query_without_text_features_is_named(caem, text_features):
