@@ -23,6 +23,9 @@ _NAME_OF_THE_NEXT = re.compile(r"\n(?:[ \t]*\n.+\n| *\d+ *\n|\n *\d+\s*)\Z")
 _WEBVTT_BLOCK = re.compile(r"\n\n(?:NOTE|STYLE|REGION)\b.*(?:\n.+)*")
 _LINE_BREAK = re.compile(r"<br */?>|\[br\]|\\N")
 _STYLING = re.compile(r"\{\\[^{}]*\}|<[\d:.]+>|</? ?[biu] ?>|</?(?:[csv]|font|span|lang|ruby|rt|em)\b[^<>]*>", re.I)
+_SAMI_CUE = re.compile(r"<sync\b.*?(?=<sync\b|</body|</sami|\Z)", re.I | re.S)
+_TTML_CUE = re.compile(r"<p\s[^<>]*/>|<p\s(?:(?!<p\s).)*?</p>", re.S)
+_TIME_ATTRIBUTE = re.compile(r"""\s(start|begin|end|dur)\s*=\s*["']?([^\s"']+)""", re.I)
 _SUBSTATION_FIELDS: tuple[str, ...] = (
     "layer",
     "start",
@@ -50,19 +53,8 @@ def parse(path: files.Path, content: str, on_bad_cue: Callable[[str], object] | 
 
     A cue whose times cannot be read is an error, unless `on_bad_cue` takes the message.
     """
-    if re.search(r"^[ \t]*\[(Script Info|Events)\]", content, re.MULTILINE):
-        written = _substation(content)
-    elif "WEBVTT" in content[:100] or _LINE_OF_TIMES.search(content):
-        written = _under_their_times(content)
-    else:
-        return _in_another_format(path, content)
-    is_unpadded = bool(re.search(r"^\d+:\d:\d+\.\d+ -->", content, re.MULTILINE))  # Teams writes 5.050 as 0:0:5.50.
-    cues = []
-    for line, times, words in written:
-        if found := _TIMES.match(times):
-            start, end = (_seconds(clock, is_unpadded) for clock in (found.groups("0")[:4], found.groups("0")[4:]))
-            cues.append(Cue(start, end, words))
-            continue
+
+    def bad_cue(line: int, times: str) -> None:
         message = (
             f"{path}, line {line}: the times {quoted(times)} cannot be read. "
             "Write them as 00:01:05.500 --> 00:01:10.000."
@@ -70,6 +62,21 @@ def parse(path: files.Path, content: str, on_bad_cue: Callable[[str], object] | 
         if on_bad_cue is None:
             raise CaemError(message)
         on_bad_cue(message)
+
+    if re.search(r"^[ \t]*\[(Script Info|Events)\]", content, re.MULTILINE):
+        written = _substation(content)
+    elif "WEBVTT" in content[:100] or _LINE_OF_TIMES.search(content):
+        written = _under_their_times(content)
+    else:
+        return _in_another_format(path, _without_bad_elements(content, bad_cue))
+    is_unpadded = bool(re.search(r"^\d+:\d:\d+\.\d+ -->", content, re.MULTILINE))  # Teams writes 5.050 as 0:0:5.50.
+    cues = []
+    for line, times, words in written:
+        if found := _TIMES.match(times):
+            start, end = (_seconds(clock, is_unpadded) for clock in (found.groups("0")[:4], found.groups("0")[4:]))
+            cues.append(Cue(start, end, words))
+        else:
+            bad_cue(line, times)
     return cues
 
 
@@ -112,10 +119,34 @@ def _substation(content: str) -> Iterator[tuple[int, str, str]]:
             yield line, times, without_styling(fields.get("text", ""))
 
 
+def _without_bad_elements(content: str, bad_cue: Callable[[int, str], None]) -> str:
+    """pysubs2 gives up a whole file of SAMI or TTML at one time that it cannot read."""
+    from pysubs2.formats.ttml import TTMLFormat
+
+    def unless_bad(element: re.Match[str]) -> str:
+        tag = element[0].partition(">")[0]
+        try:
+            for name, time in _TIME_ATTRIBUTE.findall(tag):
+                if name.lower() == "start":
+                    int(time)
+                elif not _is_sami(content):
+                    TTMLFormat.timestamp_to_ms(time)
+        except (ValueError, NotImplementedError):
+            bad_cue(1 + content.count("\n", 0, element.start()), tag)
+            return ""
+        return element[0]
+
+    return (_SAMI_CUE if _is_sami(content) else _TTML_CUE).sub(unless_bad, content)
+
+
+def _is_sami(content: str) -> bool:
+    return "<sami" in content[:1000].lower()
+
+
 def _in_another_format(path: files.Path, content: str) -> list[Cue]:
     import pysubs2
 
-    kind = "sami" if "<sami" in content[:1000].lower() else None
+    kind = "sami" if _is_sami(content) else None
     try:
         events = pysubs2.SSAFile.from_string(content, kind)
     except (ValueError, LookupError, TypeError, SyntaxError, RuntimeError, pysubs2.Pysubs2Error) as error:

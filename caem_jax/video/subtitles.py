@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 SUFFIXES = (".srt", ".vtt", ".ass", ".ssa", ".smi", ".sami", ".sbv", ".sub", ".ttml", ".dfxp", ".mpl")
 _OTHER_SUFFIXES = (".sup", ".scc", ".mcc", ".stl", ".lrc", ".itt", ".usf")  # They are named where they cannot be read.
+_DOCUMENTS = (".docx", ".txt")  # as Teams and Whisper save transcripts
 _FOLDERS = ("subs", "subtitles")
 MAX_BYTES = 32 << 20  # Automatic captions, the wordiest kind, take about half a megabyte an hour.
 _UNSTATED_SECONDS = 2.0  # for a cue that does not end after it starts
@@ -93,15 +94,25 @@ def files_by_video(folder: files.PathLike) -> dict[str, list[str]]:
 
 
 def unpaired(folder: str, paths: Iterable[str]) -> dict[str, str]:
-    """What to tell of each subtitle file, among these relative paths, that belongs to no video."""
-    paired = functools.cache(lambda place: set(itertools.chain(*files_by_video(place).values())))
+    """What to tell of each file, among these relative paths, that may hold a video's words and is not read."""
+    paths = list(paths)
+    by_video = functools.cache(files_by_video)
+    paired = functools.cache(lambda place: set(itertools.chain(*by_video(place).values())))
+    videos = {_stem(path): path for path in paths if path.lower().endswith(VIDEO_SUFFIXES + SOUND_SUFFIXES)}
     problems = {}
-    for path in filter(_is_subtitle_name, paths):
-        file = files.Path(folder) / path
-        if not any(os.fspath(file) in paired(place) for place in file.parents[: min(path.count("/") + 1, 3)]):
-            problems[path] = printable(
-                f"{file} fits no single video. To have it searched, put it beside its video and name it after that."
-            )
+    for path in paths:
+        if _is_subtitle_name(path):
+            file = files.Path(folder) / path
+            if not any(os.fspath(file) in paired(place) for place in file.parents[: min(path.count("/") + 1, 3)]):
+                problems[path] = printable(
+                    f"{file} fits no single video. To have it searched, put it beside its video and name it after that."
+                )
+        elif path.lower().endswith(_DOCUMENTS) and _stem(path) in videos:
+            video = files.Path(folder) / videos[_stem(path)]
+            if video.name not in by_video(video.parent):
+                problems[path] = printable(
+                    f"{files.Path(folder) / path} is not read. If it is a transcript, save it as WebVTT or SubRip."
+                )
     return problems
 
 

@@ -27,7 +27,11 @@ from caem_jax.training.data import make_batches
 ROWS, QUERY = random_rows(6), "w1 w2"
 
 
-@pytest.fixture(scope="module", params=BACKBONES, ids=lambda variant: variant or "matcher")
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(v, marks=pytest.mark.slow if v == "release" else ()) for v in BACKBONES],
+    ids=lambda variant: variant or "matcher",
+)
 def saved(request):
     paper = {"tca.probability": 1, "tca.rule": "paper", "caf.enabled": True, "loss.consistency": 0.01}
     return untrained_model(request.param, paper)

@@ -49,6 +49,7 @@ def test_only_training_takes_a_gpus_memory_ahead(caem, tiny_run, tmp_path, monke
     assert gpu_options()["preallocate"] is False
 
 
+@pytest.mark.slow
 def test_the_aligned_recipe_can_be_benchmarked(caem):
     config = ["--config=charades_cd:small,aligned", *flags(TINY)]
     output = caem("benchmark", *config, "--feature_width=16", "--repeats=1", "--json")

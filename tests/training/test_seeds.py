@@ -26,6 +26,7 @@ from caem_jax.training import sweeps
 from caem_jax.training.logs import Tally
 from caem_jax.training.step import SeedGroup, Trainer
 
+pytestmark = pytest.mark.slow
 SEEDS = (0, 1)
 
 
@@ -39,9 +40,7 @@ def losses_at(steps, trainer, seeds):
     return np.transpose(losses)
 
 
-@pytest.mark.parametrize(
-    "variant", ["", *(pytest.param(v, marks=pytest.mark.slow) for v in ("release", "tan2d", "vslnet"))]
-)
+@pytest.mark.parametrize("variant", ["", "release", "tan2d", "vslnet"])
 def test_a_seed_follows_its_solo_run_with_mixed_query_lengths(variant):
     # One branch compiles sooner. The mapping over branches is tested with the matcher.
     config, sizes, own = mixed_batches(variant, {"caf.enabled": not variant})

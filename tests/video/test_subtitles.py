@@ -196,6 +196,24 @@ def test_a_file_goes_to_the_one_video_that_fits_or_is_named(videos, subtitles, o
     assert list(unpaired(str(tmp_path), [*videos, subtitles])) == ([subtitles] if owner is None else [])
 
 
+def test_a_document_is_named_only_beside_a_video_without_subtitles(write, tmp_path):
+    names = ["a.mp4", "a.docx", "b.mp4", "b.srt", "b.txt", "notes.txt"]
+    for name in names:
+        write(name, "")
+    assert list(unpaired(str(tmp_path), names)) == ["a.docx"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "<sami><SYNC Start=1000><P>Yes<SYNC Start=2000><P>&nbsp;\n<SYNC Start=3o00><P>No</sami>",
+        TTML.replace("</div>", '<p begin="soon" end="4s">No</p></div>'),
+    ],
+)
+def test_a_bad_time_in_sami_or_ttml_costs_only_its_cue(content, write, caplog):
+    assert read_file(write("a.smi", content)) == [(1, 2, "Yes")] and "line 2: the times" in caplog.text
+
+
 def test_a_folder_that_cannot_be_read_costs_only_itself(tmp_path, monkeypatch):
     def listdir(folder):
         if folder != tmp_path:

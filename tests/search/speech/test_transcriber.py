@@ -96,8 +96,9 @@ def test_speech_is_heard_once_on_any_track_and_out_of_phase(tiny, tmp_path):
 @pytest.mark.slow
 def test_a_converted_folder_serves_and_a_given_language_overrides_detection(tiny, tmp_path):
     folder = shutil.copytree(model_folder(TINY), tmp_path / "converted")
-    in_french = text_of(cues_of(Transcriber(str(folder), "fr"), CLIPS / "german.webm"))
-    assert in_french and "Heute sprechen wir" not in in_french
+    for language in ("de", "fr"):  # What it makes of a wrong language varies, and may be nothing.
+        heard = text_of(cues_of(Transcriber(str(folder), language), CLIPS / "german.webm"))
+        assert ("Guten Morgen" in heard) == (language == "de")
     (folder / "model.bin").write_bytes(b"damaged")
     with pytest.raises(CaemError, match="converted is damaged"):
         Transcriber(str(folder))
