@@ -1,11 +1,14 @@
 """Compiles programs side by side, so that the devices do not wait for the compiler in the middle of a run."""
 
+import contextlib
 import functools
 import os
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from caem_jax.devices import release_free_memory
+from caem_jax.errors import Terminated
 
 BYTES_PER_COMPILER = 4e9
 
@@ -25,3 +28,14 @@ def compile_soon(lowered: Any) -> Future:
         return program
 
     return _compilers().submit(compiled)
+
+
+@contextlib.contextmanager
+def compiling_cancelled_on_interrupt() -> Iterator[None]:
+    """After Ctrl-C, the process would otherwise end only once every waiting program had been compiled."""
+    try:
+        yield
+    except (KeyboardInterrupt, Terminated):
+        _compilers().shutdown(wait=False, cancel_futures=True)
+        _compilers.cache_clear()
+        raise

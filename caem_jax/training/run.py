@@ -24,7 +24,7 @@ from caem_jax.evaluation.evaluator import Evaluator, validation_scores
 from caem_jax.files import wait_for_all_processes
 from caem_jax.inference.windows import Windowing
 from caem_jax.storage.run_folder import SeedsFolder
-from caem_jax.training.compiling import compile_soon
+from caem_jax.training.compiling import compile_soon, compiling_cancelled_on_interrupt
 from caem_jax.training.contract import require_shapes
 from caem_jax.training.data import TrainingData, choose_feed
 from caem_jax.training.fine_tuning import InitialWeights, initial_weights
@@ -80,7 +80,8 @@ def train_runs(
             report = check.check_corpus(data.corpus, data.text)
             logger.info("%s", check.describe_check(report))
             batches = data.batches()
-        outcomes = _train(unfinished, data, batches, placement, initial, report, parent, hooks)
+        with compiling_cancelled_on_interrupt():
+            outcomes = _train(unfinished, data, batches, placement, initial, report, parent, hooks)
     wait_for_all_processes("results")
     metrics |= {seed: outcome for seed, outcome in outcomes.items() if not isinstance(outcome, Diverged)}
     metrics = {seed: metrics[seed] for seed in folders if seed in metrics}

@@ -3,8 +3,10 @@
 import gzip
 import itertools
 import logging
+import os
 import shutil
 import struct
+import threading
 import types
 
 import pytest
@@ -16,6 +18,7 @@ import caem_jax
 from caem_jax.storage.run_folder import RunFolder
 from caem_jax.training import loop
 from caem_jax.training import run as run_module
+from caem_jax.training.compiling import compile_soon, compiling_cancelled_on_interrupt
 
 CONSTANT = {"train.schedule": "constant", "train.warmup_epochs": 0}
 
@@ -104,6 +107,16 @@ def test_no_length_and_no_validation_compiles_after_the_first_step(tmp_path, pla
     before, *_, after = compiled.values()
     assert sum("jit(_step)" in message for message in before) == 2 and list(compiled)[-1][0] == "val"
     assert not [message for message in after[len(before) :] if "copy" not in message and "<lambda>" not in message]
+
+
+def test_an_interrupt_drops_the_programs_that_still_wait():
+    may_end = threading.Event()
+    slow = types.SimpleNamespace(compile=may_end.wait)
+    with pytest.raises(KeyboardInterrupt), compiling_cancelled_on_interrupt():
+        waiting = [compile_soon(slow) for _ in range(os.cpu_count() + 1)]
+        raise KeyboardInterrupt
+    may_end.set()
+    assert waiting[-1].cancelled() and compile_soon(slow).result()
 
 
 def events_of(run):
