@@ -53,8 +53,10 @@ class Run(NamedTuple):
         changes = "; ".join(
             f"{key.name} ({old} there, {new} here)" for key, old, new in folder.other_length(self.settings)
         )
+        if not changes:
+            return
         saved = folder.last_saved_with()
-        if not changes or not (saved or folder.finished):
+        if not (saved or folder.finished):
             return
         new = self.settings.train
         done = np.arange(max(folder.steps(), default=0))

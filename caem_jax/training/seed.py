@@ -129,7 +129,7 @@ class SeedRun:
 
     def _must_save_at(self, step: int) -> bool:
         every = self.settings.train.checkpoint_every
-        return step in (self.ends_at, self.total) or (every > 0 and step % every == 0)
+        return step == self.ends_at or (every > 0 and step % every == 0)
 
     def read(self, step: int, tally: Tally, pace: Mapping[str, float]) -> None:
         """Takes the fetched tally of a step that is to be logged or saved."""
