@@ -29,7 +29,7 @@ from caem_jax.inference.zero_shot import ZeroShot
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.predictions import truth_lines
 from caem_jax.training.logs import LogRow
-from caem_jax.web.schemas import Comparison, Score, Scores, Training, message_of
+from caem_jax.web.schemas import ComparedMetric, ModelComparison, Score, Training, message_of
 from caem_jax.web.training.job import FEATURES, LABELS
 from caem_jax.web.training.models import COMPARISON, FEWEST_LABELS, FEWEST_VIDEOS, FORMAT_VERSION, RUN, TEST_SHARE
 
@@ -95,7 +95,7 @@ def _scores(model: Grounder, whole: h5py.File, test: Sequence[Query]) -> tuple[m
 
 def compare(
     trained: metrics.PerQuery, zero_shot: metrics.PerQuery, held_out: Sequence[Query], every: Sequence[Query]
-) -> Comparison:
+) -> ModelComparison:
     """Both systems' scores are those of the queries `held_out`, which are among `every`."""
     videos = [query.video for query in held_out]
     count = len(set(videos))
@@ -105,13 +105,13 @@ def compare(
         return {name: Score(value=values.mean(), interval=intervals.get(name)) for name, values in scores.items()}
 
     ours, theirs, difference = map(summary, (trained, zero_shot, metrics.paired_difference(trained, zero_shot)))
-    return Comparison(
+    return ModelComparison(
         labels=len(every),
         videos=len({query.video for query in every}),
         held_out_labels=len(held_out),
         held_out_videos=count,
         scores=[
-            Scores(metric=name, zero_shot=theirs[name], trained=ours[name], difference=difference[name])
+            ComparedMetric(metric=name, zero_shot=theirs[name], trained=ours[name], difference=difference[name])
             for name in (DECIDING, metrics.HEADLINE)
         ],
         **_verdict(difference[DECIDING], len(held_out), count),

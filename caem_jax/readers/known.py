@@ -1,4 +1,4 @@
-"""Every layout that is read without a flag. The first that fits a file is taken, so the general ones come last."""
+"""Every layout that needs no `fields`. The first that fits a file is taken, so the general ones come last."""
 
 import collections
 import json

@@ -31,7 +31,7 @@ _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a spreadsheet workbook. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "a spreadsheet workbook. Save the sheet as CSV",
     b"\x1f\x8b": "compressed with gzip. Unpack it first",
-    b"\x89HDF": "an HDF5 file, not text. Check which file goes with which flag",
+    b"\x89HDF": "an HDF5 file, not text. Check which file is given as which argument",
     b"\x80\x04\x95": "a pickle, which could run code and so is never read. Save its content as JSON",
     b"PAR1": "a Parquet file. Save it as CSV or JSON lines",
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the file itself",
@@ -65,7 +65,7 @@ def require_file(path: files.Path) -> None:
 
 
 def encoding_of(content: bytes, given: str = "") -> str:
-    """`given` replaces any guess but UTF, so that one flag serves a command that reads files of both kinds."""
+    """`given` replaces any guess but UTF, so that one argument serves a call that reads files of both kinds."""
     guess = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_GUESSED)["encoding"]
     if guess in (None, "ascii"):
         return given or "utf-8"

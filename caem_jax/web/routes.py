@@ -51,7 +51,7 @@ def look_for_videos(service: Service) -> None:
 
 
 @router.get("/search")
-def search(service: Service, asked: Search) -> list[schemas.Result]:
+def search(service: Service, asked: Search) -> list[schemas.SearchResult]:
     """The best moments in the videos that are indexed so far, best first. With `all`, every confident one."""
     return service.search(asked).results
 
@@ -94,25 +94,25 @@ def stop_transcribing(service: Service) -> None:
 
 
 @router.get("/videos")
-def list_videos(service: Service) -> list[schemas.Video]:
+def list_videos(service: Service) -> list[schemas.ListedVideo]:
     """The videos that are indexed so far."""
     return service.videos()
 
 
 @router.get("/videos/{video}")
-def describe_video(service: Service, video: VideoId) -> schemas.Video:
+def describe_video(service: Service, video: VideoId) -> schemas.ListedVideo:
     """One video. The status is 410 if its file has gone."""
     return service.video(video)
 
 
 @router.get("/videos/{video}/curve")
-def curve(service: Service, video: VideoId, asked: Annotated[schemas.Stretch, Query()]) -> schemas.Curve:
+def curve(service: Service, video: VideoId, asked: Annotated[schemas.Stretch, Query()]) -> schemas.ScoreCurve:
     """How well each part of the video matches the query."""
     return service.curve(video, asked)
 
 
 @router.get("/videos/{video}/words")
-def words(service: Service, video: VideoId, track: str | None = None) -> list[schemas.Cue]:
+def words(service: Service, video: VideoId, track: str | None = None) -> list[schemas.SpokenLine]:
     """What is said in the video, in one of its tracks, or else in the first."""
     return service.words(video, track)
 
@@ -157,7 +157,7 @@ def clip(
 
 
 @router.get("/labels")
-def list_labels(service: Service) -> schemas.Labels:
+def list_labels(service: Service) -> schemas.LabelList:
     """The labels in the file as it is now, and those that can be restored."""
     return service.labels.all()
 
@@ -175,7 +175,7 @@ def add_label(service: Service, label: schemas.NewLabel) -> schemas.SavedLabel:
 
 
 @router.post("/labels/undo")
-def undo_change(service: Service, change: str | None = None) -> schemas.Change:
+def undo_change(service: Service, change: str | None = None) -> schemas.LastChange:
     """Takes back the last change. Given that change's id, the status is 409 if another has been made since."""
     return service.labels.undo(change)
 

@@ -54,7 +54,7 @@ class Problem(BaseModel):
     detail: str = Field(description="What went wrong, and the remedy.")
 
 
-class Video(BaseModel):
+class ListedVideo(BaseModel):
     id: str = Field(description="From the file's content, so it survives a new name.")
     path: Shown = Field(description="Relative to the folder.")
     duration: float
@@ -98,13 +98,13 @@ class Picture(BaseModel):
     id: str = Field(description="For `like` in a search, until the server ends or has had 100 newer pictures.")
 
 
-class Cue(BaseModel):
+class SpokenLine(BaseModel):
     start: float
     end: float
     text: str
 
 
-class Result(BaseModel):
+class SearchResult(BaseModel):
     video: Shown
     video_id: str
     start: FiniteFloat
@@ -120,17 +120,17 @@ class Result(BaseModel):
 
 class Listed(BaseModel):
     q: str = Field("", max_length=MAX_QUERY_CHARACTERS, description="The sentence that found them, if one did.")
-    results: list[Result] = Field(max_length=MAX_RESULTS)
+    results: list[SearchResult] = Field(max_length=MAX_RESULTS)
 
 
 class SearchResponse(BaseModel):
-    results: list[Result]
+    results: list[SearchResult]
     videos: int = Field(description="How many were searched.")
     index_version: str = Field(description="As in the status, when the search began.")
     notes: list[Shown]
 
 
-class Curve(BaseModel):
+class ScoreCurve(BaseModel):
     """Zero-shot scores. Where there are many rows, a point is the best of its neighbours."""
 
     times: list[float]
@@ -179,7 +179,7 @@ class Notice(BaseModel):
     dismissible: bool = False
 
 
-class Change(BaseModel):
+class LastChange(BaseModel):
     id: str
     description: str
 
@@ -193,12 +193,12 @@ class Supply(BaseModel):
     notes: list[str] = Field(description="How many more are needed, and which are left out.")
 
 
-class Labels(BaseModel):
+class LabelList(BaseModel):
     labels: list[SavedLabel]
     removed: list[RemovedLabel]
     unread_lines: list[int] = Field(description="Rows of the file that hold no usable label. They are kept.")
     notices: list[Notice]
-    last_change: Change | None = Field(description="The one that an undo would take back.")
+    last_change: LastChange | None = Field(description="The one that an undo would take back.")
     supply: Supply
 
 
@@ -207,7 +207,7 @@ class Score(BaseModel):
     interval: list[float] | None = Field(description="95%, over resamples of videos. Null for very few videos.")
 
 
-class Scores(BaseModel):
+class ComparedMetric(BaseModel):
     """One metric, in percent."""
 
     metric: str
@@ -216,14 +216,14 @@ class Scores(BaseModel):
     difference: Score
 
 
-class Comparison(BaseModel):
+class ModelComparison(BaseModel):
     """A trained model beside zero-shot, on videos that neither trained it nor chose its weights."""
 
     labels: int
     videos: int
     held_out_labels: int
     held_out_videos: int
-    scores: list[Scores]
+    scores: list[ComparedMetric]
     verdict: Literal["too few", "better", "worse", "no clear difference"]
     explanation: str
 
@@ -232,7 +232,7 @@ class Model(BaseModel):
     id: str
     name: Shown
     folder: Shown | None = None
-    comparison: Comparison | None = None
+    comparison: ModelComparison | None = None
     problem: Shown | None = None
 
 

@@ -174,7 +174,7 @@ class Service:
         if coverage:
             notes.append(coverage)
         return schemas.SearchResponse(
-            results=[schemas.Result(**vars(match), peak=self._peak(query, match)) for match in matches],
+            results=[schemas.SearchResult(**vars(match), peak=self._peak(query, match)) for match in matches],
             videos=len(library.narrowed(**asked.narrowing())),
             index_version=version,
             notes=notes,
@@ -200,14 +200,14 @@ class Service:
         except CaemError:  # The video has left the index since the search.
             return match.start
 
-    def videos(self) -> list[schemas.Video]:
-        return [schemas.Video(**vars(video)) for video in self.library.videos()]
+    def videos(self) -> list[schemas.ListedVideo]:
+        return [schemas.ListedVideo(**vars(video)) for video in self.library.videos()]
 
-    def video(self, video: str) -> schemas.Video:
+    def video(self, video: str) -> schemas.ListedVideo:
         """An indexed video that is still there."""
         library = self.library
         try:
-            found = schemas.Video(**vars(library.video(video)))
+            found = schemas.ListedVideo(**vars(library.video(video)))
         except CaemError:
             raise NotFound("This video is not in the index. It may have been moved away or deleted.") from None
         try:
@@ -219,16 +219,16 @@ class Service:
             ) from None
         return found
 
-    def curve(self, video: str, asked: schemas.Stretch) -> schemas.Curve:
+    def curve(self, video: str, asked: schemas.Stretch) -> schemas.ScoreCurve:
         times, scores = self.library.curve(self._query(asked), self.video(video).id, asked.in_)
         first, last = np.searchsorted(times, [asked.start, math.inf if asked.end is None else asked.end])
         rows = np.arange(max(first - 1, 0), min(last + 1, len(times)))
         parts = np.array_split(rows, min(len(rows), CURVE_POINTS)) if len(rows) else []
         best = [part[scores[part].argmax()] for part in parts]
-        return schemas.Curve(times=times[best].tolist(), scores=scores[best].tolist())
+        return schemas.ScoreCurve(times=times[best].tolist(), scores=scores[best].tolist())
 
-    def words(self, video: str, track: str | None) -> list[schemas.Cue]:
-        return [schemas.Cue(**cue._asdict()) for cue in self.library.cues(self.video(video).id, track)]
+    def words(self, video: str, track: str | None) -> list[schemas.SpokenLine]:
+        return [schemas.SpokenLine(**cue._asdict()) for cue in self.library.cues(self.video(video).id, track)]
 
     def thumbnail(self, video: str, seconds: float) -> bytes:
         return self.library.thumbnail(video, min(seconds, self.video(video).duration), THUMBNAIL_HEIGHT)

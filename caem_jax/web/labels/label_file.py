@@ -19,7 +19,7 @@ from caem_jax.web.schemas import Conflict, NotReady, ReadOnly
 MAX_FILE_BYTES = 32 << 20
 _ATTEMPTS = 5
 
-Result = TypeVar("Result")
+Outcome = TypeVar("Outcome")
 
 
 class _ChangedMeanwhile(Exception):
@@ -60,7 +60,7 @@ class LabelFile:
             self._share_like_the_file()
         return ledger
 
-    def change(self, videos: VideoSnapshot, action: Callable[[Ledger], Result]) -> Result:
+    def change(self, videos: VideoSnapshot, action: Callable[[Ledger], Outcome]) -> Outcome:
         """A spreadsheet takes no lock, so the action is taken again if the file has changed in the meantime."""
         if reason := self.why_read_only():
             raise ReadOnly(reason)

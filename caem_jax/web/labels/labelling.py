@@ -29,14 +29,14 @@ class LabelService:
         self._videos = videos
         self._cannot_follow = ""
 
-    def all(self) -> schemas.Labels:
+    def all(self) -> schemas.LabelList:
         ledger = self.file.read(self._videos())
         rows = ledger.sheet.rows.values()
         labels = [_saved(ledger, row) for row in rows if row.is_label]
         removed = ledger.removed()
         notices = [schemas.Notice(text=text) for text in (self._cannot_follow, *_about_the_file(ledger)) if text]
         notices += [schemas.Notice(text=text, dismissible=True) for text in _news(ledger, removed)]
-        return schemas.Labels(
+        return schemas.LabelList(
             labels=labels,
             removed=[
                 schemas.RemovedLabel(id=name, elsewhere=record.fate != "deleted", **_described(ledger, record))
@@ -85,8 +85,8 @@ class LabelService:
     def restore(self, name: str) -> schemas.SavedLabel:
         return self.file.change(self._videos(), lambda ledger: _saved(ledger, ledger.restore(name)))
 
-    def undo(self, expected: str | None) -> schemas.Change:
-        def undo(ledger: Ledger) -> tuple[schemas.Change, bool]:
+    def undo(self, expected: str | None) -> schemas.LastChange:
+        def undo(ledger: Ledger) -> tuple[schemas.LastChange, bool]:
             last = _last_change(ledger)
             if last is None:
                 raise Conflict("There is no change to undo.")
@@ -225,11 +225,11 @@ def _news(ledger: Ledger, removed: dict[str, LabelRecord]) -> Iterator[str]:
         yield f"Labels follow their footage, so {rows} got a new name: {names}."
 
 
-def _last_change(ledger: Ledger) -> schemas.Change | None:
+def _last_change(ledger: Ledger) -> schemas.LastChange | None:
     changes = ledger.history.changes
     if not changes:
         return None
-    return schemas.Change(id=files.digest([len(changes), repr(changes[-1][0])]), description=_in_words(changes[-1]))
+    return schemas.LastChange(id=files.digest([len(changes), repr(changes[-1][0])]), description=_in_words(changes[-1]))
 
 
 def _in_words(steps: list[UndoStep]) -> str:

@@ -16,7 +16,7 @@ from caem_jax.errors import CaemError
 from caem_jax.files import shown
 from caem_jax.readers.sheet import ROLES
 from caem_jax.search.library import VideoLibrary
-from caem_jax.web.schemas import Conflict, Labels, SavedLabel, Training, message_of
+from caem_jax.web.schemas import Conflict, LabelList, SavedLabel, Training, message_of
 from caem_jax.web.training.models import FEWEST_TO_TRAIN, is_finished, last_number, numbered_folders
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class TrainingJob:
                 self._under_way.unlink()
                 self.status = Training(state="cancelled", message=_LOST)
 
-    def start(self, library: VideoLibrary, labels: Labels) -> Training:
+    def start(self, library: VideoLibrary, labels: LabelList) -> Training:
         if not labels.supply.enough:
             is_few = labels.supply.videos < FEWEST_TO_TRAIN
             opening = "There are too few labels to train." if is_few else "Training cannot start."

@@ -17,7 +17,7 @@ from caem_jax.errors import CaemError, argument
 from caem_jax.search.index.extraction import video_ids
 from caem_jax.search.library import VideoLibrary
 from caem_jax.web.labels.footage import VideoSnapshot
-from caem_jax.web.schemas import Comparison, Model, NotFound, SavedLabel, Supply, counted, message_of
+from caem_jax.web.schemas import Model, ModelComparison, NotFound, SavedLabel, Supply, counted, message_of
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def is_finished(folder: files.Path) -> bool:
 def _trained(number: int, folder: files.Path) -> Model:
     model = Model(id=folder.name, name=f"Model {number}", folder=str(folder / RUN))
     try:
-        model.comparison = Comparison(**files.read_versioned_json(folder / COMPARISON, FORMAT_VERSION))
+        model.comparison = ModelComparison(**files.read_versioned_json(folder / COMPARISON, FORMAT_VERSION))
     except (CaemError, OSError, ValueError):
         model.problem = f"Its scores cannot be read from {folder / COMPARISON}. Delete the model, or train again."
     return model

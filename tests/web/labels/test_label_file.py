@@ -517,7 +517,7 @@ def test_a_link_the_mode_and_the_owner_stay_and_the_history_gets_them(write, tmp
 @pytest.mark.parametrize("content", ['[{"video": "a", "start": 1}]', "name,age\nx,3\n", b"\x89HDF\r\n\x1a\n\0\0\x81"])
 def test_another_kind_of_file_is_never_written(write, content):
     before = (path := write("l.csv", content)).read_bytes()
-    with pytest.raises(CaemError, match=r"`labels`|which flag"):
+    with pytest.raises(CaemError, match=r"`labels`|which argument"):
         Labels(path).save()
     assert path.read_bytes() == before
 
