@@ -1,43 +1,34 @@
-"""The cues of a subtitle file, as they are written in it.
+"""The cues of a subtitle file, as pysubs2 reads them.
 
-Formats with a line of times for each cue are taken apart here, since FFmpeg and pysubs2 both lose words in silence
-around one odd line. pysubs2 reads their times and styling, and all other formats.
+It gives up a file at one bad time, and loses words in silence around an odd line. So each cue is first mended, or else
+named and left out.
 """
 
+import functools
 import html
 import itertools
 import re
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from caem_jax import files
 from caem_jax.errors import CaemError, quoted
 
 # Loose, so that a line with mistyped times is noticed and not taken for text. The last kind is SubViewer's.
-_LINE_OF_TIMES = re.compile(
-    r"^([ \t]*(?:\S{0,8}\d:\d.{0,20}-->|\S{0,8}\d:\d+[:.,]\d.{0,20}[-–— ]>|\d+:\d\d:\d\d\.\d+,\d+:).*)", re.MULTILINE
-)
+_LINE_OF_TIMES = r"^[ \t]*(?:\S{0,8}\d:\d.{0,20}-->|\S{0,8}\d:\d+[:.,]\d.{0,20}[-–— ]>|\d+:\d\d:\d\d\.\d+,\d+:)"
+_CUES = {
+    "vtt": rf"(?m)({_LINE_OF_TIMES}(?s:.*?)(?={_LINE_OF_TIMES}|\Z))",
+    "ass": r"(?m)^[ \t]*(Dialogue:.*)",
+    "sami": r"(?is)(<sync\b.*?(?=<sync\b|</body|</sami|\Z))",
+    "ttml": r"(?s)(<p\s[^<>]*/>|<p\s(?:(?!<p\s).)*?</p>)",
+}
 _TIME = r"(?=\d+:\d+[:.,]\d)(?:(\d{1,4}):)?(\d\d?):(\d\d?)(?:[.,](\d{1,3})\d*)?"
 _TIMES = re.compile(rf"\s*{_TIME}\s*(?:[-–— ]+>|,)\s*{_TIME}(?!\S)")
-_NAME_OF_THE_NEXT = re.compile(r"\n(?:[ \t]*\n.+\n| *\d+ *\n|\n *\d+\s*)\Z")
+_NAME_OF_THE_NEXT = re.compile(r"\n(?:[ \t]*\n.+| *\d+ *)\n\Z|\n\n *\d+\s*\Z")
 _WEBVTT_BLOCK = re.compile(r"\n\n(?:NOTE|STYLE|REGION)\b.*(?:\n.+)*")
-_LINE_BREAK = re.compile(r"<br */?>|\[br\]|\\N")
-_STYLING = re.compile(r"\{\\[^{}]*\}|<[\d:.]+>|</? ?[biu] ?>|</?(?:[csv]|font|span|lang|ruby|rt|em)\b[^<>]*>", re.I)
-_SAMI_CUE = re.compile(r"<sync\b.*?(?=<sync\b|</body|</sami|\Z)", re.I | re.S)
-_TTML_CUE = re.compile(r"<p\s[^<>]*/>|<p\s(?:(?!<p\s).)*?</p>", re.S)
-_TIME_ATTRIBUTE = re.compile(r"""\s(start|begin|end|dur)\s*=\s*["']?([^\s"']+)""", re.I)
-_SUBSTATION_FIELDS: tuple[str, ...] = (
-    "layer",
-    "start",
-    "end",
-    "style",
-    "name",
-    "marginl",
-    "marginr",
-    "marginv",
-    "effect",
-    "text",
-)
+_TAG = r"/? ?[biu] ?>|/?(?:[csv]|font|span|lang|ruby|rt|em)\b[^<>]*>"
+_NO_MARKUP = re.compile(rf"<(?!(?i:{_TAG}))|\{{(?!\\[^{{}}]*\}})|\\(?!N)|:")  # Two clocks in a line would start a cue.
+_FIELDS = "Layer, Start, End, Style, Name, MarginL, MarginR, MarginV, Effect, Text"
 
 
 class Cue(NamedTuple):
@@ -53,106 +44,87 @@ def parse(path: files.Path, content: str, on_bad_cue: Callable[[str], object] | 
 
     A cue whose times cannot be read is an error, unless `on_bad_cue` takes the message.
     """
-
-    def bad_cue(line: int, times: str) -> None:
-        message = (
-            f"{path}, line {line}: the times {quoted(times)} cannot be read. "
-            "Write them as 00:01:05.500 --> 00:01:10.000."
-        )
-        if on_bad_cue is None:
-            raise CaemError(message)
-        on_bad_cue(message)
-
-    if re.search(r"^[ \t]*\[(Script Info|Events)\]", content, re.MULTILINE):
-        written = _substation(content)
-    elif "WEBVTT" in content[:100] or _LINE_OF_TIMES.search(content):
-        written = _under_their_times(content)
-    else:
-        return _in_another_format(path, _without_bad_elements(content, bad_cue))
-    is_unpadded = bool(re.search(r"^\d+:\d:\d+\.\d+ -->", content, re.MULTILINE))  # Teams writes 5.050 as 0:0:5.50.
-    cues = []
-    for line, times, words in written:
-        if found := _TIMES.match(times):
-            start, end = (_seconds(clock, is_unpadded) for clock in (found.groups("0")[:4], found.groups("0")[4:]))
-            cues.append(Cue(start, end, words))
-        else:
-            bad_cue(line, times)
-    return cues
-
-
-def without_styling(substation: str) -> str:
-    """The words of a SubStation event. A drawing has none."""
     import pysubs2
 
-    event = pysubs2.SSAEvent(text=substation)
-    return event.plaintext if event.is_text else ""
-
-
-def _seconds(clock: tuple[str, ...], is_unpadded: bool) -> float:
-    from pysubs2.time import timestamp_to_ms
-
-    *whole, fraction = clock
-    return timestamp_to_ms([*whole, fraction.zfill(3) if is_unpadded else fraction]) / 1000
-
-
-def _under_their_times(content: str) -> Iterator[tuple[int, str, str]]:
-    """The line, the times and the words of each cue of SubRip, WebVTT or SubViewer."""
-    head, *parts = _LINE_OF_TIMES.split(content + "\n\n")
-    line = 1 + head.count("\n")
-    for times, below in zip(parts[::2], parts[1::2], strict=True):
-        words = _NAME_OF_THE_NEXT.sub("", below)
-        if "WEBVTT" in head[:100]:
-            words = _WEBVTT_BLOCK.sub("", words)
-        yield line, times, html.unescape(_STYLING.sub("", _LINE_BREAK.sub("\n", words))).strip()
-        line += below.count("\n")
-
-
-def _substation(content: str) -> Iterator[tuple[int, str, str]]:
-    names = _SUBSTATION_FIELDS
-    for line, text in enumerate(content.split("\n"), 1):
-        kind, _, values = text.strip().partition(":")
-        if kind == "Format" and values.lower().endswith("text"):
-            names = tuple(name.strip() for name in values.lower().split(","))
-        elif kind == "Dialogue":
-            fields = dict(zip(names, values.split(",", len(names) - 1), strict=False))
-            times = f"{fields.get('start')} --> {fields.get('end')}" if "text" in fields else text
-            yield line, times, without_styling(fields.get("text", ""))
-
-
-def _without_bad_elements(content: str, bad_cue: Callable[[int, str], None]) -> str:
-    """pysubs2 gives up a whole file of SAMI or TTML at one time that it cannot read."""
-    from pysubs2.formats.ttml import TTMLFormat
-
-    def unless_bad(element: re.Match[str]) -> str:
-        tag = element[0].partition(">")[0]
+    kind, mend = _format_of(content)
+    mended = []
+    line = 1
+    for number, part in enumerate(re.split(_CUES[kind], content + "\n\n") if kind else [content]):
         try:
-            for name, time in _TIME_ATTRIBUTE.findall(tag):
-                if name.lower() == "start":
-                    int(time)
-                elif not _is_sami(content):
-                    TTMLFormat.timestamp_to_ms(time)
-        except (ValueError, NotImplementedError):
-            bad_cue(1 + content.count("\n", 0, element.start()), tag)
-            return ""
-        return element[0]
-
-    return (_SAMI_CUE if _is_sami(content) else _TTML_CUE).sub(unless_bad, content)
-
-
-def _is_sami(content: str) -> bool:
-    return "<sami" in content[:1000].lower()
-
-
-def _in_another_format(path: files.Path, content: str) -> list[Cue]:
-    import pysubs2
-
-    kind = "sami" if _is_sami(content) else None
+            if number % 2:
+                mended.append(mend(part))
+            elif kind in (None, "ttml"):  # The others need nothing from around their cues.
+                mended.append(part)
+        except (ValueError, KeyError, NotImplementedError):
+            times = quoted(part.splitlines()[0])
+            message = (
+                f"{path}, line {line}: the times {times} cannot be read. Write them as 00:01:05.500 --> 00:01:10.000."
+            )
+            if on_bad_cue is None:
+                raise CaemError(message) from None
+            on_bad_cue(message)
+        line += part.count("\n")
     try:
-        events = pysubs2.SSAFile.from_string(content, kind)
+        events = pysubs2.SSAFile.from_string("".join(mended), kind)
     except (ValueError, LookupError, TypeError, SyntaxError, RuntimeError, pysubs2.Pysubs2Error) as error:
         reason = "" if isinstance(error, pysubs2.FormatAutodetectionError) else f" ({error})"
         raise CaemError(f"{path} holds no cues that can be read{reason}. Convert it to SubRip.") from None
     if kind == "sami":  # A cue stays until the next, but pysubs2 guesses its end.
         for event, following in itertools.pairwise(events):
             event.end = following.start
-    return [Cue(event.start / 1000, event.end / 1000, event.plaintext) for event in events]
+    return [Cue(event.start / 1000, event.end / 1000, words_of(event)) for event in events]
+
+
+def words_of(event: Any) -> str:
+    """Those of an `SSAEvent`, without their styling. A drawing has none."""
+    return html.unescape(event.plaintext).strip() if event.is_text else ""
+
+
+def _format_of(content: str) -> tuple[str | None, Callable[[str], str]]:
+    """pysubs2's name for it, or None for its own guess, and what mends one cue."""
+    if re.search(r"(?m)^[ \t]*\[(Script Info|Events)\]", content):
+        stated = re.search(r"(?m)^[ \t]*Format:(.*(?i:text))[ \t]*$", content)
+        return "ass", functools.partial(_as_substation, re.findall(r"\w+", (stated[1] if stated else _FIELDS).lower()))
+    if "WEBVTT" in content[:100] or re.search(_LINE_OF_TIMES, content, re.MULTILINE):
+        is_unpadded = bool(re.search(r"(?m)^\d+:\d:\d+\.\d+ -->", content))  # Teams writes 5.050 as 0:0:5.50.
+        return "vtt", functools.partial(_as_webvtt, "WEBVTT" in content[:100], is_unpadded)
+    if "<sami" in content[:1000].lower():
+        return "sami", lambda cue: _tried(f"{cue}</sync>", "sami")
+    return "ttml" if "/ns/ttml" in content else None, _as_ttml
+
+
+def _as_webvtt(has_blocks: bool, is_unpadded: bool, cue: str) -> str:
+    """From SubRip, SubViewer or loose WebVTT. What only looks like markup is escaped."""
+    found = _TIMES.match(cue)
+    if not found:
+        raise ValueError
+    clock = "{}:{:0>2}:{:0>2}." + ("{:0>3}" if is_unpadded else "{:0<3}")
+    times = f"{clock} --> {clock}".format(*found.groups("0"))
+    words = _NAME_OF_THE_NEXT.sub("", cue)
+    if has_blocks:
+        words = _WEBVTT_BLOCK.sub("", words)
+    words = re.sub(r"\n\s*|<br */?>|\[br\]", r"\\N", words.partition("\n")[2])
+    words = re.sub(r"<[\d:.]+>", "", words)  # the times of single words
+    return f"{times}\n{_NO_MARKUP.sub(lambda sign: f'&#{ord(sign[0])};', words)}\n"
+
+
+def _as_substation(names: list[str], cue: str) -> str:
+    """pysubs2 expects the usual fields, whatever the file states."""
+    fields = dict(zip(names, cue.removeprefix("Dialogue:").split(",", len(names) - 1), strict=True))
+    return _tried(f"Dialogue: 0,{fields.get('start')},{fields.get('end')},,,0,0,0,,{fields.get('text')}\n", "ass")
+
+
+def _as_ttml(cue: str) -> str:
+    """Its names and its offset are stated around it, so only its times can be tried."""
+    from pysubs2.formats.ttml import TTMLFormat
+
+    for time in re.findall(r"""\s(?:begin|end|dur)\s*=\s*["']([^"']+)""", cue.partition(">")[0]):
+        TTMLFormat.timestamp_to_ms(time)
+    return cue
+
+
+def _tried(cue: str, kind: str) -> str:
+    import pysubs2
+
+    pysubs2.SSAFile.from_string(cue, kind)
+    return cue

@@ -5,7 +5,6 @@ Cues come in the order of their starts, each as one line of text that lasts for 
 
 import collections
 import functools
-import html
 import itertools
 import logging
 import math
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple
 from caem_jax import files
 from caem_jax.errors import CaemError, argument, import_extra, printable
 from caem_jax.readers import text
-from caem_jax.readers.cues import Cue, parse, without_styling
+from caem_jax.readers.cues import Cue, parse, words_of
 from caem_jax.readers.fields import SOUND_SUFFIXES, VIDEO_SUFFIXES
 from caem_jax.video.source import BrokenVideo, UnreadableFile, decoding, open_video
 
@@ -254,12 +253,14 @@ def _has_text(stream: Any) -> bool:
 
 
 def _cues_of(packet: Any, origin: float) -> list[Cue]:
+    from pysubs2 import SSAEvent
+
     if packet.pts is None:
         return []
     start = float(packet.pts * packet.time_base) - origin
     end = start + float((packet.duration or 0) * packet.time_base)
     events = [event.ass.decode(errors="replace").split(",", 8)[-1] for event in packet.decode()]
-    return [Cue(round(start, 3), round(end, 3), html.unescape(without_styling(event))) for event in events]
+    return [Cue(round(start, 3), round(end, 3), words_of(SSAEvent(text=event))) for event in events]
 
 
 def _as_said(shown: Iterable[Cue]) -> list[Cue]:
