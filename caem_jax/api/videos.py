@@ -94,7 +94,7 @@ def search_videos(
     opened = VideoLibrary(videos, **library)
     if all and in_ != "speech":
         opened.require_level()  # before hours of indexing
-    update = _update(opened, quick or in_ == "speech", transcribe, offer_quick=not quick)
+    update = _update(opened, quick or in_ == "speech", transcribe, is_search=True)
     asked: Sequence[str | Example] = queries if image is None else [opened.picture(image)]
     search = functools.partial(opened.search_many, asked, top_k, per_video=per_video, length=length, all=all, in_=in_)
     found = search()
@@ -182,51 +182,34 @@ def index_videos(videos: files.PathLike, *, quick: bool = False, transcribe: boo
     """
     if not videos_under(videos_path(videos)):
         raise no_videos(videos)
-    opened = VideoLibrary(videos, **library)
-    if jax.process_count() == 1:
-        return _update(opened, quick, transcribe, sparse_first=True, wait=True)
-    with _progress_bar("First pass over" if quick else "Indexing") as show:
-        update = opened.update(show, quick=quick, shared=True)
-    if transcribe:
-        update.broken |= _transcribed(opened, shared=True)
-    wait_for_all_processes("index written")  # JAX aborts every process 300 seconds after the first has left.
-    if not jax.process_index():
-        _report(opened, update)
-    return update
+    return _update(VideoLibrary(videos, **library), quick, transcribe)
 
 
-def _update(
-    library: VideoLibrary,
-    quick: bool,
-    transcribe: bool,
-    offer_quick: bool = False,
-    sparse_first: bool = False,
-    wait: bool = False,
-    shared_sound: bool = False,
-) -> Update:
-    """Transcribing comes after the picture's first pass, and before the rest."""
+def _update(library: VideoLibrary, quick: bool, transcribe: bool, is_search: bool = False) -> Update:
+    """Transcribing comes between the picture's passes. A search neither waits for other processes nor shares work."""
+    shared = jax.process_count() > 1 and not is_search
     update = Update()
-    if quick or transcribe or sparse_first:
+    unheard = {}
+    if quick or transcribe or not (is_search or shared):
         with _progress_bar("First pass over") as show:
-            update = library.update(show, quick=True, wait=wait)
-    unheard = _transcribed(library, shared_sound) if transcribe else {}
+            update = library.update(show, quick=True, wait=not is_search, shared=shared)
+    if transcribe:
+        with _progress_bar("Transcribing") as show:
+            unheard = library.transcribe(show, shared=shared)
     if not quick:
-        with _progress_bar("Indexing", offer_quick) as show:
-            update = library.update(show, wait=wait)
+        with _progress_bar("Indexing", offer_quick=is_search) as show:
+            update = library.update(show, wait=not is_search, shared=shared)
     update.broken |= unheard
-    _report(library, update)
+    if shared:
+        wait_for_all_processes("index written")  # JAX aborts every process 300 seconds after the first has left.
+    if not (shared and jax.process_index()):
+        _report(library, update, transcribe)
     return update
 
 
-def _transcribed(library: VideoLibrary, shared: bool = False) -> dict[str, str]:
-    with _progress_bar("Transcribing") as show:
-        problems = library.transcribe(show, shared=shared)
-    if not (shared and jax.process_index()) and (wordless := library.wordless()):
+def _report(library: VideoLibrary, update: Update, has_transcribed: bool) -> None:
+    if has_transcribed and (wordless := library.wordless()):
         logger.warning("No words were heard in the sound of %s.", some_of(files.shown(each.path) for each in wordless))
-    return problems
-
-
-def _report(library: VideoLibrary, update: Update) -> None:
     for problem in update.broken.values():
         logger.warning("Skipped: %s", problem)
     if update.busy:
@@ -354,18 +337,17 @@ def extract(
                 indexer.run()
             else:
                 result = despite_damage(lambda: extract_videos(indexer, folder, names, target, overwrite))
-    elif not jax.process_index():
+    else:
         speech_encoder = speech_encoder or (begun or {}).get("model")
         library = VideoLibrary(videos, fps=fps, dtype=dtype, speech_encoder=speech_encoder, **options)
-        result = _extract_speech(library, target, transcribe, overwrite)
-    elif transcribe:
-        _transcribed(VideoLibrary(videos, fps=fps, dtype=dtype, **options), shared=True)
+        update = _update(library, quick=True, transcribe=transcribe)
+        if not jax.process_index():
+            result = _extract_speech(library, update, target, overwrite)
     wait_for_all_processes("features written")
     return result
 
 
-def _extract_speech(library: VideoLibrary, output: files.Path, transcribe: bool, overwrite: bool) -> Extraction:
-    update = _update(library, quick=True, transcribe=transcribe, wait=True, shared_sound=jax.process_count() > 1)
+def _extract_speech(library: VideoLibrary, update: Update, output: files.Path, overwrite: bool) -> Extraction:
     unheard = set(library.untranscribed())
     silent = [video.path for video in library.videos() if video in unheard or not library.cues(video.path)]
     remedy = "Put subtitles beside them" + (f", or add {argument('transcribe', True)}." if unheard else ".")

@@ -18,7 +18,7 @@ from caem_jax.errors import CaemError, argument
 from caem_jax.readers.cues import Cue
 from caem_jax.search.index import location
 from caem_jax.search.index.coverage import Coverage
-from caem_jax.search.index.extraction import VideoFeatures, video_ids, write_features
+from caem_jax.search.index.extraction import video_ids, write_features
 from caem_jax.search.index.indexing import Update
 from caem_jax.search.index.narrowing import Date, Globs, VideoFilter
 from caem_jax.search.index.progress import Progress
@@ -330,10 +330,7 @@ class VideoLibrary:
         refuse_inputs([output], with_subtitles(self.folder, paths))
         names = video_ids(paths)
         self.updater.complete(paths)
-        found = {name: self._ready.find(path) for name, path in names.items()}
-        write_features(
-            output, self.extractor, {name: VideoFeatures.of(ready, ready.content) for name, ready in found.items()}
-        )
+        write_features(output, self.extractor, {name: self._ready.find(path) for name, path in names.items()})
 
 
 def _as_grounder(model: "files.PathLike | Grounder | None") -> "Grounder | None":

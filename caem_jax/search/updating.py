@@ -13,10 +13,9 @@ from caem_jax.encoders.extractor import Extractor
 from caem_jax.search.index.catalogue import DamagedIndex, despite_damage
 from caem_jax.search.index.coverage import LEADING, Coverage, encoded_share, job_of, missing_at_ends
 from caem_jax.search.index.encoding import DraftEncoder, VideoJob
-from caem_jax.search.index.extraction import VideoFeatures
-from caem_jax.search.index.indexing import Indexer, Update, take_lock
+from caem_jax.search.index.indexing import Indexer, Update, dealt_out, take_lock
 from caem_jax.search.index.progress import Progress
-from caem_jax.search.index.ready import IndexedVideo, ReadyVideos
+from caem_jax.search.index.ready import IndexedVideo, ReadyVideo, ReadyVideos
 from caem_jax.search.index.store import IndexStore
 from caem_jax.search.index.video_files import names_under, videos_under
 from caem_jax.search.query.matches import Match
@@ -82,17 +81,18 @@ class Updater:
         run = functools.partial(
             self._transcribing.run, on_progress=functools.partial(self._report, on_progress), stop=stop
         )
-        name = f".{files.digest(self._root)}.transcribing"
         problems: dict[str, str] = {}
-        if shared and jax.process_index():
-            with transcripts.dealt_out([], self._store.place / f"{name}.json") as share:
-                list(run(share))
-            return problems
+        is_first = not (shared and jax.process_index())
         with contextlib.ExitStack() as stack:
-            take_lock(stack, self._store.place / f"{name}.lock", f"transcribing {self._root}")
+            if is_first:
+                lock = self._store.place / f".{files.digest(self._root)}.transcribing.lock"
+                take_lock(stack, lock, f"transcribing {self._root}")
             if shared:  # What fails here is tried again below, and named.
-                with transcripts.dealt_out(self._to_transcribe(), self._store.place / f"{name}.json") as share:
+                jobs = self._to_transcribe() if is_first else []
+                with dealt_out(jobs, self._store.place, self._root, "transcribing") as share:
                     list(run(share))
+                if not is_first:
+                    return problems
                 self._read_transcripts()
             # Video by video, since each can then be searched while the next is heard.
             for problem in run(self._to_transcribe()):
@@ -168,12 +168,12 @@ class Updater:
             if is_over:
                 self._store.adopt_draft(job.checksum)
 
-    def speech_features(self) -> tuple[dict[str, Any], dict[str, VideoFeatures]]:
+    def speech_features(self) -> tuple[dict[str, Any], dict[str, ReadyVideo]]:
         """What made the rows of the text, and by their paths the videos that have whole text."""
         extractor = self._speech.required().extractor.description
         unheard = set(self.untranscribed())
         found = {}
         for ready in self._ready.all():
             if ready.video not in unheard and (content := self._speech.content(ready)):
-                found[ready.video.path] = VideoFeatures.of(ready, content)
+                found[ready.video.path] = ready._replace(content=content)
         return extractor, found

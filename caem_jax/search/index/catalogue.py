@@ -4,18 +4,16 @@ It holds nothing that is costly to make. Its SQL is that of SQLite 3.26, without
 """
 
 import contextlib
+import itertools
 import json
 import sqlite3
 import zlib
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-import numpy as np
-
 from caem_jax import files
 from caem_jax.errors import CaemError, argument, quoted
 from caem_jax.search.index import records, words
-from caem_jax.search.index.summaries import as_summary
 from caem_jax.search.index.transcript_files import Transcript, Transcripts
 
 Result = TypeVar("Result")
@@ -28,7 +26,6 @@ _WORDS = "CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5(text UNINDEXED, no
 _TABLES = f"""
 CREATE TABLE IF NOT EXISTS contents (
     checksum TEXT PRIMARY KEY, duration REAL, rows_crc INTEGER, summary_crc INTEGER, summary BLOB);
-CREATE TABLE IF NOT EXISTS verified (checksum TEXT PRIMARY KEY, stamp TEXT);
 CREATE TABLE IF NOT EXISTS files (
     folder BLOB, path BLOB, stamp TEXT, checksum TEXT, problem TEXT, PRIMARY KEY (folder, path));
 CREATE TABLE IF NOT EXISTS unused (checksum TEXT PRIMARY KEY, since REAL);
@@ -44,19 +41,15 @@ _STEPS_TO = {
     # Format 1 misread some videos, and its stamps went on after the size and the date.
     2: """
     INSERT OR IGNORE INTO unchecked SELECT checksum FROM contents;
-    UPDATE files SET stamp = size_and_date(stamp);
-    UPDATE verified SET stamp = size_and_date(stamp)
-    """,
-    # Summaries were float32. A damaged one is left as it is, so that it still fails its check.
-    3: """
-    UPDATE contents SET summary = as_bytes(summary), summary_crc = crc(as_bytes(summary))
-    WHERE summary_crc = crc(summary)
+    UPDATE files SET stamp = size_and_date(stamp)
     """,
     # Earlier formats refused videos that can be read, misread some subtitles, and had no names for tracks.
     # Their words were in another form, with a break around each sign of Chinese.
+    # Their summaries fail today's check, and so are made again from the rows.
     4: f"""
     DELETE FROM files WHERE problem IS NOT NULL;
     DROP TABLE IF EXISTS transcripts;
+    DROP TABLE IF EXISTS verified;
     CREATE TEMP TABLE said AS SELECT rowid AS id, replace(text, char(8203), '') AS text FROM words;
     DROP TABLE words;
     {_WORDS};
@@ -112,6 +105,15 @@ def despite_damage(work: Callable[[], Result]) -> Result:
     return work()
 
 
+def text_crc(db: sqlite3.Connection) -> int:
+    """Of all timed text and its full-text index, in which SQLite would not notice a changed byte."""
+    crc = 0
+    for table in ("texts", "tracks", "words_content", "words_data", "words_idx", "words_docsize"):
+        for value in itertools.chain.from_iterable(db.execute(f"SELECT * FROM {table}")):
+            crc = zlib.crc32(value if isinstance(value, bytes) else str(value).encode(), crc)
+    return crc
+
+
 def _connected(file: files.Path) -> contextlib.closing[sqlite3.Connection]:
     return contextlib.closing(sqlite3.connect(file, timeout=60))
 
@@ -133,8 +135,6 @@ def _bring_up_to_date(db: sqlite3.Connection, place: files.Path) -> None:
     if _version(db) >= FORMAT_VERSION:
         return
     db.create_function("size_and_date", 1, lambda stamp: " ".join(stamp.split()[:2]))
-    db.create_function("as_bytes", 1, lambda summary: as_summary(np.frombuffer(summary, "<f4")).tobytes())
-    db.create_function("crc", 1, zlib.crc32)
     db.create_function("normalised", 1, words.normalised)
     db.create_function("numbered", 1, lambda tracks: json.dumps(dict(enumerate(json.loads(tracks), 1))))
     with db:

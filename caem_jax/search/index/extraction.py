@@ -17,27 +17,12 @@ from caem_jax.errors import CaemError, argument
 from caem_jax.readers.fields import SOUND_SUFFIXES
 from caem_jax.search.index.indexing import Indexer
 from caem_jax.search.index.ready import ReadyVideo, ReadyVideos
-from caem_jax.search.index.summaries import Searchable
 from caem_jax.search.index.video_files import checksum, is_media_name, is_video_name, names_under, no_videos, stamp_of
 from caem_jax.storage.outputs import FEATURES
 
 logger = logging.getLogger(__name__)
 
-
 FORMAT_VERSION = 1
-
-
-class VideoFeatures(NamedTuple):
-    """A video's rows, and the file that they are of."""
-
-    content: Searchable  # Its rows are mapped only when they are read, since each map keeps a file open.
-    duration: float
-    file: files.PathLike
-    checksum: str
-
-    @classmethod
-    def of(cls, ready: ReadyVideo, content: Searchable) -> "VideoFeatures":
-        return cls(content, ready.video.duration, ready.file, ready.checksum)
 
 
 class Extraction(NamedTuple):
@@ -84,59 +69,50 @@ def _refuse_nested(videos: Collection[str]) -> None:
                 raise CaemError(f"{folder!r} is the name of a video, and of the folder of {video!r}. Rename one.")
 
 
-@contextlib.contextmanager
-def new_feature_file(path: files.PathLike, extractor: dict[str, Any]) -> Iterator[h5py.File]:
-    # Given a path, HDF5 puts writes off until a data set closes, where h5py swallows a full disk, or crashes.
-    with open(path, "w+b") as stream, h5py.File(stream, "w") as file:
-        file.attrs.update(caem_extractor=json.dumps(extractor), format_version=FORMAT_VERSION)
-        yield file
-
-
-def add_video(file: h5py.File, video: str, source: VideoFeatures) -> None:
-    origin = {"source_sha256": source.checksum, "source_path": np.bytes_(os.fsencode(source.file))}
-    file.create_dataset(video, data=source.content.rows).attrs.update(duration=source.duration, **origin)
-
-
-def _locked(output: files.Path) -> contextlib.AbstractContextManager[Any]:
-    return files.locked(output.with_name(f".{output.name}.lock"), f"Another process is writing {output}. Wait for it.")
-
-
 def write_features(
     output: files.PathLike,
     extractor: dict[str, Any],
-    new: Mapping[str, VideoFeatures],
+    new: Mapping[str, ReadyVideo],
     held: Mapping[str, files.Path] | None = None,
 ) -> None:
     """The `new` videos, and any others from the files where they are `held`."""
-    with files.atomic_local_file(output) as partial, new_feature_file(partial, extractor) as file:
-        for video, source in new.items():
-            add_video(file, video, source)
+    # Given a path, HDF5 puts writes off until a data set closes, where h5py swallows a full disk, or crashes.
+    with files.atomic_local_file(output) as partial, open(partial, "w+b") as stream, h5py.File(stream, "w") as file:
+        file.attrs.update(caem_extractor=json.dumps(extractor), format_version=FORMAT_VERSION)
+        for video, ready in new.items():
+            origin = {"source_sha256": ready.checksum, "source_path": np.bytes_(os.fsencode(ready.file))}
+            file.create_dataset(video, data=ready.content.rows).attrs.update(duration=ready.video.duration, **origin)
         for video, place in (held or {}).items():
             if video not in new:
                 with h5py.File(os.fspath(place), "r") as earlier:
                     earlier.copy(video, file, name=video)
 
 
+@contextlib.contextmanager
+def _held_by(output: files.Path, extractor: dict[str, Any], overwrite: bool) -> Iterator[dict[str, _Origin]]:
+    """Locks it, and gives its videos. With `overwrite`, a file that holds no extracted features counts as empty."""
+    with files.locked(output.with_name(f".{output.name}.lock"), f"Another process is writing {output}. Wait for it."):
+        yield {} if overwrite and not FEATURES.wrote(output) else _origins(output, extractor)
+
+
 def add_to_file(
     output: files.Path,
     extractor: dict[str, Any],
-    by_path: Mapping[str, VideoFeatures],
+    by_path: Mapping[str, ReadyVideo],
     left_out: Mapping[str, files.Path],
     overwrite: bool,
 ) -> list[str]:
-    """Writes `output` anew, with these videos and its others, and gives their ids. `overwrite` is as below.
+    """Writes `output` anew, with these videos and its others, and gives their ids.
 
     The files that are `left_out`, by their paths, lose the rows that it holds of them.
     """
     new = {video: by_path[path] for video, path in video_ids(by_path).items()}
-    with _locked(output):
-        done = {} if overwrite and not FEATURES.wrote(output) else _origins(output, extractor)
+    with _held_by(output, extractor, overwrite) as done:
         for video, path in video_ids(left_out).items():
             if video in done and _is_of(done[video], left_out[path]):
                 del done[video]
-        _refuse_nested(done.keys() | new.keys())
-        marks = {video: source.checksum for video, source in new.items() if video in done}
-        _refuse_namesakes({video: files.absolute(source.file) for video, source in new.items()}, done, marks, output)
+        marks = {video: ready.checksum for video, ready in new.items() if video in done}
+        _refuse_clashes({video: ready.file for video, ready in new.items()}, done, marks, output)
         write_features(output, extractor, new, dict.fromkeys(done, output))
     return list(new)
 
@@ -186,10 +162,11 @@ def _origins(path: files.Path, extractor: dict[str, Any]) -> dict[str, _Origin]:
     return found
 
 
-def _refuse_namesakes(
-    videos: Mapping[str, files.Path], held: Mapping[str, _Origin], marks: Mapping[str, str], output: files.Path
+def _refuse_clashes(
+    videos: Mapping[str, files.PathLike], held: Mapping[str, _Origin], marks: Mapping[str, str], output: files.Path
 ) -> None:
     """A video's rows may be replaced by those of its changed file, never by those of another folder's file."""
+    _refuse_nested({*held, *videos})
     changed = sorted(video for video, mark in marks.items() if mark != held[video].checksum)
     for video in changed:
         before = held[video].path
@@ -206,23 +183,17 @@ def _refuse_namesakes(
 def extract_videos(
     indexer: Indexer, folder: files.Path, names: Sequence[str], output: files.Path, overwrite: bool = False
 ) -> Extraction:
-    """Indexes the videos that `output` lacks, and then writes it anew. `names` are the files in `folder`.
-
-    With `overwrite`, an `output` that holds no extracted features is replaced.
-    """
+    """Indexes the videos that `output` lacks, and then writes it anew. `names` are the files in `folder`."""
     extractor = indexer.extractor.description
     paths = video_ids(filter(is_video_name, names))
-    videos = {video: folder / path for video, path in paths.items()}
-    parts = _parts(output, videos)
-    with _locked(output):
-        done = {} if overwrite and not FEATURES.wrote(output) else _origins(output, extractor)
+    parts = _parts(output, paths)
+    with _held_by(output, extractor, overwrite) as done:
         resumed = {video: origin for part in parts.values() for video, origin in _origins(part, extractor).items()}
-        _refuse_nested(done.keys() | videos.keys())
-        marks = _checksums(indexer, {video: paths[video] for video in paths if video in done or video in resumed})
-        _refuse_namesakes(videos, resumed | done, marks, output)
-        sources = dict.fromkeys(done, output)
-        sources |= {video: parts[video] for video in resumed if marks.get(video) == resumed[video].checksum}
-        kept = [video for video in videos if video in marks and _holds(video, marks[video], done, resumed)]
+        held = done | resumed
+        marks = _checksums(indexer, {video: path for video, path in paths.items() if video in held})
+        _refuse_clashes({video: folder / path for video, path in paths.items()}, held, marks, output)
+        kept = [video for video, mark in marks.items() if held[video].checksum == mark and held[video].is_whole]
+        sources = dict.fromkeys(done, output) | {video: parts[video] for video in kept if video in resumed}
         sounds = {name for name in names if name.lower().endswith(SOUND_SUFFIXES)}
         indexer.only = sorted(set(names) - sounds - {paths[video] for video in kept})
         update = indexer.run(wait=True)
@@ -235,19 +206,11 @@ def extract_videos(
         new = {video: indexed.find(path) for video, path in paths.items() if path in fresh}
         if not sources and not new:
             raise CaemError(
-                f"None of the {len(videos)} videos could be decoded, so nothing was written. Check the files."
+                f"None of the {len(paths)} videos could be decoded, so nothing was written. Check the files."
             )
-        made = {
-            video: VideoFeatures(each.content, each.video.duration, videos[video], each.checksum)
-            for video, each in new.items()
-        }
-        write_features(output, extractor, made, sources)
+        write_features(output, extractor, new, sources)
         _remove_parts(parts.values(), output.with_name(output.name + ".parts"))
     return Extraction(list(new), kept, [folder / path for path in update.broken])
-
-
-def _holds(video: str, mark: str, *places: Mapping[str, _Origin]) -> bool:
-    return any(video in place and place[video].checksum == mark and place[video].is_whole for place in places)
 
 
 def _checksums(indexer: Indexer, paths: Mapping[str, str]) -> dict[str, str]:

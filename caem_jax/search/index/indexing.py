@@ -15,7 +15,6 @@ from caem_jax import files
 from caem_jax.encoders.extractor import Extractor
 from caem_jax.errors import CaemError, argument, printable
 from caem_jax.files import wait_for_all_processes
-from caem_jax.search.index.catalogue import DamagedIndex
 from caem_jax.search.index.encoding import DraftEncoder, VideoJob
 from caem_jax.search.index.progress import Progress, ProgressMeter
 from caem_jax.search.index.store import FileEntry, IndexStore
@@ -67,20 +66,16 @@ class Indexer:
 
     def run(self, wait: bool = False) -> Update:
         """If another process is indexing the folder, it returns `busy`, or else it can `wait`."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._full_disk_explained())
-            if self.shared and jax.process_index():
-                self._encode_a_share()
-                return Update()
-            lock = self.store.place / f".{files.digest(self.folder)}.lock"
-            if not take_lock(stack, lock, f"indexing {self.folder}", wait):
-                return Update(busy=True)
-            return self._update()
-
-    @contextlib.contextmanager
-    def _full_disk_explained(self) -> Iterator[None]:
         try:
-            yield
+            with contextlib.ExitStack() as stack:
+                if self.shared and jax.process_index():
+                    self._encode_a_share([])
+                    return Update()
+                if not take_lock(
+                    stack, self.store.place / f".{files.digest(self.folder)}.lock", f"indexing {self.folder}", wait
+                ):
+                    return Update(busy=True)
+                return self._update()
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -95,8 +90,8 @@ class Indexer:
         jobs = self._pending()
         if self.shared:
             self.shared = False  # The others have left by the time of any second try.
-            jobs = self._share_out(jobs)
-        self._work(jobs)
+            self._encode_a_share(jobs)
+        self._work(jobs)  # After shares, their drafts only need to be entered.
         self.store.prune()
         self._result.kept = [path for path in self._result.kept if path not in encoded]
         return self._result
@@ -145,46 +140,9 @@ class Indexer:
         self.store.record(self.folder, entries)
         return entries
 
-    def _share_out(self, jobs: list[VideoJob]) -> list[VideoJob]:
-        """Encodes the first process's share. It returns the others' jobs, whose drafts only need to be entered."""
-        count = jax.process_count()
-        jobs.sort(key=lambda job: -int(job.stamp.split()[0]))  # Dealt out by size, the shares are about equal.
-        for process in range(1, count):
-            self._write_share(process, jobs[process::count])
-        wait_for_all_processes("shares dealt")
-        try:
-            self._work(jobs[::count])
-        except DamagedIndex:
-            wait_for_all_processes("shares encoded")  # The second try is this process's alone.
-            raise
-        wait_for_all_processes("shares encoded")
-        others = [job for process in range(1, count) for job in self._read_share(process)]
-        for process in range(1, count):
-            self._share_file(process).unlink()
-        return others
-
-    def _encode_a_share(self) -> None:
-        wait_for_all_processes("shares dealt")
-        process = jax.process_index()
-        if not self._share_file(process).exists():
-            raise CaemError(
-                f"The processes do not all see {self.store.place}. Give an {argument('index')} on a shared disk."
-            )
-        jobs = self._read_share(process)
-        self._work(jobs, uses_catalogue=False)
-        self._write_share(process, jobs)
-        wait_for_all_processes("shares encoded")
-
-    def _share_file(self, process: int) -> files.Path:
-        return self.store.place / f".{files.digest(self.folder)}.share_{process}.json"
-
-    def _write_share(self, process: int, jobs: Sequence[VideoJob]) -> None:
-        share = [[job.path, job.stamp, job.checksum] for job in jobs]
-        files.write_bytes(self._share_file(process), json.dumps(share).encode(), private=True)
-
-    def _read_share(self, process: int) -> list[VideoJob]:
-        share = json.loads(self._share_file(process).read_bytes())
-        return [VideoJob(path, self._full(path), stamp, checksum) for path, stamp, checksum in share]
+    def _encode_a_share(self, jobs: list[VideoJob]) -> None:
+        with dealt_out(jobs, self.store.place, self.folder, "sketching" if self.quick else "encoding") as share:
+            self._work(share, uses_catalogue=False)
 
     def _work(self, jobs: list[VideoJob], uses_catalogue: bool = True) -> None:
         for job in jobs:
@@ -249,3 +207,30 @@ def take_lock(stack: contextlib.ExitStack, lock: files.Path, work: str, wait: bo
         logger.info("Waiting for another process, which is %s.", work)
         stack.enter_context(files.locked(lock))
     return wait
+
+
+@contextlib.contextmanager
+def dealt_out(jobs: Sequence[VideoJob], index: files.Path, folder: str, work: str) -> Iterator[list[VideoJob]]:
+    """This process's share of the first one's jobs. All leave the block together, and those jobs gain checksums."""
+    process = jax.process_index()
+    shares = [index / f".{files.digest(folder)}.{work}_{number}.json" for number in range(jax.process_count())]
+
+    def hand_over(share: Sequence[VideoJob], file: files.Path) -> None:
+        listed = [[job.path, job.file, job.stamp, job.checksum, job.seconds] for job in share]
+        files.write_bytes(file, json.dumps(listed).encode(), private=True)
+
+    # By length where it is known, and else by size, the shares are about equal.
+    largest_first = sorted(jobs, key=lambda job: (-job.seconds, -int(job.stamp.split()[0])))
+    for number, file in enumerate([] if process else shares):
+        hand_over(largest_first[number :: len(shares)], file)
+    wait_for_all_processes(f"{work} dealt")
+    if not shares[process].exists():
+        raise CaemError(f"The processes do not all see {index}. Give an {argument('index')} on a shared disk.")
+    own = [VideoJob(*job) for job in json.loads(shares[process].read_bytes())]
+    yield own
+    hand_over(own, shares[process])
+    wait_for_all_processes(f"{work} done")
+    for number, file in enumerate([] if process else shares):
+        for job, listed in zip(largest_first[number :: len(shares)], json.loads(file.read_bytes()), strict=True):
+            job.checksum = VideoJob(*listed).checksum
+        file.unlink()

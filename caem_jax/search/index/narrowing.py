@@ -1,5 +1,6 @@
 """Which of a folder's videos count: by their folders, their names and their dates."""
 
+import contextlib
 import dataclasses
 import datetime
 import fnmatch
@@ -80,18 +81,20 @@ def _dates(paths: Sequence[str], folder: str, store: IndexStore) -> dict[str, st
     """Of the files that are there. Each is opened once, and the catalogue keeps its date until it changes."""
     with store.catalogue() as db:
         held = db.execute("SELECT path, stamp, date FROM dates WHERE folder = ?", [os.fsencode(folder)])
-        known = {(os.fsdecode(path), stamp): date for path, stamp, date in held}
+        known = {os.fsdecode(path): (stamp, date) for path, stamp, date in held}
     dates = {}
     new = []
     for path in paths:
         file = os.path.join(folder, path)
-        try:
+        check, date = known.get(path, ("", ""))
+        with contextlib.suppress(OSError):
             stamp = stamp_of(file)
-            dates[path] = known.get((path, stamp)) or recorded_at(file).isoformat()
-        except OSError:
-            continue
-        if (path, stamp) not in known:
-            new.append((os.fsencode(folder), os.fsencode(path), stamp, dates[path]))
+            if check != files.digest(
+                [stamp, str(date)]
+            ):  # The file has changed, or the catalogue has garbled its date.
+                date = recorded_at(file).isoformat()
+                new.append((os.fsencode(folder), os.fsencode(path), files.digest([stamp, date]), date))
+            dates[path] = date
     if new:
         with store.catalogue() as db:
             db.executemany("REPLACE INTO dates VALUES (?, ?, ?, ?)", new)

@@ -47,6 +47,7 @@ class StoredRows:
     duration: float
     summary: Summary
     file: str
+    stamp: str  # of the rows' file or of the draft's, when the summary was made
     draft: Draft | None = None  # while the rows are provisional
 
     @property
@@ -73,6 +74,11 @@ def _crc(path: files.PathLike) -> int:
     return crc
 
 
+def _summary_crc(summary: bytes, duration: float, stamp: str) -> int:
+    """It also fails for a garbled duration, and once the file of rows has changed."""
+    return zlib.crc32(summary, zlib.crc32(f"{float(duration)} {stamp}".encode()))
+
+
 class IndexStore:
     """The rows, drafts and catalogue of one index. Any number of threads and processes may use it at once."""
 
@@ -83,7 +89,7 @@ class IndexStore:
         self._rate = rate
         self._rows_folder = os.fspath(place / "rows")
         self._loaded: dict[str, StoredRows] = {}
-        self._sketches: dict[str, tuple[int, StoredRows]] = {}  # with the size of the draft's file
+        self._sketches: dict[str, StoredRows] = {}
 
     def entries(self, folder: str) -> dict[str, FileEntry]:
         """By their paths, in order."""
@@ -119,11 +125,9 @@ class IndexStore:
             unverified = [each for each in unknown if not self._load(db, each)]
         for checksum in unverified:
             self._verify(checksum)
-        found = {
-            each: self._loaded.get(each) or (self._sketch(each) if drafts and self.has_draft(each) else None)
-            for each in checksums
-        }
-        return {checksum: content for checksum, content in found.items() if content}
+        sketched = (each for each in checksums if drafts and each not in self._loaded and self.has_draft(each))
+        found = {each: self._sketch(each) for each in sketched}
+        return {each: content for each in checksums if (content := self._loaded.get(each) or found.get(each))}
 
     def is_final(self, checksum: str) -> bool:
         return bool(self.contents([checksum], drafts=False))
@@ -243,19 +247,18 @@ class IndexStore:
 
     def _load(self, db: sqlite3.Connection, checksum: str) -> bool:
         """Whether the catalogue has a sound summary, of a rows file that has not changed since it was checked."""
-        file = self._rows_file(checksum)
-        query = "SELECT duration FROM contents JOIN verified USING (checksum) WHERE checksum = ? AND stamp = ?"
-        found = os.path.exists(file) and db.execute(query, [checksum, stamp_of(file)]).fetchone()
-        if not found:
+        if not self.has_rows(checksum):
             return False
-        if checksum not in self._loaded:
-            query = "SELECT summary, summary_crc FROM contents WHERE checksum = ?"
-            summary, crc = db.execute(query, [checksum]).fetchone() or (b"", None)
-            if zlib.crc32(summary) != crc:
-                return False
+        file = self._rows_file(checksum)
+        stamp = stamp_of(file)
+        if loaded := self._loaded.get(checksum):
+            return loaded.stamp == stamp
+        query = "SELECT summary, duration, summary_crc FROM contents WHERE checksum = ?"
+        summary, duration, crc = db.execute(query, [checksum]).fetchone() or (b"", 0, None)
+        if crc == _summary_crc(summary, duration, stamp):
             summary = np.frombuffer(summary, np.int8).reshape(-1, self._width)
-            self._loaded[checksum] = StoredRows(float(found[0]), summary, file)
-        return True
+            self._loaded[checksum] = StoredRows(duration, summary, file, stamp)
+        return checksum in self._loaded
 
     def _verify(self, checksum: str) -> None:
         """Enters sound rows into the catalogue anew, and sets damaged ones aside."""
@@ -276,27 +279,24 @@ class IndexStore:
     def _enter(self, checksum: str, duration: float, crc: int) -> None:
         file = self._rows_file(checksum)
         summary = summarise(np.asarray(np.memmap(file, "<f4", "r")).reshape(-1, self._width), self._rate)
-        values = [checksum, duration, crc, zlib.crc32(summary.tobytes()), summary.tobytes()]
+        stamp = stamp_of(file)
+        values = [checksum, duration, crc, _summary_crc(summary.tobytes(), duration, stamp), summary.tobytes()]
         with self.catalogue(write=True) as db:
             db.execute("REPLACE INTO contents VALUES (?, ?, ?, ?, ?)", values)
-            db.execute("REPLACE INTO verified VALUES (?, ?)", [checksum, stamp_of(file)])
-        self._loaded[checksum] = StoredRows(duration, summary, file)
+        self._loaded[checksum] = StoredRows(duration, summary, file, stamp)
 
     def _sketch(self, checksum: str) -> StoredRows | None:
         """A draft can be searched once a pass over it has ended. It is read again when it has grown."""
-        try:
-            size = os.path.getsize(self.draft_file(checksum))
-            if self._sketches.get(checksum, [None])[0] != size:
-                draft = Draft(self.draft_file(checksum), self._width, self._rate)
-                if not draft.duration:
-                    return None
-                content = StoredRows(
-                    draft.duration, summarise(draft.rows(), self._rate), self._rows_file(checksum), draft
-                )
-                self._sketches[checksum] = (size, content)
-            return self._sketches[checksum][1]
-        except (FileNotFoundError, KeyError):  # Another thread has just finished it.
-            return None
+        with contextlib.suppress(FileNotFoundError):  # Another thread has just finished it.
+            stamp = stamp_of(self.draft_file(checksum))
+            if (sketch := self._sketches.get(checksum)) and sketch.stamp == stamp:
+                return sketch
+            if (draft := self.draft(checksum)) and draft.duration:
+                summary = summarise(draft.rows(), self._rate)
+                sketch = StoredRows(draft.duration, summary, self._rows_file(checksum), stamp, draft)
+                self._sketches[checksum] = sketch
+                return sketch
+        return None
 
     def _remove(self, checksums: list[str]) -> None:
         """The files go first, or they would be entered again."""
@@ -306,7 +306,7 @@ class IndexStore:
             files.Path(self._rows_file(checksum)).unlink(missing_ok=True)
             catalogue.rows_record(self.place, checksum).unlink(missing_ok=True)
         with self.catalogue(write=True) as db:
-            for table in ("contents", "verified", "unused", "unchecked"):
+            for table in ("contents", "unused", "unchecked"):
                 db.executemany(f"DELETE FROM {table} WHERE checksum = ?", zip(checksums))
 
     @contextlib.contextmanager

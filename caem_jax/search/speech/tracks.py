@@ -15,11 +15,12 @@ import numpy as np
 
 from caem_jax import files
 from caem_jax.readers.cues import Cue
-from caem_jax.search.index import records, words
+from caem_jax.search.index import catalogue, records, words
 from caem_jax.search.index.store import IndexStore
 from caem_jax.search.index.summaries import stretches
 
 _CONTROL = re.compile("[\x00-\x1f\ud800-\udfff]")
+_CRC_NOTE = "FROM notes WHERE name = 'text crc'"  # It is missing from a change of the text until the next `prune`.
 
 
 class FileText(NamedTuple):
@@ -39,6 +40,7 @@ class Tracks:
         self._folder = os.fsencode(folder)
         self._encoding_file = store.place / "speech" / f"subtitles-{files.digest(folder)}.json"
         self._read: tuple[object, dict[str, FileText]] = (object(), {})
+        self._is_checked = False
 
     def subtitle_encoding(self) -> str:
         """The one that was last given for this folder, or "" for a guess."""
@@ -53,6 +55,11 @@ class Tracks:
         version = self._store.version()
         if version != self._read[0]:
             with self._store.catalogue() as db:
+                db.execute("BEGIN")  # so that no other process writes between the note and the text
+                noted = None if self._is_checked else db.execute(f"SELECT value {_CRC_NOTE}").fetchone()
+                if noted and noted[0] != catalogue.text_crc(db):
+                    raise ValueError("its text fails its check")
+                self._is_checked = True
                 query = "SELECT path, stamp, tracks, problems, is_unheard FROM texts WHERE folder = ?"
                 texts = {
                     os.fsdecode(path): FileText(stamp, dict(json.loads(tracks)), json.loads(problems), bool(is_unheard))
@@ -74,6 +81,7 @@ class Tracks:
     ) -> None:
         distinct: dict[str, str] = {}
         with self._store.catalogue(write=True) as db:
+            db.execute(f"DELETE {_CRC_NOTE}")
             for name, cues in tracks.items():
                 track = files.digest([round(duration), cues])
                 if track not in distinct.values():
@@ -88,7 +96,7 @@ class Tracks:
             db.execute("REPLACE INTO texts VALUES (?, ?, ?, ?, ?, ?)", values)
 
     def prune(self) -> set[str]:
-        """Forgets the text of files that have gone, and gives the tracks that remain in any folder."""
+        """Forgets the text of files that have gone, notes the CRC of the rest, and gives its tracks in all folders."""
         with self._store.catalogue() as db:
             db.execute("DELETE FROM texts WHERE (folder, path) NOT IN (SELECT folder, path FROM files)")
             named = (dict(json.loads(tracks)) for (tracks,) in db.execute("SELECT tracks FROM texts"))
@@ -96,7 +104,9 @@ class Tracks:
             unused = [[number] for number, track in db.execute("SELECT id, track FROM tracks") if track not in in_use]
             db.executemany("DELETE FROM words WHERE rowid = ?", unused)
             db.executemany("DELETE FROM tracks WHERE id = ?", unused)
-            return {track for (track,) in db.execute("SELECT track FROM tracks")}
+            if db.total_changes or not db.execute(f"SELECT value {_CRC_NOTE}").fetchone():
+                db.execute("REPLACE INTO notes VALUES ('text crc', ?)", [catalogue.text_crc(db)])
+            return in_use
 
     def cues(self, track: str) -> tuple[list[Cue], float]:
         """With the video's duration. A track that has just gone has none."""

@@ -3,16 +3,12 @@
 import contextlib
 import dataclasses
 import functools
-import json
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
-import jax
-
 from caem_jax import files
 from caem_jax.errors import printable
-from caem_jax.files import wait_for_all_processes
 from caem_jax.search import DEFAULT_TRANSCRIBER
 from caem_jax.search.index.coverage import job_of
 from caem_jax.search.index.encoding import VideoJob
@@ -132,16 +128,3 @@ class TranscriptWriter:
                 problems[job.path] = printable(error)
             meter.advance(job, job.seconds, True)
             yield problems
-
-
-@contextlib.contextmanager
-def dealt_out(jobs: Sequence[VideoJob], file: files.Path) -> Iterator[list[VideoJob]]:
-    """This process's share of the first one's jobs, which it hands over in the `file`. All leave the block together."""
-    if not jax.process_index():
-        longest_first = sorted(jobs, key=lambda job: -job.seconds)
-        listed = [[job.path, job.file, job.stamp, job.checksum, job.seconds] for job in longest_first]
-        files.write_bytes(file, json.dumps(listed).encode(), private=True)
-    wait_for_all_processes("sound dealt")
-    yield [VideoJob(*job) for job in json.loads(file.read_bytes())[jax.process_index() :: jax.process_count()]]
-    wait_for_all_processes("sound transcribed")
-    file.unlink(missing_ok=True)

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import threading
 import time
-import types
 import zlib
 
 import h5py
@@ -20,7 +19,7 @@ import pytest
 from caem_jax import Extractor, VideoLibrary, extract, files
 from caem_jax.encoders.towers import VisionTower
 from caem_jax.search.index import encoding, store
-from caem_jax.search.index.extraction import VideoFeatures, add_video, new_feature_file
+from caem_jax.search.index.extraction import write_features
 from caem_jax.search.index.video_files import checksum
 
 pytest.importorskip("av", reason="needs the video extra")
@@ -179,10 +178,11 @@ def test_previews_have_a_cap_and_expire(opened, videos, monkeypatch):
 
 
 def test_a_half_done_extraction_of_version_0_2_goes_on_with_its_own_encoder(videos, encoder, tmp_path, frames):
-    (tmp_path / "f.h5.parts").mkdir()
-    with new_feature_file(tmp_path / "f.h5.parts" / "long.hdf5", Extractor(encoder, 2.0).description) as file:
-        held = types.SimpleNamespace(rows=np.ones((200, 4)))
-        add_video(file, "long", VideoFeatures(held, 100, videos / "long.mp4", checksum(videos / "long.mp4")))
+    part = tmp_path / "f.h5.parts" / "long.hdf5"
+    write_features(part, Extractor(encoder, 2.0).description, {})
+    with h5py.File(part, "r+") as file:
+        file["long"] = np.ones((200, 4))
+        file["long"].attrs.update(duration=100, source_sha256=checksum(videos / "long.mp4"))
     assert extract(videos, tmp_path / "f.h5", index=tmp_path / "index") == (["short"], ["long"], [])
     with h5py.File(tmp_path / "f.h5") as file:
         assert (len(file["long"]), len(file["short"]), len(frames)) == (200, 6, 6)

@@ -124,6 +124,13 @@ HARMS = {
     "other track": lambda index, _: change(index, "UPDATE texts SET tracks = '[\"x' || substr(tracks, 4)"),
     "checksum": lambda index, _: change(index, "UPDATE files SET checksum = char(0) || substr(checksum, 2)"),
     "summary": lambda index, _: change(index, "UPDATE contents SET summary = zeroblob(length(summary))"),
+    "duration": lambda index, _: change(index, "UPDATE contents SET duration = duration / 2"),
+    "said words": lambda index, _: change(index, "UPDATE words_content SET c0 = replace(c0, '4471', '4478')"),
+    "their times": lambda index, _: change(index, "UPDATE tracks SET times = zeroblob(length(times))"),
+    "a track's name": lambda index, _: change(index, "UPDATE texts SET tracks = replace(tracks, 'cam.', 'cab.')"),
+    "full-text index": lambda index, _: change(
+        index, "UPDATE words_data SET block = CAST(replace(block, 'uoi', 'uoj') AS BLOB) WHERE instr(block, 'uoi')"
+    ),
     "generic vector": lambda index, _: change(
         index, "UPDATE notes SET value = substr(?, 1, length(value)) WHERE name LIKE 'generic%'", b"\xff" * 4000
     ),
@@ -288,12 +295,11 @@ def test_no_process_leaves_before_the_transcription_is_over(command, process, ru
     run("index")
     monkeypatch.setattr(jax, "process_count", lambda: 2)
     monkeypatch.setattr(jax, "process_index", lambda: process)
-    monkeypatch.setattr("caem_jax.search.index.indexing.Indexer._encode_a_share", lambda _: None)
-    monkeypatch.setattr("caem_jax.search.index.indexing.wait_for_all_processes", lambda _: None)
-    monkeypatch.setattr("caem_jax.search.speech.transcripts.dealt_out", lambda jobs, _: contextlib.nullcontext(jobs))
+    for module in ("index.indexing", "updating"):
+        monkeypatch.setattr(f"caem_jax.search.{module}.dealt_out", lambda jobs, *_: contextlib.nullcontext(jobs))
     monkeypatch.setattr("caem_jax.api.videos.wait_for_all_processes", lambda _: calls.append("all meet"))
     run(*command, "--transcribe")
-    assert calls == [(WHISPER, 0), "all meet"][process:]
+    assert list(dict.fromkeys(calls)) == [(WHISPER, 0), "all meet"][process:] and calls[-1] == "all meet"
 
 
 def test_the_catalogue_suits_sqlite_3_26(opened, index):

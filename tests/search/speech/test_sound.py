@@ -3,6 +3,7 @@
 import json
 
 import h5py
+import jax
 import numpy as np
 import pytest
 
@@ -15,7 +16,6 @@ from made_up_videos import write_scenes, write_sound
 
 from caem_jax.search.index.transcript_files import Transcript, Transcripts
 from caem_jax.search.index.video_files import checksum
-from caem_jax.search.speech import transcripts
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def test_processes_share_the_videos_and_the_first_enters_them_all(videos, encode
     heard = []
 
     def barrier(name):  # The second process runs while the first waits.
-        if name == "sound transcribed" and not transcripts.jax.process_index():
+        if name == "transcribing done" and not jax.process_index():
             heard.append(len(calls))
             with monkeypatch.context() as patch:
                 patch.setattr("jax.process_index", lambda: 1)
@@ -89,6 +89,6 @@ def test_processes_share_the_videos_and_the_first_enters_them_all(videos, encode
             heard.append(len(calls))
 
     monkeypatch.setattr("jax.process_count", lambda: 2)
-    monkeypatch.setattr(transcripts, "wait_for_all_processes", barrier)
+    monkeypatch.setattr("caem_jax.search.index.indexing.wait_for_all_processes", barrier)
     assert first.transcribe(shared=True) == {}
     assert heard == [1, 2] and len(calls) == 2 and first.untranscribed() == []
