@@ -260,7 +260,7 @@ class VideoLibrary:
 
     def narrowed(self, **narrowing: Any) -> list[IndexedVideo]:
         """The videos that a search with this `include`, `exclude`, `after` and `before` sees."""
-        return [ready.video for ready in self._ready.narrowed(**narrowing)]
+        return [ready.video for ready in self.updater.mending(lambda: self._ready.narrowed(**narrowing))]
 
     def picture(self, image: files.PathLike | bytes, name: str = "The picture") -> Example:
         """A picture's file, or its bytes and what to `name` them in a message, as a query."""
