@@ -104,8 +104,12 @@ class Tracks:
             unused = [[number] for number, track in db.execute("SELECT id, track FROM tracks") if track not in in_use]
             db.executemany("DELETE FROM words WHERE rowid = ?", unused)
             db.executemany("DELETE FROM tracks WHERE id = ?", unused)
-            if db.total_changes or not db.execute(f"SELECT value {_CRC_NOTE}").fetchone():
-                db.execute("REPLACE INTO notes VALUES ('text crc', ?)", [catalogue.text_crc(db)])
+            if db.total_changes:
+                db.execute(f"DELETE {_CRC_NOTE}")
+            db.commit()  # Only this writes the full-text index.
+            db.execute("BEGIN IMMEDIATE")
+            if not db.execute(f"SELECT value {_CRC_NOTE}").fetchone():
+                db.execute("INSERT INTO notes VALUES ('text crc', ?)", [catalogue.text_crc(db)])
             return in_use
 
     def cues(self, track: str) -> tuple[list[Cue], float]:

@@ -211,6 +211,7 @@ def test_transcribing_resumes_and_yields_to_subtitles(library, videos, monkeypat
     write_srt(videos / "talk.vtt", [(1, 3, "corrected")])
     library.update()
     assert library.cues("talk.mp4") == [(1, 3, "corrected")]
+    assert not VideoLibrary(videos, encoder=encoder).update().broken and not list(library.index.glob("*.damaged"))
 
 
 def test_extract_writes_the_rows_of_speech(caem, videos, encoder, tmp_path):
