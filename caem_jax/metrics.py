@@ -23,6 +23,7 @@ CLIP_SECONDS = 2  # Saliency is rated and predicted for clips of this length.
 LENGTHS = {"short": (0, 10), "middle": (10, 30), "long": (30, 150)}  # QVHighlights' bands, in seconds
 
 PerQuery = dict[str, Float[np.ndarray, " queries"]]  # NaN where a metric does not apply to a query
+Scores = dict[str, float]  # by metric, and the number of queries as "n"
 Numbers = str | Sequence[float] | np.ndarray  # as text, they are joined by commas
 
 
@@ -228,7 +229,7 @@ def counted(scores: PerQuery, metric: str = "mIoU") -> int:
     return int(np.isfinite(scores[metric]).sum())
 
 
-def summarise(scores: PerQuery) -> dict[str, float]:
+def summarise(scores: PerQuery) -> Scores:
     return {"n": counted(scores)} | {name: float(np.nanmean(values)) for name, values in scores.items()}
 
 
@@ -241,7 +242,7 @@ def _by_video(
     return totals, np.column_stack([np.bincount(group, np.isfinite(values)) for values in columns])
 
 
-def resampled_means(scores: PerQuery, videos: Sequence[str]) -> Float[np.ndarray, "resamples metrics"]:
+def _resampled_means(scores: PerQuery, videos: Sequence[str]) -> Float[np.ndarray, "resamples metrics"]:
     """Each metric's mean in every resample. Whole videos are drawn, since a video's queries err together."""
     totals, sizes = _by_video(list(scores.values()), videos)
     random = np.random.default_rng(0)
@@ -253,31 +254,17 @@ def resampled_means(scores: PerQuery, videos: Sequence[str]) -> Float[np.ndarray
     return means
 
 
-def bootstrap(scores: PerQuery, videos: Sequence[str]) -> dict[str, list[float]]:
-    """95% intervals of the means, over resamples of videos."""
-    intervals = np.percentile(resampled_means(scores, videos), [2.5, 97.5], axis=0)
-    return dict(zip(scores, _bounded(scores, intervals), strict=True))
-
-
-def _bounded(scores: PerQuery, intervals: Float[np.ndarray, "2 metrics"]) -> list[list[float]]:
-    """On a few queries, an AUROC's pseudo-values can put its interval past the ends of the scale."""
-    is_area = np.array([[name.startswith(PRESENCE) for name in scores]])
-    return np.where(is_area, intervals.clip(0, 100), intervals).T.tolist()
-
-
-def paired_difference(first: PerQuery, second: PerQuery) -> PerQuery:
-    return {name: first[name] - second[name] for name in first if name in second}
-
-
 def discount_ratio(iid: float, ood: float) -> float | None:
     """(IID - OOD) / IID: the share of a score that the shift takes away."""
     return (iid - ood) / iid if iid > 0 else None
 
 
-class Outcome(NamedTuple):
-    value: float
-    interval: list[float]  # 95%
-    p_value: float  # two-sided, against a true value of 0
+class Outcomes(NamedTuple):
+    """Scores or their differences, each by metric, and how sure they are. Runs, `score` and `report` all give these."""
+
+    means: dict[str, float]
+    intervals: dict[str, list[float]]  # 95%
+    p_values: dict[str, float]  # two-sided, against a true value of 0
 
 
 def p_text(p_value: float) -> str:
@@ -290,27 +277,30 @@ def over_seeds(seeds: Sequence[PerQuery]) -> PerQuery:
     return {name: np.mean([seed[name] for seed in seeds], axis=0) for name in seeds[0] if all(name in s for s in seeds)}
 
 
-def compare(first: Sequence[PerQuery], second: Sequence[PerQuery], videos: Sequence[str]) -> dict[str, Outcome]:
-    """The mean of `first` less that of `second`, each given as its seeds' scores on the same queries.
+def bootstrap(first: Sequence[PerQuery], videos: Sequence[str], second: Sequence[PerQuery] = ()) -> Outcomes:
+    """The mean of `first`, less that of any `second`, each given as its seeds' scores on the same queries.
 
-    Without a `second`, it is the mean of `first`. Both systems meet the same resampled videos, which pairs them.
-    The seeds of each are resampled apart, since seed 0 of one system has nothing in common with seed 0 of another.
+    Both systems meet the same resampled videos, which pairs them. The seeds of each are resampled apart, since seed 0
+    of one system has nothing in common with seed 0 of another.
     """
-    scores = paired_difference(over_seeds(first), over_seeds(second)) if second else over_seeds(first)
+    scores = over_seeds(first)
+    if second:
+        others = over_seeds(second)
+        scores = {name: own - others[name] for name, own in scores.items() if name in others}
     values = np.array([np.nanmean(each) for each in scores.values()])
-    by_videos = resampled_means(scores, videos) - values
-    errors = by_videos
+    draws = _resampled_means(scores, videos)
     random = np.random.default_rng(1)
     if systems := [seeds for seeds in (first, second) if len(seeds) > 1]:
         parts = [_seed_errors(seeds, list(scores), videos, random) for seeds in systems]
         by_seeds, counted_twice, freedom = zip(*parts, strict=True)
-        errors = _combine(by_videos, by_seeds, np.sum(counted_twice, axis=0), freedom, random)
-    draws = values + errors
+        draws = values + _combine(draws - values, by_seeds, np.sum(counted_twice, axis=0), freedom, random)
     tail = np.minimum((draws <= TIE).sum(axis=0), (draws >= -TIE).sum(axis=0))
     p_values = np.minimum(2 * (tail + 1) / (len(draws) + 1), 1)
-    ends = np.percentile(draws, [2.5, 97.5], axis=0)
-    intervals = ends.T.tolist() if second else _bounded(scores, ends)
-    return dict(zip(scores, map(Outcome, values.tolist(), intervals, p_values.tolist()), strict=True))
+    ends = np.percentile(draws, [2.5, 97.5], axis=0).T
+    # On a few queries, an AUROC's pseudo-values can put its interval past the ends of the scale.
+    is_area = np.array([name.startswith(PRESENCE) and not second for name in scores])
+    ends[is_area] = ends[is_area].clip(0, 100)
+    return Outcomes(*(dict(zip(scores, own.tolist(), strict=True)) for own in (values, ends, p_values)))
 
 
 def _seed_errors(

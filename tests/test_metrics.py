@@ -56,9 +56,11 @@ def test_discount_ratio():
 
 def test_interval_resamples_whole_videos():
     hits = {"mIoU": np.repeat([0.0, 100.0], 200)}
-    assert metrics.bootstrap(hits, ["a"] * 200 + ["b"] * 200)["mIoU"] == [0, 100]
+    assert metrics.bootstrap([hits], ["a"] * 200 + ["b"] * 200).intervals["mIoU"] == [0, 100]
     # 50 ± 1.96 × 50 / √400
-    assert metrics.bootstrap(hits, list(map(str, range(400))))["mIoU"] == pytest.approx([45.1, 54.9], abs=0.6)
+    assert metrics.bootstrap([hits], list(map(str, range(400)))).intervals["mIoU"] == pytest.approx(
+        [45.1, 54.9], abs=0.6
+    )
 
 
 @given(st.lists(st.tuples(st.integers(0, 12), st.integers(0, 12)), min_size=1, max_size=12))

@@ -19,6 +19,7 @@ from caem_jax.errors import CaemError, argument, quoted
 from caem_jax.evaluation.analysis import export_analysis
 from caem_jax.evaluation.reevaluation import Reevaluation
 from caem_jax.evaluation.results import chosen_splits, evaluate_zero_shot
+from caem_jax.evaluation.run_metrics import as_json
 from caem_jax.evaluation.scoring import Paths, absolute_paths, require_one_task
 from caem_jax.evaluation.shifts import Shift
 from caem_jax.evaluation.summary import run_summary
@@ -124,35 +125,29 @@ def evaluate(
             "`caem evaluate --help`."
         )
     require_one_task(absent, corpus)
-    given: dict[str, Any] = {
-        "eval.ious": ious,
-        "eval.ranks": ranks,
-        "eval.inclusive": inclusive,
-        "eval.reject_below": reject_below,
-    }
-    given["data.absent"] = absolute_paths(absent) or None
-    overrides = {**(overrides or {})} | {
-        name: ",".join(map(str, np.ravel(value))) for name, value in given.items() if value is not None
-    }
+    rules = {"eval.ious": ious, "eval.ranks": ranks, "eval.inclusive": inclusive, "eval.reject_below": reject_below}
+    given: dict[str, Any] = {**rules, "data.absent": absolute_paths(absent) or None}
+    as_text = {name: ",".join(map(str, np.ravel(value))) for name, value in given.items() if value is not None}
+    overrides = {**(overrides or {}), **as_text}
     saved = read_saved_model(model) if model else None
     settings = saved.settings.changed(overrides) if saved else read_settings(config, overrides)
     inputs = [model, *settings.input_paths()]
     if output:
         claim(output, outputs.evaluation([]), inputs, overwrite)  # The splits are not yet known.
     test = Shift(shift, among, corpus)
-    job = Reevaluation.open(saved, overrides, test) if saved else None
+    job = Reevaluation(saved, overrides, test) if saved else None
     data = job.corpus if job else load_corpus(settings.data, whole_file=True)
     with data.features:
         chosen = chosen_splits(data, [splits] if isinstance(splits, str) else splits, test)
         target = claim(output, outputs.evaluation(chosen), inputs, overwrite) if output else None
         results = job.evaluate(chosen) if job else evaluate_zero_shot(settings, data, chosen, test)
     if target and devices.is_first_process():
-        results.write(target)
+        results.replace_evaluation(target)
     predictions = {
         split: {line["qid"]: [Moment(*span) for span in line["pred_relevant_windows"]] for line in lines}
         for split, lines in results.prediction_lines().items()
     }
-    return Result(results.metrics, files.absolute(model) if model else None, predictions.copy)
+    return Result(as_json(results.metrics), files.absolute(model) if model else None, predictions.copy)
 
 
 class Answer(NamedTuple):
@@ -332,9 +327,9 @@ def export(
     inputs += saved.settings.input_paths() + saved.settings.changed(overrides).input_paths()
     target = claim(output, outputs.EXPORTS[format], inputs, overwrite)
     if format == "analysis":
-        job = Reevaluation.open(saved, overrides)
+        job = Reevaluation(saved, overrides)
         with job.corpus.features:
-            export_analysis(job, job.splits([split] if split else [])[-1], target, counterfactuals)
+            export_analysis(job, chosen_splits(job.corpus, [split] if split else [])[-1], target, counterfactuals)
         return
     saved = saved.changed(overrides)
     if format != "stablehlo":  # That builds the network, which warns by itself.

@@ -100,11 +100,12 @@ def compare(
     videos = [query.video for query in held_out]
     count = len(set(videos))
 
-    def summary(scores: metrics.PerQuery) -> dict[str, Score]:
-        intervals = metrics.bootstrap(scores, videos) if count >= FEWEST_FOR_INTERVAL else {}
-        return {name: Score(value=values.mean(), interval=intervals.get(name)) for name, values in scores.items()}
+    def summary(scores: metrics.PerQuery, *less: metrics.PerQuery) -> dict[str, Score]:
+        found = metrics.bootstrap([scores], videos, less)
+        intervals = found.intervals if count >= FEWEST_FOR_INTERVAL else {}
+        return {name: Score(value=value, interval=intervals.get(name)) for name, value in found.means.items()}
 
-    ours, theirs, difference = map(summary, (trained, zero_shot, metrics.paired_difference(trained, zero_shot)))
+    ours, theirs, difference = summary(trained), summary(zero_shot), summary(trained, zero_shot)
     return ModelComparison(
         labels=len(every),
         videos=len({query.video for query in every}),

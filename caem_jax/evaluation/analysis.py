@@ -2,8 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import h5py
 import jax
@@ -62,19 +61,6 @@ class EditedSplit:
         return store.sampling.video(tokens, lengths, self._seconds[rows].astype(np.float32))
 
 
-def _on_both_videos(
-    job: Reevaluation, analyse: Callable[..., Any], queries: Sequence[Query], edited: EditedSplit
-) -> Iterator[tuple[Int[np.ndarray, " batch"], dict[str, np.ndarray]]]:
-    """As `Evaluator.batches`, with the true event, and with every array again for the edited video."""
-    variables = {"params": job.params}
-    for rows, (video, text, _) in job.evaluator.inputs(queries, whole=True):
-        padded = np.resize(rows, len(video.tokens))
-        real = analyse(variables, video, text, edited.truth[padded])
-        edited_video = jax.device_put(edited.videos(padded), video.tokens.sharding)
-        moved = analyse(variables, edited_video, text, edited.edits.moment[padded])
-        yield rows, jax.device_get(real | {f"edited_{name}": array for name, array in moved.items()})
-
-
 def export_analysis(job: Reevaluation, split: str, path: files.PathLike, counterfactuals: bool = False) -> None:
     queries = job.corpus.splits[split]
     evaluator = job.evaluator
@@ -85,6 +71,7 @@ def export_analysis(job: Reevaluation, split: str, path: files.PathLike, counter
     edited = EditedSplit(job, queries) if counterfactuals else None
     ranked = evaluator.answer(job.params, queries, [caf.weight])[0].ranked
     analyse = evaluator.compiled(functools.partial(analyse_batch, evaluator.model, caf.weight, caf.offsets))
+    variables = {"params": job.params}
     # Given a path in place of a stream, h5py can swallow a full disk.
     with files.atomic_local_file(path) as partial, open(partial, "w+b") as stream, h5py.File(stream, "w") as file:
         file.attrs.update(format_version=FORMAT_VERSION, split=split, model=json.dumps(describe(job.saved)))
@@ -102,10 +89,13 @@ def export_analysis(job: Reevaluation, split: str, path: files.PathLike, counter
         )
         if edited:
             edited.describe(file)
-            batches = _on_both_videos(job, analyse, queries, edited)
-        else:
-            batches = evaluator.batches(analyse, job.params, queries)
-        for rows, arrays in batches:
+        for rows, (video, text, _) in evaluator.inputs(queries, whole=True):
+            padded = np.resize(rows, len(video.tokens))
+            arrays = analyse(variables, video, text, edited.truth[padded] if edited else None)
+            if edited:
+                edited_video = jax.device_put(edited.videos(padded), video.tokens.sharding)
+                moved = analyse(variables, edited_video, text, edited.edits.moment[padded])
+                arrays |= {f"edited_{name}": array for name, array in moved.items()}
             order = np.argsort(rows)  # h5py takes rising indices only.
-            for name, array in arrays.items():
+            for name, array in jax.device_get(arrays).items():
                 file.require_dataset(name, (len(queries), *array.shape[1:]), np.float32)[rows[order]] = array[order]

@@ -31,10 +31,10 @@ class Answers(NamedTuple):
         return Answers(*parts)
 
     def in_own_video(self, queries: Sequence[Query]) -> Ranked:
-        """A span in another video keeps its rank and its score, and overlaps nothing."""
-        ranked = self.ranked.copy()
-        for row, videos in enumerate(self.videos or ()):
-            ranked[row, [rank for rank, video in enumerate(videos) if video != queries[row].video], :2] = 0
+        """The spans of the first `queries`. One in another video keeps its rank and score, and overlaps nothing."""
+        ranked = self.ranked[: len(queries)].copy()
+        for top, query, videos in zip(ranked, queries, self.videos or (), strict=False):
+            top[[rank for rank, video in enumerate(videos) if video != query.video], :2] = 0
         return ranked
 
     def lines(self, queries: Sequence[Query]) -> list[dict[str, Any]]:

@@ -10,7 +10,6 @@ from caem_jax import metrics
 from caem_jax.data import positions
 from caem_jax.data.positions import every_moment
 from caem_jax.errors import aligned
-from caem_jax.metrics import over_seeds
 from caem_jax.readers.annotations import Query
 from caem_jax.spans import span_iou
 
@@ -31,18 +30,13 @@ def score_window(window: Any, queries: Sequence[Query], rules: metrics.Rules) ->
     return metrics.score_queries(spans, [query.windows for query in queries], durations, rules)
 
 
-def blind_scores(
-    train: Sequence[Query], queries: Sequence[Query], rules: metrics.Rules
-) -> dict[str, tuple[tuple[float, float] | None, metrics.PerQuery]]:
-    """The window and each query's scores, for the `blind_windows` and for a moment drawn from training."""
-    moments, _ = every_moment(train)
-    # Evenly spaced training moments, ordered by start, give the expected score with less noise than random ones.
+def _score_prior(
+    moments: Float[np.ndarray, "moments 2"], queries: Sequence[Query], rules: metrics.Rules
+) -> metrics.PerQuery:
+    """Evenly spaced training moments, ordered by start, give the expected score with less noise than random ones."""
     places = (np.arange(PRIOR_DRAWS) + 0.5) / PRIOR_DRAWS * len(moments)
     drawn = moments[np.lexsort(moments.T[::-1])][places.astype(int)]
-    prior = over_seeds([score_window(window, queries, rules) for window in drawn])
-    windows = blind_windows(train)
-    fixed = {name: (window, score_window(window, queries, rules)) for name, window in windows.items()}
-    return {**fixed, PRIOR: (None, prior)}
+    return metrics.over_seeds([score_window(window, queries, rules) for window in drawn])
 
 
 class Audit:
@@ -52,7 +46,9 @@ class Audit:
         self._prior, _ = every_moment(train)
         self._truth, owner = every_moment(queries)
         self._durations = np.array([query.duration for query in queries])
-        self._blind = blind_scores(train, queries, rules)
+        self._windows = blind_windows(train)
+        self._blind = {name: score_window(window, queries, rules) for name, window in self._windows.items()}
+        self._blind[PRIOR] = _score_prior(self._prior, queries, rules)
         density = positions.position_density(self._prior)
         counts = np.bincount(owner)  # A query with several moments takes their mean.
         self._weights = np.bincount(owner, positions.rarity(self._truth, density)) / counts
@@ -74,7 +70,7 @@ class Audit:
     def _closeness(self, moments: Float[np.ndarray, "moments 2"]) -> dict[str, float]:
         if not len(moments):
             return {"prior_overlap": 0.0, "on_fixed_window": 0.0}
-        on_window = span_iou(moments, np.array(self._blind["best fixed window"][0])) > 0.5 + metrics.TIE
+        on_window = span_iou(moments, np.array(self._windows["best fixed window"])) > 0.5 + metrics.TIE
         return {
             "prior_overlap": 100 * positions.overlap(moments, self._prior),
             "on_fixed_window": float(100 * on_window.mean()),
@@ -84,8 +80,8 @@ class Audit:
         """What does not depend on the predictions."""
         return {
             "baselines": {
-                name: {"window": window} | metrics.summarise(scores) | self._by_position(scores)
-                for name, (window, scores) in self._blind.items()
+                name: {"window": self._windows.get(name)} | metrics.summarise(scores) | self._by_position(scores)
+                for name, scores in self._blind.items()
             },
             "truth": self._closeness(self._truth),
             "queries_in_a_third": len(self._rare),
@@ -102,12 +98,17 @@ def blind_label(name: str, window: Sequence[float] | None) -> str:
     return f"blind: {name}" + (" [{:g}, {:g}]".format(*window) if window else "")
 
 
+def audit_rows(context: dict[str, Any]) -> dict[str, metrics.Scores]:
+    """What stands below the systems' own rows, by label."""
+    blind = {blind_label(name, scores["window"]): scores for name, scores in context["baselines"].items()}
+    return blind | {"the true moments": context["truth"]}
+
+
 def describe_audit(context: dict[str, Any], systems: dict[str, dict[str, Any]]) -> str:
     """`systems` holds each one's scores and audit, by its name."""
     keys = (*_SHOWN, "common", "rare", "balanced_recall", "prior_overlap", "on_fixed_window")
-    blind = {blind_label(name, scores["window"]): scores for name, scores in context["baselines"].items()}
     rows = [["Bias audit", "R@1 0.3", "R@1 0.5", "R@1 0.7", "mIoU", "common", "rare", "balanced", "prior", "window"]]
-    for name, scores in (systems | blind | {"the true moments": context["truth"]}).items():
+    for name, scores in (systems | audit_rows(context)).items():
         rows.append([name, *(f"{scores[key]:.2f}" if key in scores else "" for key in keys)])
     lines = [
         aligned(rows),

@@ -20,7 +20,7 @@ from caem_jax.data.corpus import Corpus
 from caem_jax.data.feeds import prefetch
 from caem_jax.data.vocabulary import QueryVectors, Sentences, padded_length
 from caem_jax.evaluation.answers import Answers, Ranked, score_answers
-from caem_jax.inference.answering import WindowBatch, answer_windows, run_batches
+from caem_jax.inference.answering import WindowBatch, answer_windows
 from caem_jax.inference.ranking import best_in_windows
 from caem_jax.inference.windows import EncodedVideo, Windowing, WindowLayout, batch_of
 from caem_jax.paper.heads import Proposals
@@ -56,7 +56,7 @@ class Evaluator:
         self.model = model
         self.text = text
         self._windowing = windowing
-        self._corpus = corpus
+        self.corpus = corpus
         self._placement = placement
         self._answer = self.compiled(functools.partial(model.apply, method="answer"))
         self._top = self.compiled(functools.partial(best_in_windows, settings.ranking, top_k=self.rules.depth))
@@ -70,10 +70,10 @@ class Evaluator:
         return jax.jit(function, out_shardings=self._placement.replicated)
 
     def _lay_out(self, video: str, duration: float, whole: bool) -> WindowLayout:
-        return self._windowing.layout(self._corpus.features.read(video), duration, duration if whole else None)
+        return self._windowing.layout(self.corpus.features.read(video), duration, duration if whole else None)
 
     def _encode(self, video: str, duration: float, whole: bool) -> EncodedVideo:
-        return self._windowing.encode(self._corpus.features.read(video), duration, self._layout(video, duration, whole))
+        return self._windowing.encode(self.corpus.features.read(video), duration, self._layout(video, duration, whole))
 
     def _batching(self, queries: Sequence[Query], whole: bool) -> Batching:
         size = self._placement.batch_size
@@ -88,7 +88,7 @@ class Evaluator:
     def input_bytes(self, queries: Sequence[Query]) -> int:
         """What all of `inputs(queries)` take on each device."""
         batching = self._batching(queries, whole=False)
-        video = 4 * self._windowing.sampling.tokens * self._corpus.scan.width
+        video = 4 * self._windowing.sampling.tokens * self.corpus.scan.width
         word = sum(part[0].nbytes for part in batching.sentences.table)
         return (
             sum(video + size * word for size in batching.sizes)
@@ -121,14 +121,6 @@ class Evaluator:
             answer = self._answer.lower({"params": whole(shapes)}, video, text)
             yield answer
         yield self._top.lower(*whole((answer.out_info.proposals, np.float32(0))), limits)
-
-    def batches(
-        self, function: Callable[..., Any], params: Params, queries: Sequence[Query]
-    ) -> Iterator[tuple[Int[np.ndarray, " batch"], Any]]:
-        """Each batch's query indices, and what a function that `compiled` gave makes of their whole videos."""
-        return run_batches(
-            lambda video, text, _: function({"params": params}, video, text), self.inputs(queries, whole=True)
-        )
 
     def answer(
         self,

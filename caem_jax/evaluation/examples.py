@@ -70,8 +70,5 @@ def _main_components(*views: Float[np.ndarray, "tokens width"]) -> list[Any]:
     """Each view's tokens on the same few directions, which is enough to see footage move."""
     joined = np.concatenate(views)
     directions = np.linalg.svd(joined - joined.mean(axis=0), full_matrices=False)[2][:8]
-    return [_rounded(unit_rows(view - joined.mean(axis=0)) @ directions.T) for view in views]
-
-
-def _rounded(values: np.ndarray) -> Any:
-    return np.round(np.nan_to_num(values.astype(np.float64)), 4).tolist()
+    projected = (unit_rows(view - joined.mean(axis=0)) @ directions.T for view in views)
+    return [np.round(np.nan_to_num(view.astype(np.float64)), 4).tolist() for view in projected]

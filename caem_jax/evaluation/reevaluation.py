@@ -3,14 +3,13 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from caem_jax import devices, metrics
-from caem_jax.backbones.build import Params
 from caem_jax.data.corpus import Corpus, load_corpus, scan_features
 from caem_jax.data.sources import DataSettings
 from caem_jax.data.splits import in_order
@@ -19,7 +18,8 @@ from caem_jax.data.vocabulary import QueryVectors
 from caem_jax.errors import CaemError, some_of
 from caem_jax.evaluation.answers import Answers, score_answers
 from caem_jax.evaluation.evaluator import Evaluator
-from caem_jax.evaluation.results import Evaluation, chosen_splits, evaluate_splits
+from caem_jax.evaluation.results import Evaluation, evaluate_splits
+from caem_jax.evaluation.run_metrics import ChosenCheckpoint, RunMetrics, from_json
 from caem_jax.evaluation.shifts import NO_SHIFT, Shift
 from caem_jax.inference.windows import Windowing
 from caem_jax.readers.annotations import Query
@@ -29,19 +29,10 @@ from caem_jax.storage.model_folder import SavedModel, restore_model
 logger = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
 class Reevaluation:
     """A saved model with the data that it is to be scored on."""
 
-    saved: SavedModel
-    corpus: Corpus
-    evaluator: Evaluator
-    params: Params
-    notes: Sequence[str] = ()
-    shift: Shift = NO_SHIFT
-
-    @classmethod
-    def open(cls, saved: SavedModel, overrides: Mapping[str, Any], shift: Shift = NO_SHIFT) -> "Reevaluation":
+    def __init__(self, saved: SavedModel, overrides: Mapping[str, Any], shift: Shift = NO_SHIFT) -> None:
         trained_on = saved.settings.data
         saved = saved.changed(overrides)
         if saved.settings.data.annotations != trained_on.annotations:
@@ -49,7 +40,7 @@ class Reevaluation:
             saved = saved.changed({"data.split_names": "open", "data.text_features": ""} | dict(overrides))
         settings = saved.settings
         corpus = corpus_for(saved, trained_on)
-        notes = notes_on_data(saved, corpus, trained_on) + saved.notes_on_code()
+        self._notes = notes_on_data(saved, corpus, trained_on) + saved.notes_on_code()
         corpus = shift.applied(corpus)
         saved.require_width(corpus.scan.width, corpus.features.location)
         text = _query_vectors(saved, corpus, reread="data.word_vectors" in overrides)
@@ -57,18 +48,17 @@ class Reevaluation:
         windowing = Windowing.of(saved, model.backbone.sampling)
         each_device = math.ceil(settings.batches.batch_size / jax.device_count())
         placement = devices.Placement(each_device * jax.device_count())
-        evaluator = Evaluator(settings, model, windowing, corpus, text, placement)
-        return cls(saved, corpus, evaluator, jax.device_put(params, placement.replicated), notes, shift)
+        self.saved = saved
+        self.corpus = corpus
+        self.evaluator = Evaluator(settings, model, windowing, corpus, text, placement)
+        self.params = jax.device_put(params, placement.replicated)
+        self._shift = shift
 
-    def splits(self, asked: Sequence[str]) -> list[str]:
-        return chosen_splits(self.corpus, asked, self.shift)
-
-    def evaluate(self, asked: Sequence[str] = ()) -> Evaluation:
-        results = evaluate_splits(self.evaluator, self.params, self.corpus, self.splits(asked), shift=self.shift)
-        results.metrics["notes"] += self.notes
-        results.metrics.update(seen_in_training(self.saved, self.corpus, results), **self.shift.record())
-        if selection := self.saved.origin.get("selection"):
-            results.metrics["selection"] = selection
+    def evaluate(self, splits: list[str]) -> Evaluation:
+        results = evaluate_splits(self.evaluator, self.params, splits, shift=self._shift)
+        results.metrics.notes.extend(self._notes)
+        selection = from_json(ChosenCheckpoint | None, self.saved.origin.get("selection"))
+        results.metrics = self._shift.recorded_in(_with_seen_videos(self.saved, results))._replace(selection=selection)
         return results
 
 
@@ -133,20 +123,21 @@ def notes_on_data(saved: SavedModel, corpus: Corpus, trained_on: DataSettings) -
     return notes
 
 
-def seen_in_training(saved: SavedModel, corpus: Corpus, results: Evaluation) -> dict[str, Any]:
+def _with_seen_videos(saved: SavedModel, results: Evaluation) -> RunMetrics:
     """Counts each split's queries on training videos, and scores the others. It adds a note where there are any."""
-    notes = results.metrics["notes"]
+    corpus = results.corpus
+    notes = results.metrics.notes
     trained = saved.training_videos()
     if trained is None:
         if not _has_trained_labels(saved, corpus):
             notes.append("This model does not record its training videos, so some of these may be among them.")
-            return {"seen_in_training": dict.fromkeys(results.ranked), "unseen": {}}
+            return results.metrics._replace(seen_in_training=dict.fromkeys(results.answers), unseen={})
         trained = {query.video for query in corpus.splits.get("train", ())}
     ids = VideoIds(trained, "The model's training videos")
     rules = saved.settings.scoring.rules
-    counts = {}
+    counts: dict[str, int | None] = {}
     unseen = {}
-    for split, ranked in results.ranked.items():
+    for split, answers in results.answers.items():
         queries = corpus.splits[split]
         is_seen = np.array([ids.find(query.video) is not None for query in queries])
         counts[split] = int(is_seen.sum())
@@ -155,8 +146,9 @@ def seen_in_training(saved: SavedModel, corpus: Corpus, results: Evaluation) -> 
         note = f"{counts[split]:,} of the {len(queries):,} queries of {split} are on videos that the model trained on."
         if not is_seen.all() and queries[0].windows:
             others = [query for query, seen in zip(queries, is_seen, strict=True) if not seen]
-            scores = unseen[split] = metrics.summarise(score_answers(Answers(ranked[~is_seen]), others, rules))
+            ranked = answers.in_own_video(queries)[~is_seen]
+            scores = unseen[split] = metrics.summarise(score_answers(Answers(ranked), others, rules))
             note += f" On the other {len(others):,}, {metrics.HEADLINE} is {scores[metrics.HEADLINE]:.2f}"
             note += f" and mIoU is {scores['mIoU']:.2f}."
         notes.append(note)
-    return {"seen_in_training": counts, "unseen": unseen}
+    return results.metrics._replace(seen_in_training=counts, unseen=unseen)

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -14,7 +14,7 @@ from caem_jax import files, metrics
 from caem_jax.errors import CaemError, argument, quoted, some_of
 from caem_jax.evaluation.answers import Answers, Ranked, score_answers
 from caem_jax.readers import units
-from caem_jax.readers.annotations import Annotations, Query
+from caem_jax.readers.annotations import Annotations, Query, read_annotations
 from caem_jax.readers.fields import VideoIds
 from caem_jax.readers.matching import match
 from caem_jax.readers.predictions import Prediction, PredictionFile, read_prediction_file, rival_sources
@@ -26,11 +26,53 @@ class NeverAsked(CaemError):
     """The predictions have no line for a whole set of absent queries."""
 
 
-@dataclasses.dataclass(frozen=True)
-class ScoredFile:
+class Account(NamedTuple):
+    """How a file's predictions were matched, and the parts of its mAP. The fields are keys of `score`'s result."""
+
+    predictions: str
+    matched_by: str
+    missing: int
+    unreadable: int
+    unused: int
+    ties: dict[str, int]
+    notes: list[str]
+    by_length: dict[str, metrics.Scores] | None = None
+    mAP_by_threshold: dict[str, float] | None = None
+
+
+class ScoredFile(NamedTuple):
     spans: Ranked  # of the queries that have a moment
     scores: metrics.PerQuery  # of those, and then of the absent ones
-    account: dict[str, Any]  # how the predictions were matched, and notes
+    account: Account
+
+
+class FileFormats(NamedTuple):
+    """How files are read. The fields are the arguments of `score`."""
+
+    durations: Sequence[files.Path] = ()
+    fields: str = ""
+    unit: str = ""
+    prediction_fields: str = ""
+    prediction_unit: str = ""
+    encoding: str = ""
+
+    def annotations(self, path: files.PathLike, clip: bool = True) -> Annotations:
+        return read_annotations(
+            path, clip=clip, duration_files=self.durations, fields=self.fields, unit=self.unit, encoding=self.encoding
+        )
+
+    def predictions(self, path: files.PathLike, truth: Annotations, corpus: bool = False) -> PredictionFile:
+        if not truth.queries[0].windows:
+            raise CaemError(f"{truth.path} has no true times, so nothing can be scored. Give a labelled split.")
+        videos = {query.video for query in truth.queries}
+        return read_prediction_file(
+            path,
+            fields=self.prediction_fields,
+            unit=self.prediction_unit,
+            encoding=self.encoding,
+            videos=videos,
+            corpus=corpus,
+        )
 
 
 def with_absent(annotations: Annotations, absent: Sequence[Query], own_videos: bool = False) -> Annotations:
@@ -40,13 +82,6 @@ def with_absent(annotations: Annotations, absent: Sequence[Query], own_videos: b
     new = [query for query in absent if query.absent not in known and (find(query.video) or not own_videos)]
     added = [query._replace(video=find(query.video) or query.video) for query in new]
     return dataclasses.replace(annotations, absent=annotations.absent + added)
-
-
-def read_for(annotations: Annotations, path: files.PathLike, **reading: Any) -> PredictionFile:
-    """`reading` are the options of `read_prediction_file`."""
-    if not annotations.queries[0].windows:
-        raise CaemError(f"{annotations.path} has no true times, so nothing can be scored. Give a labelled split.")
-    return read_prediction_file(path, videos={query.video for query in annotations.queries}, **reading)
 
 
 def _answers(queries: Sequence[Query], found: Sequence[Prediction], rules: metrics.Rules) -> Answers:
@@ -153,7 +188,7 @@ def score_predictions(
     )
     scores = metrics.spread(scores, counted)
 
-    spans = answers.in_own_video(asked)[: len(queries)]
+    spans = answers.in_own_video(queries)
     answered = ~np.isnan(spans[:, 0, 0])
     placed = answered & (spans[:, 0, :2].any(axis=1) if rules.corpus else True)
     notes = file.notes + _doubts_about_unit(file.unit, spans[placed, 0], durations[placed], annotations, path)
@@ -179,17 +214,10 @@ def score_predictions(
             "QVHighlights', whose own scorer counts it as a hit. To compare with its figures, give "
             f"{argument('inclusive', True)}."
         )
-    account = {
-        "predictions": str(path),
-        "matched_by": matching.method,
-        "missing": int((~answered).sum()),
-        "unreadable": len(file.unreadable),
-        "unused": matching.unused,
-        "ties": ties,
-        "notes": notes,
-    }
+    missing = int((~answered).sum())
+    account = Account(str(path), matching.method, missing, len(file.unreadable), matching.unused, ties, notes)
     if "mAP" in scores:
-        account |= _parts_of_map(annotations, spans, rules)
+        account = _with_parts_of_map(account, annotations, spans, rules)
     return ScoredFile(spans, scores, account)
 
 
@@ -222,30 +250,17 @@ def _doubts_about_unit(
     ]
 
 
-def _parts_of_map(annotations: Annotations, spans: Ranked, rules: metrics.Rules) -> dict[str, Any]:
+def _with_parts_of_map(account: Account, annotations: Annotations, spans: Ranked, rules: metrics.Rules) -> Account:
     """Its means by threshold and by length. As in QVHighlights' scorer, nothing is clipped."""
     truths = [annotations.unclipped.get(query.qid, query.windows) for query in annotations.queries]
-    precision = metrics.average_precision(spans, truths)
+    unclipped = metrics.Rules(inclusive=rules.inclusive, clip=False)
     by_length = {}
     for name, (shortest, longest) in metrics.LENGTHS.items():
-        kept = {
-            row: windows
-            for row, all_windows in enumerate(truths)
-            if (windows := [(start, end) for start, end in all_windows if shortest < round(end - start, 9) <= longest])
-        }
-        if kept:
-            own = spans[list(kept)]
-            own_truths = list(kept.values())
-            recalls = metrics.score_queries(
-                own[..., :2],
-                own_truths,
-                np.full(len(own), np.nan),
-                metrics.Rules(inclusive=rules.inclusive, clip=False),
-            )
-            by_length[name] = {
-                "n": len(kept),
-                "mAP": float(metrics.average_precision(own, own_truths).mean()),
-                **{metric: float(recalls[metric].mean()) for metric in ("R@1,IoU=0.5", "R@1,IoU=0.7")},
-            }
-    at = dict(zip(metrics.AP_THRESHOLDS, precision.T, strict=True))
-    return {"by_length": by_length, "mAP_by_threshold": {str(key): float(ap.mean()) for key, ap in at.items()}}
+        band = [[(start, end) for start, end in own if shortest < round(end - start, 9) <= longest] for own in truths]
+        if kept := list(filter(None, band)):
+            own = spans[list(map(bool, band))]
+            recalls = metrics.score_queries(own[..., :2], kept, np.full(len(own), np.nan), unclipped)
+            by_length[name] = {"n": len(kept), "mAP": float(metrics.average_precision(own, kept).mean())}
+            by_length[name] |= {metric: float(recalls[metric].mean()) for metric in ("R@1,IoU=0.5", "R@1,IoU=0.7")}
+    at = zip(metrics.AP_THRESHOLDS, metrics.average_precision(spans, truths).T, strict=True)
+    return account._replace(by_length=by_length, mAP_by_threshold={str(key): float(ap.mean()) for key, ap in at})

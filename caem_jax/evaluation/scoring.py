@@ -13,8 +13,9 @@ from caem_jax import files, metrics
 from caem_jax.data.splits import split_named
 from caem_jax.errors import CaemError, aligned, argument, quoted, some_of
 from caem_jax.evaluation.audit import Audit, describe_audit
-from caem_jax.evaluation.scored_file import ScoredFile, read_for, score_predictions, with_absent
-from caem_jax.readers.annotations import Annotations, Query, read_absent, read_annotations
+from caem_jax.evaluation.run_metrics import as_json
+from caem_jax.evaluation.scored_file import FileFormats, ScoredFile, score_predictions, with_absent
+from caem_jax.readers.annotations import Annotations, Query, read_absent
 
 Paths = files.PathLike | Sequence[files.PathLike]
 
@@ -137,24 +138,18 @@ def score_report(
         )
     if not second:
         first, second = first[:1], first[1:]
-
-    def read(path: files.PathLike, clip: bool) -> Annotations:
-        return read_annotations(
-            path, clip=clip, duration_files=absolute_paths(durations), fields=fields, unit=unit, encoding=encoding
-        )
-
-    truth = annotations if isinstance(annotations, Annotations) else read(annotations, clip)
+    formats = FileFormats(absolute_paths(durations), fields, unit, prediction_fields, prediction_unit, encoding)
+    truth = annotations if isinstance(annotations, Annotations) else formats.annotations(annotations, clip)
     truth = only_split(truth, split) if split else truth
     truth = with_absent(truth, read_absent(absolute_paths(absent), encoding))
     videos = [query.video for query in truth.asked]
     audit = None
     if train is not None:
         require_positions(truth)
-        audit = Audit(training_queries(read(train, True)), truth.queries, rules)
+        audit = Audit(training_queries(formats.annotations(train)), truth.queries, rules)
 
     def scored(path: files.PathLike) -> ScoredFile:
-        file = read_for(truth, path, fields=prediction_fields, unit=prediction_unit, encoding=encoding, corpus=corpus)
-        return score_predictions(truth, file, path, rules)
+        return score_predictions(truth, formats.predictions(path, truth, corpus), path, rules)
 
     systems = [[scored(path) for path in seeds] for seeds in (first, second) if seeds]
     report, *others = (_system(seeds, videos, audit) for seeds in systems)
@@ -176,24 +171,22 @@ def score_report(
         report["audit"] |= audit.context()
     for other in others:
         ours, theirs = ([seed.scores for seed in seeds] for seeds in systems)
-        outcomes = metrics.compare(ours, theirs, videos)
-        p_values = {name: outcome.p_value for name, outcome in outcomes.items()}
-        report |= {"second": other, "difference": _with_intervals(outcomes, report["n"]) | {"p_value": p_values}}
+        outcomes = metrics.bootstrap(ours, videos, theirs)
+        report |= {"second": other, "difference": _flat(outcomes, report["n"]) | {"p_value": outcomes.p_values}}
     return report
 
 
-def _with_intervals(outcomes: dict[str, metrics.Outcome], count: int) -> dict[str, Any]:
-    values = {name: outcome.value for name, outcome in outcomes.items()}
-    return {"n": count} | values | {"interval": {name: outcome.interval for name, outcome in outcomes.items()}}
+def _flat(outcomes: metrics.Outcomes, count: int) -> dict[str, Any]:
+    return {"n": count} | outcomes.means | {"interval": outcomes.intervals}
 
 
 def _system(seeds: list[ScoredFile], videos: list[str], audit: Audit | None) -> dict[str, Any]:
     scores = [seed.scores for seed in seeds]
-    result = _with_intervals(metrics.compare(scores, (), videos), len(seeds[0].spans))
+    result = _flat(metrics.bootstrap(scores, videos), len(seeds[0].spans))
     if len(seeds) == 1:
-        result |= seeds[0].account
+        result |= as_json(seeds[0].account)
     else:
-        result |= {"seeds": [metrics.summarise(seed.scores) | seed.account for seed in seeds], "notes": []}
+        result |= {"seeds": [metrics.summarise(seed.scores) | as_json(seed.account) for seed in seeds], "notes": []}
     if audit:
         result["audit"] = audit.of(metrics.over_seeds(scores), np.array([seed.spans[:, 0, :2] for seed in seeds]))
     return result

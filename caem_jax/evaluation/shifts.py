@@ -14,6 +14,7 @@ from caem_jax.data.corpus import Corpus
 from caem_jax.data.footage import Rows
 from caem_jax.errors import CaemError, argument
 from caem_jax.evaluation.answers import Answers
+from caem_jax.evaluation.run_metrics import RunMetrics
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.features import unit_rows
 from caem_jax.readers.stores import MAX_VALUES
@@ -27,10 +28,6 @@ class Shift(NamedTuple):
     seconds: float = 0.0  # of noise in front
     among: int = 1  # videos, of which it is one
     corpus: bool = False  # whether each query is put to every video of its split
-
-    @property
-    def changes_videos(self) -> bool:
-        return bool(self.seconds) or self.among > 1
 
     def applied(self, corpus: Corpus) -> Corpus:
         if self.among < 1:
@@ -56,8 +53,8 @@ class Shift(NamedTuple):
             notes.append("Each query is put to every video of its split, and a hit must be in the right one.")
         return notes
 
-    def record(self) -> dict[str, float]:
-        return {"shift": self.seconds, "among": self.among, "corpus": self.corpus}
+    def recorded_in(self, result: RunMetrics) -> RunMetrics:
+        return result._replace(shift=self.seconds, among=self.among, corpus=self.corpus)
 
 
 NO_SHIFT = Shift()

@@ -11,7 +11,7 @@ from caem_jax.evaluation.audit import blind_label
 from caem_jax.evaluation.run_metrics import RunMetrics
 from caem_jax.evaluation.tables import Cell, Estimate, Table
 
-Row = tuple[str, str, Mapping[str, Any]]  # a split, a method, and its scores or their intervals
+Row = tuple[str, Mapping[str, Any]]  # a method, and its scores or their intervals
 
 _COLUMNS = (
     "R@1,IoU=0.3",
@@ -51,79 +51,74 @@ def _other_tasks(runs: Sequence[RunMetrics]) -> list[str]:
     return lines
 
 
-def _baseline_rows(run: RunMetrics, split: str) -> list[Row]:
-    rows: list[Row] = [(split, "zero-shot", run.zero_shot[split])] if split in run.zero_shot else []
-    return rows + [(split, blind_label(name, own.window), own.splits[split]) for name, own in run.baselines.items()]
+def _rows(runs: Sequence[RunMetrics], split: str) -> list[Row]:
+    """One run with its intervals, or else each seed with their mean and deviation, and then the baselines."""
+    first = runs[0]
+    rows: list[Row] = [
+        (f"{first.name}, seed {run.seed}" if runs[1:] else first.name, run.splits[split]) for run in runs
+    ]
+    if len(runs) > 1:
+        seeds = [run.splits[split] for run in runs]
+        spreads = {name: own for name in seeds[0] if (own := Estimate.of_metric(seeds, name))}
+        rows.append((f"mean of {len(runs)} seeds", {name: own.value for name, own in spreads.items()}))
+        rows.append(
+            ("standard deviation", {name: own.deviation for name, own in spreads.items()} | {"n": seeds[0]["n"]})
+        )
+    elif split in first.intervals:
+        rows.append(("  95% interval", first.intervals[split]))
+    if split in first.zero_shot:
+        rows.append(("zero-shot", first.zero_shot[split]))
+    return rows + [(blind_label(name, own.window), own.splits[split]) for name, own in first.baselines.items()]
 
 
 def _papers_figures(run: RunMetrics) -> list[str]:
-    """The paper's method and its rivals, on a benchmark of the paper's."""
+    """The paper's method and its rivals, on a benchmark of the paper's whose videos are as they were."""
     compared = [row for row in published.published_rows(run.benchmark).values() if row.venue]
     columns = published.paper_columns(run.benchmark, published.RECALL + published.DISCOUNTED)
     columns = [column for column in columns if column[0] in run.splits and any(column in r.figures for r in compared)]
-    if not columns:
+    if not columns or run.shift or run.corpus or (run.among or 1) > 1:
         return []
     header = ["in the paper", "features", *published.paper_header(columns)]
     rows: list[list[Cell]] = [[row.method, row.features, *row.cells(columns)] for row in compared]
     return ["", Table("", "", header, rows, [published.provenance(run.benchmark)]).text(left=2)]
 
 
-def _summary(runs: Sequence[RunMetrics], rows: Sequence[Row], facts: list[str]) -> str:
+def _facts(runs: Sequence[RunMetrics]) -> list[str]:
     first = runs[0]
-    columns = first.rules.columns(_COLUMNS)
-    cells: list[list[Cell]] = [
-        [split, method, f"{scores['n']:,.0f}" if "n" in scores else "", *(_cell(scores.get(name)) for name in columns)]
-        for split, method, scores in rows
+    features = f"Features: {first.features.name}, {first.features.width} wide."
+    chosen = first.selection
+    if len(runs) > 1:
+        epochs = ", ".join(f"epoch {run.selection.epoch:g} for seed {run.seed}" for run in runs if run.selection)
+        return [features, f"Chosen on val by {chosen.metric}: {epochs}."] if chosen else [features]
+    ratios = {split: own.get(metrics.HEADLINE) for split, own in first.discount_ratio.items()}
+    facts = [
+        f"Discount ratio of {metrics.HEADLINE} on {split}: {r:.3f}" for split, r in ratios.items() if r is not None
     ]
-    notes = _other_tasks(runs) + facts
-    if first.rules.inclusive:
+    facts.append(f"{features} Seed {first.seed}.")
+    if chosen:
+        facts.append(f"Checkpoint: epoch {chosen.epoch:g}, chosen on val by {chosen.metric} ({chosen.score:.2f}).")
+    return facts
+
+
+def run_summary(*seeds: Mapping[str, Any]) -> str:
+    """Every test split of a run's metrics, or of several seeds', beside the baselines, and what the scores rest on."""
+    runs = list(map(RunMetrics.of, seeds))
+    first = runs[0]
+    rules = metrics.USUAL.changed(**first.rules)
+    columns = rules.columns(_COLUMNS)
+    rows: list[list[Cell]] = [
+        [split, method, f"{scores['n']:,.0f}" if "n" in scores else "", *(_cell(scores.get(name)) for name in columns)]
+        for split in first.shown_splits
+        for method, scores in _rows(runs, split)
+    ]
+    notes = _other_tasks(runs) + _facts(runs)
+    if rules.inclusive:
         notes.append("An IoU equal to the threshold is a hit (eval.inclusive).")
-    for dtype, products, setting in sorted({run.precision for run in runs if run.precision}):
+    for dtype, setting, products in sorted({run.precision for run in runs if run.precision}):
         notes.append(f"Precision: {dtype} values, with products in {products} (model.precision={setting}).")
     notes += first.notes
-    table = Table("", "", ["split", "method", "n", *columns], cells, notes)
+    table = Table("", "", ["split", "method", "n", *columns], rows, notes)
     return "\n".join([table.text(left=2), *_papers_figures(first)] if rows else notes)
-
-
-def run_summary(summary: Mapping[str, Any]) -> str:
-    """Every test split beside the blind baselines, and what the scores rest on."""
-    run = RunMetrics.of(summary)
-    rows: list[Row] = []
-    for split in run.shown_splits:
-        rows.append((split, run.name, run.splits[split]))
-        if split in run.intervals:
-            rows.append((split, "  95% interval", run.intervals[split]))
-        rows += _baseline_rows(run, split)
-    facts = [
-        f"Discount ratio of {metrics.HEADLINE} on {split}: {ratios[metrics.HEADLINE]:.3f}"
-        for split, ratios in run.discount_ratios.items()
-        if metrics.HEADLINE in ratios
-    ]
-    facts.append(f"Features: {run.features.name}, {run.features.width} wide. Seed {run.seed}.")
-    if chosen := run.selection:
-        facts.append(f"Checkpoint: epoch {chosen.epoch:g}, chosen on val by {chosen.metric} ({chosen.score:.2f}).")
-    return _summary([run], rows, facts)
-
-
-def seeds_summary(summaries: Sequence[Mapping[str, Any]]) -> str:
-    """As `run_summary`, for runs that differ only in their seed, with their mean and standard deviation."""
-    runs = [RunMetrics.of(summary) for summary in summaries]
-    first = runs[0]
-    rows: list[Row] = []
-    for split in first.shown_splits:
-        rows += [(split, f"{first.name}, seed {run.seed}", run.splits[split]) for run in runs]
-        if len(runs) > 1:
-            shared = [name for name in first.splits[split] if all(name in run.splits[split] for run in runs)]
-            spreads = {name: Estimate.over_seeds([run.splits[split][name] for run in runs]) for name in shared}
-            deviations = {name: own.deviation for name, own in spreads.items()} | {"n": first.splits[split]["n"]}
-            rows.append((split, f"mean of {len(runs)} seeds", {name: own.value for name, own in spreads.items()}))
-            rows.append((split, "standard deviation", deviations))
-        rows += _baseline_rows(first, split)
-    facts = [f"Features: {first.features.name}, {first.features.width} wide."]
-    if first.selection:
-        epochs = ", ".join(f"epoch {run.selection.epoch:g} for seed {run.seed}" for run in runs if run.selection)
-        facts.append(f"Chosen on val by {first.selection.metric}: {epochs}.")
-    return _summary(runs, rows, facts)
 
 
 def folds_summary(settings: Sequence[dict[str, Any]]) -> str:

@@ -27,10 +27,10 @@ class Estimate(NamedTuple):
         return cls(statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None, digits=digits)
 
     @classmethod
-    def of_metric(cls, seeds: Sequence[Mapping[str, float]], metric: str, digits: int = 1) -> "Estimate | None":
+    def of_metric(cls, seeds: Sequence[Mapping[str, float | None]], metric: str, digits: int = 1) -> "Estimate | None":
         """None unless every seed has it."""
-        is_known = seeds and all(metric in seed for seed in seeds)
-        return cls.over_seeds([seed[metric] for seed in seeds], digits) if is_known else None
+        values = [value for seed in seeds if (value := seed.get(metric)) is not None]
+        return cls.over_seeds(values, digits) if 0 < len(values) == len(seeds) else None
 
     def less(self, other: "Estimate") -> "Estimate":
         """Its deviation is that of one run of each, since their seeds have nothing in common."""

@@ -15,6 +15,7 @@ from caem_jax.errors import CaemError, argument
 from caem_jax.evaluation import examples
 from caem_jax.evaluation.evaluator import Evaluator
 from caem_jax.evaluation.results import evaluate_splits
+from caem_jax.evaluation.run_metrics import ChosenCheckpoint, RunMetrics, as_json
 from caem_jax.readers.predictions import truth_lines
 from caem_jax.storage import outputs, source_code
 from caem_jax.storage.model_folder import SavedModel, flat_weights, read_saved_model, save_model
@@ -110,19 +111,21 @@ class Run(NamedTuple):
         """Scores the chosen weights, and writes the model, the predictions, and last of all the metrics."""
         corpus = data.corpus
         weights = seed.best_weights()
-        results = evaluate_splits(evaluator, weights, corpus, ["val", *corpus.tests], lambdas=True)
-        selection = {
-            "metric": self.settings.train.select,
-            "split": "val",
-            "val_carved_from_train": "val" in corpus.carved,
-            "step": seed.best.step,
-            "epoch": seed.in_epochs(seed.best.step),
-            "score": seed.best.score,
-            "epochs_trained": seed.in_epochs(seed.ends_at),
-        }
-        summary = results.metrics
-        summary.update(seed=seed.seed, selection=selection, devices=devices.describe_devices(), placement=placement)
-        _note_if_no_better_than_blind(summary)
+        results = evaluate_splits(evaluator, weights, ["val", *corpus.tests], lambdas=True)
+        selection = ChosenCheckpoint(
+            metric=self.settings.train.select,
+            split="val",
+            val_carved_from_train="val" in corpus.carved,
+            step=seed.best.step,
+            epoch=seed.in_epochs(seed.best.step),
+            score=seed.best.score,
+            epochs_trained=seed.in_epochs(seed.ends_at),
+        )
+        results.metrics = results.metrics._replace(
+            seed=seed.seed, selection=selection, devices=devices.describe_devices(), placement=placement
+        )
+        _note_if_no_better_than_blind(results.metrics)
+        summary = as_json(results.metrics)
         if not devices.is_first_process():
             return summary
 
@@ -130,7 +133,6 @@ class Run(NamedTuple):
         origin = blank.origin | {name: summary[name] for name in ("selection", "notes", "precision")}
         model = dataclasses.replace(blank, weights=flat_weights(weights), scores=summary["splits"], origin=origin)
         save_model(model, self.folder.model, overwrite=True)
-        results.write_predictions(self.folder)
         results.write_submission(self.folder)
         for split in corpus.splits:
             files.write_json_lines(self.folder.truth(split), truth_lines(corpus.asked(split)))
@@ -139,7 +141,7 @@ class Run(NamedTuple):
         write_test_scores(
             self.folder, seed.ends_at, {split: scores for split, scores in summary["splits"].items() if split != "val"}
         )
-        files.write_json(self.folder.metrics_file, summary)
+        results.write(self.folder)
         return summary
 
 
@@ -160,13 +162,13 @@ def claim_runs(
     return runs
 
 
-def _note_if_no_better_than_blind(summary: dict[str, Any]) -> None:
-    own = summary["splits"]["val"][metrics.HEADLINE]
-    blind = summary["baselines"]["best fixed window"]["splits"]["val"][metrics.HEADLINE]
+def _note_if_no_better_than_blind(result: RunMetrics) -> None:
+    own = result.splits["val"][metrics.HEADLINE]
+    blind = result.baselines["best fixed window"].splits["val"][metrics.HEADLINE]
     if own <= blind:
         note = (
-            f"With seed {summary['seed']}, the model does no better on val than a fixed window that sees no video "
+            f"With seed {result.seed}, the model does no better on val than a fixed window that sees no video "
             f"({metrics.HEADLINE} is {own:.1f} against {blind:.1f}). It may need more labels or more epochs."
         )
         logger.warning("%s", note)
-        summary["notes"].append(note)
+        result.notes.append(note)

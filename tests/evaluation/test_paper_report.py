@@ -7,10 +7,11 @@ import shutil
 
 import pytest
 from helpers import TINY, json_lines, read_json, read_lines
+from matplotlib.colors import to_hex
 
 import caem_jax
 from caem_jax.evaluation.report import canvas, plots
-from caem_jax.evaluation.summary import run_summary, seeds_summary
+from caem_jax.evaluation.summary import run_summary
 from caem_jax.training import sweeps
 from caem_jax.training.run import Hooks
 
@@ -157,6 +158,29 @@ def test_figure_6_has_the_chosen_queries_with_every_methods_bar_and_the_density(
         report(paths, annotations=truth, query=["q2", "q9"])
 
 
+def test_a_method_has_one_colour_in_every_figure(study, report, monkeypatch):
+    monkeypatch.setattr(plots, "FEWEST_IN_A_BIN", 1)
+    runs = study("transfer", keep=slice(3))
+    _, figures = report(runs, plots.drawings, baseline=runs[2])
+    colours = list(map(to_hex, canvas.COLOURS[:3]))
+    for name in ("learning", "by_position"):
+        assert [to_hex(own[0].get_color()) for own in figures[name].axes[0].containers] == colours
+    assert [to_hex(bar.get_facecolor()) for bar in figures["transfer"].axes[0].patches[::2]] == colours
+    _, *answers = figures["cases_test_ood"].axes[0].patches
+    assert [to_hex(bar.get_facecolor()) for bar in answers] == [colours[2], *colours[:2]]  # The reference is first.
+    assert {to_hex(own[0].get_color()) for own in figures["lambda"].axes[0].containers} == {colours[2]}
+
+
+def test_bins_with_too_few_moments_are_shaded_and_explained(report, write):
+    rows = "".join(f"{n},0,9,x,50\n" for n in range(5)) + "late,41,50,x,50\n"
+    truth = write("mine/test.csv", "video,start,end,query,duration\n" + rows)
+    _, figures = report(write("p.csv", "start,end\n" + "0,6\n" * 6), plots.drawings, annotations=truth)
+    midpoints, _ = figures["by_position"].axes
+    assert midpoints.lines[0].get_xydata().tolist() == [[0.1, 100]]
+    assert sorted(span.get_x() for span in midpoints.patches) == [0.2, 0.4, 0.6, 0.8]
+    assert any("fewer than 5 moments" in text.get_text() for text in figures["by_position"].legends[0].texts)
+
+
 def test_the_picture_of_tca_has_both_edits_and_no_label_covers_them(tiny_run):
     ((_, _, figure, _),) = plots.tca_pictures(read_json(tiny_run / "examples.json")["tca"])
     assert [panel.get_title()[:7] for panel in figure.axes[::2]] == ["A short", "A long "]
@@ -181,7 +205,7 @@ def test_a_summary_on_the_papers_benchmark_has_its_rows_unless_the_videos_were_c
     metrics = read_json(tiny_run / "metrics.json")
     assert metrics["benchmark"] == "demo" and "the paper" not in run_summary(metrics)
     metrics["benchmark"] = "anet_cd"
-    for text in (run_summary(metrics), seeds_summary([metrics, metrics])):
+    for text in (run_summary(metrics), run_summary(metrics, metrics)):
         assert re.search(r"\nCAEM +C3D +51.55 +28.98 +36.36 +15.54 +46.07 +26.42 +33.92 +14.80\n", text)
         assert re.search(r"\nDFM +not stated +45.92 +24.32", text)
     assert "the paper" not in run_summary(metrics | {"shift": 10})

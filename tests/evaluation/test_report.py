@@ -6,12 +6,13 @@ import shutil
 import subprocess
 
 import pytest
-from helpers import TINY, flags, read_json
+from helpers import FIXTURES, TINY, flags, read_json
 
 from caem_jax.evaluation.report import plots
 from caem_jax.evaluation.report.canvas import plot_answers
 from caem_jax.evaluation.report.page import write_report
 from caem_jax.evaluation.report.runs import label_among, load_runs
+from caem_jax.evaluation.run_metrics import RunMetrics, as_json
 from caem_jax.evaluation.tables import Estimate, Table, with_best_marked
 from caem_jax.inference.grounder import Moment
 from caem_jax.training.studies import STUDIES
@@ -292,3 +293,26 @@ def test_a_warning_about_any_seed_is_shown_with_its_method(copy_run, scores_of):
     edit(runs[2] / "metrics.json", lambda metrics: metrics["notes"].append("It is no better."))
     notes = scores_of(runs).notes
     assert "demo, tca.probability=0.3: It is no better." in notes and sum("is made up" in note for note in notes) == 1
+
+
+def test_a_result_is_read_as_it_was_written_in_every_release(tiny_run):
+    stored = read_json(tiny_run / "metrics.json")
+    assert as_json(RunMetrics.of(stored)) == stored
+    for path in FIXTURES.glob("format_*/**/metrics.json"):
+        assert as_json(RunMetrics.of(read_json(path))).items() >= read_json(path).items()
+
+
+def test_a_run_without_a_limit_is_not_labelled_with_one(copy_run):
+    whole, *short = runs = [copy_run(), copy_run(seed=1), copy_run(phi=0.3)]
+    for run in short:
+        edit(run / "config.json", lambda config: config["train"].update(max_steps=5))
+    assert labels_of([whole, short[0]]) == ["demo", "demo, train.max_steps=5"]
+    assert ["train.max_steps" in label for label in labels_of(runs)] == [False, True, True]
+
+
+def test_a_caption_tells_of_a_subset_by_the_runs_counts_and_not_by_its_notes(copy_run, scores_of):
+    run = copy_run()
+    edit(run / "metrics.json", lambda metrics: metrics["notes"].append("All queries have features."))
+    assert "subset" not in scores_of([run]).caption
+    edit(run / "check.json", lambda check: check["files"]["train"].update(queries_without_features=1))
+    assert "Only a subset" in scores_of([run]).caption

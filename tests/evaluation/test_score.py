@@ -237,3 +237,16 @@ def test_hundreds_of_other_sentences_are_unused_and_respelt_ones_are_found(score
     assert (result["matched_by"], result["missing"], result["unused"]) == ("video and sentence", 299, 299)
     result = score([right(0, "vid") | {"query": f"a man sat {n}"} for n in range(300)], truth=truth)
     assert (result["matched_by"], result["missing"], result["R@1,IoU=0.5"]) == ("video and order", 0, 100)
+
+
+def test_only_a_hundred_pairs_of_a_videos_sentences_are_searched_for_a_respelling(score):
+    """Else the work would grow with their square. Once a respelling is seen, order decides, and here it cannot."""
+    truth = [WITHOUT_IDS[0] | {"query": f"a man sits {n}"} for n in range(102)]
+
+    def lines(respelt):
+        sentences = {0: "a man sits 0", respelt: f"a man sat {respelt}"}
+        return [right(0, "vid") | {"query": sentences.get(n, "x" * n)} for n in range(102)]
+
+    assert "stands where" in score(lines(100), truth=truth, status=2)
+    result = score(lines(101), truth=truth)
+    assert (result["matched_by"], result["missing"], result["unused"]) == ("video and sentence", 101, 101)

@@ -3,8 +3,7 @@ import statistics
 import numpy as np
 import pytest
 
-from caem_jax import metrics
-from caem_jax.metrics import compare
+from caem_jax.metrics import bootstrap
 
 
 def coverage(seeds, spread, trials=300, videos=200, random_seed=0):
@@ -32,8 +31,8 @@ def coverage(seeds, spread, trials=300, videos=200, random_seed=0):
         name: np.mean([a[name] - b[name] for a, b in zip(first, second, strict=True)], axis=0) for name in first[0]
     }
     intervals = (
-        [outcome.interval for outcome in compare(first, second, names).values()],
-        metrics.bootstrap(means, names).values(),
+        bootstrap(first, names, second).intervals.values(),
+        bootstrap([means], names).intervals.values(),
     )
     return [100 * statistics.fmean(low <= truth <= high for low, high in each) for each in intervals]
 
@@ -47,12 +46,12 @@ def test_a_95_percent_interval_covers_about_95_percent(seeds, spread):
 
 def test_with_seeds_alone_it_is_welchs_test():
     first, second = ([{"m": np.full(4, float(score))} for score in scores] for scores in ((50, 52, 54), (46, 48, 50)))
-    outcome = compare(first, second, list("abcd"))["m"]
+    value, interval, p_value = (part["m"] for part in bootstrap(first, list("abcd"), second))
     # t = 4 / sqrt(4/3 + 4/3) = 2.449 on 4 degrees of freedom, whose 97.5% point is 2.776.
-    assert outcome.value == 4 and outcome.p_value == pytest.approx(0.070, abs=0.012)
-    assert outcome.interval == pytest.approx([-0.53, 8.53], abs=0.3)
+    assert value == 4 and p_value == pytest.approx(0.070, abs=0.012)
+    assert interval == pytest.approx([-0.53, 8.53], abs=0.3)
 
 
 def test_a_system_does_not_differ_from_itself():
     scores = [{"m": np.array([0.0, 100, 100])}]
-    assert compare(scores, scores, list("abc"))["m"] == (0, [0, 0], 1)
+    assert bootstrap(scores, list("abc"), scores) == ({"m": 0}, {"m": [0, 0]}, {"m": 1})

@@ -139,7 +139,7 @@ def test_the_interval_of_an_auroc_is_that_of_resampling_both_sides():
     presence = random.normal(size=400) + is_there
     draws = (random.integers(400, size=400) for _ in range(400))
     direct = np.percentile([metrics.auroc(presence[rows], is_there[rows]).mean() for rows in draws], [2.5, 97.5])
-    ours = metrics.bootstrap({"a": metrics.auroc(presence, is_there)}, list(map(str, range(400))))["a"]
+    ours = metrics.bootstrap([{"a": metrics.auroc(presence, is_there)}], list(map(str, range(400)))).intervals["a"]
     assert ours == pytest.approx(direct, abs=1.2) and ours[1] - ours[0] > 10
 
 

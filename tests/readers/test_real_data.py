@@ -8,7 +8,7 @@ import pytest
 
 from caem_jax import files, metrics
 from caem_jax.data import benchmarks, downloads, splits
-from caem_jax.evaluation.results import blind_baselines
+from caem_jax.evaluation.results import blind_baseline
 from caem_jax.evaluation.scoring import score_report
 from caem_jax.readers.annotations import read_annotations, read_durations
 from caem_jax.readers.features import Features
@@ -57,7 +57,7 @@ def test_the_whole_video_baseline(real_data):
         split: read_annotations(real_data / "activitynet_cd" / f"anet_{split}.json").queries
         for split in ("test_iid", "test_ood")
     }
-    whole = blind_baselines(tests["test_iid"], tests, metrics.USUAL)["whole video"]["splits"]
+    whole = blind_baseline((0, 1), tests, metrics.USUAL).splits
     assert [scores["R@1,IoU=0.7"] for scores in whole.values()] == pytest.approx([13.77, 0], abs=0.01)
 
 

@@ -17,18 +17,17 @@ from caem_jax.storage.outputs import marked_plot
 
 TRUTH = "#009e73"
 PREDICTION = "#d55e00"
-ANSWER_COLOURS = (PREDICTION, "#0072b2", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+COLOURS = (PREDICTION, "#0072b2", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")  # of methods
 COLUMN = 3.25  # inches: one of the two columns of CVPR, ACM and IEEE papers
 
-_COLOURS = ("#000000", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-_MARKERS = "os^Dv<>PX*h"
+_MARKERS = "os^Dv<>pX*h"  # "P" is the truth's
 _DASHES = ("-", "--", ":", "-.")
 
 
 def line_style(index: int) -> dict[str, Any]:
     """Lines differ in marker and dashes as well as colour, so that they read in grey."""
-    colour, marker, dashes = (options[index % len(options)] for options in (_COLOURS, _MARKERS, _DASHES))
-    return {"color": colour, "marker": marker, "linestyle": dashes, "markerfacecolor": "white" if index % 2 else colour}
+    colour, marker, dashes = (options[index % len(options)] for options in (COLOURS, _MARKERS, _DASHES))
+    return {"color": colour, "marker": marker, "linestyle": dashes, "markerfacecolor": "white" if index % 2 else None}
 
 
 def paper_style() -> contextlib.AbstractContextManager[None]:

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from caem_jax import metrics
 from caem_jax.data.benchmarks import BENCHMARKS
 from caem_jax.errors import CaemError, argument
-from caem_jax.evaluation.report.methods import Method, SplitResult, contents
+from caem_jax.evaluation.report.methods import Method, SplitResult, contents, have_positions
 from caem_jax.evaluation.tables import BestEstimate, Cell, Estimate, Table, as_printed
 
 _OF_ABSENT = re.compile(rf"{metrics.PRESENCE}|.*rejection")
 _MARKS = {0.01: "‡", 0.05: "†"}
+_MARKS_MEAN = "† and ‡ mark a difference from {} at p < 0.05 and p < 0.01, by a paired bootstrap."
 _WHOLE = 0.95  # of a published split's queries, since some are unusable and copies differ
 
 
@@ -42,9 +43,9 @@ def chosen_columns(asked: Sequence[str], methods: Sequence[Method]) -> list[str]
     return names
 
 
-def _paired(ours: SplitResult, theirs: SplitResult) -> dict[str, metrics.Outcome]:
+def _paired(ours: SplitResult, theirs: SplitResult) -> metrics.Outcomes:
     is_same = contents(ours.absent) == contents(theirs.absent)
-    queries = theirs.queries + theirs.absent if is_same else theirs.queries
+    queries = [*theirs.queries, *theirs.absent] if is_same else theirs.queries
     first, second = (
         [
             {name: own[: len(queries)] for name, own in seed.scores.items() if is_same or not _OF_ABSENT.match(name)}
@@ -52,7 +53,7 @@ def _paired(ours: SplitResult, theirs: SplitResult) -> dict[str, metrics.Outcome
         ]
         for result in (ours, theirs)
     )
-    return metrics.compare(first, second, [query.video for query in queries])
+    return metrics.bootstrap(first, [query.video for query in queries], second)
 
 
 @dataclasses.dataclass
@@ -64,6 +65,10 @@ class Comparison:
     @property
     def benchmark(self) -> str:
         return self.reference.benchmark
+
+    @property
+    def is_made_up(self) -> bool:
+        return any(method.is_made_up for method in self.methods)
 
     @property
     def trained(self) -> list[Method]:
@@ -79,25 +84,31 @@ class Comparison:
         return [(method, method.splits[split]) for method in self.methods if split in method.splits]
 
     def counts(self, split: str) -> list[int]:
-        return list(dict.fromkeys(result.count for _, result in self.results(split)))
+        return list(dict.fromkeys(int(result.scores[0]["n"]) for _, result in self.results(split)))
 
     @functools.cached_property
-    def differences(self) -> dict[tuple[str, Method], dict[str, metrics.Outcome]]:
-        """Each row less the reference, by split and then by metric. A row with other queries has no metric."""
+    def differences(self) -> dict[tuple[str, Method], metrics.Outcomes | None]:
+        """Each row less the reference, by split, or None for a row with other queries."""
         found = {}
         for split in self.splits:
             theirs = self.reference.splits.get(split)
             for method, ours in self.results(split):
                 if theirs and theirs.queries and method is not self.reference:
                     is_paired = contents(ours.queries) == contents(theirs.queries)
-                    found[split, method] = _paired(ours, theirs) if is_paired else {}
+                    found[split, method] = _paired(ours, theirs) if is_paired else None
         return found
 
     def marked_mean(self, method: Method, split: str, metric: str) -> Cell:
         mean = method.mean(split, metric)
-        outcome = self.differences.get((split, method), {}).get(metric)
-        mark = next((mark for level, mark in _MARKS.items() if outcome and outcome.p_value < level), "")
+        outcomes = self.differences.get((split, method))
+        mark = next(
+            (mark for level, mark in _MARKS.items() if outcomes and outcomes.p_values.get(metric, 1) < level), ""
+        )
         return mean._replace(mark=mark) if mean else ""
+
+    def placed(self, split: str) -> list[tuple[Method, SplitResult]]:
+        """The `results` whose moments are known as shares of their videos."""
+        return [(method, result) for method, result in self.results(split) if have_positions(result.queries)]
 
     @functools.cached_property
     def notes(self) -> list[str]:
@@ -107,7 +118,7 @@ class Comparison:
         notes = [
             f"For R@k, an IoU equal to the threshold is a {tie}. {argument('inclusive', not inclusive)} changes that."
         ]
-        if names := dict.fromkeys(str(method.features) for method in self.trained):
+        if names := dict.fromkeys(str(method.runs[0].metrics.features) for method in self.trained):
             notes.append(f"Features: {' and '.join(names)}.")
         if unknown := [method.label for method in self.methods if not method.runs]:
             notes.append(f"The features of {', '.join(unknown)} are not known.")
@@ -124,14 +135,14 @@ class Comparison:
         sizes = [
             f"{' or '.join(f'{n:,}' for n in own)} queries in {as_printed(split)}" for split, own in counts.items()
         ]
-        is_subset = any("queries have features" in note for note in self.notes) or any(
+        is_subset = any(method.runs[0].lacks_features() for method in self.trained) or any(
             min(own) < _WHOLE * known.sizes.get(split, 0) for split, own in counts.items() if known
         )
         facts = {
             f"There are {' and '.join(sizes)}.": True,
             "The answer is sought in all videos of the split.": self.reference.rules.corpus,
             "An IoU equal to the threshold is a hit.": self.reference.rules.inclusive and has_thresholds,
-            "The data is made up.": any(method.is_made_up for method in self.methods),
+            "The data is made up.": self.is_made_up,
             "Only a subset of the benchmark is used.": is_subset,
         }
         return [fact for fact, holds in facts.items() if holds]
@@ -144,7 +155,7 @@ class Comparison:
         rows: list[list[Cell]],
         legend: Sequence[str] = (),
         notes: Sequence[str] = (),
-        has_thresholds: bool = True,
+        is_main: bool = False,
     ) -> Table:
         """A table whose caption and notes explain as much as its cells show. `legend` goes into both."""
         cells = [cell for row in rows for cell in row if isinstance(cell, Estimate)]
@@ -155,9 +166,8 @@ class Comparison:
         if any(isinstance(cell, BestEstimate) for cell in cells):
             legend.append("The best is in bold.")
         has_marks = any(cell.mark for cell in cells)
-        marks = (
-            ["† and ‡ mark a difference from {} at p < 0.05 and p < 0.01, by a paired bootstrap."] if has_marks else []
-        )
+        marks = [_MARKS_MEAN] if has_marks else []
+        has_thresholds = any("IoU=" in text for text in (subject, *header))
         known = BENCHMARKS.get(self.benchmark)
         where = f" on {known.title}" if known and known.tests else ""
         caption = [f"{subject}{where}, in percent.", *legend, *(mark.format(self.reference_name) for mark in marks)]
@@ -171,4 +181,5 @@ class Comparison:
             " ".join(caption + self.facts(has_thresholds)),
             self.reference.label if has_marks and not self.reference.is_named else "",
             self.benchmark,
+            is_main,
         )

@@ -1,18 +1,20 @@
 """A row of a report: one method on one benchmark, whether it comes from runs or from files of predictions."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files, metrics
 from caem_jax.data.benchmarks import USUAL_SHIFTS
+from caem_jax.evaluation.audit import blind_label, score_window
 from caem_jax.evaluation.report.runs import FinishedRun
-from caem_jax.evaluation.run_metrics import FeatureSet, Scores
 from caem_jax.evaluation.scored_file import ScoredFile
 from caem_jax.evaluation.tables import Estimate
-from caem_jax.readers.annotations import Query
+from caem_jax.metrics import Scores
+from caem_jax.readers.annotations import Annotations, Query
 
 
 def have_positions(queries: Sequence[Query]) -> bool:
@@ -25,20 +27,32 @@ def contents(queries: Sequence[Query]) -> list[object]:
     return [(query.video, query.sentence, query.windows) for query in queries]
 
 
-@dataclasses.dataclass(frozen=True)
-class SplitResult:
-    """A method on one split. Of a part of a split, such as its unseen videos, a run keeps only the scores."""
+class SplitResult(NamedTuple):
+    """A method on one split. A run without its true moments has only the scores."""
 
     scores: list[Scores]  # of each seed
-    seeds: list[ScoredFile]
-    queries: list[Query]
-    absent: list[Query]
-    baselines: dict[str, Scores]  # of answers that need no training, by their labels
-    discount_ratios: list[Scores]  # of each seed, where runs stored them under these rules
+    seeds: Sequence[ScoredFile] = ()
+    queries: Sequence[Query] = ()
+    absent: Sequence[Query] = ()
+    blind: Mapping[str, Scores] = {}  # by label
+    zero_shot: Scores | None = None
+    discount_ratios: Sequence[Mapping[str, float | None]] = ()  # of each seed, where runs stored them under these rules
 
-    @property
-    def count(self) -> int:
-        return int(self.scores[0]["n"])
+    @classmethod
+    def of(
+        cls,
+        truth: Annotations,
+        seeds: list[ScoredFile],
+        windows: Mapping[str, tuple[float, float]],
+        rules: metrics.Rules,
+    ) -> "SplitResult":
+        """`windows` are those of the blind baselines."""
+        blind = {
+            blind_label(name, window): metrics.summarise(score_window(window, truth.queries, rules))
+            for name, window in windows.items()
+            if have_positions(truth.queries)
+        }
+        return cls([metrics.summarise(seed.scores) for seed in seeds], seeds, truth.queries, truth.absent, blind)
 
     @property
     def best_spans(self) -> Float[np.ndarray, "seeds queries 2"]:
@@ -63,10 +77,11 @@ class Method:
     paths: Sequence[files.Path]  # of its runs or its files
     runs: Sequence[FinishedRun] = ()
     is_named: bool = False  # whether the user chose its label
+    style: int = 0  # the number of its colour and marker, in every figure
 
     @property
-    def features(self) -> FeatureSet | None:
-        return self.runs[0].metrics.features if self.runs else None
+    def features(self) -> str:
+        return self.runs[0].metrics.features.name if self.runs else "unknown"
 
     def holds(self, path: files.Path) -> bool:
         return any(own == path or (self.runs and own.is_relative_to(path)) for own in self.paths)

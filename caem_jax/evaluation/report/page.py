@@ -1,10 +1,8 @@
 """Writes a report: one self-contained HTML page, and each table and figure as files of its own."""
 
 import base64
-import functools
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import jinja2
 
@@ -16,9 +14,10 @@ from caem_jax.evaluation.report.methods import Method
 from caem_jax.evaluation.report.paper_tables import lambda_table, paper_tables
 from caem_jax.evaluation.report.score_tables import score_tables, task_columns
 from caem_jax.evaluation.report.sources import Scoring, load_methods
+from caem_jax.evaluation.scored_file import FileFormats
 from caem_jax.evaluation.scoring import Paths, absolute_paths, require_one_task
 from caem_jax.evaluation.tables import BLOCKS, BestEstimate, Table, column_groups, latex, with_notes_once
-from caem_jax.readers.annotations import read_absent, read_annotations
+from caem_jax.readers.annotations import read_absent
 from caem_jax.storage.outputs import REPORT, claim, replace_report
 
 _TEMPLATES = jinja2.Environment(
@@ -29,17 +28,6 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.tests["best"] = lambda cell: isinstance(cell, BestEstimate)
 _TEMPLATES.globals.update(BLOCKS=BLOCKS, column_groups=column_groups)
-
-
-class _Section(NamedTuple):
-    """One benchmark on the page, in the order in which it is read."""
-
-    benchmark: str
-    facts: list[str]
-    results: list[Table]
-    pictures: list[tuple[plots.Drawing, str]]  # each with its PNG in base64
-    details: list[Table]
-    notes: list[str]
 
 
 def write_report(
@@ -109,20 +97,12 @@ def write_report(
     if not (named or absolute_paths(paths)):
         raise CaemError("report needs run folders or files of predictions, as in `caem report runs/sweep`.")
     others = absolute_paths(paths) + (absolute_paths(baseline) if baseline and baseline not in named else [])
-    inputs = [
-        path for given in (*named.values(), others, annotations, durations, absent) for path in absolute_paths(given)
-    ]
-    folder = claim(output, REPORT, inputs + absolute_paths(train or ()), overwrite)
-    scoring = Scoring(
-        {"ious": ious, "ranks": ranks, "inclusive": inclusive, "reject_below": reject_below, "corpus": corpus},
-        tuple(read_absent(absolute_paths(absent), encoding)),
-        absolute_paths(annotations),
-        files.absolute(train) if train else None,
-        functools.partial(
-            read_annotations, duration_files=absolute_paths(durations), fields=fields, unit=unit, encoding=encoding
-        ),
-        {"fields": prediction_fields, "unit": prediction_unit, "encoding": encoding},
-    )
+    formats = FileFormats(absolute_paths(durations), fields, unit, prediction_fields, prediction_unit, encoding)
+    inputs = (*named.values(), others, annotations, durations, absent, train or ())
+    folder = claim(output, REPORT, [path for given in inputs for path in absolute_paths(given)], overwrite)
+    rules = {"ious": ious, "ranks": ranks, "inclusive": inclusive, "reject_below": reject_below, "corpus": corpus}
+    absent_queries = tuple(read_absent(absolute_paths(absent), encoding))
+    scoring = Scoring(rules, absent_queries, absolute_paths(annotations), train, formats)
     methods, warnings = load_methods(named, others, scoring)
     if scoring.absent and not task_columns(methods, "rejection"):
         raise CaemError(
@@ -138,10 +118,17 @@ def write_report(
     for comparison in comparisons:
         tables = [*score_tables(comparison, columns), *paper_tables(comparison), *lambda_table(comparison)]
         every_table += tables
+        for table in tables:
+            for suffix, text in {"md": table.markdown(), "csv": table.csv(), "tex": table.latex()}.items():
+                contents[f"tables/{_file_name(table.name)}.{suffix}"] = text.encode(errors="replace")
+        pictures = []
         with canvas.paper_style():
-            sections.append(
-                _section(comparison, tables, list(plots.drawings(comparison, query_ids, warnings)), contents)
-            )
+            for drawing in plots.drawings(comparison, query_ids, warnings):
+                stem = _file_name(f"{comparison.benchmark}_{drawing.name}")
+                rendered = _figure_files(drawing, stem, comparison.is_made_up)
+                contents |= {f"figures/{stem}.{suffix}": content for suffix, content in rendered.items()}
+                pictures.append((drawing, base64.b64encode(rendered["png"]).decode()))
+        sections.append((comparison, pictures, *with_notes_once(tables)))
     page = _TEMPLATES.get_template("page.html").render(sections=sections, warnings=warnings)
     replace_report(folder, contents | {"index.html": page.encode(errors="replace")})
     return every_table, warnings
@@ -190,39 +177,22 @@ def _chosen_queries(asked: Sequence[str | int], comparisons: Sequence[Comparison
     return ids
 
 
-def _section(
-    comparison: Comparison, tables: list[Table], drawings: list[plots.Drawing], contents: dict[str, bytes]
-) -> _Section:
-    """Also adds the files of its tables and figures to `contents`."""
-    for table in tables:
-        for suffix, text in {"md": table.markdown(), "csv": table.csv(), "tex": table.latex()}.items():
-            contents[f"tables/{_file_name(table.name)}.{suffix}"] = text.encode(errors="replace")
-    pictures = []
-    for drawing in drawings:
-        if any(method.is_made_up for method in comparison.methods):  # A figure travels without its page.
-            drawing.figure.suptitle("Made-up data", fontsize=6.5, color="0.35")
-        stem = _file_name(f"{comparison.benchmark}_{drawing.name}")
-        contents |= {f"figures/{stem}.{kind}": canvas.render(drawing.figure, kind) for kind in ("png", "pdf")}
-        contents[f"figures/{stem}.tex"] = _figure_latex(stem, drawing.caption).encode(errors="replace")
-        pictures.append((drawing, base64.b64encode(contents[f"figures/{stem}.png"]).decode()))
-    tables, shared = with_notes_once(tables)
-    results = [table for table in tables if table.is_main]
-    details = [table for table in tables if not table.is_main]
-    return _Section(comparison.benchmark, comparison.facts(), results, pictures, details, shared)
-
-
 def _file_name(name: str) -> str:
     return re.sub(r"\W", "_", name)[:200]
 
 
-def _figure_latex(stem: str, caption: str) -> str:
+def _figure_files(drawing: plots.Drawing, stem: str, is_made_up: bool) -> dict[str, bytes]:
+    """By suffix."""
+    if is_made_up:  # A figure travels without its page.
+        drawing.figure.suptitle("Made-up data", fontsize=6.5, color="0.35")
     lines = [
         r"% Needs \usepackage{graphicx}",
         r"\begin{figure}",
         r"\centering",
         rf"\includegraphics[width=\linewidth,height=0.85\textheight,keepaspectratio]{{figures/{stem}.pdf}}",
-        rf"\caption{{{latex(caption)}.}}",
+        rf"\caption{{{latex(drawing.caption)}.}}",
         rf"\label{{fig:{re.sub('[^A-Za-z0-9]', '-', stem)}}}",
-        r"\end{figure}",
+        "\\end{figure}\n",
     ]
-    return "\n".join(lines) + "\n"
+    pictures = {kind: canvas.render(drawing.figure, kind) for kind in ("png", "pdf")}
+    return pictures | {"tex": "\n".join(lines).encode(errors="replace")}

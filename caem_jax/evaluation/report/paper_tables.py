@@ -56,7 +56,7 @@ def _table(
     rows = with_best_marked([["measured", *row] for row in ours], scores)
     rows += with_best_marked([["the paper", *row] for row in papers], scores)
     legend = [published.provenance(comparison.benchmark)] if papers else []
-    return comparison.table(name, subject, header, rows, legend)._replace(is_main=True)
+    return comparison.table(name, subject, header, rows, legend, is_main=True)
 
 
 def _state_of_the_art(comparison: Comparison, name: str, subject: str, names: Sequence[str]) -> Iterator[Table]:
@@ -70,7 +70,7 @@ def _state_of_the_art(comparison: Comparison, name: str, subject: str, names: Se
     ]
     ours: list[list[Cell]] = []
     for method in comparison.methods:
-        first: list[Cell] = [method.label, "", method.features.name if method.features else "unknown"]
+        first: list[Cell] = [method.label, "", method.features]
         if method.runs and not method.is_named and known.count(method.runs[0].paper_name) == 1:
             first[:2] = [method.runs[0].paper_name, method.runs[0].settings.name]
         ours.append(first + _cells(method, columns))
@@ -147,6 +147,7 @@ def analysed_metric(methods: Sequence[Method]) -> str:
 class LambdaStudy(NamedTuple):
     """Figure 5: by split and λ, the gain over the run without CAF, or the score itself where there is no such run."""
 
+    method: Method
     subject: str
     metric: str
     is_gain: bool
@@ -171,7 +172,7 @@ def lambda_study(comparison: Comparison) -> LambdaStudy | None:
     subject = f"{published.spelt(metric)} of {method.label if method.is_named else method.runs[0].paper_name}"
     if partner:
         subject = f"Gain in {subject} over {partner.label if partner.is_named else partner.runs[0].paper_name}"
-    return LambdaStudy(f"{subject} by the balance factor λ", metric, bool(partner), curves) if curves else None
+    return LambdaStudy(method, f"{subject} by the balance factor λ", metric, bool(partner), curves) if curves else None
 
 
 def lambda_table(comparison: Comparison) -> Iterator[Table]:
@@ -180,5 +181,4 @@ def lambda_table(comparison: Comparison) -> Iterator[Table]:
         weights = dict.fromkeys(weight for curve in curves for weight in curve)
         rows: list[list[Cell]] = [[f"{weight:g}", *(curve.get(weight, "") for curve in curves)] for weight in weights]
         notes = ["λ needs no retraining. Choose it on val only."]
-        table = comparison.table("lambda", study.subject, ["λ", *study.curves], rows, (), notes)
-        yield table._replace(is_main=study.is_gain)
+        yield comparison.table("lambda", study.subject, ["λ", *study.curves], rows, (), notes, study.is_gain)

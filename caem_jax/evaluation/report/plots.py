@@ -12,8 +12,8 @@ from jaxtyping import Float
 
 from caem_jax import files, metrics
 from caem_jax.data import positions
+from caem_jax.data.positions import every_moment
 from caem_jax.evaluation import published
-from caem_jax.evaluation.audit import every_moment
 from caem_jax.evaluation.report import canvas
 from caem_jax.evaluation.report.comparison import Comparison
 from caem_jax.evaluation.report.methods import Method, contents, have_positions
@@ -25,7 +25,9 @@ from caem_jax.readers.annotations import Query
 
 BINS = 5
 FEWEST_IN_A_BIN = 5
-LONGEST_NAME = 34  # characters beside a bar
+TOO_FEW = f" fewer than {FEWEST_IN_A_BIN} moments, so no score"
+MOST_ANSWERS = 6  # to a case
+LONGEST_NAME = 30  # characters beside a bar
 PANEL = (canvas.COLUMN, 1.55)
 
 
@@ -62,10 +64,10 @@ def _spread(methods: Sequence[Method]) -> str:
     return ", with the standard deviation over seeds" if any(len(method.runs) > 1 for method in methods) else ""
 
 
-def _line(axes: Any, points: Mapping[float, Estimate | None], label: str, index: int) -> None:
+def _line(axes: Any, points: Mapping[float, Estimate | None], label: str, index: int, **changes: Any) -> None:
     known = [(at, own.value, own.deviation or 0) for at, own in sorted(points.items()) if own]
     if known:
-        style = canvas.line_style(index) | {"markevery": max(len(known) // 12, 1), "elinewidth": 0.5}
+        style = canvas.line_style(index) | {"markevery": max(len(known) // 12, 1), "elinewidth": 0.5} | changes
         # Matplotlib leaves a label that starts with an underscore out of the legend.
         axes.errorbar(*zip(*known, strict=True), label=" " + canvas.literal(label, 52), **style)
         axes.grid(alpha=0.3)
@@ -91,7 +93,8 @@ def phi_curves(comparison: Comparison) -> Iterator[Drawing]:
     metric = analysed_metric(comparison.trained)
     shifted = [split for split in comparison.splits if comparison.trained[0].discount(split, metric)][-1:]
     figure, axes = canvas.grid(len(comparison.splits) + len(shifted), 1, (canvas.COLUMN, 1.25), sharex=True)
-    for index, (name, by_phi) in enumerate(sweeps.items()):
+    for name, by_phi in sweeps.items():
+        index = next(method.style for method in comparison.trained if method in by_phi.values())
         for panel, split in zip(axes[:, 0], comparison.splits, strict=False):
             _line(panel, {phi: method.mean(split, metric) for phi, method in by_phi.items()}, name, index)
             panel.set(title=_split_name(split), ylabel=published.spelt(metric))
@@ -107,8 +110,9 @@ def phi_curves(comparison: Comparison) -> Iterator[Drawing]:
 def lambda_curves(comparison: Comparison) -> Iterator[Drawing]:
     if study := lambda_study(comparison):
         figure, ((panel,),) = canvas.grid(1, 1, (canvas.COLUMN, 1.8))
+        colour = canvas.line_style(study.method.style)["color"]
         for index, (split, curve) in enumerate(study.curves.items()):
-            _line(panel, curve, _split_name(split), index)
+            _line(panel, curve, _split_name(split), index, color=colour)
         panel.set(xlabel="balance factor λ", ylabel=published.spelt(study.metric))
         if study.is_gain:
             panel.axhline(0, color="0.5", linewidth=0.8)
@@ -127,8 +131,9 @@ def transfer_bars(comparison: Comparison) -> Iterator[Drawing]:
         for index, method in enumerate(methods):
             means = [method.mean(split, metric) or Estimate(np.nan) for split in comparison.splits]
             heights = [mean.value for mean in means]
-            style = {"color": ("0.85", "#56b4e9", canvas.PREDICTION)[index], "yerr": [m.deviation or 0 for m in means]}
-            panel.bar(places + (index - 1) / 4, heights, 1 / 4, label=method.runs[0].paper_name, **style)
+            style = {"color": canvas.line_style(method.style)["color"], "hatch": 2 * index * "/"}
+            errors = [mean.deviation or 0 for mean in means]
+            panel.bar(places + (index - 1) / 4, heights, 1 / 4, yerr=errors, label=method.runs[0].paper_name, **style)
         panel.set(xticks=places, xticklabels=map(_split_name, comparison.splits), title=published.spelt(metric))
     caption = f"Discounted recall of 2D-TAN alone, with TCA, and with CAF too{_spread(methods)}"
     yield Drawing("transfer", caption, canvas.with_legend(figure), "Figure 2 of the supplement")
@@ -150,8 +155,7 @@ def _densities(comparison: Comparison) -> Iterator[Drawing]:
     """A row for each split: the training moments if known, the true ones and the predicted ones."""
     stems = [re.sub(r"\W+", "_", method.label).strip("_")[:100].lower() for method in comparison.methods]
     for number, (method, stem) in enumerate(zip(comparison.methods, stems, strict=True), 1):
-        results = {split: method.splits[split] for split in comparison.splits if split in method.splits}
-        results = {split: result for split, result in results.items() if have_positions(result.queries)}
+        results = {split: own for split in comparison.splits if (own := dict(comparison.placed(split)).get(method))}
         is_wanted = method is comparison.reference or method.is_named or not method.runs
         if not (results and is_wanted) or method.rules.corpus:
             continue
@@ -183,29 +187,27 @@ def _draw_case(part: Any, query: Query, answers: Mapping[Method, Any], train: Se
     part.suptitle(canvas.literal(f"Query {query.qid}: “{query.sentence}”", 62), fontsize=7)
     truth = np.array(query.windows)
     names = ["Ground truth", *(method.label for method in answers)]
-    colours = [canvas.TRUTH, *canvas.ANSWER_COLOURS]
+    styles = [{"color": canvas.TRUTH, "marker": "P", "markersize": 7}, *(canvas.line_style(m.style) for m in answers)]
     timeline.set(xlim=(0, query.duration), ylim=(len(names) - 0.65, -0.8), yticks=[])
     timeline.xaxis.set_major_formatter("{x:g} s")
     _draw_density(density, every_moment(train)[0] if have_positions(train) else np.empty((0, 2)))
     density.set(xlim=(0, 1), ylim=(0, 1), aspect=1, xlabel="start", ylabel="end")
     for row, spans in enumerate([truth, *(answer[None] for answer in answers.values())]):
         start, end = spans.clip(0, query.duration).T
-        timeline.barh(row, end - start, 0.3, start, color=colours[row])
+        timeline.barh(row, end - start, 0.3, start, color=styles[row]["color"])
         times = "no answer" if np.isnan(spans).any() else f"{start.min():.1f}–{end.max():.1f} s"
         name = names[row] if len(names[row]) < LONGEST_NAME else f"…{names[row][-LONGEST_NAME:]}"  # Labels differ late.
         timeline.text(0.01 * query.duration, row - 0.22, canvas.literal(f"{name}: {times}"), size=5.5, in_layout=False)
-        mark = {"marker": canvas.line_style(row)["marker"] if row else "P", "markersize": 4 if row else 7}
-        density.plot(start / query.duration, end / query.duration, ls="", mfc=colours[row], mec="black", **mark)
-    for line in density.lines:
-        line.set(clip_on=False, markeredgewidth=0.4)
+        mark = styles[row] | {"linestyle": "", "markerfacecolor": None}
+        density.plot(start / query.duration, end / query.duration, mec="black", mew=0.4, clip_on=False, **mark)
 
 
-def case_queries(comparison: Comparison, split: str) -> tuple[list[Method], list[Query]]:
+def case_queries(comparison: Comparison, split: str) -> tuple[list[Method], Sequence[Query]]:
     """The methods that have the same queries, with the reference first, and those queries if they can be drawn."""
-    results = sorted(comparison.results(split), key=lambda pair: pair[0] is not comparison.reference)
-    queries = next((own.queries for method, own in results if have_positions(own.queries)), [])
+    results = sorted(comparison.placed(split), key=lambda pair: pair[0] is not comparison.reference)
+    queries = results[0][1].queries if results and not comparison.reference.rules.corpus else []
     methods = [method for method, own in results if contents(own.queries) == contents(queries)]
-    return methods[: len(canvas.ANSWER_COLOURS)], [] if comparison.reference.rules.corpus else queries
+    return methods[:MOST_ANSWERS], queries
 
 
 def cases(comparison: Comparison, query_ids: Sequence[str]) -> Iterator[Drawing]:
@@ -271,7 +273,7 @@ def _learning_curves(comparison: Comparison) -> Iterator[Drawing]:
                     for epoch in np.unique(epochs):
                         by_epoch[epoch].append(float(values[epochs == epoch].mean()))
             points = {e: Estimate.over_seeds(seeds) for e, seeds in by_epoch.items() if np.isfinite(seeds).all()}
-            _line(panel, points, method.label, comparison.methods.index(method))
+            _line(panel, points, method.label, method.style)
         panel.set_ylabel(f"{split} {name}")
     axes[-1, 0].set_xlabel("epoch")
     axes[-1, 0].xaxis.get_major_locator().set_params(integer=True)
@@ -279,12 +281,12 @@ def _learning_curves(comparison: Comparison) -> Iterator[Drawing]:
 
 
 def _scores_by_position(comparison: Comparison) -> Iterator[Drawing]:
-    splits = [s for s in comparison.splits if any(have_positions(own.queries) for _, own in comparison.results(s))]
+    splits = [split for split in comparison.splits if comparison.placed(split)]
     if not splits:
         return
     figure, axes = canvas.grid(len(splits), 2, (canvas.COLUMN / 2, 1.35 + 0.4 / len(splits)), sharex=True, sharey=True)
     for row, split in zip(axes, splits, strict=True):
-        for method, result in (pair for pair in comparison.results(split) if have_positions(pair[1].queries)):
+        for method, result in comparison.placed(split):
             moments, owner = every_moment(result.queries)
             start, end = moments.T
             hits = result.per_query[metrics.HEADLINE][owner]
@@ -293,7 +295,9 @@ def _scores_by_position(comparison: Comparison) -> Iterator[Drawing]:
                 bins = np.minimum((values * BINS).astype(int), BINS - 1)
                 full = [n for n in range(BINS) if (bins == n).sum() >= FEWEST_IN_A_BIN]
                 points = {(n + 0.5) / BINS: Estimate(np.average(hits, weights=shares * (bins == n))) for n in full}
-                _line(panel, points, method.label, comparison.methods.index(method))
+                _line(panel, points, method.label, method.style)
+                for n in set(range(BINS)).difference(full):
+                    panel.axvspan(n / BINS, (n + 1) / BINS, color="0.9", linewidth=0, label=TOO_FEW)
                 panel.set(title=_split_name(split), xlim=(0, 1), ylim=(-3, 103))
                 panel.xaxis.set_major_formatter("{x:g}")
         row[0].set_ylabel(as_printed(metrics.HEADLINE))

@@ -2,17 +2,17 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Sequence
 from typing import Any
 
 from caem_jax import files, metrics
-from caem_jax.config.settings import Settings
 from caem_jax.errors import CaemError, argument, some_of
 from caem_jax.evaluation import published
 from caem_jax.evaluation.run_metrics import RunMetrics
-from caem_jax.evaluation.scored_file import NeverAsked, ScoredFile, read_for, score_predictions, with_absent
+from caem_jax.evaluation.scored_file import FileFormats, NeverAsked, ScoredFile, score_predictions, with_absent
 from caem_jax.keys import class_name
-from caem_jax.readers.annotations import Annotations, Query, read_annotations
+from caem_jax.readers.annotations import Query
 from caem_jax.storage import source_code
 from caem_jax.storage.run_folder import RunFolder
 
@@ -26,13 +26,8 @@ PARTS = {  # of the method, by the key that turns each off
     "loss.word": "L_mlm",
     "model.offsets": "L_rlm",
 }
-
-
-def parts_off(settings: Settings) -> list[str]:
-    off = [key.name for key, value in settings.listing() if not value]
-    if settings.model.backbone.name in ("curves", "detr") and "loss.word" in off:
-        off.remove("loss.word")  # Their recipes have no such loss to turn off.
-    return [part for name, part in PARTS.items() if name in off]
+_LIMITS = ("train.max_steps", "data.train_queries")  # A run with 0 is the whole one, and no label says that.
+_AS_WRITTEN = FileFormats(unit="seconds", prediction_unit="seconds")
 
 
 class FinishedRun:
@@ -42,7 +37,6 @@ class FinishedRun:
         self.folder = folder
         self.settings = folder.settings()
         self.metrics = RunMetrics.of(folder.metrics())
-        self.parts_off = parts_off(self.settings)
         self.code = folder.code()[-1]
         self.fingerprints = folder.fingerprints()
         if self.code["classes"]:
@@ -53,8 +47,12 @@ class FinishedRun:
             for key, value in sorted(self.settings.listing(), key=lambda pair: pair[0].name)
             if key.on_resume == "same" and key.name != "seed"
         }
+        off = {key.name for key, value in self.settings.listing() if not value}
+        if self.settings.model.backbone.name in ("curves", "detr"):
+            off.discard("loss.word")  # Their recipes have no such loss to turn off.
+        self.parts_off = [part for name, part in PARTS.items() if name in off]
         self.kept_splits = [split for split in self.metrics.splits if folder.truth(split).exists()]
-        self.truth = functools.cache(self._truth)
+        self.truth = functools.cache(lambda split: _AS_WRITTEN.annotations(folder.truth(split)))
         self.scored = functools.cache(self._scored)
         for split in set(self.metrics.shown_splits).intersection(self.kept_splits):
             self.scored(split, self.settings.scoring.rules, ())
@@ -73,14 +71,18 @@ class FinishedRun:
             return self.truth("train").queries
         return []
 
-    def _truth(self, split: str) -> Annotations:
-        return read_annotations(self.folder.truth(split), unit="seconds")
+    def lacks_features(self) -> bool:
+        """Whether its report on the data counts any queries without them."""
+        with contextlib.suppress(*UNREADABLE):
+            checked = json.loads((self.folder.path / "check.json").read_bytes())
+            return any(file["queries_without_features"] for file in checked["files"].values())
+        return False
 
     def _scored(self, split: str, rules: metrics.Rules, absent: tuple[Query, ...]) -> ScoredFile:
         truth = with_absent(self.truth(split), absent, own_videos=True)
         path = self.folder.predictions(split)
         try:
-            return score_predictions(truth, read_for(truth, path, unit="seconds"), path, rules)
+            return score_predictions(truth, _AS_WRITTEN.predictions(path, truth), path, rules)
         except NeverAsked:
             shown = [name for name in self.kept_splits if name != "val"] or ["val"]
             written = ",".join(f"FOLDER/predictions/{name}.jsonl" for name in shown)
@@ -91,29 +93,26 @@ class FinishedRun:
             ) from None
 
 
-def _run_folders(path: files.Path, depth: int) -> Iterator[RunFolder]:
+def _run_folders(path: files.Path, depth: int = SEARCH_DEPTH) -> list[files.Path]:
+    if not path.is_dir():
+        return []
     if (path / "config.json").exists() and (path / "assets").exists():
-        yield RunFolder(path)
-    elif depth:
-        for entry in files.visible_files(path):
-            yield from _run_folders(entry, depth - 1) if entry.is_dir() else ()
+        return [path]
+    return [run for entry in files.visible_files(path) for run in _run_folders(entry, depth - 1)] if depth else []
 
 
 def _find(paths: Sequence[files.Path]) -> list[RunFolder]:
-    folders: dict[files.Path, RunFolder] = {}
-    for path in paths:
-        found = list(_run_folders(path, SEARCH_DEPTH)) if path.is_dir() else []
-        if not found and (written := sorted(map(str, path.glob("predictions/*.jsonl")))):
+    found = {path: _run_folders(path) for path in paths}
+    for path in (path for path in paths if not found[path]):
+        if written := sorted(map(str, path.glob("predictions/*.jsonl"))):
             raise CaemError(
                 f"{path} is no run, but it holds predictions. Give those of the labelled splits among "
                 f"{', '.join(written)}, with the run's truth/ as {argument('annotations')}."
             )
-        if not found:
-            raise CaemError(
-                f"There is no run in {path}. Give folders that `train` or `sweep` wrote, or files of predictions."
-            )
-        folders |= {folder.path: folder for folder in found}
-    return list(folders.values())
+        raise CaemError(
+            f"There is no run in {path}. Give folders that `train` or `sweep` wrote, or files of predictions."
+        )
+    return list(map(RunFolder, dict.fromkeys(run for runs in found.values() for run in runs)))
 
 
 def _read(folders: Sequence[RunFolder]) -> tuple[list[FinishedRun], list[str]]:
@@ -170,7 +169,8 @@ def label_among(run: FinishedRun, all_runs: Sequence[FinishedRun]) -> str:
         for key in keys:
             values = [other.get(key) for other in rivals if key not in PARTS or other.get(key)]
             value = own[key]
-            if 2 * values.count(value) <= len(values) and (key not in PARTS or value):
+            is_unusual = 2 * values.count(value) <= len(values) or (key in _LIMITS and 0 in values)
+            if is_unusual and (value or key not in (*PARTS, *_LIMITS)):
                 parts.append(f"{key} {str(value)[:6]}" if key in run.fingerprints else f"{key}={value}")
         rivals = [other for other in rivals if all(other.get(key) == own[key] for key in keys)]
     return ", ".join(parts)

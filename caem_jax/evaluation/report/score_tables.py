@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from caem_jax import metrics
 from caem_jax.evaluation.answers import AFTER_REJECTION
-from caem_jax.evaluation.audit import Audit, blind_label
+from caem_jax.evaluation.audit import Audit, audit_rows
 from caem_jax.evaluation.report.comparison import Comparison, metric_names
 from caem_jax.evaluation.report.methods import Method, contents, have_positions
-from caem_jax.evaluation.run_metrics import Scores
 from caem_jax.evaluation.tables import Cell, Estimate, Table, as_printed, with_best_marked
 
 COLUMNS = ("R@1,IoU=0.5", "R@1,IoU=0.7", "dR@1,IoU=0.3", "dR@1,IoU=0.5", "dR@1,IoU=0.7", "mIoU")
@@ -36,14 +35,15 @@ def score_tables(comparison: Comparison, columns: Sequence[str]) -> Iterator[Tab
     methods = comparison.methods
     compact = columns or _usual_columns(methods, COMPACT)
     yield _scores(comparison, columns or _usual_columns(methods, COLUMNS))
-    yield _compact(comparison, "compact", "Results", compact)
-    yield _intervals(comparison, "intervals", "Results", compact)
+    yield _compact(comparison, "compact", "Results", methods, compact)
+    yield _intervals(comparison, "intervals", "Results", methods, compact)
     if len(methods) > 1:
         yield _paired(comparison, columns or _usual_columns(methods, PAIRED))
     for task, (subject, _) in TASKS.items():
         if own := task_columns(methods, task):
-            yield _compact(comparison, task, subject, own)
-            yield _intervals(comparison, f"{task}_intervals", subject, own)
+            able = [method for method in methods if task_columns([method], task)]
+            yield _compact(comparison, task, subject, able, own)
+            yield _intervals(comparison, f"{task}_intervals", subject, able, own)
     audit = _audit(comparison)
     if audit.rows and not comparison.reference.rules.corpus:  # Blind baselines are told the video.
         yield audit
@@ -63,13 +63,7 @@ def task_columns(methods: Sequence[Method], task: str) -> list[str]:
     return [] if names == [metrics.PRESENCE] else [name for name in names if name not in parted]
 
 
-def _able(comparison: Comparison, name: str) -> list[Method]:
-    """The rows of the table of this name: all, or those that were scored on its task."""
-    task = name.partition("_")[0]
-    return [method for method in comparison.methods if task not in TASKS or task_columns([method], task)]
-
-
-def _figures(scores: Scores, columns: Sequence[str]) -> list[Cell]:
+def _figures(scores: metrics.Scores, columns: Sequence[str]) -> list[Cell]:
     return [Estimate(scores[metric]) if metric in scores else "" for metric in columns]
 
 
@@ -80,13 +74,10 @@ def _best_marked(rows: list[list[Cell]], first: int, columns: Sequence[str]) -> 
 
 def _computation_notes(methods: Sequence[Method]) -> list[str]:
     labels: dict[str, dict[str, None]] = {}
-    for method in methods:
-        for own in (run.metrics for run in method.runs):
-            if own.precision and own.computed_on:
-                way = (
-                    f"{own.precision.dtype} values, products in {own.precision.products} and data on {own.computed_on}"
-                )
-                labels.setdefault(way, {})[method.label] = None
+    for label, own in ((method.label, run.metrics) for method in methods for run in method.runs):
+        if own.precision and own.placement:
+            values = f"{own.precision.dtype} values, products in {own.precision.products}"
+            labels.setdefault(f"{values} and data on the {own.placement}, on {own.devices}", {})[label] = None
     return [
         f"Trained with {way}" + ("." if len(own) == len(methods) else f": {'; '.join(own)}.")
         for way, own in labels.items()
@@ -99,12 +90,11 @@ def _scores(comparison: Comparison, columns: Sequence[str]) -> Table:
         measured: list[list[Cell]] = []
         untrained: dict[str, list[Cell]] = {}
         for method, result in comparison.results(split):
-            features = method.features.name if method.features else "unknown"
             means = (comparison.marked_mean(method, split, metric) for metric in columns)
-            counts = [str(result.count), str(len(result.scores))]
-            measured.append([split, method.label, features, *counts, *means, method.discount(split) or ""])
-            for label, scores in result.baselines.items():
-                seen = "none" if label.startswith("blind") else features
+            counts = [f"{result.scores[0]['n']:.0f}", str(len(result.scores))]
+            measured.append([split, method.label, method.features, *counts, *means, method.discount(split) or ""])
+            baselines = [("zero-shot", method.features, result.zero_shot)] if result.zero_shot else []
+            for label, seen, scores in baselines + [(label, "none", own) for label, own in result.blind.items()]:
                 row = [split, label, seen, counts[0], "", *_figures(scores, columns), ""]
                 untrained.setdefault(" ".join(map(str, row)), row)
         rows += _best_marked([*measured, *untrained.values()], 5, columns)
@@ -116,12 +106,11 @@ def _scores(comparison: Comparison, columns: Sequence[str]) -> Table:
     )
 
 
-def _compact(comparison: Comparison, name: str, subject: str, columns: Sequence[str]) -> Table:
+def _compact(comparison: Comparison, name: str, subject: str, methods: list[Method], columns: Sequence[str]) -> Table:
     """One row for each method, and the splits side by side, as a paper prints them."""
     places = [(split, metric) for split in comparison.splits for metric in columns]
     rows: list[list[Cell]] = [
-        [method.label, *(comparison.marked_mean(method, *place) for place in places)]
-        for method in _able(comparison, name)
+        [method.label, *(comparison.marked_mean(method, *place) for place in places)] for method in methods
     ]
     rows = _best_marked(rows, 1, [metric for _, metric in places])
     notes = [
@@ -130,26 +119,26 @@ def _compact(comparison: Comparison, name: str, subject: str, columns: Sequence[
         if len(counts := comparison.counts(split)) > 1
     ]
     header = ["method", *(f"{split}\n{metric}" for split, metric in places)]
-    has_thresholds = any("IoU=" in metric for metric in columns)
-    return comparison.table(name, subject, header, rows, (), notes, has_thresholds)._replace(is_main=True)
+    return comparison.table(name, subject, header, rows, (), notes, is_main=True)
 
 
-def _intervals(comparison: Comparison, name: str, subject: str, columns: Sequence[str]) -> Table:
-    able = _able(comparison, name)
+def _with_interval(outcomes: metrics.Outcomes, metric: str, is_difference: bool = False) -> Cell:
+    if metric not in outcomes.means:
+        return ""
+    return Estimate(outcomes.means[metric], interval=outcomes.intervals[metric], is_difference=is_difference)
+
+
+def _intervals(comparison: Comparison, name: str, subject: str, methods: list[Method], columns: Sequence[str]) -> Table:
     rows: list[list[Cell]] = []
     for split in comparison.splits:
         for method, result in comparison.results(split):
-            if result.seeds and method in able:
+            if result.seeds and method in methods:
                 seeds = [{n: seed.scores[n] for n in (*columns, "mIoU") if n in seed.scores} for seed in result.seeds]
-                outcomes = metrics.compare(seeds, (), [query.video for query in result.queries + result.absent])
-                cells = (
-                    Estimate(own.value, interval=own.interval) if own else "" for own in map(outcomes.get, columns)
-                )
-                rows.append([split, method.label, *cells])
+                outcomes = metrics.bootstrap(seeds, [query.video for query in (*result.queries, *result.absent)])
+                rows.append([split, method.label, *(_with_interval(outcomes, metric) for metric in columns)])
     legend = ["Brackets hold 95% intervals, from resampling the videos and any seeds."]
-    has_thresholds = any("IoU=" in metric for metric in columns)
     header = ["split", "method", *columns]
-    return comparison.table(name, f"{subject} with intervals", header, rows, legend, (), has_thresholds)
+    return comparison.table(name, f"{subject} with intervals", header, rows, legend)
 
 
 def _paired(comparison: Comparison, columns: Sequence[str]) -> Table:
@@ -163,9 +152,9 @@ def _paired(comparison: Comparison, columns: Sequence[str]) -> Table:
             notes.append(f"{method.label} has other queries in {split}, so it is not paired there.")
             continue
         rows.append([split, method.label])
-        for found in map(outcomes.get, columns):
-            difference = found and Estimate(found.value, interval=found.interval, is_difference=True)
-            rows[-1] += [difference, metrics.p_text(found.p_value)] if found and difference else ["", ""]
+        for metric in columns:
+            difference = _with_interval(outcomes, metric, is_difference=True)
+            rows[-1] += [difference, difference and metrics.p_text(outcomes.p_values[metric])]
     legend = ["The 95% intervals and two-sided p-values resample both videos and seeds."]
     header = ["split", "method", *(name for metric in columns for name in (f"{metric}\ndifference", f"{metric}\np"))]
     table = comparison.table("paired", f"Differences from {comparison.reference_name}", header, rows, legend, notes)
@@ -176,8 +165,8 @@ def _audit(comparison: Comparison) -> Table:
     rows: list[list[Cell]] = []
     for split in comparison.splits:
         alike: dict[tuple[object, ...], list[Method]] = {}
-        for method, result in comparison.results(split):
-            if have_positions(result.queries) and have_positions(method.train):
+        for method, result in comparison.placed(split):
+            if have_positions(method.train):
                 alike.setdefault((len(method.train), *contents(result.queries)), []).append(method)
         for members in alike.values():
             audit = Audit(members[0].train, members[0].splits[split].queries, members[0].rules)
@@ -186,9 +175,7 @@ def _audit(comparison: Comparison) -> Table:
                 result = method.splits[split]
                 scores = result.per_query
                 audited.append((method.label, metrics.summarise(scores) | audit.of(scores, result.best_spans)))
-            context = audit.context()
-            audited += [(blind_label(name, blind["window"]), blind) for name, blind in context["baselines"].items()]
-            audited.append(("the true moments", context["truth"]))
+            audited += audit_rows(audit.context()).items()
             rows += [[split, label, *_figures(scores, list(_AUDITED))] for label, scores in audited]
     legend = (
         f"Common and rare are {as_printed(metrics.HEADLINE)} on the thirds of the queries whose positions are most and "

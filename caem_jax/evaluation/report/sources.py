@@ -1,21 +1,19 @@
 """Gathers a report's rows from run folders and files of predictions, under the names and in the order asked for."""
 
 import contextlib
-import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from caem_jax import files, metrics
 from caem_jax.config.loading import bundled_configs, read_settings
 from caem_jax.data.benchmarks import BENCHMARKS
 from caem_jax.data.splits import split_files, split_named
 from caem_jax.errors import CaemError, argument
-from caem_jax.evaluation.audit import blind_label, blind_windows, score_window
-from caem_jax.evaluation.report.methods import Method, SplitResult, have_positions
+from caem_jax.evaluation.audit import blind_windows
+from caem_jax.evaluation.report.methods import Method, SplitResult
 from caem_jax.evaluation.report.runs import UNREADABLE, FinishedRun, label_among, load_runs
-from caem_jax.evaluation.run_metrics import Scores
-from caem_jax.evaluation.scored_file import ScoredFile, read_for, score_predictions, with_absent
+from caem_jax.evaluation.scored_file import FileFormats, ScoredFile, score_predictions, with_absent
 from caem_jax.evaluation.scoring import only_split, training_queries
 from caem_jax.readers.annotations import Annotations, Query
 from caem_jax.readers.documents import per_video_files
@@ -23,24 +21,14 @@ from caem_jax.readers.fields import VideoIds
 from caem_jax.storage.run_folder import RunFolder
 
 
-@dataclasses.dataclass(frozen=True)
-class Scoring:
+class Scoring(NamedTuple):
     """What the user said of how to read and score."""
 
     rules: Mapping[str, Any]  # changes to those of the runs or the benchmark
     absent: tuple[Query, ...]
     annotations: Sequence[files.Path]
-    train: files.Path | None
-    read_annotations: Callable[[files.Path], Annotations]
-    prediction_options: Mapping[str, str]
-
-
-def _blind(windows: Mapping[str, tuple[float, float]], queries: list[Query], rules: metrics.Rules) -> dict[str, Scores]:
-    return {
-        blind_label(name, window): metrics.summarise(score_window(window, queries, rules))
-        for name, window in windows.items()
-        if have_positions(queries)
-    }
+    train: files.PathLike | None
+    formats: FileFormats
 
 
 def _runs_on(split: str, runs: Sequence[FinishedRun], rules: metrics.Rules, absent: tuple[Query, ...]) -> SplitResult:
@@ -49,18 +37,17 @@ def _runs_on(split: str, runs: Sequence[FinishedRun], rules: metrics.Rules, abse
     own = first.settings.scoring.rules
     is_as_stored = not absent and own._replace(ious=rules.ious, ranks=rules.ranks) == rules
     stored = [run.metrics.splits[split] for run in runs if split in run.metrics.splits]
-    ratios = [run.metrics.discount_ratios.get(split, {}) for run in runs if is_as_stored]
-    zero_shot = (
-        {"zero-shot": first.metrics.zero_shot[split]} if is_as_stored and split in first.metrics.zero_shot else {}
-    )
-    if not all(split in run.kept_splits for run in runs):
-        return SplitResult(stored, [], [], [], zero_shot, ratios)
-    truth = with_absent(first.truth(split), absent, own_videos=True)
-    seeds = [run.scored(split, rules, absent) for run in runs]
-    fresh = [metrics.summarise(seed.scores) for seed in seeds]
-    scores = [new | old if is_as_stored else old | new for old, new in zip(stored, fresh, strict=True)]
-    blind = _blind({name: each.window for name, each in first.metrics.baselines.items()}, truth.queries, rules)
-    return SplitResult(scores, seeds, truth.queries, truth.absent, zero_shot | blind, ratios)
+    result = SplitResult(stored)
+    if all(split in run.kept_splits for run in runs):
+        truth = with_absent(first.truth(split), absent, own_videos=True)
+        windows = {name: each.window for name, each in first.metrics.baselines.items()}
+        result = SplitResult.of(truth, [run.scored(split, rules, absent) for run in runs], windows, rules)
+        pairs = zip(stored, result.scores, strict=True)
+        result = result._replace(scores=[new | old if is_as_stored else old | new for old, new in pairs])
+    if not is_as_stored:
+        return result
+    ratios = [run.metrics.discount_ratio.get(split, {}) for run in runs]
+    return result._replace(zero_shot=first.metrics.zero_shot.get(split), discount_ratios=ratios)
 
 
 def _method_of_runs(label: str, runs: Sequence[FinishedRun], rules: metrics.Rules, absent: tuple[Query, ...]) -> Method:
@@ -72,7 +59,7 @@ def _method_of_runs(label: str, runs: Sequence[FinishedRun], rules: metrics.Rule
         notes.append(f"A run keeps {kept} spans for each query. For higher ranks, use `caem evaluate --ranks`.")
     benchmark = first.settings.data.benchmark_name
     paths = [run.folder.path for run in runs]
-    return Method(label, benchmark, rules, splits, train, notes, first.metrics.is_made_up, paths, runs)
+    return Method(label, benchmark, rules, splits, train, notes, first.metrics.made_up, paths, runs)
 
 
 def _methods_of_runs(folders: Sequence[files.Path], scoring: Scoring) -> tuple[list[Method], list[str]]:
@@ -83,9 +70,8 @@ def _methods_of_runs(folders: Sequence[files.Path], scoring: Scoring) -> tuple[l
             f"that `caem evaluate --corpus --output=FOLDER` writes, with the run's truth/ as {argument('annotations')}."
         )
     firsts = [runs[0] for runs in groups]
-    rules: dict[
-        str, metrics.Rules
-    ] = {}  # The rows of one benchmark share the rules of its first, so that they compare.
+    # The rows of one benchmark share the rules of its first, so that they compare.
+    rules: dict[str, metrics.Rules] = {}
     methods = []
     for runs in groups:
         settings = runs[0].settings
@@ -94,17 +80,16 @@ def _methods_of_runs(folders: Sequence[files.Path], scoring: Scoring) -> tuple[l
     return methods, warnings
 
 
-def _read_splits(paths: Sequence[files.Path], read: Callable[[files.Path], Annotations]) -> dict[str, Annotations]:
+def _read_splits(paths: Sequence[files.Path], formats: FileFormats) -> dict[str, Annotations]:
     """Annotations by split, from folders of split files, from files with a split column, or by the files' names."""
     found: list[tuple[str, Annotations]] = []
     for path in paths:
         if path.is_dir() and not per_video_files(path):
-            found += [(split, read(file)) for split, file in split_files(path).items()]
+            found += [(split, formats.annotations(file)) for split, file in split_files(path).items()]
             continue
-        whole = read(path)
-        if names := dict.fromkeys(
-            split_named(name) or name for name in sorted({q.split for q in whole.queries}) if name
-        ):
+        whole = formats.annotations(path)
+        column = sorted({query.split for query in whole.queries if query.split})
+        if names := dict.fromkeys(split_named(name) or name for name in column):
             found += [(name, only_split(whole, name)) for name in names]
         else:
             found.append((split_named(path.stem) or path.stem, whole))
@@ -116,20 +101,39 @@ def _read_splits(paths: Sequence[files.Path], read: Callable[[files.Path], Annot
     return splits
 
 
-@dataclasses.dataclass
 class Truth:
-    """What files of predictions are scored against."""
+    """What files of predictions are scored against: the annotations that were given, or else those that runs kept."""
 
-    benchmark: str
-    splits: Mapping[str, Annotations]
-    train: list[Query]
-    rules: metrics.Rules
-    is_made_up: bool
-    prediction_options: Mapping[str, str]
-
-    @functools.cached_property
-    def _windows(self) -> dict[str, tuple[float, float]]:
-        return blind_windows(self.train) if self.train and not self.rules.corpus else {}
+    def __init__(self, trained: Sequence[Method], scoring: Scoring) -> None:
+        benchmarks = list(dict.fromkeys(method.benchmark for method in trained))
+        if len(benchmarks) > 1:
+            raise CaemError(
+                f"The runs are on {' and '.join(benchmarks)}. Report files of predictions beside those of one."
+            )
+        if scoring.annotations:
+            splits = _read_splits(scoring.annotations, scoring.formats)
+        elif trained:
+            splits = {split: trained[0].runs[0].truth(split) for split in trained[0].runs[0].kept_splits}
+        else:
+            raise CaemError(
+                f"Files of predictions need their true moments. Give {argument('annotations')}, or a run on the same "
+                "data."
+            )
+        train = splits.pop("train", None)
+        labelled = {name: own for name, own in splits.items() if own.queries[0].windows}
+        if not labelled:
+            raise CaemError(
+                f"The annotations hold no labelled split but train. Give a test split as {argument('annotations')}."
+            )
+        self.splits = {name: with_absent(own, scoring.absent, own_videos=True) for name, own in labelled.items()}
+        train = scoring.formats.annotations(scoring.train) if scoring.train else train
+        kept_by_runs = [] if scoring.annotations else trained[0].train
+        self.train = training_queries(train) if train else kept_by_runs
+        run = trained[0].runs[0] if trained else None
+        self.benchmark, rules, self.is_made_up = _benchmark_of(run) if run else _benchmark_in(scoring.annotations[0])
+        self.rules = rules.changed(**scoring.rules)
+        self._formats = scoring.formats
+        self._windows = blind_windows(self.train) if self.train and not self.rules.corpus else {}
 
     def method(self, label: str, paths: Sequence[files.Path]) -> Method:
         """A method that is known only by its predictions. Files on the same split are its seeds."""
@@ -140,18 +144,16 @@ class Truth:
         for split in shown or ["val"]:
             truth = self.splits[split]
             seeds = [file[split] for file in scored if split in file]
-            scores = [metrics.summarise(seed.scores) for seed in seeds]
-            blind = _blind(self._windows, truth.queries, self.rules)
-            splits[split] = SplitResult(scores, seeds, truth.queries, truth.absent, blind, [])
-            if missing := max(seed.account["missing"] for seed in seeds):
+            splits[split] = SplitResult.of(truth, seeds, self._windows, self.rules)
+            if missing := max(seed.account.missing for seed in seeds):
                 notes.append(f"{label} has no answer for {missing:,} queries of {split}, which count as misses.")
-            notes += [f"{label}: {note}" for seed in seeds for note in seed.account["notes"]]
+            notes += [f"{label}: {note}" for seed in seeds for note in seed.account.notes]
             notes += truth.notes
         return Method(label, self.benchmark, self.rules, splits, self.train, notes, self.is_made_up, paths)
 
     def _score(self, path: files.Path) -> dict[str, ScoredFile]:
         """The file's scores on each split of which it predicts half or more, or else on the one that it fits best."""
-        file = read_for(next(iter(self.splits.values())), path, corpus=self.rules.corpus, **self.prediction_options)
+        file = self._formats.predictions(path, next(iter(self.splits.values())), self.rules.corpus)
         videos = {prediction.video for prediction in file.predictions if prediction.video}
         scored = {}
         shares = {}
@@ -159,7 +161,7 @@ class Truth:
         for split, annotations in self.splits.items():
             try:
                 scored[split] = score_predictions(annotations, file, path, self.rules)
-                shares[split] = (len(file.predictions) - scored[split].account["unused"]) / len(annotations.queries)
+                shares[split] = (len(file.predictions) - scored[split].account.unused) / len(annotations.queries)
             except CaemError as error:
                 ids = VideoIds({query.video for query in annotations.queries}, annotations.path)
                 errors.append((sum(ids.find(video) is not None for video in videos), error))
@@ -168,46 +170,17 @@ class Truth:
             raise likeliest
         kept = {split: scored[split] for split in scored if shares[split] >= min(0.5, max(shares.values()))}
         total = len(file.predictions)
-        if (unused := total - sum(total - own.account["unused"] for own in kept.values())) > 0:
+        if (unused := total - sum(total - own.account.unused for own in kept.values())) > 0:
             for own in kept.values():
-                own.account["notes"].append(
+                own.account.notes.append(
                     f"{unused:,} of the {total:,} predictions in {path.name} are for other queries, and go unused."
                 )
         return kept
 
 
-def _load_truth(trained: Sequence[Method], scoring: Scoring) -> Truth:
-    """The annotations that were given, or else those that the runs kept."""
-    benchmarks = list(dict.fromkeys(method.benchmark for method in trained))
-    if len(benchmarks) > 1:
-        raise CaemError(f"The runs are on {' and '.join(benchmarks)}. Report files of predictions beside those of one.")
-    if scoring.annotations:
-        splits = _read_splits(scoring.annotations, scoring.read_annotations)
-        own_train = splits.pop("train", None)
-        prior = training_queries(own_train) if own_train and not scoring.train else []
-    elif trained:
-        run = trained[0].runs[0]
-        splits = {split: run.truth(split) for split in run.kept_splits}
-        prior = trained[0].train
-    else:
-        raise CaemError(
-            f"Files of predictions need their true moments. Give {argument('annotations')}, or a run on the same data."
-        )
-    labelled = {name: own for name, own in splits.items() if own.queries[0].windows}
-    if not labelled:
-        raise CaemError(
-            f"The annotations hold no labelled split but train. Give a test split as {argument('annotations')}."
-        )
-    splits = {name: with_absent(own, scoring.absent, own_videos=True) for name, own in labelled.items()}
-    if scoring.train:
-        prior = training_queries(scoring.read_annotations(scoring.train))
-    name, rules, is_made_up = _benchmark_of(trained[0].runs[0]) if trained else _benchmark_in(scoring.annotations[0])
-    return Truth(name, splits, prior, rules.changed(**scoring.rules), is_made_up, scoring.prediction_options)
-
-
 def _benchmark_of(run: FinishedRun) -> tuple[str, metrics.Rules, bool]:
     """Its name, its rules and whether it is made up."""
-    return run.settings.data.benchmark_name, run.settings.scoring.rules, run.metrics.is_made_up
+    return run.settings.data.benchmark_name, run.settings.scoring.rules, run.metrics.made_up
 
 
 def _benchmark_in(annotations: files.Path) -> tuple[str, metrics.Rules, bool]:
@@ -233,7 +206,7 @@ def load_methods(
     paths = list(dict.fromkeys([*(path for row in named.values() for path in row), *others]))
     folders = [path for path in paths if not _is_file(path)]
     trained, warnings = _methods_of_runs(folders, scoring) if folders else ([], [])
-    truth = functools.cache(lambda: _load_truth(trained, scoring))
+    truth = functools.cache(lambda: Truth(trained, scoring))
     rows: list[Method] = []
     for name, row in named.items():
         if row and all(map(_is_file, row)):
@@ -260,4 +233,7 @@ def load_methods(
     for path in unnamed:
         label = path.stem if stems.count(path.stem) == 1 else f"{path.parent.name}/{path.name}"
         rows.append(truth().method(label, [path]))
+    labels = list(dict.fromkeys(method.label for method in rows))  # A named row may stand in several benchmarks.
+    for method in rows:
+        method.style = labels.index(method.label)
     return rows, warnings
