@@ -10,7 +10,7 @@ from caem_jax.commands.arguments import CLUSTER, CONFIG, JSON, OVERWRITE, Argume
 from caem_jax.commands.process import start_jax
 from caem_jax.commands.scoring import print_report
 from caem_jax.errors import CaemError, Diverged
-from caem_jax.evaluation.summary import folds_summary, run_summary
+from caem_jax.evaluation.summary import folds_summary, seeds_summary
 from caem_jax.readers.annotations import read_annotations
 from caem_jax.storage.outputs import REPORT, claim
 from caem_jax.training.studies import STUDIES
@@ -55,7 +55,7 @@ def _train_seeds(args: Arguments, config: Any, workdir: str) -> None:
 
     def show(finished: Any) -> None:
         if prints and finished:
-            print(run_summary(*finished))
+            print(seeds_summary(finished))
             print("\nRun folders: " + ", ".join(os.path.join(workdir, f"seed_{run['seed']}") for run in finished))
 
     try:

@@ -51,12 +51,10 @@ def _other_tasks(runs: Sequence[RunMetrics]) -> list[str]:
     return lines
 
 
-def _rows(runs: Sequence[RunMetrics], split: str) -> list[Row]:
+def _rows(runs: Sequence[RunMetrics], split: str, label: str) -> list[Row]:
     """One run with its intervals, or else each seed with their mean and deviation, and then the baselines."""
     first = runs[0]
-    rows: list[Row] = [
-        (f"{first.name}, seed {run.seed}" if runs[1:] else first.name, run.splits[split]) for run in runs
-    ]
+    rows: list[Row] = [(label.format(run=run), run.splits[split]) for run in runs]
     if len(runs) > 1:
         seeds = [run.splits[split] for run in runs]
         spreads = {name: own for name in seeds[0] if (own := Estimate.of_metric(seeds, name))}
@@ -100,7 +98,7 @@ def _facts(runs: Sequence[RunMetrics]) -> list[str]:
     return facts
 
 
-def run_summary(*seeds: Mapping[str, Any]) -> str:
+def run_summary(*seeds: Mapping[str, Any], label: str = "{run.name}") -> str:
     """Every test split of a run's metrics, or of several seeds', beside the baselines, and what the scores rest on."""
     runs = list(map(RunMetrics.of, seeds))
     first = runs[0]
@@ -109,7 +107,7 @@ def run_summary(*seeds: Mapping[str, Any]) -> str:
     rows: list[list[Cell]] = [
         [split, method, f"{scores['n']:,.0f}" if "n" in scores else "", *(_cell(scores.get(name)) for name in columns)]
         for split in first.shown_splits
-        for method, scores in _rows(runs, split)
+        for method, scores in _rows(runs, split, label)
     ]
     notes = _other_tasks(runs) + _facts(runs)
     if rules.inclusive:
@@ -119,6 +117,10 @@ def run_summary(*seeds: Mapping[str, Any]) -> str:
     notes += first.notes
     table = Table("", "", ["split", "method", "n", *columns], rows, notes)
     return "\n".join([table.text(left=2), *_papers_figures(first)] if rows else notes)
+
+
+def seeds_summary(seeds: Sequence[Mapping[str, Any]]) -> str:
+    return run_summary(*seeds, label="{run.name}, seed {run.seed}")
 
 
 def folds_summary(settings: Sequence[dict[str, Any]]) -> str:

@@ -11,7 +11,7 @@ from matplotlib.colors import to_hex
 
 import caem_jax
 from caem_jax.evaluation.report import canvas, plots
-from caem_jax.evaluation.summary import run_summary
+from caem_jax.evaluation.summary import run_summary, seeds_summary
 from caem_jax.training import sweeps
 from caem_jax.training.run import Hooks
 
@@ -205,7 +205,7 @@ def test_a_summary_on_the_papers_benchmark_has_its_rows_unless_the_videos_were_c
     metrics = read_json(tiny_run / "metrics.json")
     assert metrics["benchmark"] == "demo" and "the paper" not in run_summary(metrics)
     metrics["benchmark"] = "anet_cd"
-    for text in (run_summary(metrics), run_summary(metrics, metrics)):
+    for text in (run_summary(metrics), seeds_summary([metrics, metrics])):
         assert re.search(r"\nCAEM +C3D +51.55 +28.98 +36.36 +15.54 +46.07 +26.42 +33.92 +14.80\n", text)
         assert re.search(r"\nDFM +not stated +45.92 +24.32", text)
     assert "the paper" not in run_summary(metrics | {"shift": 10})
