@@ -1,6 +1,7 @@
 """The indexing of a `VideoLibrary`: the picture, subtitles and transcripts, and how far each has come."""
 
 import contextlib
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -26,31 +27,22 @@ from caem_jax.video import subtitles
 Result = TypeVar("Result")
 
 
+@dataclasses.dataclass
 class Updater:
     """Keeps the index of one folder up to date. `VideoLibrary` documents the methods of the same names."""
 
-    def __init__(
-        self,
-        store: IndexStore,
-        extractor: Extractor,
-        ready: ReadyVideos,
-        speech: SpeechSearch,
-        transcribing: transcripts.TranscriptWriter,
-    ) -> None:
-        self.progress = Progress()
-        self._store = store
-        self._extractor = extractor
-        self._ready = ready
-        self._speech = speech
-        self._transcribing = transcribing
-        self._root = ready.folder
-        self._rate = extractor.description["rows_per_second"]
+    _store: IndexStore
+    _extractor: Extractor
+    _ready: ReadyVideos
+    _speech: SpeechSearch
+    _transcribing: transcripts.TranscriptWriter
+    progress: Progress = dataclasses.field(default_factory=Progress)
 
     def update(
         self, on_progress: Callable[[Progress], object], stop: threading.Event, quick: bool, wait: bool, shared: bool
     ) -> Update:
         report = functools.partial(self._report, on_progress)
-        indexer = Indexer(self._root, self._store, self._extractor, report, stop, quick, shared=shared)
+        indexer = Indexer(self._ready.folder, self._store, self._extractor, report, stop, quick, shared=shared)
 
         def attempt() -> Update:
             indexer.only = self._admitted(names_under) if self._ready.narrowing else None
@@ -58,7 +50,9 @@ class Updater:
             if not (update.busy or (shared and jax.process_index())):
                 update.broken |= self._update_text(report, stop)
                 if not self._ready.narrowing:
-                    update.broken |= subtitles.unpaired(self._root, names_under(self._root, skip=self._store.place))
+                    update.broken |= subtitles.unpaired(
+                        self._ready.folder, names_under(self._ready.folder, skip=self._store.place)
+                    )
             return update
 
         return despite_damage(attempt)
@@ -78,24 +72,22 @@ class Updater:
     def transcribe(
         self, on_progress: Callable[[Progress], object], stop: threading.Event, shared: bool
     ) -> dict[str, str]:
-        run = functools.partial(
-            self._transcribing.run, on_progress=functools.partial(self._report, on_progress), stop=stop
-        )
+        report = functools.partial(self._report, on_progress)
         problems: dict[str, str] = {}
         is_first = not (shared and jax.process_index())
         with contextlib.ExitStack() as stack:
             if is_first:
-                lock = self._store.place / f".{files.digest(self._root)}.transcribing.lock"
-                take_lock(stack, lock, f"transcribing {self._root}")
+                lock = self._store.place / f".{files.digest(self._ready.folder)}.transcribing.lock"
+                take_lock(stack, lock, f"transcribing {self._ready.folder}")
             if shared:  # What fails here is tried again below, and named.
                 jobs = self._to_transcribe() if is_first else []
-                with dealt_out(jobs, self._store.place, self._root, "transcribing") as share:
-                    list(run(share))
+                with dealt_out(jobs, self._store.place, self._ready.folder, "transcribing") as share:
+                    list(self._transcribing.run(share, report, stop))
                 if not is_first:
                     return problems
                 self._read_transcripts()
             # Video by video, since each can then be searched while the next is heard.
-            for problem in run(self._to_transcribe()):
+            for problem in self._transcribing.run(self._to_transcribe(), report, stop):
                 problems |= problem
                 self._read_transcripts()
         return problems
@@ -138,12 +130,12 @@ class Updater:
         return problems
 
     def _admitted(self, listed: Callable[[str], list[str]]) -> list[str]:
-        paths = [self._ready.narrowing.file] if self._ready.narrowing.file else listed(self._root)
-        return self._ready.narrowing.admitted(paths, self._root, self._store)
+        paths = [self._ready.narrowing.file] if self._ready.narrowing.file else listed(self._ready.folder)
+        return self._ready.narrowing.admitted(paths, self._ready.folder, self._store)
 
     def coverage(self) -> Coverage:
         ready = self._ready.all()
-        settled = {path for path, entry in self._store.entries(self._root).items() if entry.problem}
+        settled = {path for path, entry in self._store.entries(self._ready.folder).items() if entry.problem}
         waiting = set(self._admitted(videos_under)) - settled - {video.video.path for video in ready}
         return Coverage(len(ready), len(waiting), self.encoded_share() if ready else float(not waiting))
 
@@ -153,7 +145,7 @@ class Updater:
     def fill_in(self, matches: Sequence[Match]) -> bool:
         seen = [match for match in matches[:LEADING] if match.source == "picture"]
         moments = [(self._ready.find(match.video), match.start, match.end) for match in seen]
-        missing = missing_at_ends(moments, self._rate)
+        missing = missing_at_ends(moments, self._extractor.description["rows_per_second"])
         if missing:
             DraftEncoder(self._store, self._extractor, self._store.is_final).run_ahead(missing)
             self._store.announce_change()

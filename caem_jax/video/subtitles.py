@@ -4,6 +4,7 @@ Cues come in the order of their starts, each as one line of text that lasts for 
 """
 
 import collections
+import contextlib
 import functools
 import itertools
 import logging
@@ -218,7 +219,8 @@ def _streams(video: files.PathLike) -> dict[str, list[Cue]]:
     av = import_extra("av", "video", "Reading video")
     with open_video(video) as source, decoding(source.path):
         container = source.container
-        shown: dict[Any, list[Cue]] = {stream: [] for stream in container.streams.subtitles if _has_text(stream)}
+        known = (stream for stream in container.streams.subtitles if stream.codec_context)
+        shown: dict[Any, list[Cue]] = {stream: [] for stream in known if stream.codec_context.codec.text_sub}
         if not shown:
             if container.streams.subtitles:
                 logger.warning("The subtitles in %s are pictures, and are not read.", source.path)
@@ -244,12 +246,9 @@ def _name_of(stream: Any) -> str:
 
 def has_sound(video: files.PathLike) -> bool:
     """Whether there is a track of sound that can be decoded. It may be silent."""
-    with open_video(video) as source:
+    with contextlib.suppress(BrokenVideo), open_video(video) as source:  # The picture's pass names a damaged file.
         return source.sound is not None
-
-
-def _has_text(stream: Any) -> bool:
-    return bool(stream.codec_context and stream.codec_context.codec.text_sub)
+    return False
 
 
 def _cues_of(packet: Any, origin: float) -> list[Cue]:

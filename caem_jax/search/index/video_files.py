@@ -1,7 +1,6 @@
 """Finds the video files under a folder, and tells them apart by their content."""
 
 import collections
-import contextlib
 import hashlib
 import logging
 import mimetypes
@@ -88,9 +87,8 @@ def with_subtitles(folder: files.Path, names: Iterable[str]) -> list[files.Path]
     videos = {folder / name for name in names}
     found = list(videos)
     for parent in {video.parent for video in videos}:
-        with contextlib.suppress(OSError):  # a bucket, or a folder that cannot be read
-            for name, beside in subtitles.files_by_video(parent).items():
-                found += map(files.Path, beside if parent / name in videos else ())
+        for name, beside in subtitles.files_by_video(parent).items():
+            found += map(files.Path, beside if parent / name in videos else ())
     return found
 
 

@@ -185,29 +185,24 @@ class _Sound:
 
     def add(self, time: float, frame: Any) -> None:
         for samples in self._mixer.place(time, frame):
-            if self.placed >= self._limit:
+            room = self._limit - self.placed
+            if room < 1:
                 break
-            self._place(samples)
+            if count := int(min(samples.shape[1], room)):
+                part = self._av.AudioFrame.from_ndarray(np.ascontiguousarray(samples[:, :count]), "fltp", "stereo")
+                part.sample_rate = _SAMPLE_RATE
+                part.pts = self.placed
+                part.time_base = fractions.Fraction(1, _SAMPLE_RATE)
+                self._waiting += self._stream.encode(part)
+                self.placed += count
 
     def write(self) -> None:
         """Sound waits for the first picture, whose size the file's header needs."""
-        for frame in self._waiting:
-            self._container.mux(self._stream.encode(frame))
+        self._container.mux(self._waiting)
         self._waiting.clear()
 
     def finish(self) -> None:
-        self.write()
-        self._container.mux(self._stream.encode(None))
-
-    def _place(self, samples: np.ndarray) -> None:
-        samples = samples[:, : int(min(samples.shape[1], max(self._limit - self.placed, 0)))]
-        if samples.size:
-            frame = self._av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), "fltp", "stereo")
-            frame.sample_rate = _SAMPLE_RATE
-            frame.pts = self.placed
-            frame.time_base = fractions.Fraction(1, _SAMPLE_RATE)
-            self._waiting.append(frame)
-            self.placed += samples.shape[1]
+        self._container.mux(self._waiting + self._stream.encode(None))
 
 
 def thumbnail(path: files.PathLike, seconds: float, height: int = 180) -> bytes:

@@ -44,33 +44,23 @@ def read_changes(
             continue
         # What failed is tried again, since a new mode or a drive that is back changes no stamp.
         if path not in known or known[path].stamp != stamp or known[path].problems:
-            transcript = transcripts.whole(video.checksum) or transcripts.begun(video.checksum)
-            problems |= _read(tracks, video, beside, transcript, stamp, encoding)
+            read, unread = subtitles.read_tracks(video.file, beside, video.video.duration, encoding)
+            root = video.file.removesuffix(path)
+            found = {files.shown(name.removeprefix(root)): cues for name, cues in read.items()}
+            unread = {file.removeprefix(root): why for file, why in unread.items()}
+            is_unheard = False
+            if all(map(subtitles.is_forced, found)):
+                transcript = transcripts.whole(video.checksum) or transcripts.begun(video.checksum) or Transcript("")
+                is_unheard = not transcript.is_done and subtitles.has_sound(video.file)
+                if heard := subtitles.within(transcript.cues, video.video.duration):
+                    found = {"transcript": heard} | found
+            tracks.record(path, stamp, video.video.duration, found, unread, is_unheard)
+            problems |= unread
     return problems
 
 
 def text_stamp(checksum: str, transcript: files.Path | None, beside: Sequence[str]) -> str:
     return checksum + files.digest([transcript and stamp_of(transcript), [(file, stamp_of(file)) for file in beside]])
-
-
-def _read(
-    tracks: Tracks, video: ReadyVideo, beside: Sequence[str], transcript: Transcript | None, stamp: str, encoding: str
-) -> dict[str, str]:
-    path = video.video.path
-    duration = video.video.duration
-    read, unread = subtitles.read_tracks(video.file, beside, duration, encoding)
-    root = video.file.removesuffix(path)
-    found = {files.shown(name.removeprefix(root)): cues for name, cues in read.items()}
-    problems = {file.removeprefix(root): why for file, why in unread.items()}
-    has_words = not all(map(subtitles.is_forced, found))
-    has_sound = False
-    with contextlib.suppress(BrokenVideo):  # The picture's pass names a damaged file.
-        has_sound = subtitles.has_sound(video.file)
-    is_unheard = has_sound and not has_words and not (transcript and transcript.is_done)
-    if not has_words and transcript and (heard := subtitles.within(transcript.cues, duration)):
-        found = {"transcript": heard} | found
-    tracks.record(path, stamp, duration, found, problems, is_unheard)
-    return problems
 
 
 @dataclasses.dataclass(frozen=True)
