@@ -1,14 +1,10 @@
 """The process that trains `:aligned` on the labels, and scores it beside zero-shot on held-out videos.
 
-`web.training.job.TrainingJob` starts it with a folder that holds the labels and the features, and the encoder's name.
+`web.training.job.TrainingJob` starts it with a folder that holds the labels and the features.
 Each line that it prints is a `schemas.Training`.
 """
 
-import collections
-import itertools
-import json
 import os
-import posixpath
 import shutil
 import sys
 import threading
@@ -16,8 +12,8 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import h5py
 import numpy as np
+from etils import epy
 
 from caem_jax import devices, files, metrics
 from caem_jax.api.training import train as train_model
@@ -26,7 +22,8 @@ from caem_jax.data.splits import carve
 from caem_jax.errors import CaemError
 from caem_jax.inference.grounder import Grounder
 from caem_jax.inference.zero_shot import ZeroShot
-from caem_jax.readers.annotations import Query
+from caem_jax.readers.annotations import Query, read_annotations
+from caem_jax.readers.features import Features
 from caem_jax.readers.predictions import truth_lines
 from caem_jax.training.logs import LogRow
 from caem_jax.web.schemas import ComparedMetric, ModelComparison, Score, Training, message_of
@@ -38,17 +35,18 @@ FEWEST_FOR_INTERVAL = 3  # videos
 VAL_SHARE = 0.2  # of the videos that are not held out
 
 
-def improve(folder: files.Path, encoder: str, report: Callable[[Training], object]) -> None:
-    with h5py.File(os.fspath(folder / FEATURES), "r") as whole:
-        every = _queries(folder / LABELS, whole)
+def improve(folder: files.Path, report: Callable[[Training], object]) -> None:
+    with Features([folder / FEATURES]) as features:
+        made_by = features.extractor or {}
+        every = read_annotations(folder / LABELS, more_durations=features.durations, unit="seconds").queries
         rest, test = carve(every, TEST_SHARE, "test")
         train, val = carve(rest, VAL_SHARE, "val")
         annotations = folder / "splits.jsonl"
         splits = {"train": train, "val": val, "test": test}
         lines = [line | {"split": split} for split, queries in splits.items() for line in truth_lines(queries)]
         files.write_json_lines(annotations, lines)
-        data = {"data.annotations": annotations, "data.features": folder / FEATURES, "data.text_encoder": encoder}
-        data["data.unit"] = "seconds"
+        data = {"data.annotations": annotations, "data.features": folder / FEATURES, "data.unit": "seconds"}
+        data["data.text_encoder"] = made_by["model"]
         config = load_config("custom:small,aligned", {name: str(value) for name, value in data.items()})
         epochs = config["train.epochs"]
 
@@ -59,38 +57,23 @@ def improve(folder: files.Path, encoder: str, report: Callable[[Training], objec
         report(Training(state="running", message=f"Encoding the sentences of {len(every):,} labels"))
         train_model(config, folder / RUN, callbacks=[on_row])
         report(Training(state="running", message="Comparing with zero-shot on the held-out videos", fraction=1))
-        comparison = compare(*_scores(Grounder.load(folder / RUN), whole, test), test, every)
+        trained = _scores(Grounder.load(folder / RUN), features, test)
+        zero_shot = _scores(ZeroShot(made_by["model"], revision=made_by["revision"]), features, test)
+        comparison = compare(trained, zero_shot, test, every)
     shutil.rmtree(folder / "prepared", ignore_errors=True)
     files.write_json(folder / COMPARISON, {"format_version": FORMAT_VERSION, **comparison.model_dump()})
 
 
-def _queries(labels: files.Path, whole: h5py.File) -> list[Query]:
-    queries = []
-    for number, row in enumerate(json.loads(labels.read_bytes())):
-        video = posixpath.splitext(row["video"])[0]
-        duration = float(whole[video].attrs["duration"])
-        window = (max(row["start"], 0), min(row["end"], duration))
-        queries.append(Query(number, video, row["query"], duration, (window,)))
-    return queries
-
-
-def _scores(model: Grounder, whole: h5py.File, test: Sequence[Query]) -> tuple[metrics.PerQuery, metrics.PerQuery]:
-    """Of the model and of zero-shot, each on the label's whole video."""
-    extractor = json.loads(whole.attrs["caem_extractor"])
-    systems: list[Grounder | ZeroShot] = [model, ZeroShot(extractor["model"], revision=extractor["revision"])]
+def _scores(system: Grounder | ZeroShot, features: Features, test: Sequence[Query]) -> metrics.PerQuery:
+    """Each label is looked for in its whole video."""
+    best = {}
+    for video, own in epy.groupby(test, key=lambda query: query.video).items():
+        found = system.ground_many(features.read(video), [query.sentence for query in own], own[0].duration, 1)
+        best |= {query: [moments[0][:2]] for query, moments in zip(own, found, strict=True)}
     # Where a sentence is labelled twice in a video, either moment is a right answer.
-    windows: dict[tuple[str, str], list[tuple[float, float]]] = collections.defaultdict(list)
-    for query in test:
-        windows[query.video, query.sentence] += query.windows
-    best = np.empty((2, len(test), 1, 2))
-    for (video, duration), own in itertools.groupby(enumerate(test), lambda pair: (pair[1].video, pair[1].duration)):
-        numbers = [number for number, _ in own]
-        for system, grounder in zip(best, systems, strict=True):
-            found = grounder.ground_many(whole[video][()], [test[number].sentence for number in numbers], duration, 1)
-            system[numbers, 0] = [moments[0][:2] for moments in found]
-    truths = [windows[q.video, q.sentence] for q in test]
-    durations = np.array([q.duration for q in test])
-    return metrics.score_queries(best[0], truths, durations), metrics.score_queries(best[1], truths, durations)
+    windows = epy.groupby(test, key=lambda query: (query.video, query.sentence), value=lambda query: query.windows[0])
+    truths = [windows[query.video, query.sentence] for query in test]
+    return metrics.score_queries(np.array([best[q] for q in test]), truths, np.array([q.duration for q in test]))
 
 
 def compare(
@@ -146,7 +129,7 @@ def _end_with_the_server() -> None:
     os._exit(1)
 
 
-def main(folder: str, encoder: str) -> int:
+def main(folder: str) -> int:
     threading.Thread(target=_end_with_the_server, daemon=True).start()
     os.environ["TFDS_DATA_DIR"] = os.path.join(folder, "prepared")
     devices.configure_jax()
@@ -155,7 +138,7 @@ def main(folder: str, encoder: str) -> int:
         print(news.model_dump_json(), flush=True)
 
     try:
-        improve(files.absolute(folder), encoder, report)
+        improve(files.absolute(folder), report)
     except Exception as error:
         traceback.print_exc()
         if isinstance(error, CaemError | OSError):

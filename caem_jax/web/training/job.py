@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
+from posixpath import splitext
 
 import jax
 
@@ -101,9 +102,9 @@ class TrainingJob:
         # Copies of one video share an id, and so one path: they cannot fall into different splits.
         paths = {label.video_id: library.video(label.video_id).path for label in labels if label.video_id}
         library.write_features(folder / FEATURES, paths.values())
-        rows = [label.model_dump() | {"video": shown(paths[label.video_id or ""])} for label in labels]
+        rows = [label.model_dump() | {"video": shown(splitext(paths[label.video_id or ""])[0])} for label in labels]
         files.write_json(folder / LABELS, [{key: row[key] for key in ROLES} for row in rows])
-        command = [sys.executable, "-P", "-m", "caem_jax.api.page_trainer", str(folder), library.extractor["model"]]
+        command = [sys.executable, "-P", "-m", "caem_jax.api.page_trainer", str(folder)]
         log = self._workdir / "training.log"
         with open(log, "wb") as errors, self._lock:
             if self._cancelled.is_set():
