@@ -3,7 +3,7 @@
 from typing import Any
 
 from caem_jax import __version__, files
-from caem_jax.errors import import_extra
+from caem_jax.errors import CaemError, argument, import_extra
 
 
 def serve(
@@ -37,6 +37,15 @@ def serve(
     for module in ("fastapi", "uvicorn", "av"):
         import_extra(module, "web", "`caem serve`")
     from caem_jax.readers.sheet import SheetOptions
+    from caem_jax.search.library import VideoLibrary
     from caem_jax.web import server
+    from caem_jax.web.service import Service
 
-    server.run(videos, labels, host, port, SheetOptions(fields, unit, encoding), library, transcribe, __version__)
+    if not host or labels == "":
+        empty = argument("labels" if host else "host")
+        raise CaemError(f"{empty} cannot be empty. Leave it out for its default.")
+    labels = labels or server.default_labels(files.resolved(videos))
+    options = SheetOptions(fields, unit, encoding)
+    service = Service(videos, labels, lambda: VideoLibrary(videos, **library), library.get("model"), options)
+    service.transcribes = transcribe
+    server.run(service, host, port, __version__)

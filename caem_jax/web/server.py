@@ -11,7 +11,6 @@ import re
 import secrets
 import socket
 from collections.abc import AsyncIterator
-from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
@@ -21,8 +20,6 @@ from fastapi.staticfiles import StaticFiles
 
 from caem_jax import files
 from caem_jax.errors import CaemError, argument, given_at_start
-from caem_jax.readers.sheet import SheetOptions
-from caem_jax.search.library import VideoLibrary
 from caem_jax.web import DEFAULT_LABELS, TOKEN_VARIABLE, state_folder
 from caem_jax.web.guard import Guard, refusal
 from caem_jax.web.routes import router
@@ -88,8 +85,7 @@ def access_token() -> str:
             is_private = path.exists() and not os.stat(path).st_mode & 0o077
             if is_private and _TOKEN.fullmatch(kept := path.read_bytes().decode("latin-1").strip()):
                 return kept
-            with files.atomic_file(path, private=True) as partial:
-                partial.write_text(token)
+            files.write_bytes(path, token.encode(), private=True)
     except OSError as error:
         logger.warning("The token cannot be kept in %s (%s), so the next start has another.", path, error.strerror)
     return token
@@ -109,7 +105,7 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def _default_labels(videos: files.Path) -> files.Path:
+def default_labels(videos: files.Path) -> files.Path:
     """The videos' folder is never written to, so from inside it the labels go beside it."""
     here = files.resolved(DEFAULT_LABELS)
     if not here.is_relative_to(videos):
@@ -119,24 +115,8 @@ def _default_labels(videos: files.Path) -> files.Path:
     return beside
 
 
-def run(
-    videos: files.PathLike,
-    labels: files.PathLike | None,
-    host: str,
-    port: int,
-    options: SheetOptions,
-    library: dict[str, Any],
-    transcribe: bool,
-    version: str,
-) -> None:
+def run(service: Service, host: str, port: int, version: str) -> None:
     """Serves until a signal comes. The page is up before the encoder is loaded."""
-    if not host or labels == "":
-        raise CaemError(
-            f"{argument('host')} and {argument('labels')} cannot be empty. Leave them out for their defaults."
-        )
-    labels = labels or _default_labels(files.resolved(videos))
-    service = Service(videos, labels, lambda: VideoLibrary(videos, **library), library.get("model"), options)
-    service.transcribes = transcribe
     for warning in service.status().warnings:
         logger.warning("%s", warning)
     token = access_token()
