@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from etils import epy
 from jaxtyping import Float
 
 from caem_jax import files
@@ -31,7 +32,11 @@ class _Stream:
         self._wanted = wanted
         self._transpose = transpose
         self.path, self.names = path, self.store.names
-        self.ids, self.aliases = _ids_of(self.names, path)
+        # VIDEO__settings stands for VIDEO, where only one name starts so.
+        heads = epy.groupby((name for name in self.names if "__" in name), key=lambda name: name.partition("__")[0])
+        self.aliases = {head: found[0] for head, found in heads.items() if len(found) == 1 and head not in ("", "v")}
+        self.aliases |= {name: name for name in self.names}
+        self.ids = fields.VideoIds(self.aliases, path, strict=True)
         self.joined: set[str] = set()  # the arrays of one video that were joined without being asked for
         self.trimmed: set[str] = set()
 
@@ -173,14 +178,3 @@ class Features(contextlib.AbstractContextManager["Features"]):
         if len(parts) == 1:
             return parts[0][:kept]
         return np.concatenate([unit_rows(part[:kept]) for part in parts], axis=1)
-
-
-def _ids_of(names: list[str], path: files.Path) -> tuple[fields.VideoIds, dict[str, str]]:
-    """Lets `VIDEO__settings` stand for VIDEO, where only one name starts so."""
-    heads: dict[str, list[str]] = {}
-    for name in names:
-        head = name.partition("__")[0]
-        if head not in ("", "v", name):
-            heads.setdefault(head, []).append(name)
-    aliases = {head: found[0] for head, found in heads.items() if len(found) == 1} | {name: name for name in names}
-    return fields.VideoIds(aliases, path, strict=True), aliases

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 import h5py
 import numpy as np
+from etils import epy
 from jaxtyping import Float
 
 from caem_jax import files, tensors
@@ -70,11 +71,6 @@ def reading(source: object) -> Iterator[None]:
         ) from error
 
 
-def _check_size(shape: Sequence[int], source: str) -> None:
-    if math.prod(shape) > MAX_VALUES:
-        raise CaemError(f"{source} has shape {shape}, over the limit of {MAX_VALUES:,} values. Use fewer rows.")
-
-
 class StoredArray:
     """An array of a .npy or .npz file. Its shape comes from the header, and its values are read on demand.
 
@@ -112,7 +108,8 @@ class StoredArray:
 
 
 def read_rows(array: Any, source: str) -> Float[np.ndarray, "rows width"]:
-    _check_size(getattr(array, "shape", None) or (), source)
+    if math.prod(getattr(array, "shape", None) or ()) > MAX_VALUES:
+        raise CaemError(f"{source} has shape {array.shape}, over the limit of {MAX_VALUES:,} values. Use fewer rows.")
     with reading(source):
         return as_rows(array.load(source) if isinstance(array, StoredArray) else array, source)
 
@@ -178,12 +175,15 @@ _MOST_ARRAYS_OF_A_VIDEO = 8
 
 
 class FeatureStore:
+    """The videos of a file, by name. They can be read until `stack` closes."""
+
     extractor: dict[str, Any] | None = None
 
-    def __init__(self, path: files.Path) -> None:
+    def __init__(self, path: files.Path, videos: Mapping[str, Any], stack: contextlib.ExitStack) -> None:
         self.path = path
-        self.stack = contextlib.ExitStack()
-        self.names: list[str] = []
+        self.stack = stack
+        self.names = list(videos)
+        self._videos = videos
 
     def signature(self) -> list[Any]:
         return [files.signature(self.path)]
@@ -193,7 +193,9 @@ class FeatureStore:
 
     def open(self, name: str, stack: contextlib.ExitStack) -> tuple[Any, str]:
         """The video's array or named arrays, which can be read until `stack` closes, and how to name them."""
-        raise NotImplementedError
+        source = str(self.path) if self.names == [self.path.stem] else f"{self.path}, video {name}"
+        with reading(source):
+            return self._videos[name], source
 
 
 def _array_files(folder: files.Path, depth: int) -> Iterator[tuple[str, files.Path]]:
@@ -205,65 +207,50 @@ def _array_files(folder: files.Path, depth: int) -> Iterator[tuple[str, files.Pa
 
 
 class _Folder(FeatureStore):
-    """One file a video."""
-
-    def __init__(self, path: files.Path) -> None:
-        super().__init__(path)
-        self._files: dict[str, list[files.Path]] = {}
-        for name, file in _array_files(path, _DEEPEST_FOLDER):
-            self._files.setdefault(name, []).append(file)
-        self.names = list(self._files)
+    """One file a video. It holds each one's paths, and opens them on demand."""
 
     def signature(self) -> list[Any]:
-        return [files.signature(path) for paths in self._files.values() for path in paths]
+        return [files.signature(path) for paths in self._videos.values() for path in paths]
 
     def open(self, name: str, stack: contextlib.ExitStack) -> tuple[Any, str]:
-        paths = self._files[name]
+        paths = self._videos[name]
         if len(paths) > 1:
             raise CaemError(f"{self.path}: the video {name} could be {some_of(p.name for p in paths)}. Remove one.")
         with reading(paths[0]):
             return open_arrays(paths[0], stack), str(paths[0])
 
 
-class _OneFile(FeatureStore):
+def _one_file(path: files.Path, wanted: list[str]) -> FeatureStore:
     """A .npy, .npz or .pt file: one video that the file is named after, or many videos by name."""
-
-    def __init__(self, path: files.Path, wanted: list[str]) -> None:
-        super().__init__(path)
-        with reading(path):
-            content = open_arrays(path, self.stack)
+    with reading(path), contextlib.ExitStack() as stack:
+        content = open_arrays(path, stack)
         if isinstance(content, StoredArray) and content.is_pickled and content.shape == ():
-            self.stack.close()
             raise _refuse_pickle(path, f"numpy.load({str(path)!r}, allow_pickle=True).item().items()")
-        self._videos = {path.stem: content}
+        videos = {path.stem: content}
         if isinstance(content, Mapping) and content.keys().isdisjoint((*USUAL_NAMES, *wanted)):
             found = list(matrices(content))
             if len(found) > 1 and not are_streams(found):
-                self._videos = {str(name): video for name, video in content.items()}
-        self.names = list(self._videos)
-
-    def open(self, name: str, stack: contextlib.ExitStack) -> tuple[Any, str]:
-        return self._videos[name], f"{self.path}, video {name}" if len(self.names) > 1 else str(self.path)
+                videos = {str(name): video for name, video in content.items()}
+        return FeatureStore(path, videos, stack.pop_all())
 
 
 class _Hdf5File(FeatureStore):
     """One dataset or group a video. Videos from subfolders lie in nested groups."""
 
     def __init__(self, path: files.Path) -> None:
-        super().__init__(path)
-        with reading(path):
-            self._file = h5py.File(os.fspath(path), "r")
-            self.stack.callback(self._file.close)
+        with reading(path), contextlib.ExitStack() as stack:
+            self._file = stack.enter_context(h5py.File(os.fspath(path), "r"))
             self.extractor = json.loads(self._file.attrs.get("caem_extractor", "null"))
-            self.names = list(self._videos(self._file, _DEEPEST_FOLDER))
+            super().__init__(path, self._file, stack.pop_all())
+            self.names = list(self._names(self._file, _DEEPEST_FOLDER))
 
-    def _videos(self, group: h5py.Group, depth: int) -> Iterator[str]:
+    def _names(self, group: h5py.Group, depth: int) -> Iterator[str]:
         # Groups side by side are of one kind, so the first that is a video saves opening thousands.
         may_be_folders = depth > 0
         for name in group:
             child = group.get(name) if may_be_folders else None
             if isinstance(child, h5py.Group) and (may_be_folders := self._is_folder(child, _DEEPEST_FOLDER)):
-                yield from (f"{name}/{video}" for video in self._videos(child, depth - 1))
+                yield from (f"{name}/{video}" for video in self._names(child, depth - 1))
             else:
                 yield name
 
@@ -288,10 +275,6 @@ class _Hdf5File(FeatureStore):
         with reading(f"{self.path}, video {name}"):
             value = self._file[name].attrs.get("duration")
             return None if value is None else fields.seconds(np.asarray(value).item())
-
-    def open(self, name: str, stack: contextlib.ExitStack) -> tuple[Any, str]:
-        with reading(source := f"{self.path}, video {name}"):
-            return self._file[name], source
 
 
 def _add_sources(file: h5py.File, found: dict[str, None]) -> None:
@@ -354,7 +337,7 @@ def open_store(path: files.Path, wanted: list[str]) -> FeatureStore:
             head = file.read(200)
         text.refuse_web_page(path, head)
         if path.suffix.lower() in _ARRAY_SUFFIXES and not head.startswith(b"\x89HDF"):
-            return _OneFile(path, wanted)
+            return _one_file(path, wanted)
         if b"\xde\xc0\xef\xbe" in head[:24]:
             raise _refuse_lmdb(path)
         if head.startswith((b"\x80", b"(dp0\n", b"(dp1\n")) or path.suffix.lower() in _PICKLE_SUFFIXES:
@@ -362,16 +345,15 @@ def open_store(path: files.Path, wanted: list[str]) -> FeatureStore:
         return _Hdf5File(path)
     entries = files.visible_files(path)
     if not any(entry.suffix.lower() in _ARRAY_SUFFIXES for entry in entries):
-        packed = [entry for entry in entries if entry.suffix in (".h5", ".hdf5")]
+        packed = [entry.name for entry in entries if entry.suffix in (".h5", ".hdf5")]
         if len(packed) > 1:
-            raise CaemError(
-                f"{path} holds {some_of(file.name for file in packed)}. Name one, or join several by commas."
-            )
+            raise CaemError(f"{path} holds {some_of(packed)}. Name one, or join several by commas.")
         if packed:
-            return _Hdf5File(packed[0])
+            return _Hdf5File(path / packed[0])
         if (path / "data.mdb").exists():
             raise _refuse_lmdb(path)
         if pickles := [entry.suffix for entry in entries if entry.suffix.lower() in _PICKLE_SUFFIXES]:
             each = f"pathlib.Path({str(path)!r}).glob('*{pickles[0]}')"
             raise _refuse_pickle(path, f"((file.stem, pickle.loads(file.read_bytes())) for file in {each})")
-    return _Folder(path)
+    videos = epy.groupby(_array_files(path, _DEEPEST_FOLDER), key=lambda pair: pair[0], value=lambda pair: pair[1])
+    return _Folder(path, videos, contextlib.ExitStack())
