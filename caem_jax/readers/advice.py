@@ -5,29 +5,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from caem_jax.errors import CaemError, argument, quoted, some_of
+from caem_jax.errors import CaemError, quoted, some_of
 from caem_jax.readers import fields
 from caem_jax.readers.documents import Document
-from caem_jax.readers.selection import beginning
+from caem_jax.readers.selection import FileKind, beginning
 
 _START = re.compile(r"start|begin|from|onset|first", re.I)
 _END = re.compile(r"end|stop|until|offset|last", re.I)
-
-
-def fields_argument(paths: str) -> str:
-    return f"{argument('fields', paths)} (data.fields in a config)"
-
-
-def prediction_fields_argument(paths: str) -> str:
-    return argument("prediction_fields", paths)
-
-
-def unit_argument(unit: str) -> str:
-    return f"{argument('unit', unit)} (data.unit in a config)"
-
-
-def prediction_unit_argument(unit: str) -> str:
-    return argument("prediction_unit", unit)
 
 
 def _step(path: str, key: str | int) -> str:
@@ -115,21 +99,19 @@ def _guess(rows: list[Any], path: str, is_keyed: bool) -> dict[str, str]:
     return {role: path for role, path in (guess | guess_times(others)).items() if path}
 
 
-def unknown_layout(document: Document, problem: str, *, of_predictions: bool = False) -> CaemError:
+def unknown_layout(document: Document, problem: str, kind: FileKind) -> CaemError:
     root = beginning(document.root, 20)
     options = [(_guess(rows, path, isinstance(root, dict)), rows[0]) for path, rows in _collections(root)]
     guess, row = max(options, key=lambda option: len(option[0].keys() - {"rows", "end"}), default=({}, document.root))
     held = some_of((f"{path[:40] or 'it'}={quoted(value, 30)}" for path, value in leaves(row).items()), 10)
-    if of_predictions:
+    if kind.prefix == "prediction_":
         guess = {"predicted" if role == "windows" else role: path for role, path in guess.items()}
         wanted = {} if guess.keys() & {"predicted", "start"} else {"predicted": "PATH"}
     else:
         wanted = {"video": "PATH", "query": "PATH"}
     paths = ",".join(f"{role}={path[:80]}" for role, path in (wanted | guess).items())
-    remedy = prediction_fields_argument(paths) if of_predictions else fields_argument(paths)
-    header = ""
-    if document.table:
-        header = " A table without a header row is read by position, as in video=[0],start=[1]."
+    remedy = fields.reading_argument(f"{kind.prefix}fields", paths)
+    header = " A table without a header row is read by position, as in video=[0],start=[1]." if document.table else ""
     return CaemError(
         f"{document.path}: {problem} Its first row holds {held or 'nothing'}. "
         f"Say where each value lies, perhaps with {remedy}.{header} See docs/data.md."

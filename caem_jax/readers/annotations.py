@@ -13,9 +13,10 @@ from jaxtyping import Float
 from caem_jax import files
 from caem_jax.errors import CaemError, argument, quoted, some_of
 from caem_jax.metrics import whole_clips
-from caem_jax.readers import advice, documents, fields, known, layouts, selection, text, times, units
-from caem_jax.readers.fields import VideoIds
+from caem_jax.readers import documents, fields, known, layouts, selection, text, times, units
+from caem_jax.readers.fields import VideoIds, reading_argument
 from caem_jax.readers.layouts import Ratings, Row, Window
+from caem_jax.readers.selection import FileKind, FileLayout, Selection
 from caem_jax.readers.units import Unit
 from caem_jax.readers.word_vectors import tokenise
 
@@ -29,20 +30,40 @@ def is_durations_file(path: files.Path) -> bool:
     return known and name.endswith((".csv", ".tsv", ".json"))
 
 
+def _read_text(path: files.Path, encoding: str) -> text.TextFile:
+    file = text.read_text(path, encoding)
+    for note in file.notes:
+        logger.warning("%s: %s", path, note)
+    return file
+
+
+def _select_plainly(file: text.TextFile, roles: Sequence[str], forms: Sequence[FileLayout]) -> Selection:
+    """The rows of a file that holds these roles and no moments, such as a list of queries or of durations."""
+    document = documents.read_document(file, lambda names: len(fields.names_by_role(names).keys() & {*roles, "id"}))
+    kind = FileKind(forms, [lambda values: values.keys() >= {*roles}])
+    found = selection.recognise(document, kind, {})
+    if found is None and document.root:
+        raise CaemError(
+            f"{file.path}: no {' and '.join(roles)} were found in its rows. "
+            f"A table needs a header row such as: {','.join(roles)}. See docs/data.md for other layouts."
+        )
+    found = found or Selection(document, FileLayout("no rows", "rows=*"), {}, kind)
+    selection.refuse_rivals(found, roles if document.table else (), takes_fields=False)
+    return found
+
+
 def read_durations(paths: Sequence[files.Path], encoding: str = "") -> dict[str, float]:
     """From tables with an id and a length or duration, or JSON of {video: seconds or {duration}}."""
     durations: dict[str, float] = {}
     for path in paths:
-        file = text.read_text(path, encoding)
-        file.log_notes()
-        found, records = layouts.read_plainly(file, ("video", "duration"), known.DURATIONS)
-        clock = times.TimeReader(found, records, Unit(""), advice.unit_argument)
-        for record in records:
-            with layouts.at(path, place := found.place(record.node)):
+        found = _select_plainly(_read_text(path, encoding), ("video", "duration"), known.DURATIONS)
+        clock = times.TimeReader(found, Unit(""))
+        for record in found.records:
+            with fields.at(path, record.place):
                 video = fields.identifier(record.values.get("video"), "video id")
                 duration = clock.duration(record)
-            if duration is not None and abs(durations.setdefault(video, duration) - duration) > 0.5:
-                raise CaemError(f"{path}, {place}: {video} has two durations. Keep the right one.")
+                if duration is not None and abs(durations.setdefault(video, duration) - duration) > 0.5:
+                    raise fields.BadValue(f"{video} has two durations. Keep the right one")
     return durations
 
 
@@ -148,7 +169,7 @@ def read_annotations(
     for index, row in enumerate(rows):
         duration = lengths[row.video] if row.duration is None else row.duration
         qid = row.qid if has_ids and row.qid is not None else index
-        query = Query(qid, row.video, row.sentence, duration, row.windows or (), row.split, row.saliency or ())
+        query = Query(qid, row.video, row.sentence, duration, row.windows, row.split, row.saliency or ())
         if row.absent and tokenise(row.sentence):
             every_row.append(query._replace(windows=(), saliency=(), absent=row.absent))
             continue
@@ -181,16 +202,14 @@ def read_absent(paths: Sequence[files.Path], encoding: str = "") -> list[Query]:
     queries = []
     stems = [path.stem for path in paths]
     for path in paths:
-        file = text.read_text(path, encoding)
-        file.log_notes()
-        rows = layouts.read_layout(file, {}, Unit("")).rows
+        rows = layouts.read_layout(_read_text(path, encoding), {}, Unit("")).rows
         if wordless := [row.place for row in rows if not tokenise(row.sentence)]:
             logger.warning("%s: queries without words are left out (%s).", path, some_of(wordless, 3))
         name = path.stem if stems.count(path.stem) == 1 else f"{path.parent.name}/{path.name}"
         own = [
             Query(f"{name}_{n}" if row.qid is None else row.qid, row.video, row.sentence, math.nan, (), absent=name)
             for n, row in enumerate(rows)
-            if tokenise(row.sentence) and set(row.windows or ()) <= {(0, 0)}
+            if tokenise(row.sentence) and set(row.windows) <= {(0, 0)}
         ]
         if not own:
             raise CaemError(f"{path} holds no absent query. Give each a video and a sentence, and no moment.")
@@ -206,7 +225,7 @@ def why_unusable(row: Row, duration: float, *, labelled: bool = True, clip: bool
         return "the duration is not above 0"
     if clip and not tokenise(row.sentence):
         return "no words in the query"
-    faults = [_fault(window, duration) for window in row.windows or ()]
+    faults = [_fault(window, duration) for window in row.windows]
     return faults[0] if clip and faults and all(faults) else ""
 
 
@@ -214,28 +233,27 @@ def _in_seconds(path: files.Path, rows: list[Row], lengths: Mapping[str, float])
     if unknown := sorted(video for video, length in lengths.items() if math.isnan(length)):
         raise CaemError(
             f"{path}: its times are shares of the video, but no duration is known for {some_of(unknown, 3)}. Add a "
-            f"duration column, or give {argument('durations')} (data.durations in a config)."
+            f"duration column, or give {reading_argument('durations')}."
         )
     converted = []
     for row in rows:
         length = row.duration or lengths.get(row.video, 0.0)
-        windows = row.windows and tuple((round(a * length, 9), round(b * length, 9)) for a, b in row.windows)
+        windows = tuple((round(a * length, 9), round(b * length, 9)) for a, b in row.windows)
         converted.append(row._replace(windows=windows))
     return converted
 
 
 def _doubts(path: files.Path, rows: list[Row], lengths: Mapping[str, float], unit: units.Unit) -> list[str]:
     """Refuses times that cannot be seconds, unless the user gave the unit. A lesser doubt becomes a note."""
-    pairs = [(end, lengths.get(row.video, math.nan)) for row in rows if not row.absent for _, end in row.windows or ()]
+    pairs = [(end, lengths.get(row.video, math.nan)) for row in rows if not row.absent for _, end in row.windows]
     doubt = units.doubt_about(*np.reshape(pairs, (-1, 2)).T)
     if doubt is None:
         return []
     if unit.name:
         return [f"Read as {unit.name}, {doubt.sign}. Check the unit and the durations."] if doubt.certain else []
-    message = doubt.message(advice.unit_argument)
     if doubt.certain:
-        raise CaemError(f"{path}: {message}")
-    return [message]
+        raise CaemError(f"{path}: {doubt.message()}")
+    return [doubt.message()]
 
 
 def _clipped(window: Window, duration: float) -> Window:
@@ -294,28 +312,26 @@ def merge_repeated_ids(path: files.Path, rows: list[Row]) -> list[Row]:
         if (first.video, first.sentence) != (row.video, row.sentence):
             raise CaemError(
                 f"{path}, {row.place}: the id {quoted(row.qid)} already names another query ({first.place}). Give each "
-                f"query its own id, or leave the ids unread with {argument('fields', 'qid=')} (data.fields in a "
-                "config)."
+                f"query its own id, or leave the ids unread with {reading_argument('fields', 'qid=')}."
             )
-        merged[str(row.qid)] = first._replace(windows=tuple(dict.fromkeys((first.windows or ()) + (row.windows or ()))))
+        merged[str(row.qid)] = first._replace(windows=tuple(dict.fromkeys(first.windows + row.windows)))
     return list(merged.values())
 
 
 def read_queries(path: files.PathLike, encoding: str = "") -> list[str]:
     """One query a line, a table with a query column, or JSON of sentences or of objects with a query."""
     path = files.absolute(path)
-    file = text.read_text(path, encoding)
-    file.log_notes()
+    file = _read_text(path, encoding)
     if text.looks_like_json(file.content) or file.path.suffix.lower() in (".csv", ".tsv"):
-        found, records = layouts.read_plainly(file, ("query",), known.QUERIES)
-        placed = [(found.place(record.node), record.values.get("query")) for record in records]
+        found = _select_plainly(file, ("query",), known.QUERIES)
+        placed = [(record.place, record.values.get("query")) for record in found.records]
     else:
         placed = [(f"line {number}", line) for number, line in text.numbered_lines(path, file.content) if line.strip()]
         if fields.spells(str(placed[0][1]), "query"):
             del placed[0]
     queries = []
     for place, value in placed:
-        with layouts.at(path, place):
+        with fields.at(path, place):
             queries.append(layouts.sentence(value))
     if not queries:
         raise CaemError(f"{path} holds no queries. Write one on each line.")

@@ -1,13 +1,14 @@
 """Field names, times and video ids, however they are spelt."""
 
+import contextlib
 import functools
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from caem_jax.errors import CaemError, quoted, some_of
+from caem_jax.errors import CaemError, argument, quoted, some_of
 
 # Within a role, an earlier spelling wins when a record has several.
 _SPELLINGS = {
@@ -72,6 +73,21 @@ class BadValue(ValueError):
 
 class AmbiguousNumber(BadValue):
     """Its comma may mark decimals or thousands, and nothing else in its file tells which."""
+
+
+@contextlib.contextmanager
+def at(path: object, place: str) -> Iterator[None]:
+    """Gives a bad value its file and place."""
+    try:
+        yield
+    except BadValue as error:
+        joint = "," if error.column else ":"
+        raise CaemError(f"{path}, {place}{joint} {error}.") from None
+
+
+def reading_argument(name: str, value: str | None = None) -> str:
+    """A reader's argument for a message. Those that are not of predictions are also keys of a config."""
+    return argument(name, value) + ("" if name.startswith("prediction_") else f" (data.{name} in a config)")
 
 
 def plain_name(name: str) -> str:

@@ -1,18 +1,16 @@
 """Recognises an annotation file's layout from its content, and yields its rows as they stand."""
 
-import contextlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from caem_jax import files
 from caem_jax.errors import CaemError, argument, quoted, some_of
 from caem_jax.readers import advice, documents, fields, known, selection, text, times, units
 from caem_jax.readers.documents import Document
-from caem_jax.readers.fields import BadValue
-from caem_jax.readers.selection import FileLayout, Record, Selection, Values
+from caem_jax.readers.fields import BadValue, reading_argument
+from caem_jax.readers.selection import FileKind, Record, Selection, Values
 from caem_jax.readers.units import Unit
 
 ROLES = ("rows", "video", "query", "start", "end", "windows", "duration", "qid", "split", "fps", "frames")
@@ -28,20 +26,10 @@ class Row(NamedTuple):
     video: str
     sentence: str
     duration: float | None
-    windows: tuple[Window, ...] | None  # None: unlabelled. Empty: a label with a blank time
+    windows: tuple[Window, ...]  # none if it is unlabelled, or if a time is blank
     split: str = ""
     saliency: Ratings | None = ()  # None where the row has ratings that cannot be read
     absent: str = ""  # for a query that is said to have no moment, the name of its set
-
-
-@contextlib.contextmanager
-def at(path: files.Path, place: str) -> Iterator[None]:
-    """Gives a bad value its file and place."""
-    try:
-        yield
-    except BadValue as error:
-        joint = "," if error.column else ":"
-        raise CaemError(f"{path}, {place}{joint} {error}.") from None
 
 
 class Reading(NamedTuple):
@@ -63,19 +51,17 @@ def open_document(file: text.TextFile, given: Mapping[str, str], columns: Sequen
     return documents.read_document(file, worth, headed=not by_position)
 
 
-def require_rows(document: Document) -> None:
+def find_layout(document: Document, kind: FileKind, given: Mapping[str, str], problem: str) -> Selection:
+    """`given` holds the user's own fields, by role. `problem` is what to say if no layout fits."""
     if not document.root:
         raise CaemError(f"{document.path} holds no rows. See docs/data.md for the layouts.")
-
-
-def lacking_paths(given: Mapping[str, str], records: Sequence[Record]) -> str:
-    """Names the user's own fields that no row has."""
-    lacking = [
-        f"{role}={path}"
-        for role, path in given.items()
-        if path and role != "rows" and not any(role in record.values for record in records)
-    ]
-    return f"no row has {' or '.join(lacking)}." if lacking else ""
+    found = selection.recognise(document, kind, given)
+    if found is None:
+        raise advice.unknown_layout(document, problem, kind)
+    held = {"rows"}.union(*(record.values for record in found.records))
+    if lacking := [f"{role}={path}" for role, path in given.items() if path and role not in held]:
+        raise advice.unknown_layout(document, f"no row has {' or '.join(lacking)}.", kind)
+    return found
 
 
 def _has_a_query(values: Values) -> bool:
@@ -86,31 +72,22 @@ def _has_a_moment(values: Values) -> bool:
     return _has_a_query(values) and not values.keys().isdisjoint(("windows", "start", "end"))
 
 
-def select(document: Document, given: Mapping[str, str]) -> tuple[Selection, list[Record]]:
-    """The document's layout, and where each row's values lie. `given` holds the user's own fields, by role."""
-    require_rows(document)
-    found = selection.recognise(document, known.ANNOTATIONS, given, fields.names_by_role, (_has_a_moment, _has_a_query))
-    if found is None:
-        problem = "its rows do not have the fields that were given." if given else "its layout is not a known one."
-        raise advice.unknown_layout(document, problem)
-    records = found.records()
-    if problem := lacking_paths(given, records):
-        raise advice.unknown_layout(document, problem)
+def select(document: Document, given: Mapping[str, str]) -> Selection:
+    """The layout of annotations, and where each row's values lie."""
+    problem = "its rows do not have the fields that were given." if given else "its layout is not a known one."
+    found = find_layout(document, FileKind(known.ANNOTATIONS, (_has_a_moment, _has_a_query)), given, problem)
     contested = ("video", "query", "start", "end") if document.table else ("start", "end", "windows")
-    selection.refuse_rivals(found, records, contested, advice.fields_argument)
-    if not any(_has_a_moment(record.values) for record in records) and "windows" not in given:
-        _refuse_unread_times(found, records)
-    return found, records
+    selection.refuse_rivals(found, contested)
+    if not any(_has_a_moment(record.values) for record in found.records) and "windows" not in given:
+        _refuse_unread_times(found)
+    return found
 
 
 def read_layout(file: text.TextFile, given: Mapping[str, str], unit: Unit) -> Reading:
-    found, records = select(open_document(file, given), given)
-    clock = times.TimeReader(found, records, unit, advice.unit_argument)
-    rows: list[Row] = []
-    for record in records:
-        with at(file.path, place := found.place(record.node)):
-            rows += rows_of(record, place, clock)
-    rows, notes = _settle_durations(rows, records, clock.unit)
+    found = select(open_document(file, given), given)
+    clock = times.TimeReader(found, unit)
+    rows = [row for own in found.read(lambda record: rows_of(record, clock)) for row in own]
+    rows, notes = _settle_durations(rows, found.records, clock.unit)
     if found.layout.note and "video" not in given:
         notes.insert(0, f"It is read as {found.layout.name}. {found.layout.note}")
     if unread := [row.place for row in rows if row.saliency is None]:
@@ -119,33 +96,32 @@ def read_layout(file: text.TextFile, given: Mapping[str, str], unit: Unit) -> Re
             "Give saliency_scores one list of ratings for each of relevant_clip_ids, which count from 0."
         )
     if all(row.sentence.isdecimal() for row in rows):
-        notes.append(
-            f"Every query is a number. If the text lies elsewhere, give {advice.fields_argument('query=PATH')}."
-        )
+        remedy = found.argument("fields", "query=PATH")
+        notes.append(f"Every query is a number. If the text lies elsewhere, give {remedy}.")
     return Reading(rows, found.layout.name, file.notes + notes)
 
 
-def _refuse_unread_times(found: Selection, records: Sequence[Record]) -> None:
+def _refuse_unread_times(found: Selection) -> None:
     """A file whose times have names that we do not know must not pass for an unlabelled one."""
     rows = [
-        {path: value for path, value in advice.leaves(node.value).items() if path not in names.values()}
-        for node, _, names in records[:5]
+        {path: value for path, value in advice.leaves(row).items() if path not in names.values()}
+        for _, row, _, names in found.records[:5]
     ]
     if guess := advice.guess_times(rows):
         paths = ",".join(f"{role}={path}" for role, path in ({**found.given} | guess).items())
         held = " and ".join(f"{path}={quoted(rows[0][path], 30)}" for path in guess.values())
         raise CaemError(
             f"{found.document.path}: no start and end were found, but its first row holds {held}. If that is the "
-            f"moment, give {advice.fields_argument(paths)}, with {argument('unit')} unless it is in seconds. If the "
-            "file has no labels, give the field windows= with nothing after it."
+            f"moment, give {found.argument('fields', paths)}, with {argument('unit')} unless it is in seconds. If "
+            "the file has no labels, give the field windows= with nothing after it."
         )
 
 
-def rows_of(record: Record, place: str, clock: times.TimeReader) -> Iterator[Row]:
+def rows_of(record: Record, clock: times.TimeReader) -> list[Row]:
     """One row, or one for each sentence where a record holds lists of sentences and of their moments."""
     values = record.values
-    if not isinstance(record.node.value, dict | list):
-        raise BadValue(f"expected a row with a video and a query, not {quoted(record.node.value)}")
+    if not isinstance(record.row, dict | list):
+        raise BadValue(f"expected a row with a video and a query, not {quoted(record.row)}")
     role = "start" if "start" in values or "end" in values else "windows"
     spans = times.paired_ends(values) if role == "start" else values.get("windows")
     duration = clock.duration(record)
@@ -164,40 +140,40 @@ def rows_of(record: Record, place: str, clock: times.TimeReader) -> Iterator[Row
 
     words = values["queries"] if isinstance(values.get("queries"), list) else values.get("query")
     if not isinstance(words, list):
-        labels = None if spans is None else windows(spans)
+        labels = windows(spans)
         # Ego4D has moments without a query. They are dropped and named, as a table's blank cell is.
         words = "" if words is None and "queries" not in values else words
-        row = Row(place, query_id(values.get("qid")), video, sentence(words), duration, labels, split, _ratings(record))
-        yield row._replace(absent=_absent_set(record, labels))
-        return
+        row = Row(record.place, query_id(values.get("qid")), video, sentence(words), duration, labels, split)
+        return [row._replace(saliency=_ratings(record.row), absent=_absent_set(record, labels))]
     if spans is not None and (not isinstance(spans, list) or len(spans) != len(words)):
         raise BadValue(
             f"its {len(words)} sentences need as many timestamps. Give one for each, "
-            f"or choose one text with {advice.fields_argument('query=PATH')}"
+            f"or choose one text with {reading_argument('fields', 'query=PATH')}"
         )
-    for index, each in enumerate(words):
-        labels = None if spans is None else windows(spans[index])
-        absent = ABSENT if spans is not None and _is_empty(spans[index]) else ""
-        yield Row(f"sentence {index + 1}", None, video, sentence(each), duration, labels, split, absent=absent)
+    rows = []
+    for number, (each, own) in enumerate(zip(words, spans or [None] * len(words), strict=True), 1):
+        labels = windows(own)
+        absent = ABSENT if spans and _is_empty(own) else ""
+        rows.append(Row(f"sentence {number}", None, video, sentence(each), duration, labels, split, absent=absent))
+    return rows
 
 
 def _is_empty(value: Any) -> bool:
     return all(map(_is_empty, value)) if isinstance(value, list) else fields.is_blank(value)
 
 
-def _absent_set(record: Record, labels: tuple[Window, ...] | None) -> str:
+def _absent_set(record: Record, labels: tuple[Window, ...]) -> str:
     """A row has no moment if all its times are blank, or if its `relevant_windows` are [[0, 0]]."""
     stated = [record.values[role] for role in ("start", "end", "windows") if role in record.values]
     is_zero = record.names.get("windows") == "relevant_windows" and labels == ((0, 0),)
     if not (is_zero or (stated and _is_empty(stated))):
         return ""
-    name = record.node.value.get("absent_set") if isinstance(record.node.value, dict) else None
+    name = record.row.get("absent_set") if isinstance(record.row, dict) else None
     return name if name and isinstance(name, str) else ABSENT
 
 
-def _ratings(record: Record) -> Ratings | None:
+def _ratings(row: Any) -> Ratings | None:
     """QVHighlights' `saliency_scores`, which has the ratings of each of its `relevant_clip_ids`."""
-    row = record.node.value
     if not isinstance(row, dict) or not row.get("relevant_clip_ids") or not row.get("saliency_scores"):
         return ()
     try:
@@ -232,23 +208,6 @@ def _settle_durations(rows: list[Row], records: Sequence[Record], unit: Unit) ->
         return rows, []
     rows = [row._replace(duration=row.duration and round(row.duration * chosen, 9)) for row in rows]
     return rows, [f"{name!r} is read in the unit of the times, since that fits the moments best."]
-
-
-def read_plainly(
-    file: text.TextFile, roles: Sequence[str], forms: Sequence[FileLayout]
-) -> tuple[Selection, list[Record]]:
-    """The rows of a file that holds these roles and no moments, such as a list of queries or of durations."""
-    document = documents.read_document(file, lambda names: len(fields.names_by_role(names).keys() & {*roles, "id"}))
-    found = selection.recognise(document, forms, {}, fields.names_by_role, [lambda values: values.keys() >= {*roles}])
-    if found is None and document.root:
-        raise CaemError(
-            f"{file.path}: no {' and '.join(roles)} were found in its rows. "
-            f"A table needs a header row such as: {','.join(roles)}. See docs/data.md for other layouts."
-        )
-    found = found or Selection(document, FileLayout("no rows", "rows=*"), {}, fields.names_by_role)
-    records = found.records()
-    selection.refuse_rivals(found, records, roles if document.table else (), None)
-    return found, records
 
 
 def sentence(value: Any) -> str:

@@ -10,6 +10,8 @@ import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from etils import epy
+
 from caem_jax.errors import CaemError, argument, quoted
 from caem_jax.readers import fields
 from caem_jax.readers.annotations import Annotations, Query
@@ -29,8 +31,8 @@ class Matching(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _plain(sentence: str) -> str:
-    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKD", sentence).lower())
+def _plain(sentence: str | None) -> str:
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKD", sentence or "").lower())
 
 
 def _alike(a: str, b: str) -> bool:
@@ -55,7 +57,7 @@ class _Matcher:
         ]
         # Where every sentence is one of the annotations', a similar one is another query's, and no respelling.
         sentences = {_plain(query.sentence) for query in self._rows + annotations.absent}
-        self._is_exact = file.is_search or all(_plain(p.sentence or "") in sentences for p in self._predictions)
+        self._is_exact = file.is_search or all(_plain(p.sentence) in sentences for p in self._predictions)
 
     def take_absent(self) -> Pairs:
         """Sets aside the predictions that fit an absent query and no other, since its id may be another's too."""
@@ -99,12 +101,8 @@ class _Matcher:
             if len(numbered) == len(self._predictions) and numbered.keys() == {str(q.qid) for q in self._rows}:
                 return self._in_order(self._rows, [numbered[str(query.qid)] for query in self._rows]), "row number"
             return self._in_order(self._rows, self._predictions), "order"
-        queries = collections.defaultdict(list)
-        predictions = collections.defaultdict(list)
-        for query in self._rows:
-            queries[query.video].append(query)
-        for prediction in self._predictions:
-            predictions[prediction.video].append(prediction)
+        queries = epy.groupby(self._rows, key=lambda query: query.video)
+        predictions = epy.groupby(self._predictions, key=lambda prediction: prediction.video)
         pairs = []
         methods = set()
         for video in [video for video in queries if video in predictions]:
@@ -125,7 +123,7 @@ class _Matcher:
             raise self._refuse(self._predictions[0], "no key ends in -0. Number each video's queries from 0.")
         pairs: Pairs = []
         for prediction, hint in zip(self._predictions, hints, strict=True):
-            found = queries[prediction.video, hint if by_number else _plain(prediction.sentence or "")]
+            found = queries[prediction.video, hint if by_number else _plain(prediction.sentence)]
             if by_number and not found and counts[prediction.video or ""]:
                 raise self._refuse(
                     prediction,
@@ -158,7 +156,8 @@ class _Matcher:
         pairs = [(q, p) for q, p in pairs if p.video in (None, q.video) or not _says(p, q)]
         seen: dict[str | int, Prediction] = {}
         for query, prediction in pairs:
-            if prediction.sentence is None and prediction.video not in (None, query.video):
+            is_elsewhere = prediction.video not in (None, query.video)
+            if is_elsewhere and prediction.sentence is None:
                 raise self._refuse(
                     prediction,
                     f"the id {quoted(query.qid)} is of {query.video} in {self._annotations.path}, and of "
@@ -166,9 +165,7 @@ class _Matcher:
                     f"is another query, give its file as {argument('absent')}, or use the annotations that were "
                     "predicted for.",
                 )
-            if prediction.video not in (None, query.video) or not _alike(
-                query.sentence, prediction.sentence or query.sentence
-            ):
+            if is_elsewhere or not _alike(query.sentence, prediction.sentence or query.sentence):
                 raise self._refuse(
                     prediction,
                     f"the id {quoted(query.qid)} is {quoted(query.sentence)} of {query.video} in "
@@ -186,14 +183,10 @@ class _Matcher:
 
     def _by_sentence(self, queries: list[Query], predictions: list[Prediction]) -> Pairs | None:
         """None where sentences are absent or respelt, so that order must decide."""
-        asked = collections.defaultdict(list)
-        given = collections.defaultdict(list)
-        for query in queries:
-            asked[_plain(query.sentence)].append(query)
-        for prediction in predictions:
-            if prediction.sentence is None:
-                return None
-            given[_plain(prediction.sentence)].append(prediction)
+        if any(prediction.sentence is None for prediction in predictions):
+            return None
+        asked = epy.groupby(queries, key=lambda query: _plain(query.sentence))
+        given = epy.groupby(predictions, key=lambda prediction: _plain(prediction.sentence))
         strangers = [sentence for sentence in given if sentence not in asked]
         unanswered = [sentence for sentence in asked if sentence not in given]
         # Order can only decide between sentences that stand in the same place, so those are compared first.
@@ -235,7 +228,7 @@ class _Matcher:
 
 
 def _says(prediction: Prediction, query: Query) -> bool:
-    return _plain(prediction.sentence or "") == _plain(query.sentence)
+    return _plain(prediction.sentence) == _plain(query.sentence)
 
 
 def _keys(qid: str | int | None, video: str | None, sentence: str | None) -> list[object]:

@@ -1,5 +1,6 @@
 """The one reader of predictions, and the lines in which we write ours."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -14,7 +15,7 @@ from caem_jax.readers import advice, answers, known, layouts, selection, times
 from caem_jax.readers.annotations import Query
 from caem_jax.readers.fields import BadValue, identifier, is_blank, names_by_role, plain_name
 from caem_jax.readers.layouts import Window
-from caem_jax.readers.selection import Record, Selection, Values
+from caem_jax.readers.selection import FileKind, Record, Selection, Values
 from caem_jax.readers.text import read_text
 from caem_jax.readers.units import Unit
 
@@ -94,42 +95,31 @@ def read_prediction_file(
     given = selection.parse_fields(fields, ROLES)
     file = read_text(path, encoding)
     document = layouts.open_document(file, given, ("pred_start", "pred_end", "pred", "prediction", *_TEXTS))
-    layouts.require_rows(document)
     results = document.root.get("results") if isinstance(document.root, dict) else None
     by_video = isinstance(results, dict) and any(key in videos for key in results)
     candidates = [layout for layout in known.PREDICTIONS if not (by_video and layout is known.BY_NUMBER)]
     candidates = [known.TVR["VCMR"], known.TVR["VR"], *candidates] if corpus else candidates
-    found = selection.recognise(document, candidates, given, _spell, (_has_an_answer,))
-    if found is None:
-        problem = "no predictions were found. Check that this file holds predictions, not annotations."
-        raise advice.unknown_layout(document, problem, of_predictions=True)
-    records = found.records()
+    kind = FileKind(candidates, (_has_an_answer,), _spell, "prediction_")
+    problem = "no predictions were found. Check that this file holds predictions, not annotations."
+    found = layouts.find_layout(document, kind, given, problem)
     others: list[Source] = []
     source: Source = {role: found.paths[role] for role in ("predicted", "start", "end") if role in found.paths}
-    if not source and any(record.values.keys() & {"predicted", "start"} for record in records):
-        source, others = _choose_source(found, records, Unit.parse(unit))
+    if not source and any(record.values.keys() & {"predicted", "start"} for record in found.records):
+        source, others = _choose_source(found, Unit.parse(unit))
         if not _PREDICTED.search(plain_name("".join(source.values()))):
-            selection.refuse_rivals(found, records, ("start", "end"), advice.prediction_fields_argument)
-        if not all(source.items() <= record.names.items() for record in records):
-            found = Selection(document, found.layout, given | source, _spell)
-            records = found.records()
-    if problem := layouts.lacking_paths(given, records):
-        raise advice.unknown_layout(document, problem, of_predictions=True)
+            selection.refuse_rivals(found, ("start", "end"))
+        if not all(source.items() <= record.names.items() for record in found.records):
+            found = Selection(document, found.layout, given | source, kind)
 
-    clock = times.TimeReader(found, records, Unit.parse(unit), advice.prediction_unit_argument)
-    predictions = []
-    unreadable = []
-    several = 0
+    records = found.records
+    clock = times.TimeReader(found, Unit.parse(unit))
     numbers = records[0].values.get("numbers")
     names = {str(number): name for name, number in numbers.items()} if isinstance(numbers, dict) else {}
-    for record in records:
-        with layouts.at(path, place := found.place(record.node)):
-            predictions.append(_prediction(record, place, clock, names, corpus))
-        spans = predictions[-1].spans
-        answer = _text_of(record.values.get("predicted"))
-        if answer is not None:
-            unreadable += [] if spans else [answer]
-            several += len(spans) > 1
+    predictions = found.read(lambda record: _prediction(record, clock, names, corpus))
+    texts = [_text_of(record.values.get("predicted")) for record in records]
+    in_text = [(text, each.spans) for text, each in zip(texts, predictions, strict=True) if text is not None]
+    unreadable = [text for text, spans in in_text if not spans]
+    several = sum(len(spans) > 1 for _, spans in in_text)
     notes = [f"{several:,} answers state several spans, and the first is taken as the best."] if several else []
     notes += [f"{file.path.name}: {note}" for note in file.notes]
     hints = [_hint(record.values["hint"]) for record in records] if "hint" in records[0].values else None
@@ -146,18 +136,15 @@ def read_prediction_file(
             if each.spans and math.isnan(each.presence):  # Without a span, a query is rejected anyway.
                 raise CaemError(f"{path}, {each.place}: the presence is missing or NaN. {_presence_remedy()}.")
     if corpus and found.layout is known.TVR["VCMR"]:
-        rankings = {}
-        of_videos = Selection(document, known.TVR["VR"], {}, _spell)
-        for record in of_videos.records():
-            with layouts.at(path, of_videos.place(record.node)):
-                rankings[layouts.query_id(record.values.get("qid"))] = _video_names(record.values["videos"], names)
+        of_videos = Selection(document, known.TVR["VR"], {}, kind)
+        qids = of_videos.read(lambda record: layouts.query_id(record.values.get("qid")))
+        videos_of = of_videos.read(lambda record: _video_names(record.values["videos"], names))
+        rankings = dict(zip(qids, videos_of, strict=True))
         predictions = [each._replace(ranked_videos=rankings.get(each.qid, ())) for each in predictions]
     return PredictionFile(predictions, clock.unit, hints, unreadable, source, others, notes, is_search)
 
 
-def _prediction(
-    record: Record, place: str, clock: times.TimeReader, names: Mapping[str, str], corpus: bool
-) -> Prediction:
+def _prediction(record: Record, clock: times.TimeReader, names: Mapping[str, str], corpus: bool) -> Prediction:
     """`names` are those of videos that the file calls by a number."""
     values = record.values
     scored = _spans(record, clock)
@@ -181,10 +168,10 @@ def _prediction(
     if not all(map(math.isfinite, saliency)):
         raise BadValue(
             f"the saliency is {quoted(rated)}. Give a list with one finite number for each clip, "
-            f"or leave it unread with {advice.prediction_fields_argument('saliency=')}"
+            f"or leave it unread with {argument('prediction_fields', 'saliency=')}"
         )
     return Prediction(
-        place,
+        record.place,
         layouts.query_id(values.get("qid")),
         None if video is None else identifier(video, "video id"),
         None if sentence is None else layouts.sentence(sentence),
@@ -259,12 +246,13 @@ def _text_of(value: Any) -> str | None:
     return value if isinstance(value, str) else None
 
 
-def _choose_source(found: Selection, records: Sequence[Record], unit: Unit) -> tuple[Source, list[Source]]:
+def _choose_source(found: Selection, unit: Unit) -> tuple[Source, list[Source]]:
     """Where the predictions are, and where else they could be. Rival places must agree on the best span."""
-    rows = [record.node.value for record in records if isinstance(record.node.value, dict)]
+    rows = [record.row for record in found.records if isinstance(record.row, dict)]
     said, possible = _sources(tuple(dict.fromkeys(name for row in rows for name in row)))
     if not said:
-        taken = {*possible[0].values(), *records[0].names.values(), names_by_role(tuple(rows[0])).get("duration")}
+        duration = names_by_role(tuple(rows[0])).get("duration")
+        taken = {*possible[0].values(), *found.records[0].names.values(), duration}
         rest = [{path: value for path, value in advice.leaves(row).items() if path not in taken} for row in rows[:5]]
         rest = [{path: value for path, value in row.items() if not _TRUTH.search(plain_name(path))} for row in rest]
         guess = {"predicted" if role == "windows" else role: path for role, path in advice.guess_times(rest).items()}
@@ -276,13 +264,10 @@ def _choose_source(found: Selection, records: Sequence[Record], unit: Unit) -> t
         return numeric[0], []
     readings = []
     for source in numeric:
-        trial = Selection(found.document, found.layout, {**found.given} | source, _spell)
-        rival = trial.records()
-        clock = times.TimeReader(trial, rival, unit, advice.prediction_unit_argument)
-        try:
-            readings.append((source, [_spans(record, clock) for record in rival]))
-        except BadValue:
-            continue  # Whatever it holds, it is not spans.
+        trial = Selection(found.document, found.layout, {**found.given} | source, found.kind)
+        clock = times.TimeReader(trial, unit)
+        with contextlib.suppress(BadValue):  # Whatever it holds, it is not spans.
+            readings.append((source, [_spans(record, clock) for record in trial.records]))
     readings = [reading for reading in readings if any(reading[1])] or [(numeric[0], [])]
     if len({tuple(spans[0][:2] if spans else None for spans in each) for _, each in readings}) > 1:
         raise rival_sources(found.document.path, [source for source, _ in readings], "they differ")
@@ -294,7 +279,7 @@ def rival_sources(path: files.PathLike, sources: Sequence[Source], reason: str) 
     choice = ",".join(f"{role}={name}" for role, name in sources[-1].items())
     return CaemError(
         f"{path}: {names} could each be the prediction, and {reason}. "
-        f"Choose one, as in {advice.prediction_fields_argument(choice)}."
+        f"Choose one, as in {argument('prediction_fields', choice)}."
     )
 
 
@@ -303,8 +288,8 @@ def _spans(record: Record, clock: times.TimeReader) -> list[tuple[float, float, 
     values = record.values
     if "start" in values or "end" in values:
         spans = clock.spans(record, "start", times.paired_ends(values), blanks=True)
-    elif not isinstance(record.node.value, dict) and "predicted" not in values:
-        raise BadValue(f"expected a prediction, not {quoted(record.node.value)}")
+    elif not isinstance(record.row, dict) and "predicted" not in values:
+        raise BadValue(f"expected a prediction, not {quoted(record.row)}")
     elif is_blank(answer := values.get("predicted")):
         return []
     else:
@@ -361,13 +346,11 @@ def _score(value: Any) -> float | None:
 
 
 def _number(value: Any) -> float:
-    """NaN if it is none."""
-    number = _score(value)
-    return math.nan if number is None else number
+    return math.nan if (number := _score(value)) is None else number
 
 
 def _presence_remedy() -> str:
     return (
         "Give every prediction a number from 0 to 1, not a percentage or a logit, "
-        f"or leave all unread with {advice.prediction_fields_argument('presence=')}"
+        f"or leave all unread with {argument('prediction_fields', 'presence=')}"
     )

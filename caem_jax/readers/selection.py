@@ -5,29 +5,20 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jsonpath_rfc9535 as jsonpath
+import regex
 
 from caem_jax.errors import CaemError, quoted
 from caem_jax.readers import fields
 from caem_jax.readers.documents import Document
 
 Node = jsonpath.JSONPathNode
+Item = TypeVar("Item")
 
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
-
-
-def _segments(canonical: str) -> list[str]:
-    """The segments of a path in its canonical form, with each string emptied: $['a']..[0] gives [''] and ..[0]."""
-    segments = [""]
-    depth = 0
-    for character in _STRING.sub("''", canonical.removeprefix("$")):
-        segments[-1] += character
-        depth += {"[": 1, "]": -1}.get(character, 0)
-        if character == "]" and depth == 0:
-            segments.append("")
-    return segments[:-1]
+_SEGMENT = regex.compile(r"\.{0,2}(\[(?:[^\[\]]|(?1))*\])")  # A filter may hold brackets of its own.
 
 
 class JsonPath:
@@ -35,7 +26,7 @@ class JsonPath:
 
     def __init__(self, path: str) -> None:
         self._query = jsonpath.compile(path)
-        segments = _segments(str(self._query))
+        segments = [found[0] for found in _SEGMENT.finditer(_STRING.sub("''", str(self._query)))]
         self.is_name = [segment.endswith("['']") for segment in segments]
         self.is_singular = all(re.fullmatch(r"\[(''|-?\d+)\]", segment) for segment in segments)
 
@@ -72,7 +63,6 @@ def holders(root: Any, node: Node) -> list[dict[str, Any]]:
 
 
 Values = dict[str, Any]
-Spell = Callable[[tuple[str, ...]], Mapping[str, str]]
 
 TIMES = ("start", "end", "windows", "predicted")
 # A value that is the same for a whole video may stand once, in an object around the rows.
@@ -97,8 +87,18 @@ class FileLayout:
     note: str = ""
 
 
+class FileKind(NamedTuple):
+    """What a file is read for, such as annotations or predictions."""
+
+    layouts: Sequence[FileLayout]
+    tests: Sequence[Callable[[Values], bool]]  # The first layout whose rows pass the first is taken, or else the next.
+    spell: Callable[[tuple[str, ...]], Mapping[str, str]] = fields.names_by_role
+    prefix: str = ""  # of the arguments `fields` and `unit`
+
+
 class Record(NamedTuple):
-    node: Node
+    place: str
+    row: Any  # as the file has it
     values: Values
     names: dict[str, str]  # where each value was found
 
@@ -134,11 +134,11 @@ def _within(value: Any, path: str) -> Any:
 class Selection:
     """A document's rows under one layout, with the user's own fields on top."""
 
-    def __init__(self, document: Document, layout: FileLayout, given: Mapping[str, str], spell: Spell) -> None:
+    def __init__(self, document: Document, layout: FileLayout, given: Mapping[str, str], kind: FileKind) -> None:
         self.document = document
         self.layout = layout
         self.given = given
-        self._spell = spell
+        self.kind = kind
         self._replaced = {other for role in given for other in _REPLACES.get(role, ())}
         own = {role: path for role, path in parse_fields(layout.fields).items() if role not in self._replaced}
         self.paths = own | dict(given)
@@ -167,7 +167,7 @@ class Selection:
                 return JsonPath(f"{query}[*]")  # The path names the list, not its items.
         return query
 
-    def key(self, node: Node) -> str | None:
+    def _key(self, node: Node) -> str | None:
         """The nearest key above a row that the path of the rows does not spell out."""
         for place in self._open_places:
             part = node.location[place]
@@ -175,29 +175,29 @@ class Selection:
                 return part
         return None
 
-    def place(self, node: Node) -> str:
+    def _place(self, node: Node) -> str:
         first, *deeper = node.location or (None,)
         steps = "".join([f"[{part!r}]" for part in deeper])[:100]
         if isinstance(first, int):
             place = self.document.places[first] if self.document.places else f"item {first + 1}"
             return f"{place}, {steps}" if steps else place
-        if self.paths.get("video") == "@key" and node.location[-1:] == (self.key(node),):
+        if self.paths.get("video") == "@key" and node.location[-1:] == (self._key(node),):
             return f"video {quoted(node.location[-1])}"
         return "line 1" if first is None else f"[{quoted(first)}]{steps}"
 
-    def lookup(self, node: Node, path: str, inherit: bool = False) -> Any:
+    def _lookup(self, node: Node, path: str, inherit: bool = False) -> Any:
         value = _within(node.value, path)
         if value is not _ABSENT:
             return value
         if path in ("@", "@file"):
             return node.value if path == "@" else self.document.video
         if path == "@key":
-            key = self.key(node)
+            key = self._key(node)
             return _ABSENT if key is None else key
         if path == "@index":
             return node.location[-1] if node.location and isinstance(node.location[-1], int) else _ABSENT
         if "+" in path.strip("+"):
-            parts = [self.lookup(node, part, inherit) for part in path.split("+") if part]
+            parts = [self._lookup(node, part, inherit) for part in path.split("+") if part]
             return _ABSENT if _ABSENT in parts else "_".join(map(str, parts))
         for holder in holders(self.document.root, node) if inherit or path.startswith("^") else ():
             value = _within(holder, path.removeprefix("^") or "^")
@@ -205,16 +205,16 @@ class Selection:
                 return value
         return _ABSENT
 
-    def record(self, node: Node) -> Record | None:
+    def _record(self, node: Node) -> Record | None:
         row = node.value if isinstance(node.value, dict) else {}
-        spelt = self._spell(tuple(row))
+        spelt = self.kind.spell(tuple(row))
         names = {role: name for role, name in spelt.items() if role not in self._replaced and name not in self._taken}
         values = {role: row[name] for role, name in names.items()}
         is_flat = "video" in values or self.paths.get("video") in row
         for holder in holders(self.document.root, node):
             if len(holder) > 100:
                 continue  # Its keys are ids, not names.
-            outer = self._spell(tuple(holder))
+            outer = self.kind.spell(tuple(holder))
             for role in _OF_THE_VIDEO:
                 name = outer.get(role) or (outer.get("id") if role == "video" else None)
                 if (
@@ -229,7 +229,7 @@ class Selection:
         if not node.location or isinstance(node.location[-1], int):
             unspelt.pop("qid", None)  # A key further up belongs to many rows.
         for role, path in (unspelt | self.paths).items():
-            if path and (value := self.lookup(node, path, role not in _NEVER_INHERITED)) is not _ABSENT:
+            if path and (value := self._lookup(node, path, role not in _NEVER_INHERITED)) is not _ABSENT:
                 only = isinstance(value, list) and len(value) == 1 and role not in ("windows", "predicted", "queries")
                 names[role] = path
                 values[role] = value[0] if only else value
@@ -241,26 +241,38 @@ class Selection:
             names["qid"] = names["id"]
             values["qid"] = values["id"]
         refined = self.layout.refine(values)
-        return None if refined is None else Record(node, refined, names)
+        return None if refined is None else Record(self._place(node), node.value, refined, names)
 
+    @functools.cached_property
     def records(self) -> list[Record]:
         records = []
         for node in self.rows.find(self.document.root):
-            record = self.record(node)
+            record = self._record(node)
             if record is None:
                 raise CaemError(
-                    f"{self.document.path}, {self.place(node)}: unlike the other rows, this one is not laid out as "
+                    f"{self.document.path}, {self._place(node)}: unlike the other rows, this one is not laid out as "
                     f"{self.layout.name}. Mend or remove it."
                 )
             records.append(record)
         return records
 
+    def read(self, reader: Callable[[Record], Item]) -> list[Item]:
+        """What `reader` makes of each row. A bad value is refused with its file and place."""
+        items = []
+        for record in self.records:
+            with fields.at(self.document.path, record.place):
+                items.append(reader(record))
+        return items
+
+    def argument(self, name: str, value: str) -> str:
+        return fields.reading_argument(self.kind.prefix + name, value)
+
     def fits(self, complete: Callable[[Values], bool], sample: int) -> bool:
         for node in itertools.islice(self.rows.find(self.document.root), sample):
             if not node.location and isinstance(node.value, list):
                 continue  # The whole list is no row.
-            marked = all(self.lookup(node, mark) is not _ABSENT for mark in self.layout.marks)
-            if marked and (record := self.record(node)) and complete(record.values):
+            marked = all(self._lookup(node, mark) is not _ABSENT for mark in self.layout.marks)
+            if marked and (record := self._record(node)) and complete(record.values):
                 return True
         return False
 
@@ -274,27 +286,18 @@ def beginning(value: Any, most: int, depth: int = 3) -> Any:
     return value
 
 
-def recognise(
-    document: Document,
-    layouts: Sequence[FileLayout],
-    given: Mapping[str, str],
-    spell: Spell,
-    tests: Sequence[Callable[[Values], bool]],
-) -> Selection | None:
-    """The first layout whose rows pass the first of `tests`, or else the next."""
+def recognise(document: Document, kind: FileKind, given: Mapping[str, str]) -> Selection | None:
     for most in (20, 2000):
         sample = dataclasses.replace(document, root=beginning(document.root, most))
-        for complete, layout in itertools.product(tests, layouts):
-            if "rows" in given and not layout.marks and layout is not layouts[-1]:
+        for complete, layout in itertools.product(kind.tests, kind.layouts):
+            if "rows" in given and not layout.marks and layout is not kind.layouts[-1]:
                 continue  # Such layouts say little but where the rows are.
-            if Selection(sample, layout, given, spell).fits(complete, most):
-                return Selection(document, layout, given, spell)
+            if Selection(sample, layout, given, kind).fits(complete, most):
+                return Selection(document, layout, given, kind)
     return None
 
 
-def refuse_rivals(
-    selection: Selection, records: Sequence[Record], roles: Sequence[str], fields_argument: Callable[[str], str] | None
-) -> None:
+def refuse_rivals(selection: Selection, roles: Sequence[str], takes_fields: bool = True) -> None:
     """Refuses rows in which two names spell one role, and their values differ."""
 
     @functools.cache
@@ -307,14 +310,12 @@ def refuse_rivals(
             if len(names) > 1 and (role in roles or any("clip" in name.lower() for name in names))
         ]
 
-    for node, _, used in records:
-        row = node.value if isinstance(node.value, dict) else {}
-        for role, names in contested(tuple(row)):
+    for place, row, _, used in selection.records:
+        for role, names in contested(tuple(row)) if isinstance(row, dict) else ():
             if role in used and role not in selection.paths and any(row[name] != row[names[0]] for name in names):
                 last = f"{role}={names[-1].strip()}"
-                choice = f"choose one with {fields_argument(last)}" if fields_argument else "remove them"
+                choice = f"choose one with {selection.argument('fields', last)}" if takes_fields else "remove them"
                 raise CaemError(
-                    f"{selection.document.path}, {selection.place(node)}: "
-                    f"{' and '.join(repr(name.strip()) for name in names)} could each be the {role}, and they differ. "
-                    f"Rename all but one, or {choice}."
+                    f"{selection.document.path}, {place}: {' and '.join(repr(name.strip()) for name in names)} "
+                    f"could each be the {role}, and they differ. Rename all but one, or {choice}."
                 )

@@ -7,14 +7,14 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from caem_jax import files
 from caem_jax.errors import CaemError, argument, quoted
-from caem_jax.readers import advice, annotations, fields, layouts, selection, table, text, times, units
+from caem_jax.readers import annotations, fields, layouts, selection, table, text, times, units
 from caem_jax.readers.documents import Document
 from caem_jax.readers.units import Unit
 
@@ -44,8 +44,16 @@ def id_of(label: Label) -> str:
     return files.digest([label.video, float(label.start), float(label.end), label.query])
 
 
+def ids_of(labels: Iterable[Label]) -> Iterator[str]:
+    """A repeated label's ends in -2, -3 and so on."""
+    seen: dict[Label, int] = collections.defaultdict(int)
+    for label in labels:
+        seen[label] += 1
+        yield id_of(label) if seen[label] == 1 else f"{id_of(label)}-{seen[label]}"
+
+
 class SheetRow(NamedTuple):
-    id: str  # A repeated label's ends in -2, -3 and so on.
+    id: str
     label: Label  # In a row that holds none, the span is empty.
     read: layouts.Row | fields.BadValue
     place: table.TableRow
@@ -113,13 +121,14 @@ class Sheet:
         names = self._table.columns
         blank = dataclasses.replace(document, root=[dict.fromkeys(names, "")], places=["the header"])
         try:
-            found, (self._blank,) = layouts.select(blank, self._given)
+            found = layouts.select(blank, self._given)
         except CaemError as error:
             raise _not_labels(self.path, str(error).removeprefix(f"{self.path}: ").rstrip(".")) from None
+        (self._blank,) = found.records
         self.columns = {role: name for role, name in self._blank.names.items() if name in names}
         if lacking := [role for role in ROLES if role not in self.columns]:
             raise _not_labels(self.path, f"it has no column for {', '.join(lacking)}")
-        self._clock = times.TimeReader(found, [], Unit.parse(self.options.unit), advice.unit_argument)
+        self._clock = times.TimeReader(found, Unit.parse(self.options.unit))
         if self._clock.unit.relative:
             raise CaemError(f"Labels cannot be saved as shares of a video. Convert {self.path} to seconds first.")
         timed = [names.index(self.columns[role]) for role in (*_TIMES, "duration") if role in self.columns]
@@ -135,20 +144,15 @@ class Sheet:
             part = dataclasses.replace(
                 document, root=[document.root[n] for n in new], places=[document.places[n] for n in new]
             )
-            for number, record in zip(new, layouts.select(part, self._given)[1], strict=True):
+            for number, record in zip(new, layouts.select(part, self._given).records, strict=True):
                 known[raws[number]] = self._read_row(record)
-        self.rows: dict[str, SheetRow] = {}
-        seen: dict[Label, int] = collections.defaultdict(int)
-        for place, raw in zip(self._table.rows, raws, strict=True):
-            label, read = known[raw]
-            seen[label] += 1
-            name = id_of(label) if seen[label] == 1 else f"{id_of(label)}-{seen[label]}"
-            self.rows[name] = SheetRow(name, label, read, place, raw)
+        placed = zip(ids_of(known[raw][0] for raw in raws), self._table.rows, raws, strict=True)
+        self.rows: dict[str, SheetRow] = {name: SheetRow(name, *known[raw], place, raw) for name, place, raw in placed}
 
     def _read_row(self, record: selection.Record) -> tuple[Label, layouts.Row | fields.BadValue]:
         try:
-            read, *others = layouts.rows_of(record, "", self._clock)
-            if others or len(read.windows or ()) > 1:
+            read, *others = layouts.rows_of(record, self._clock)
+            if others or len(read.windows) > 1:
                 raise fields.BadValue("it holds several moments. Give each a row of its own")
         except fields.BadValue as error:
             video = record.values["video"]
@@ -177,7 +181,7 @@ class Sheet:
         else:  # Another unit shows in most labels, and a slip of the hand in a few.
             is_most = np.sum(ends > units.FAR_PAST * lengths) > np.sum(lengths > 0) / 2
             is_strong = is_most and (doubt.certain or doubt.likely == "ms")
-        return f"{self.path.name}: {doubt.message(advice.unit_argument)}" if is_strong else None
+        return f"{self.path.name}: {doubt.message()}" if is_strong else None
 
     def check_query_ids(self) -> None:
         """Raises what `read_annotations` would, where two queries share an id."""
@@ -224,16 +228,12 @@ class Sheet:
         # Where no number shows the decimal mark, a semicolon does: spreadsheets that write commas use it.
         seen = re.search("[.,]", "".join(self._times))
         mark = self._clock.mark or (seen[0] if seen else "," if dialect.separator == ";" else ".")
-        with layouts.at(self.path, "a new time"):
+        with fields.at(self.path, "a new time"):
             scale = self._clock.unit_of(self._blank, role).scale or 1.0
         return dialect.written(fields.written_like(sample, value, mark, scale))
 
     def can_hold(self, words: str) -> bool:
-        try:
-            words.encode(self._codec)
-        except UnicodeEncodeError:
-            return False
-        return True
+        return words.encode(self._codec, "ignore").decode(self._codec) == words
 
     def _encoded(self, words: str) -> bytes:
         try:

@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import logging
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,9 +10,8 @@ import chardet
 import numpy as np
 
 from caem_jax import files
-from caem_jax.errors import CaemError, argument
-
-logger = logging.getLogger(__name__)
+from caem_jax.errors import CaemError
+from caem_jax.readers.fields import reading_argument
 
 MAX_FILE_BYTES = 1 << 30
 MAX_ROWS = 5_000_000
@@ -47,14 +45,8 @@ class TextFile(NamedTuple):
     def notes(self) -> list[str]:
         if _is_utf(self.encoding) or self.content.isascii():
             return []
-        return [
-            f"It is read as {self.encoding}. If that garbles it, save it as UTF-8, or name its encoding with "
-            f"{argument('encoding')} (data.encoding in a config)."
-        ]
-
-    def log_notes(self) -> None:
-        for note in self.notes:
-            logger.warning("%s: %s", self.path, note)
+        remedy = f"save it as UTF-8, or name its encoding with {reading_argument('encoding')}"
+        return [f"It is read as {self.encoding}. If that garbles it, {remedy}."]
 
 
 def require_file(path: files.Path) -> None:

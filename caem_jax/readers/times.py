@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 from caem_jax.errors import quoted
@@ -47,13 +46,10 @@ def _unit_in(name: str) -> Unit:
 class TimeReader:
     """Reads the times of one file, whose numbers share a unit and a decimal mark."""
 
-    def __init__(
-        self, selection: Selection, records: Sequence[Record], unit: Unit, unit_argument: Callable[[str], str]
-    ) -> None:
+    def __init__(self, selection: Selection, unit: Unit) -> None:
         self._selection = selection
-        self._unit_argument = unit_argument
         self.unit = unit if unit.name else Unit.parse(selection.layout.unit)
-        cells = (record.values.get(role) for record in records for role in ("start", "end", "duration"))
+        cells = (record.values.get(role) for record in selection.records for role in ("start", "end", "duration"))
         self.mark = fields.decimal_mark(cell for cell in cells if isinstance(cell, str))
 
     def number(self, record: Record, role: str, value: Any, scale: float) -> float:
@@ -62,7 +58,7 @@ class TimeReader:
         try:
             return fields.seconds(value, self.mark, scale)
         except BadValue as error:
-            remedy = f", or give {self._unit_argument('percent')}" if str(value).endswith("%") else ""
+            remedy = f", or give {self._selection.argument('unit', 'percent')}" if str(value).endswith("%") else ""
             column = repr(record.names.get(role)) if self._selection.document.table else ""
             raise type(error)(f"{error}{remedy}", column) from None
 
@@ -80,7 +76,7 @@ class TimeReader:
         if fields.is_blank(record.values.get("fps")):
             raise BadValue(
                 f"this file ({self._selection.layout.name}) counts time in frames, and gives no frame rate. "
-                f"Give it with {self._unit_argument('frames:RATE')}"
+                f"Give it with {self._selection.argument('unit', 'frames:RATE')}"
             )
         rate = fields.seconds(record.values["fps"])
         if rate < 1e-6:

@@ -1,13 +1,13 @@
 """The units that times come in, and the signs that times were taken in the wrong one."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from caem_jax.errors import CaemError, quoted
+from caem_jax.readers.fields import reading_argument
 
 CHOICES = "seconds, ms, percent, fraction or frames:RATE"
 _SCALES = {"seconds": 1.0, "ms": 0.001, "minutes": 60.0, "percent": 0.01, "fraction": 1.0}
@@ -45,10 +45,10 @@ class UnitDoubt(NamedTuple):
     likely: str  # the units that would explain it
     certain: bool
 
-    def message(self, unit_argument: Callable[[str], str]) -> str:
+    def message(self) -> str:
         return (
-            f"The times do not look like seconds: {self.sign}. They may be in {self.likely}. "
-            f"Give their unit with {unit_argument('UNIT')}, which is seconds if they are right as they stand."
+            f"The times do not look like seconds: {self.sign}. They may be in {self.likely}. Give their unit with "
+            f"{reading_argument('unit', 'UNIT')}, which is seconds if they are right as they stand."
         )
 
 

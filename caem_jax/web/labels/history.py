@@ -97,7 +97,6 @@ class JsonFile(Generic[Content]):
 
     def write(self, content: Content) -> None:
         data = content.model_dump_json().encode()
-        with files.atomic_file(self.path, private=True) as partial:
-            partial.write_bytes(data)
+        files.write_bytes(self.path, data, private=True)
         self._content = content
         self._data = data

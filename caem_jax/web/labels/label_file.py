@@ -194,8 +194,8 @@ class _Drive:
         mount = os.fsencode(next(place for place in self._path.parents if os.path.ismount(place)))
         noted = self._note.read_bytes() if self._note.exists() else b"/"
         if self._path.exists() and noted != mount:
-            with contextlib.suppress(OSError), files.atomic_file(self._note, private=True) as partial:
-                partial.write_bytes(mount)
+            with contextlib.suppress(OSError):
+                files.write_bytes(self._note, mount, private=True)
         elif not self._path.exists() and (len(noted) > len(mount) or self._folder not in (None, folder)):
             return (
                 f"{self._path} cannot be reached, since its drive is not mounted or its folder has moved. Nothing "

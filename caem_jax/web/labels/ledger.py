@@ -1,12 +1,12 @@
 """Every change that can be made to the labels. It works in memory, and `LabelFile` puts it on the disk."""
 
-import collections
 import dataclasses
-import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from caem_jax.readers.sheet import ROLES, Edit, Label, Sheet, SheetRow, id_of
+from etils import epy
+
+from caem_jax.readers.sheet import ROLES, Edit, Label, Sheet, SheetRow, id_of, ids_of
 from caem_jax.web.labels.footage import FootageLinks, VideoSnapshot
 from caem_jax.web.labels.history import History, LabelRecord, UndoStep
 from caem_jax.web.schemas import Conflict, NotFound
@@ -43,13 +43,9 @@ class Ledger:
     def removed(self) -> dict[str, LabelRecord]:
         """What can be restored, by id, newest first: deleted rows, and saved ones that another program took out."""
         present = set(map(self._key, self.sheet.rows.values()))
-        removed: dict[str, LabelRecord] = {}
-        seen: collections.Counter[Label] = collections.Counter()
-        for record in reversed(self.history.kept):
-            if (record.twin and record.fate == "deleted") or self._key(record) not in present:
-                seen[record.label] += 1
-                removed[id_of(record.label) + (f"-{seen[record.label]}" if seen[record.label] > 1 else "")] = record
-        return removed
+        kept = reversed(self.history.kept)
+        gone = [each for each in kept if (each.twin and each.fate == "deleted") or self._key(each) not in present]
+        return dict(zip(ids_of(record.label for record in gone), gone, strict=True))
 
     def add(self, footage: str, start: float, end: float, query: str) -> SheetRow:
         """A label that the file has already is not added twice, and one that it once had gets its cells back."""
@@ -90,13 +86,11 @@ class Ledger:
 
     def undo(self) -> bool:
         """Takes back the last change, and says whether it could. What this takes away can be restored."""
-        rows = collections.defaultdict(list)
-        for row in self.sheet.rows.values():
-            rows[self._key(row)].append(row)
+        rows = epy.groupby(self.sheet.rows.values(), key=self._key)
         row_changes: list[RowChange] = []
         displaced = []
         for before, after in self.history.changes.pop():
-            if after and (equal := rows[self._key(after)]):
+            if after and (equal := rows.get(self._key(after))):
                 row = _likeliest(equal, after)
                 equal.remove(row)
                 if before and before.label[1:] != after.label[1:]:
@@ -175,7 +169,9 @@ class Ledger:
 
     def _write(self, row_changes: Sequence[RowChange], follow: bool = False) -> list[SheetRow | None]:
         """Other rows change only in their video cell: so that no name stands for two videos, or to `follow`."""
-        others = self._by_video({row.id for row, _ in row_changes if row})
+        changed = {row.id for row, _ in row_changes if row}
+        unchanged = [row for row in self.sheet.rows.values() if row.id not in changed]
+        others = epy.groupby(unchanged, key=lambda row: (row.label.video, self.footage(row)))
         labelled = {footage for _, footage in others} | {self.footage(record) for _, record in row_changes if record}
         spelling = {footage: name for name, footage in reversed(others)}
 
@@ -195,7 +191,7 @@ class Ledger:
                 edits.append((Edit(row), None))
             else:
                 name = right(self._name_for(row, record, spelling), self.footage(record))
-                edits.append((self._edit(row, record, name, itertools.chain(*others.values())), self.footage(record)))
+                edits.append((self._edit(row, record, name, unchanged), self.footage(record)))
         for (old, footage), rows in others.items():
             name = right(old, footage)
             if name != old:
@@ -211,13 +207,6 @@ class Ledger:
                 self.links.labels[id_of(row.label)] = footage
         self.links.note_names(self._labels(), self.videos)
         return written[: len(row_changes)]
-
-    def _by_video(self, without: Collection[str]) -> dict[tuple[str, str | None], list[SheetRow]]:
-        groups = collections.defaultdict(list)
-        for row in self.sheet.rows.values():
-            if row.id not in without:
-                groups[row.label.video, self.links.footage(row.label)].append(row)
-        return groups
 
     def _name_for(self, row: SheetRow | None, record: LabelRecord, spelling: Mapping[str | None, str]) -> str:
         """A video's rows share one spelling, or training would take them for two videos and could part them."""
