@@ -162,7 +162,6 @@ def read_annotations(
         rows = merge_repeated_ids(path, rows)
 
     queries = []
-    clipped = []
     dropped = []
     unclipped = {}
     every_row = []
@@ -171,23 +170,21 @@ def read_annotations(
         qid = row.qid if has_ids and row.qid is not None else index
         query = Query(qid, row.video, row.sentence, duration, row.windows, row.split, row.saliency or ())
         if row.absent and tokenise(row.sentence):
-            every_row.append(query._replace(windows=(), saliency=(), absent=row.absent))
-            continue
-        if reason := why_unusable(row, duration, labelled=labelled, clip=clip):
+            query = query._replace(windows=(), saliency=(), absent=row.absent)
+        elif reason := why_unusable(row, duration, labelled=labelled, clip=clip):
             dropped.append(Dropped(query, row.place, reason))
-            every_row.append(query)
-            continue
-        usable = tuple(_clipped(window, duration) for window in query.windows if not _fault(window, duration))
-        if clip and usable != query.windows:
-            unclipped[qid] = query.windows
-            query = query._replace(windows=usable)
-            clipped.append(query)
-        queries.append(query)
+        else:
+            usable = tuple(_clipped(window, duration) for window in query.windows if not _fault(window, duration))
+            if clip and usable != query.windows:
+                unclipped[qid] = query.windows
+                query = query._replace(windows=usable)
+            queries.append(query)
         every_row.append(query)
     if not queries:
         is_absent = dropped[0].query.windows == ((0, 0),)
         hint = f" A file of absent queries goes with {argument('absent')}." if is_absent else ""
         raise CaemError(f"{path}: none of its {len(rows)} rows is usable, such as {dropped[0]}. Mend the file.{hint}")
+    clipped = [query for query in queries if query.qid in unclipped]
     absent = [query for query in every_row if query.absent]
     if absent:
         notes.append(f"{len(absent):,} rows have no moment, and count as queries that are absent from their video.")

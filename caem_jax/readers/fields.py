@@ -142,6 +142,14 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str | float) and str(value).strip().lower() in _BLANKS)
 
 
+def plain_number(value: Any) -> float | None:
+    """With either decimal mark, and no unit. None if it is no number."""
+    try:
+        return float(value.replace(",", ".") if isinstance(value, str) else value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
 def decimal_mark(values: Iterable[str]) -> str | None:
     """The decimal mark that a file's numbers show beyond doubt, if they show exactly one."""
     marks = set()

@@ -13,7 +13,7 @@ from caem_jax import files
 from caem_jax.errors import CaemError, argument, quoted
 from caem_jax.readers import advice, answers, known, layouts, selection, times
 from caem_jax.readers.annotations import Query
-from caem_jax.readers.fields import BadValue, identifier, is_blank, names_by_role, plain_name
+from caem_jax.readers.fields import BadValue, identifier, is_blank, names_by_role, plain_name, plain_number
 from caem_jax.readers.layouts import Window
 from caem_jax.readers.selection import FileKind, Record, Selection, Values
 from caem_jax.readers.text import read_text
@@ -297,8 +297,8 @@ def _spans(record: Record, clock: times.TimeReader) -> list[tuple[float, float, 
         spans = clock.spans(record, "predicted", answer if text is None else text, blanks=True)
     scores = values["score"] if isinstance(values.get("score"), list) else [values.get("score")]
     scores = scores if len(scores) == len(spans) else [None] * len(spans)
-    read = [(start, end, _score([*rest, score][0])) for (start, end, rest), score in zip(spans, scores, strict=True)]
-    return _without_blanks(read)
+    pairs = zip(spans, scores, strict=True)
+    return _without_blanks([(start, end, plain_number([*rest, score][0])) for (start, end, rest), score in pairs])
 
 
 def _without_blanks(spans: list[tuple[float, float, Any]]) -> list[tuple[float, float, Any]]:
@@ -338,15 +338,8 @@ def joined(rows: Sequence[Prediction], by_score: bool = True) -> Prediction:
     return rows[0]._replace(spans=[span for span, _ in found], videos=[video for _, video in found if video])
 
 
-def _score(value: Any) -> float | None:
-    try:
-        return float(value.replace(",", ".") if isinstance(value, str) else value)
-    except (TypeError, ValueError, OverflowError):
-        return None
-
-
 def _number(value: Any) -> float:
-    return math.nan if (number := _score(value)) is None else number
+    return math.nan if (number := plain_number(value)) is None else number
 
 
 def _presence_remedy() -> str:

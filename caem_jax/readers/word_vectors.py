@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from caem_jax import files, tensors
 from caem_jax.errors import CaemError, quoted, some_of
-from caem_jax.readers import text
+from caem_jax.readers import fields, text
 
 _AS_SPACES = str.maketrans(dict.fromkeys(',/"-;.&?!()“”–—', " ") | {"’": "'", "\u200b": ""})
 
@@ -100,14 +100,8 @@ def read_word_vectors(path: files.Path, wanted: Collection[str], extra: int) -> 
 
 
 def _trailing_numbers(cells: list[str]) -> int:
-    def is_number(cell: str) -> bool:
-        try:
-            float(cell.replace(",", "."))
-        except ValueError:
-            return False
-        return True
-
-    return sum(1 for _ in itertools.takewhile(is_number, reversed(cells[1:])))
+    numbers = map(fields.plain_number, reversed(cells[1:]))
+    return sum(1 for _ in itertools.takewhile(lambda number: number is not None, numbers))
 
 
 def _parse(path: files.Path, number: int, line: str, width: int) -> tuple[str, np.ndarray]:
@@ -155,10 +149,8 @@ def _lines(path: files.Path) -> Iterator[tuple[int, str]]:
                 head += more  # A sample must not end inside a character.
             file.seek(0)
             reader = io.TextIOWrapper(file, text.encoding_of(head), errors="replace")
-            for number in itertools.count(1):
-                line = reader.readline(text.MAX_LINE_CHARACTERS + 1)
-                if not line:
-                    return
+            lines = iter(lambda: reader.readline(text.MAX_LINE_CHARACTERS + 1), "")
+            for number, line in enumerate(lines, 1):
                 if len(line) > text.MAX_LINE_CHARACTERS:
                     raise text.line_too_long(path, number)
                 line = line.removeprefix("\ufeff")
