@@ -66,7 +66,7 @@ def improve(folder: files.Path, report: Callable[[Training], object]) -> None:
 
 def _scores(system: Grounder | ZeroShot, features: Features, test: Sequence[Query]) -> metrics.PerQuery:
     """Each label is looked for in its whole video."""
-    best = {}
+    best: dict[Query, list[tuple[float, float]]] = {}
     for video, own in epy.groupby(test, key=lambda query: query.video).items():
         found = system.ground_many(features.read(video), [query.sentence for query in own], own[0].duration, 1)
         best |= {query: [moments[0][:2]] for query, moments in zip(own, found, strict=True)}
