@@ -17,7 +17,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from caem_jax import files
-from caem_jax.batch import Batch, Text, Video, by_view
+from caem_jax.batch import Batch, by_view
 from caem_jax.errors import CaemError, Stopped, argument
 
 logger = logging.getLogger(__name__)
@@ -149,7 +149,7 @@ def warn_of_idle_gpu(device_folder: pathlib.Path = pathlib.Path("/dev")) -> None
 
 
 class Placement:
-    """Batches are split over one axis of all devices. Weights are copied to each, or split too."""
+    """Where arrays lie: batches are split over all devices, and weights are copied to each, or split too."""
 
     def __init__(
         self,
@@ -176,8 +176,7 @@ class Placement:
         self.share = slice(own[0] * batch_size // count, (own[-1] + 1) * batch_size // count)
         rows = self.along(0)
         views = self.along(1)
-        self.inputs: Any = (Video(rows, rows), Text(rows, rows, rows, rows))
-        self.batch = Batch(Video(views, views), self.inputs[1], by_view(views, rows))
+        self.batch: Any = Batch(views, rows, by_view(views, rows))  # type: ignore[arg-type]
 
     def along(self, axis: int | None) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS))
@@ -235,17 +234,14 @@ def matmul_precision(precision: str) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if precision == "default" else jax.default_matmul_precision(precision)
 
 
-def format_of(kept_bits: int) -> str:
-    return _FORMATS.get(kept_bits, f"{kept_bits} fraction bits")
-
-
 def measure_matmul_format(dtype: str, precision: str) -> str:
     """The format to which this process's first device rounds the operands of a product, found by running one."""
     steps = np.resize(1 + 2.0 ** -np.arange(1, _FRACTION_BITS + 1), (_PROBE_SIZE, _PROBE_SIZE)).astype(np.float32)
     operands = (steps.astype(jnp.dtype(dtype)), np.eye(_PROBE_SIZE, dtype=jnp.dtype(dtype)))
     with matmul_precision(precision):
         result = jax.device_get(jax.jit(jnp.matmul)(*jax.device_put(operands, jax.local_devices()[0])))
-    return format_of(int(np.sum((result == steps)[0, :_FRACTION_BITS])))
+    kept_bits = int(np.sum((result == steps)[0, :_FRACTION_BITS]))
+    return _FORMATS.get(kept_bits, f"{kept_bits} fraction bits")
 
 
 def describe_precision(dtype: str, precision: str) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import contextvars
 import importlib
-import sys
 from collections.abc import Callable, Container, Iterable, Sequence
 from types import ModuleType
 from typing import Any
@@ -90,15 +89,6 @@ def quoted(value: object, limit: int = 60) -> str:
     """A user's value for a message, cut short."""
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
-
-
-def hide_late_callbacks() -> None:
-    """After one array of a checkpoint fails, TensorStore prints a traceback for each of the others."""
-    show = sys.excepthook
-    show_late = sys.unraisablehook
-    closed = "Event loop is closed"
-    sys.excepthook = lambda kind, error, trace: None if str(error) == closed else show(kind, error, trace)
-    sys.unraisablehook = lambda late: None if str(late.exc_value) == closed else show_late(late)
 
 
 def aligned(rows: Sequence[Sequence[str]], left: int = 1) -> str:

@@ -1,4 +1,4 @@
-"""Paths, atomic writes, locks and the barrier among processes, for local folders and gs:// buckets."""
+"""Paths, atomic writes and locks, for local folders and gs:// buckets, and how processes share a machine or a job."""
 
 import contextlib
 import hashlib
@@ -318,6 +318,11 @@ def locked(path: Path, busy_message: str | None = None) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def usable_cores() -> int:
+    """Those that a scheduler leaves this process. macOS tells only the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def wait_for_all_processes(name: str) -> None:

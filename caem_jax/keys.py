@@ -18,7 +18,7 @@ _LARGEST_INTEGER = 2**31 - 1
 
 @dataclasses.dataclass(frozen=True)
 class Key:
-    """A stored config that lacks a key gets its default, which must keep the old behaviour, or else `formerly`."""
+    """A config key. A stored config that lacks it gets `formerly` or the default, which keeps the old behaviour."""
 
     name: str
     default: Value
@@ -124,8 +124,9 @@ def declared_by(kind: Any) -> Iterator[Key]:
     return (field.metadata["key"] for field in fields_of(kind) if {"name", "key"} <= set(field.metadata))
 
 
-def read_by(kind: type) -> set[str]:
-    return {field.metadata["name"] for field in fields_of(kind) if "name" in field.metadata}
+def keyed_fields(kind: Any) -> dict[str, str]:
+    """The name of the key that each field takes its value from."""
+    return {field.name: field.metadata["name"] for field in fields_of(kind) if "name" in field.metadata}
 
 
 def options_of(kind: type) -> dict[str, Key]:

@@ -29,13 +29,9 @@ def _trainer(make, settings, sizes, steps_per_epoch, placement):
     return _once(repr([*arguments, vars(placement)]), lambda: make(*arguments, placement))
 
 
-def _shapes(find, model, sizes):
-    return _once(("shapes", type(model.backbone), repr([model, sizes])), lambda: find(model, sizes))
-
-
-def _group(make, trainer, seeds, log_every):
-    key = (trainer, len(seeds), tuple(seeds[0].buckets), log_every)
-    group = copy.copy(_once(key, lambda: make(trainer, seeds, log_every)))
+def _group(make, trainer, seeds, *more):
+    key = (trainer, len(seeds), repr([seeds[0].buckets, *more]))
+    group = copy.copy(_once(key, lambda: make(trainer, seeds, *more)))
     group._compiled = {}  # These are known by shapes alone. jit's own cache tells all kinds of input apart.
     return group
 
@@ -56,7 +52,6 @@ def sharing():
     with (
         mock.patch.object(run, "Trainer", functools.partial(_trainer, run.Trainer)),
         mock.patch.object(run, "SeedGroup", functools.partial(_group, run.SeedGroup)),
-        mock.patch.object(run, "param_shapes", functools.partial(_shapes, run.param_shapes)),
         mock.patch.object(Evaluator, "compiled", compiled_once),
     ):
         yield

@@ -20,7 +20,7 @@ from caem_jax.storage.outputs import REPORT, claim
 from caem_jax.storage.run_folder import SeedsFolder
 from caem_jax.training.data import TrainingData
 from caem_jax.training.logs import Callback
-from caem_jax.training.run import Hooks, train_runs
+from caem_jax.training.run import RunOptions, train_runs
 from caem_jax.training.sweeps import cross_validated, plan_sweep, train_sweep
 
 
@@ -97,7 +97,7 @@ def train(
     settings = _trainable(config)
     workdir = workdir or default_workdir(settings.name)
     SeedsFolder(workdir).refuse_a_single_run()
-    train_runs(settings, {settings.seed: workdir}, Hooks(callbacks, save_on_signal, overwrite, profile))
+    train_runs(settings, {settings.seed: workdir}, RunOptions(callbacks, save_on_signal, overwrite, profile))
     return Result.of_run(workdir)
 
 
@@ -127,7 +127,7 @@ def train_seeds(
     """
     parent = SeedsFolder(workdir)
     folders = parent.run_folders(seeds)
-    train_runs(_trainable(config), folders, Hooks(callbacks, save_on_signal, overwrite, profile), parent)
+    train_runs(_trainable(config), folders, RunOptions(callbacks, save_on_signal, overwrite, profile), parent)
     return [Result.of_run(folder) for folder in folders.values()]
 
 
@@ -196,7 +196,7 @@ def sweep(
         output = f"{workdir}/reports/{done.folders[-1].parts[-3]}-{study or 'grid'}"
         claim(output, REPORT, runs[0].settings.input_paths(), overwrite)
     chosen = runs if index is None else [runs[index]]
-    train_sweep(chosen, together, Hooks(callbacks, save_on_signal, overwrite))
+    train_sweep(chosen, together, RunOptions(callbacks, save_on_signal, overwrite))
     done.extend(Result.of_run(run.folder.path) for run in chosen)
     if folds and index is None:
         done.cross_validation = cross_validated(runs)

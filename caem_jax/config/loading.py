@@ -15,7 +15,7 @@ from caem_jax.config.settings import Layer, Settings, flatten, merged
 from caem_jax.errors import CaemError
 from caem_jax.keys import class_name
 
-_OVERRIDES = "a flag or override"
+_OVERRIDES = "an override"
 
 
 def load_config(spec: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:

@@ -7,6 +7,8 @@ import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from flax import traverse_util
+
 from caem_jax import files, metrics
 from caem_jax.backbones.build import BACKBONES, ModelSettings
 from caem_jax.backbones.evidence import LengthPrior
@@ -15,7 +17,7 @@ from caem_jax.data.batches import BatchSettings
 from caem_jax.data.sources import DataSettings, downloads_folder
 from caem_jax.data.text import TextSettings
 from caem_jax.errors import CaemError, quoted, some_of
-from caem_jax.keys import OPTIONS, Key, Part, class_name, declared_by, fields_of, key, options_of, read_by
+from caem_jax.keys import OPTIONS, Key, Part, class_name, declared_by, fields_of, key, keyed_fields, options_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -110,6 +112,8 @@ class ScoringSettings:
 
 
 class Difference(NamedTuple):
+    """A key whose value differs between two settings."""
+
     key: Key
     old: Any  # None for an option of a class that only the other settings have
     new: Any
@@ -178,7 +182,7 @@ class Settings:
     def unused_keys(self) -> set[str]:
         """Those of other backbones."""
         of_backbones = {key.name for kind in BACKBONES.values() for key in declared_by(kind)}
-        return of_backbones - read_by(self.model.backbone.kind or object)
+        return of_backbones.difference(keyed_fields(self.model.backbone.kind).values())
 
     def checked(self) -> "Settings":
         """Refuses values that are each in range, and do not go together."""
@@ -201,14 +205,7 @@ class Settings:
 
     def to_json(self) -> dict[str, Any]:
         """The nested form in which a config is stored."""
-        tree: dict[str, Any] = {}
-        for name, value in sorted(self._values.items()):
-            *sections, last = name.split(".")
-            branch = tree
-            for section in sections:
-                branch = branch.setdefault(section, {})
-            branch[last] = value
-        return tree
+        return traverse_util.unflatten_dict(dict(sorted(self._values.items())), sep=".")
 
     def listing(self) -> list[tuple[Key, Any]]:
         """Each key with its value, for help and for labels."""
@@ -239,11 +236,8 @@ class Settings:
         return [*paths, downloads_folder(), files.cache_dir()]
 
 
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in tree.items():
-        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
-    return flat
+def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
+    return traverse_util.flatten_dict(dict(tree), sep=".")
 
 
 def _sections(kind: type) -> dict[str, type]:
@@ -316,17 +310,13 @@ def _read(values: Mapping[str, Any], layers: tuple[Layer, ...] = ()) -> Settings
 def _fields(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of a section: its own sections, and its keys' values, where each that names a part is a `Part`."""
     found = {name: section(**_fields(section, values)) for name, section in _sections(kind).items()}
-    for field, name in _keyed_fields(kind).items():
+    for field, name in keyed_fields(kind).items():
         declared = declared_keys()[name]
         if declared.many:
             found[field] = tuple(_part(declared, path, values) for path in parts.paths_in(declared, values[name]))
         else:
             found[field] = _part(declared, values[name], values) if declared.base else values[name]
     return found
-
-
-def _keyed_fields(kind: type) -> dict[str, str]:
-    return {field.name: field.metadata["name"] for field in fields_of(kind) if "name" in field.metadata}
 
 
 def _part(declared: Key, name: str, values: Mapping[str, Any]) -> Part:
@@ -337,7 +327,7 @@ def _part(declared: Key, name: str, values: Mapping[str, Any]) -> Part:
     if not inspect.isclass(kind):  # A built-in benchmark is an instance.
         own = dict(vars(kind))
         kind = type(kind)
-    for field, source in _keyed_fields(kind).items():
+    for field, source in keyed_fields(kind).items():
         if source not in values:
             raise CaemError(f"The field {field} of {kind.__name__} is the same as {source}, which is no config key.")
         own[field] = values[source]

@@ -150,11 +150,6 @@ def prefetch(make: Callable[[int], Item], start: int, stop: int, threads: int) -
         iterator.close()
 
 
-def batch_shardings(placement: devices.Placement) -> Batch:
-    """One sharding stands for all of the video's arrays, so that it fits a timed video too."""
-    return placement.batch._replace(video=placement.batch.video.tokens)
-
-
 def padded_lengths(seeds: Sequence[TrainBatches], steps: range) -> list[int]:
     return np.max([batches.padded_lengths(steps) for batches in seeds], axis=0).tolist()
 
@@ -177,30 +172,25 @@ class Feed(abc.ABC):
     steps_at_once: ClassVar[int]
     abstract_store: DeviceStore | None = None  # the shapes and shardings of `store`
 
-    def __init__(self, seeds: Sequence[TrainBatches], placement: devices.Placement, threads: int) -> None:
+    def __init__(
+        self, seeds: Sequence[TrainBatches], placement: devices.Placement, shardings: Any, threads: int
+    ) -> None:
+        """`shardings` are those of one seed's input."""
         self._seeds = seeds
         self._placement = placement
+        self._shardings = shardings if len(seeds) == 1 else devices.with_leading_axis(shardings)
         self._threads = threads
 
     @property
-    @abc.abstractmethod
     def store(self) -> DeviceStore | None:
         """What stays on the devices."""
-
-    @property
-    @abc.abstractmethod
-    def _shardings(self) -> Any:
-        """Where one seed's input goes."""
+        return None
 
     @abc.abstractmethod
     def _of_seed(
         self, batches: TrainBatches, steps: range, sizes: list[int], share: slice
     ) -> Sequence[Batch | PackedPlan]:
         """One seed's input for each step."""
-
-    @functools.cached_property
-    def shardings(self) -> Any:
-        return self._shardings if len(self._seeds) == 1 else devices.with_leading_axis(self._shardings)
 
     def make(self, steps: range, share: slice, size: int | None = None) -> list[Any]:
         """The rows `share` of these steps' inputs, still on the host. `size` overrides the places for words."""
@@ -211,11 +201,11 @@ class Feed(abc.ABC):
     def send(self, first: int) -> list[Any]:
         """The inputs of `steps_at_once` steps from `first` on, on the devices."""
         made = self.make(range(first, first + self.steps_at_once), self._placement.share)
-        return devices.put(made, self.shardings)
+        return devices.put(made, self._shardings)
 
     def abstract_input(self, size: int) -> Any:
         """The shapes and shardings of an input with `size` places for words."""
-        return devices.with_shardings(self.make(range(1), slice(None), size)[0], self.shardings)
+        return devices.with_shardings(self.make(range(1), slice(None), size)[0], self._shardings)
 
     def steps(self, start: int, stop: int) -> Generator[Any, None, None]:
         firsts = range(start, stop, self.steps_at_once)
@@ -230,20 +220,15 @@ class HostFeed(Feed):
     name = "host"
     steps_at_once = 1
 
-    @property
-    def store(self) -> None:
-        return None
-
-    @property
-    def _shardings(self) -> Batch:
-        return batch_shardings(self._placement)
+    def __init__(self, seeds: Sequence[TrainBatches], placement: devices.Placement) -> None:
+        super().__init__(seeds, placement, placement.batch, seeds[0].settings.threads)
 
     def _of_seed(self, batches: TrainBatches, steps: range, sizes: list[int], share: slice) -> list[Batch]:
         return [batches.batch(step, share, size) for step, size in zip(steps, sizes, strict=True)]
 
 
 class DeviceFeed(Feed):
-    """Sends only plans. `rows` gives the length of each of the batches' videos."""
+    """Keeps the data on the devices, and sends only plans. `rows` gives the length of each of the batches' videos."""
 
     name = "device"
     steps_at_once = STEPS_PER_PLAN
@@ -251,7 +236,7 @@ class DeviceFeed(Feed):
     def __init__(
         self, seeds: Sequence[TrainBatches], placement: devices.Placement, rows: Int[np.ndarray, " videos"]
     ) -> None:
-        super().__init__(seeds, placement, threads=1)
+        super().__init__(seeds, placement, placement.along(0), threads=1)
         self._rows = rows
         batches = seeds[0]
         first_row = (np.cumsum(rows + 1) - (rows + 1)).astype(np.int32)
@@ -269,10 +254,6 @@ class DeviceFeed(Feed):
         )
         first_row, text = devices.put((unloaded.first_row, unloaded.text), self._placement.replicated)
         return DeviceStore(sums, first_row, text, unloaded.sampling)
-
-    @property
-    def _shardings(self) -> Any:
-        return self._placement.along(0)
 
     def _of_seed(self, batches: TrainBatches, steps: range, sizes: list[int], share: slice) -> list[PackedPlan]:
         plan = batches.plan(steps, share, max(sizes))

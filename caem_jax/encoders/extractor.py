@@ -4,7 +4,6 @@ import bisect
 import collections
 import contextlib
 import math
-import os
 import posixpath
 import queue
 import threading
@@ -135,7 +134,7 @@ class Extractor:
     ) -> Generator[list[tuple[Tag, np.ndarray | None]], None, None]:
         # Each source's tags come back in order, each with its frame's row. A batch is filled from any of the sources.
         size = self._tower.batch_size(self._batch_size)
-        threads = 1 if jax.default_backend() == "cpu" else min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+        threads = 1 if jax.default_backend() == "cpu" else min(files.usable_cores(), _MOST_THREADS)
         with contextlib.closing(_merged(sources, threads, 2 * size)) as items:
             waiting: list[tuple[Tag, Pixels | None]] = []
             frames = 0

@@ -7,7 +7,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -26,7 +26,7 @@ from caem_jax.profiling.topologies import compile_for
 from caem_jax.profiling.workload import made_up_group, product_flops, usual_sizes
 from caem_jax.storage.run_folder import RunFolder, seed_folder
 from caem_jax.training.data import choose_feed
-from caem_jax.training.logs import Tally
+from caem_jax.training.logs import LogRow, Tally
 from caem_jax.training.loop import fit
 from caem_jax.training.seed import SeedRun
 from caem_jax.training.step import SeedGroup, TrainState, placement_of
@@ -120,36 +120,29 @@ def _time_inference(settings: Settings, group: SeedGroup, batches: TrainBatches,
     return seconds, product_flops(rank.trace(variables, *inputs))
 
 
-class _TimedSeed(SeedRun):
-    """Notes when its first and last step end, and neither validates nor saves."""
-
-    def read(self, step: int, tally: Tally, pace: Mapping[str, float]) -> None:
-        super().read(step, tally, pace)
-        self.read_at = time.perf_counter()
-        if step == 1:
-            self.first_read_at = self.read_at
-
-    def pause(self, step: int, state: TrainState, is_save_due: bool) -> bool:
-        return False
+class _UnpausedSeed(SeedRun):
+    def pause(self, step: int, state: TrainState, is_save_due: bool) -> None:
+        """It neither validates nor saves."""
 
 
 def _loop_seconds(settings: Settings, group: SeedGroup, feed: Feed, steps: int) -> float:
     """The time for each step of the loop that `train` runs, logs included, after its first step."""
+    settings = settings.changed({"train.epochs": 1, "train.max_steps": 0, "train.keep_initial": False})
+    logged_at = {}
+
+    def note_time(row: LogRow) -> None:
+        logged_at[row.step] = time.perf_counter()
+
     with tempfile.TemporaryDirectory() as folder:
+        runs = [RunFolder(seed_folder(folder, seed)) for seed in range(group.size)]
         seeds = [
-            _TimedSeed(
-                settings.changed({"seed": seed, "train.epochs": 1, "train.max_steps": 0, "train.keep_initial": False}),
-                RunFolder(seed_folder(folder, seed)),
-                group.trainer,
-                steps + 1,
-                lambda _: {},
-            )
-            for seed in range(group.size)
+            _UnpausedSeed(settings.changed({"seed": seed}), run, group.trainer, steps + 1, dict, callbacks=[note_time])
+            for seed, run in enumerate(runs)
         ]
         fit(group, feed, seeds, with_bar=False)
     if failure := seeds[0].failure:
         raise failure
-    return (seeds[0].read_at - seeds[0].first_read_at) / steps
+    return (logged_at[steps + 1] - logged_at[1]) / steps
 
 
 def benchmark(
@@ -219,7 +212,7 @@ def run_benchmark(settings: Settings, inputs: dict[str, int], repeats: int, seed
         "batch_size": placement.batch_size,
         **inputs,
         "word_classes": sizes.word_classes,
-        "parameters": sum(leaf.size for leaf in jax.tree.leaves(group.trainer.abstract_state.params)),
+        "parameters": group.trainer.parameter_count,
         "train_step_seconds": train_seconds,
         "train_examples_per_second": examples / train_seconds,
         "loop_examples_per_second": examples / loop_seconds,

@@ -15,6 +15,8 @@ _CALLED = re.compile(r"(?:body|to_apply|calls)=(%[\w.-]+)")
 
 
 class Work(NamedTuple):
+    """What one run of a compiled program does."""
+
     kernels: int
     megabytes_written: float
     unbounded_loops: int

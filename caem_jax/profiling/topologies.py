@@ -67,7 +67,7 @@ def traced_step(
     placement = placement_of(settings, chips, platform)
     _, group, batches = made_up_group(settings, inputs, placement, seeds)
     if settings.batches.placement == "host":
-        return group.trace(HostFeed(batches, placement, settings.batches.threads))
+        return group.trace(HostFeed(batches, placement))
     return group.trace(
         DeviceFeed(batches, placement, np.full(settings.data.benchmark.usual.training_videos, inputs["rows"]))
     )

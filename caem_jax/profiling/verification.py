@@ -2,10 +2,8 @@
 
 import contextlib
 import logging
-import os
 import signal
 import tempfile
-import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -19,7 +17,8 @@ from caem_jax.profiling import recorded
 from caem_jax.profiling.benchmark import run_benchmark
 from caem_jax.profiling.workload import usual_sizes
 from caem_jax.storage.run_folder import RunFolder
-from caem_jax.training.run import Hooks, train_runs
+from caem_jax.training.logs import Callback, LogRow
+from caem_jax.training.run import RunOptions, train_runs
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +32,8 @@ _SMALL_DEMO = _SMALL_NETWORK | {"model.query_gate": True, "train.epochs": 3, "tr
 
 
 class Check(NamedTuple):
+    """The outcome of one check of this machine."""
+
     name: str
     passed: bool
     found: str
@@ -80,43 +81,31 @@ def run_checks(small: bool = False) -> Iterator[Check]:
             yield _resumes(settings, runs["stopped"], runs["float32"])
 
 
-def _train(settings: Settings, run: RunFolder) -> dict[str, Any]:
-    return train_runs(settings, {settings.seed: run.path}, Hooks(save_on_signal=True))[settings.seed]
+def _train(settings: Settings, run: RunFolder, *callbacks: Callback) -> None:
+    train_runs(settings, {settings.seed: run.path}, RunOptions(callbacks, save_on_signal=True))
 
 
 def _learns(settings: Settings, run: RunFolder) -> Check:
     name = f"the demo learns in {settings.model.dtype}"
     try:
-        scores = _train(settings, run)["splits"]["test_ood"]
+        _train(settings, run)
     except Diverged:
         return Check(name, False, "the loss was not finite")
+    scores = run.metrics()["splits"]["test_ood"]
     recall = scores[metrics.HEADLINE]
     return Check(name, recall >= LEAST_RECALL, f"R@1 at IoU 0.5 is {recall:.1f} on {scores['n']} test_ood queries")
 
 
-@contextlib.contextmanager
-def _stopped_after_a_checkpoint(run: RunFolder) -> Iterator[None]:
-    ended = threading.Event()
-    usual = signal.getsignal(signal.SIGTERM)
-
-    def watch() -> None:
-        while not ended.wait(0.01):
-            # Only while the loop handles the signal.
-            if signal.getsignal(signal.SIGTERM) != usual and any(run.checkpoints.glob("*")):
-                os.kill(os.getpid(), signal.SIGTERM)
-                return
-
-    threading.Thread(target=watch).start()
-    try:
-        yield
-    finally:
-        ended.set()
-
-
 def _resumes(settings: Settings, run: RunFolder, left_alone: RunFolder) -> Check:
     name = "a stopped run resumes"
-    with contextlib.suppress(Stopped), _stopped_after_a_checkpoint(run):
-        _train(settings, run)
+    usual = signal.getsignal(signal.SIGTERM)
+
+    def stop_after_an_epoch(row: LogRow) -> None:
+        if row.split == "val" and signal.getsignal(signal.SIGTERM) != usual:  # Only if the loop handles the signal.
+            signal.raise_signal(signal.SIGTERM)
+
+    with contextlib.suppress(Stopped):
+        _train(settings, run, stop_after_an_epoch)
     if run.finished:
         return Check(name, False, "SIGTERM did not stop it")
     stopped_at = run.steps()[-1]

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 
 from caem_jax import files
-from caem_jax.errors import CaemError, CheckpointNotWritten, argument, hide_late_callbacks
+from caem_jax.errors import CaemError, CheckpointNotWritten, argument
 from caem_jax.files import wait_for_all_processes
 
 logger = logging.getLogger(__name__)
@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 # What TensorStore reports for a file that is missing, cut short or overwritten.
 _DAMAGE_STATUSES = ("DATA_LOSS", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "NOT_FOUND", "OUT_OF_RANGE")
+_ECHO = "Event loop is closed"
 
 
 class _Damaged(CaemError):
@@ -38,27 +39,6 @@ def _shows_damage(error: BaseException) -> bool:
     return isinstance(error, FileNotFoundError | KeyError | TypeError | ValueError)
 
 
-def _is_not_an_echo(record: logging.LogRecord) -> bool:
-    return "exception was never retrieved" not in record.getMessage()
-
-
-@contextlib.contextmanager
-def _without_echoes() -> Iterator[None]:
-    """The late callbacks of a failure begin before it is known, and those of a save go on until the process ends."""
-    show = sys.excepthook
-    show_late = sys.unraisablehook
-    hide_late_callbacks()
-    try:
-        yield
-    except CheckpointNotWritten:
-        logging.getLogger("asyncio").addFilter(_is_not_an_echo)
-        raise
-    finally:
-        if not isinstance(sys.exception(), CheckpointNotWritten):
-            sys.excepthook = show
-            sys.unraisablehook = show_late
-
-
 @jax.jit
 def _checksum(tree: Any) -> jax.Array:
     """The sum of all bits modulo 2³², the same under any sharding. Orbax would not notice flipped ones."""
@@ -66,7 +46,7 @@ def _checksum(tree: Any) -> jax.Array:
 
 
 class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
-    """Saves in the background, and deletes an old checkpoint only once a newer one is whole."""
+    """A run's checkpoints. They are saved in the background, and an old one goes only once a newer one is whole."""
 
     def __init__(self, folder: files.Path, keep: int = 0, read_only: bool = False) -> None:
         self._folder = folder
@@ -79,15 +59,22 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         self._manager = ocp.CheckpointManager(folder, options=options, item_names=("arrays", "record"))
 
     def __enter__(self) -> "Checkpoints":
-        self._stack = contextlib.ExitStack()
-        self._stack.enter_context(_without_echoes())
-        self._stack.push(self._close)
+        # After one array fails, TensorStore prints a traceback for each of the others, even before that is known.
+        self._hooks = show, show_late = sys.excepthook, sys.unraisablehook
+        sys.excepthook = lambda kind, error, trace: None if str(error) == _ECHO else show(kind, error, trace)
+        sys.unraisablehook = lambda late: None if str(late.exc_value) == _ECHO else show_late(late)
         return self
 
-    def __exit__(self, *error: Any) -> None:
-        self._stack.__exit__(*error)
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            self._close(kind)
+        finally:
+            if isinstance(sys.exception(), CheckpointNotWritten):  # A save's echoes go on until the process ends.
+                logging.getLogger("asyncio").addFilter(lambda record: "never retrieved" not in record.getMessage())
+            else:
+                sys.excepthook, sys.unraisablehook = self._hooks
 
-    def _close(self, kind: type[BaseException] | None, *_: object) -> None:
+    def _close(self, kind: type[BaseException] | None) -> None:
         if kind is None:
             with self._writing():
                 self._manager.close()
@@ -167,10 +154,7 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
         wait_for_all_processes("damage_seen")
         for step in steps if jax.process_index() == 0 else ():
             logger.warning(
-                "The checkpoint of step %d is damaged. It moves to %s, and step %d is used.",
-                step,
-                aside,
-                good,
+                "The checkpoint of step %d is damaged. It moves to %s, and step %d is used.", step, aside, good
             )
             files.move_folder(self._folder / str(step), aside / f"{step}_{uuid.uuid4().hex[:6]}")
         wait_for_all_processes("damage_moved")

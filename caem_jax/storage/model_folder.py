@@ -34,6 +34,8 @@ DESCRIPTION = "model.json"
 
 @dataclasses.dataclass(frozen=True)
 class SavedModel:
+    """The content of a model folder."""
+
     settings: Settings
     sizes: Sizes
     weights: dict[str, np.ndarray]  # by path, such as "head/boundary/kernel"

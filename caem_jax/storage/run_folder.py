@@ -24,6 +24,8 @@ _FINGERPRINTS = {
 
 
 class RunFolder:
+    """The files of one run, and whether a config is that of the run which they hold."""
+
     def __init__(self, path: files.PathLike) -> None:
         self.path = files.absolute(path)
         self.config_file = self.path / "config.json"
@@ -84,13 +86,6 @@ class RunFolder:
         """Those with a checkpoint."""
         return sorted(int(entry.name) for entry in self.checkpoints.glob("*") if entry.name.isdecimal())
 
-    def _newest_record(self) -> dict[str, Any]:
-        records = (self.checkpoints / str(step) / "record" / "metadata" for step in reversed(self.steps()))
-        for path in records:
-            with contextlib.suppress(OSError, ValueError):
-                return json.loads(path.read_bytes())
-        return {}
-
     def _begun_with(self) -> Settings | None:
         """The config of the run here, if there is one. Its checkpoints know it even when config.json is gone."""
         if not RUN.wrote(self.path):
@@ -98,8 +93,12 @@ class RunFolder:
         return self.settings() if self.config_file.exists() else self.last_saved_with()
 
     def last_saved_with(self) -> Settings | None:
-        record = self._newest_record()
-        return Settings.from_stored(record["config"]) if record else None
+        """The config in the newest checkpoint whose record can be read."""
+        for step in reversed(self.steps()):
+            with contextlib.suppress(OSError, ValueError):
+                record = json.loads((self.checkpoints / str(step) / "record" / "metadata").read_bytes())
+                return Settings.from_stored(record["config"])
+        return None
 
     def other_length(self, settings: Settings) -> list[Difference]:
         """How `settings` make the run here longer or shorter."""
@@ -192,6 +191,8 @@ def seed_folder(parent: files.PathLike, seed: int) -> files.Path:
 
 
 class SeedsFolder:
+    """The parent of the run folders of seeds that train together."""
+
     def __init__(self, path: files.PathLike) -> None:
         self.path = files.absolute(path)
         self._marker = self.path / "seeds.json"

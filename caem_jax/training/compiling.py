@@ -9,6 +9,7 @@ from typing import Any
 
 from caem_jax.devices import release_free_memory
 from caem_jax.errors import Terminated
+from caem_jax.files import usable_cores
 
 BYTES_PER_COMPILER = 4e9
 
@@ -16,7 +17,7 @@ BYTES_PER_COMPILER = 4e9
 @functools.cache
 def _compilers() -> ThreadPoolExecutor:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return ThreadPoolExecutor(max(min(len(os.sched_getaffinity(0)), int(memory / BYTES_PER_COMPILER)), 1), "compiler")
+    return ThreadPoolExecutor(max(min(usable_cores(), int(memory / BYTES_PER_COMPILER)), 1), "compiler")
 
 
 def compile_soon(lowered: Any) -> Future:

@@ -1,5 +1,6 @@
 """What the trainer, `Grounder` and the exports rely on in a backbone or a loss, as checks on made-up inputs."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +15,6 @@ from caem_jax.backbones.losses import Forward
 from caem_jax.batch import Batch, Sampling, Sizes, by_view
 from caem_jax.config.loading import read_settings
 from caem_jax.config.settings import Settings
-from caem_jax.data.batches import TrainBatches
 from caem_jax.data.pooling import running_sums
 from caem_jax.data.vocabulary import Vocabulary
 from caem_jax.errors import CaemError, some_of
@@ -26,12 +26,12 @@ _BATCH = 5  # Odd, so that it is seldom mistaken for another axis.
 _TOLERANCE = 1e-4
 
 
-def _demand(is_met: Any, part: object, what: str) -> None:
+def _demand(part: object, is_met: Any, what: str) -> None:
     if not is_met:
         raise CaemError(f"{type(part).__name__} breaks its contract: {what}. See docs/extending.md.")
 
 
-def _awkward_batches(settings: Settings, sizes: Sizes) -> TrainBatches:
+def _awkward_batch(settings: Settings, sizes: Sizes) -> Batch:
     """A moment that fills its video, one shorter than a row, a one-word query, a video of zeros, and two moments."""
     random = np.random.default_rng(0)
     videos = {name: random.normal(size=(rows, sizes.feature_width)) for name, rows in (("full", 10), ("long", 300))}
@@ -46,9 +46,8 @@ def _awkward_batches(settings: Settings, sizes: Sizes) -> TrainBatches:
     vectors = random.normal(size=(7, sizes.word_width)).astype(np.float32)
     sentences = Vocabulary(list("abcdefg"), vectors, settings.text.max_words).sentences(q.sentence for q in queries)
     settings = settings.changed({"train.batch_size": _BATCH, "tca.probability": 1})
-    return make_batches(
-        settings, sizes, queries, sentences, lambda name: running_sums(videos[name], False), len(videos)
-    )
+    sums = {name: running_sums(rows, False) for name, rows in videos.items()}
+    return make_batches(settings, sizes, queries, sentences, sums.__getitem__, len(sums)).batch(0)
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:
@@ -56,77 +55,61 @@ def _shape(value: Any) -> tuple[int, ...] | None:
 
 
 def _require_parts(backbone: Backbone) -> None:
+    demand = functools.partial(_demand, backbone)
     sampling = backbone.sampling
+    is_sampling = isinstance(sampling, Sampling) and sampling.kind in ("instants", "release", "clips", "padded")
+    demand(is_sampling, "sampling must be a property that gives a Sampling")
     cells = backbone.cells
-    kinds = ("instants", "release", "clips", "padded")
-    _demand(
-        isinstance(sampling, Sampling) and sampling.kind in kinds,
-        backbone,
-        "sampling must be a property that gives a Sampling",
-    )
-    is_table = isinstance(cells, np.ndarray) and cells.shape[1:] == (2,) and cells.dtype.kind == "i"
-    what = "cells must be a property that gives a NumPy array [cells, 2] of whole numbers, or None"
-    _demand(cells is None or is_table, backbone, what)
+    is_valid = cells is None or (isinstance(cells, np.ndarray) and cells.shape[1:] == (2,) and cells.dtype.kind == "i")
+    demand(is_valid, "cells must be a property that gives a NumPy array [cells, 2] of whole numbers, or None")
     for method, name in ((backbone.encoder, "encoders"), (backbone.head, "head")):
         is_named = getattr(method(name), "name", None) == name
-        _demand(is_named, backbone, f"{method.__name__}(name) must return a Flax module made with name=name")
+        demand(is_named, f"{method.__name__}(name) must return a Flax module made with name=name")
 
 
-def require_shapes(settings: Settings, sizes: Sizes) -> None:
+def require_contract(settings: Settings, sizes: Sizes) -> None:
     """The part of the contract that needs no arithmetic, for the backbone, the losses and the augmentation."""
     model = build_model(settings.model, sizes)
     backbone = model.backbone
+    demand = functools.partial(_demand, backbone)
     _require_parts(backbone)
     objective = Objective(settings.model, model)
-    batch = _awkward_batches(settings, sizes).batch(0)
+    batch = _awkward_batch(settings, sizes)
 
     def trace(batch: Batch) -> None:
         keys = dict.fromkeys(("params", "dropout"), jax.random.key(0))
         outputs, variables = model.init_with_output(keys, batch.video, batch.text, batch.labels.moment)
-        _demand(set(variables) <= {"params"}, backbone, "its modules may have weights, but no other variables")
+        demand(set(variables) <= {"params"}, "its modules may have weights, but no other variables")
         own = jax.tree.map(lambda x: x[0], outputs)
-        labels = batch.labels
         for name in ("event", "query"):
             shape = _shape(getattr(own, name, None)) or ()
-            _demand(
-                len(shape) == 2, backbone, f"the head must return a NamedTuple whose `{name}` is [batch, embedding]"
-            )
+            demand(len(shape) == 2, f"the head must return a NamedTuple whose `{name}` is [batch, embedding]")
         proposals = backbone.propose(own)
-        _demand(isinstance(proposals, Proposals), backbone, "propose must return Proposals")
+        demand(isinstance(proposals, Proposals), "propose must return Proposals")
         found = tuple(map(_shape, proposals))
         cells = (found[1] or (0,))[-1] if backbone.cells is None else len(backbone.cells)
-        _demand(
+        demand(
             found == ((_BATCH, cells, 2), (_BATCH, cells)),
-            backbone,
             f"for {_BATCH} examples and {cells} cells, propose must give spans [{_BATCH}, {cells}, 2] and scores "
             f"[{_BATCH}, {cells}], not {found[0]} and {found[1]}",
         )
         saliency = backbone.saliency(own)
         shape = _shape(saliency) or ()
         is_curve = len(shape) == 2 and shape[0] == _BATCH
-        _demand(saliency is None or is_curve, backbone, f"saliency must give [batch, parts] or None, not {shape}")
-        terms = backbone.losses(
-            own, jax.tree.map(lambda at, x: jax.tree.map(lambda x: x[at], x), by_view(0, ...), labels)
-        )
-        _demand(isinstance(terms, dict) and terms, backbone, "losses must return a dict of terms")
+        demand(saliency is None or is_curve, f"saliency must give [batch, parts] or None, not {shape}")
+        labels = jax.tree.map(lambda at, x: jax.tree.map(lambda x: x[at], x), by_view(0, ...), batch.labels)
+        terms = backbone.losses(own, labels)
+        demand(isinstance(terms, dict) and terms, "losses must return a dict of terms")
         for name, term in terms.items():
-            _demand(
-                name in objective.weights,
-                backbone,
-                f"its term {name!r} needs a field such as `{name}_weight: float = 1.0`",
-            )
-            _demand(
-                _shape(term) in ((), (_BATCH,)),
-                backbone,
-                f"its term {name!r} must be [batch] or one value, not {_shape(term)}",
-            )
-        forward = Forward(outputs, jax.vmap(backbone.propose)(outputs), labels)
+            given = _shape(term)
+            demand(name in objective.weights, f"its term {name!r} needs a field such as `{name}_weight: float = 1.0`")
+            demand(given in ((), (_BATCH,)), f"its term {name!r} must be [batch] or one value, not {given}")
+        forward = Forward(outputs, jax.vmap(backbone.propose)(outputs), batch.labels)
+        wanted = (model.branches, _BATCH)
         for loss in (loss for loss in objective.further if model.branches >= loss.least_branches):
             given = _shape(loss(forward))
-            wanted = (model.branches, _BATCH)
-            _demand(
-                given in ((), wanted), loss, f"it must return [views, batch], here {wanted}, or one value, not {given}"
-            )
+            what = f"it must return [views, batch], here {wanted}, or one value, not {given}"
+            _demand(loss, given in ((), wanted), what)
 
     jax.eval_shape(trace, batch)
 
@@ -147,9 +130,9 @@ def check_backbone(backbone: type[Backbone] | str, overrides: Mapping[str, Any] 
     """
     settings = read_settings("demo", {"model.backbone": backbone, **(overrides or {})})
     sizes = Sizes(feature_width=24, word_width=24, word_classes=8)
-    require_shapes(settings, sizes)
+    require_contract(settings, sizes)
     model = build_model(settings.model, sizes)
-    batch = _awkward_batches(settings, sizes).batch(0)
+    batch = _awkward_batch(settings, sizes)
     params = jax.jit(lambda: init_params(model, sizes, jax.random.key(0)))()
     _require_learning(settings, model, params, batch)
     _require_answers(build_model(settings.model, sizes, platform="any"), params, batch)
@@ -160,10 +143,10 @@ def _require_learning(settings: Settings, model: Counterfactual, params: Params,
     gradients, terms = jax.device_get(gradient(params, batch, jax.random.key(0)))
     flat = traverse_util.flatten_dict(gradients, sep="/")
     wrong = [name for name, value in (terms | flat).items() if not np.isfinite(value).all()]
-    _demand(not wrong, model.backbone, f"on awkward moments these losses or gradients are not finite: {some_of(wrong)}")
+    _demand(model.backbone, not wrong, f"on awkward moments these losses or gradients are not finite: {some_of(wrong)}")
     for branch in range(model.branches):
         learns = any(value[branch].any() for name, value in flat.items() if name.startswith("encoders/"))
-        _demand(learns, model.backbone, "no gradient reaches the encoder's weights")
+        _demand(model.backbone, learns, "no gradient reaches the encoder's weights")
 
 
 def _require_answers(model: Counterfactual, params: Params, batch: Batch) -> None:
@@ -177,7 +160,7 @@ def _require_answers(model: Counterfactual, params: Params, batch: Batch) -> Non
     whole = jax.device_get(propose(video, text))
     spans, *scores = whole
     is_valid = np.isfinite(spans).all() and all(((own >= 0) & (own <= 1 + _TOLERANCE)).all() for own in scores)
-    _demand(is_valid, model.backbone, "spans must be finite, and scores must lie from 0 to 1, as must any saliency")
+    _demand(model.backbone, is_valid, "spans must be finite, and scores must lie from 0 to 1, as must any saliency")
 
     # The query with the most padding, but for that of the video of zeros, whose answer may ignore the query.
     row = min(np.flatnonzero(video.tokens.any(axis=(1, 2))), key=lambda row: text.length[row])
@@ -185,7 +168,7 @@ def _require_answers(model: Counterfactual, params: Params, batch: Batch) -> Non
     video, text = jax.tree.map(lambda x: x[row : row + 1], (video, text))
     alone = propose(video, text._replace(vectors=text.vectors[:, :words], characters=text.characters[:, :words]))
     is_same = all(np.allclose(a[:, 0], b[:, row], atol=_TOLERANCE) for a, b in zip(alone, whole, strict=True))
-    _demand(is_same, model.backbone, "an answer changes with the query's padding or with the rest of its batch")
+    _demand(model.backbone, is_same, "an answer changes with the query's padding or with the rest of its batch")
     # The StableHLO export leaves the batch's size open. Code that needs a number there fails with its own traceback.
     (size,) = jax.export.symbolic_shape("batch")
     jax.eval_shape(propose, *jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype), (video, text)))

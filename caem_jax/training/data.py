@@ -28,6 +28,9 @@ from caem_jax.evaluation.zero_shot import warn_of_different_spaces
 from caem_jax.readers.annotations import Query
 from caem_jax.training.step import SeedGroup
 
+logger = logging.getLogger(__name__)
+
+USABLE_SHARE = 0.9  # of a device's memory. The rest is for fragmentation, pooling and validation.
 ROWS_PER_LABEL = 4  # drawn from anywhere in its video, as a sample of all footage
 
 
@@ -118,11 +121,6 @@ class TrainingData:
         return make_batches(self._settings, self.sizes, queries, self._sentences, read, len(self.corpus.scan.rows))
 
 
-logger = logging.getLogger(__name__)
-
-USABLE_SHARE = 0.9  # The rest is for fragmentation, pooling and validation.
-
-
 def describe_bytes(count: float) -> str:
     for unit, size in (("GB", 1e9), ("MB", 1e6)):
         if count >= size:
@@ -186,7 +184,7 @@ def choose_feed(group: SeedGroup, seeds: Sequence[TrainBatches], rows: Mapping[s
     asked = settings.placement
     placement = group.trainer.placement
     reason = "batches are built on the host"
-    feed: Feed = HostFeed(seeds, placement, settings.threads)
+    feed: Feed = HostFeed(seeds, placement)
     if asked != "host":
         on_device = DeviceFeed(seeds, placement, np.array([rows[video] for video in seeds[0].videos]))
         needed = bytes_on_a_device(on_device.abstract_store) + val_bytes

@@ -50,18 +50,15 @@ def frozen_mask(settings: TrainSettings, shapes: Params, fitted: Iterable[str]) 
 
 
 class InitialWeights(NamedTuple):
+    """The weights that a run takes from another model, and those that it does not."""
+
     taken: dict[str, np.ndarray]
     fresh: dict[str, str]  # with the reason
     unused: list[str]
     training_videos: list[str]  # of the model that they come from
 
     def record(self) -> dict[str, Any]:
-        return {
-            "taken": sorted(self.taken),
-            "fresh": self.fresh,
-            "unused": self.unused,
-            "training_videos": self.training_videos,
-        }
+        return self._asdict() | {"taken": sorted(self.taken)}
 
     def describe(self) -> str:
         lines = [f"Took {len(self.taken)} of {len(self.taken) + len(self.fresh)} weights: {_modules_of(self.taken)}."]

@@ -25,6 +25,8 @@ from caem_jax.storage.run_folder import RunFolder
 
 
 class Tally(NamedTuple):
+    """The sums of the metrics since the last row of the log, which stay on the devices."""
+
     sums: Float[Any, " names"]  # NaN for a name that the steps do not report
     steps: Int[Any, ""]
     diverged_at: Int[Any, ""]  # the first step with a metric that is not finite, or 0
@@ -88,6 +90,11 @@ FLUSH_SECONDS = 10
 _BAR_IN_A_FILE = {"mininterval": 30, "maxinterval": 60, "bar_format": "{l_bar}{bar:10}{r_bar}\n"}
 
 
+def progress_bar(step: int, total: int, is_shown: bool) -> tqdm:
+    style: dict[str, Any] = {} if sys.stderr.isatty() else _BAR_IN_A_FILE
+    return tqdm(desc="Training", initial=step, total=total, unit="step", smoothing=0.05, disable=not is_shown, **style)
+
+
 def _scalars(split: str, step: int, values: Mapping[str, float]) -> Event:
     tags = (f"{split}/{name.replace('@', '_at_').replace(',IoU=', '_IoU_')}" for name in values)
     scalars = [Summary.Value(tag=tag, simple_value=value) for tag, value in zip(tags, values.values(), strict=True)]
@@ -112,24 +119,11 @@ def write_test_scores(run: RunFolder, step: int, splits: Mapping[str, Mapping[st
 
 
 class RunLog(contextlib.AbstractContextManager["RunLog"]):
-    """Starts at `step`, and forgets what a killed run logged after it."""
+    """Writes a run's log.jsonl and TensorBoard's events, from `step` on. What a killed run logged later is dropped."""
 
-    def __init__(
-        self, run: RunFolder, settings: Settings, step: int, total: int, active: bool, with_bar: bool = True
-    ) -> None:
+    def __init__(self, run: RunFolder, settings: Settings, step: int, active: bool) -> None:
         self._run = run
         self._active = active
-        self._loss = math.nan
-        style: dict[str, Any] = {} if sys.stderr.isatty() else _BAR_IN_A_FILE
-        self._bar = tqdm(
-            desc="Training",
-            initial=step,
-            total=total,
-            unit="step",
-            smoothing=0.05,
-            disable=not (active and with_bar),
-            **style,
-        )
         if not active:
             return
         records = [record for record in run.log() if record["step"] <= step and step > 0]
@@ -147,17 +141,10 @@ class RunLog(contextlib.AbstractContextManager["RunLog"]):
         self._flushed = time.monotonic()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._bar.close()
         if self._active:
             with contextlib.suppress(OSError) if kind else _writing(self._run):  # The first error is the one to report.
                 self.flush()
                 self._board.close()
-
-    def advance(self, loss: float) -> None:
-        if loss != self._loss and not math.isnan(loss):
-            self._bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
-        self._loss = loss
-        self._bar.update()
 
     def write(self, split: str, step: int, epoch: float, values: dict[str, float]) -> None:
         if not self._active:

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import logging
-import math
 import os
 import signal
 import threading
@@ -13,11 +12,12 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from tqdm import tqdm
 
 from caem_jax import devices
 from caem_jax.data.feeds import Feed
 from caem_jax.errors import Stopped
-from caem_jax.training.logs import RunLog, Tally
+from caem_jax.training.logs import Tally, progress_bar
 from caem_jax.training.pace import Pace, Profiler
 from caem_jax.training.seed import SeedRun
 from caem_jax.training.step import Progress, SeedGroup
@@ -44,13 +44,13 @@ def fit(
     """
     never = contextlib.nullcontext(lambda _: False)
     with stop_requests() if with_signals else never as should_stop, contextlib.ExitStack() as stack:
-        for seed in seeds:
-            stack.enter_context(seed.checkpoints_open())
-        resumed = {lane: seed.resume() for lane, seed in enumerate(seeds)}
-        furthest_behind = min(seeds, key=lambda seed: seed.start)
-        logs = [stack.enter_context(seed.log_open(with_bar and seed is furthest_behind)) for seed in seeds]
-        profiler = stack.enter_context(Profiler(seeds[0].folder, profile if devices.is_first_process() else 0))
-        _Steps(group, seeds, resumed, logs).run(feed, should_stop, profiler)
+        resumed = {lane: stack.enter_context(seed.opened()) for lane, seed in enumerate(seeds)}
+        is_first = devices.is_first_process()
+        bar = stack.enter_context(
+            progress_bar(min(seed.start for seed in seeds), seeds[0].total, with_bar and is_first)
+        )
+        profiler = stack.enter_context(Profiler(seeds[0].folder, profile if is_first else 0))
+        _Steps(group, seeds, resumed, bar).run(feed, should_stop, profiler)
     # The request may have come during the last validation. Several processes have a watchdog for that.
     if jax.process_count() == 1 and should_stop(seeds[0].total):
         raise Stopped("Stopped and saved after the last step. Run the same command to score the run.")
@@ -63,15 +63,12 @@ class _Steps:
     computes values that nobody reads. So the program, and with it every bit, is that of a run that never stopped.
     """
 
-    def __init__(
-        self, group: SeedGroup, seeds: Sequence[SeedRun], resumed: dict[int, Progress], logs: Sequence[RunLog]
-    ) -> None:
+    def __init__(self, group: SeedGroup, seeds: Sequence[SeedRun], resumed: dict[int, Progress], bar: tqdm) -> None:
         self._group = group
         self._seeds = seeds
         self._waiting = resumed
-        self._logs = logs
+        self._bar = bar
         self._unread: collections.deque[tuple[int, Tally, bool]] = collections.deque()
-        self._loss = math.nan
         self._pace = Pace(group.size * group.trainer.placement.batch_size)
         self._saved_at = time.monotonic()
 
@@ -125,17 +122,18 @@ class _Steps:
                         losses.append(own.means(self._group.trainer.metric_names)["loss"])
                     elif not all(other.failure for other in self._seeds):
                         logger.warning("Seed %d diverged at step %d. The others go on.", seed.seed, own.diverged_at)
-            self._loss = float(np.mean(losses or [self._loss]))
+            if losses:
+                self._bar.set_postfix(loss=f"{np.mean(losses):.3f}", refresh=False)
         else:
             tally.steps.block_until_ready()  # Nothing is fetched. It only keeps the queue short.
-        for log in self._logs:
-            log.advance(self._loss)
+        self._bar.update()
 
     def _pause(self, step: int, progress: Progress, stopping: bool) -> None:
         is_save_due = stopping or self._is_save_due()
         for lane, seed in enumerate(self._seeds):
-            has_saved = seed.trains_at(step) and seed.pause(step, self._group.pick(progress, lane)[0], is_save_due)
-            if has_saved and jax.process_count() > 1 and self._group.size > 1:
+            if seed.trains_at(step):
+                seed.pause(step, self._group.pick(progress, lane)[0], is_save_due)
+            if jax.process_count() > 1 and self._group.size > 1:
                 seed.checkpoints.wait()  # Two saves in the background would meet at each other's barriers.
         if is_save_due:
             self._saved_at = time.monotonic()

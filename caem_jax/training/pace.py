@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 class Pace:
-    """The loop counts its finished `steps` here."""
+    """Measures the rate of training, and its waits for input. The loop counts its finished `steps` here."""
 
     def __init__(self, examples_per_step: int) -> None:
         self._examples_per_step = examples_per_step

@@ -9,11 +9,8 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
-
 from caem_jax import devices, files
-from caem_jax.backbones.build import Params, build_model, param_shapes
-from caem_jax.batch import Sizes
+from caem_jax.backbones.build import Params
 from caem_jax.config.departures import describe_departures
 from caem_jax.config.settings import Settings
 from caem_jax.data import check, positions
@@ -23,9 +20,10 @@ from caem_jax.errors import Diverged
 from caem_jax.evaluation.evaluator import Evaluator, validation_scores
 from caem_jax.files import wait_for_all_processes
 from caem_jax.inference.windows import Windowing
+from caem_jax.storage.outputs import RUN
 from caem_jax.storage.run_folder import SeedsFolder
 from caem_jax.training.compiling import compile_soon, compiling_cancelled_on_interrupt
-from caem_jax.training.contract import require_shapes
+from caem_jax.training.contract import require_contract
 from caem_jax.training.data import TrainingData, choose_feed
 from caem_jax.training.fine_tuning import InitialWeights, initial_weights
 from caem_jax.training.logs import Callback
@@ -37,7 +35,9 @@ from caem_jax.training.step import SeedGroup, Trainer, placement_of
 logger = logging.getLogger(__name__)
 
 
-class Hooks(NamedTuple):
+class RunOptions(NamedTuple):
+    """What a caller asks of a run beside its config. None of it changes a step."""
+
     callbacks: Sequence[Callback] = ()
     save_on_signal: bool = False  # whether SIGTERM and Ctrl-C save before they stop
     overwrite: bool = False  # whether a stranger's files in a run folder may be replaced
@@ -45,13 +45,13 @@ class Hooks(NamedTuple):
 
 
 def train_runs(
-    settings: Settings, folders: Mapping[int, files.PathLike], hooks: Hooks, parent: SeedsFolder | None = None
-) -> dict[int, dict[str, Any]]:
-    """Trains the seeds together, each into its folder, and returns the content of each one's metrics.json.
+    settings: Settings, folders: Mapping[int, files.PathLike], options: RunOptions, parent: SeedsFolder | None = None
+) -> None:
+    """Trains the seeds together, each into its folder.
 
     Called again, it resumes, and a finished run is only read. A seed that diverges raises once the others are done.
     """
-    runs = claim_runs(settings, folders, parent, hooks.overwrite)
+    runs = claim_runs(settings, folders, parent, options.overwrite)
     settings = runs[0].settings
     placement = placement_of(settings)
     with contextlib.ExitStack() as stack:
@@ -59,44 +59,31 @@ def train_runs(
             data = TrainingData(settings)
             stack.enter_context(data.corpus.features)
             if settings.own_classes():
-                require_shapes(settings, data.sizes)
+                require_contract(settings, data.sizes)
             # Once every run has a checkpoint, the folder that they started from is no longer needed.
             initial = None if all(run.folder.steps() for run in runs) else initial_weights(settings, data.sizes)
-            for run in runs:
-                run.folder.refuse_another_run(run.settings, data.fingerprints)
-                run.require_same_past(settings.batches.steps_per_epoch(len(data.corpus.splits["train"])))
-            for run in runs:
+            # A lock makes its folder, so the runs that have begun, and so may be refused, come first.
+            for run in sorted(runs, key=lambda run: not RUN.wrote(run.folder.path)):
                 if devices.is_first_process():
                     stack.enter_context(run.folder.lock())
-                # Again, since another process may have begun a run here until now.
                 run.folder.refuse_another_run(run.settings, data.fingerprints)
-            metrics = {run.settings.seed: run.folder.metrics() for run in runs if run.is_done()}
-            unfinished = [run for run in runs if run.settings.seed not in metrics]
+                run.require_same_past(settings.batches.steps_per_epoch(len(data.corpus.splits["train"])))
+            unfinished = [run for run in runs if not run.is_done()]
             if not unfinished:
-                if hooks.profile:
+                if options.profile:
                     logger.warning("No step is left to profile. Train in a new folder for that.")
-                return metrics
-            _announce(unfinished, data.sizes)
+                return
+            where = ", ".join(str(run.folder.path) for run in unfinished)
+            logger.info("Training %s on %s, in %s", settings.name, devices.describe_devices(), where)
+            logger.info("%s\n", describe_departures(settings))
             report = check.check_corpus(data.corpus, data.text)
             logger.info("%s", check.describe_check(report))
             batches = data.batches()
         with compiling_cancelled_on_interrupt():
-            outcomes = _train(unfinished, data, batches, placement, initial, report, parent, hooks)
+            failures = _train(unfinished, data, batches, placement, initial, report, parent, options)
     wait_for_all_processes("results")
-    metrics |= {seed: outcome for seed, outcome in outcomes.items() if not isinstance(outcome, Diverged)}
-    metrics = {seed: metrics[seed] for seed in folders if seed in metrics}
-    if failures := [str(outcome) for outcome in outcomes.values() if isinstance(outcome, Diverged)]:
-        raise Diverged("\n".join(failures), finished=list(metrics.values()))
-    return metrics
-
-
-def _announce(runs: Sequence[Run], sizes: Sizes) -> None:
-    settings = runs[0].settings
-    where = ", ".join(str(run.folder.path) for run in runs)
-    logger.info("Training %s on %s, in %s", settings.name, devices.describe_devices(), where)
-    shapes = param_shapes(build_model(settings.model, sizes), sizes)
-    count = sum(leaf.size for leaf in jax.tree.leaves(shapes))
-    logger.info("It has %s parameters. %s\n", f"{count:,}", describe_departures(settings))
+    if failures:
+        raise Diverged("\n".join(failures), finished=[run.folder.metrics() for run in runs if run.folder.finished])
 
 
 def _train(
@@ -107,26 +94,26 @@ def _train(
     initial: InitialWeights | None,
     report: dict[str, Any],
     parent: SeedsFolder | None,
-    hooks: Hooks,
-) -> dict[int, dict[str, Any] | Diverged]:
+    options: RunOptions,
+) -> list[str]:
+    """Returns the message of each seed that diverged."""
     settings = runs[0].settings
     devices.warn_of_idle_gpu()
 
     trainer = Trainer(settings, data.sizes, batches.steps_per_epoch, placement)
     precision = "Precision: {dtype} values, with products in {products} (model.precision={setting})."
-    logger.info(precision.format(**trainer.precision))
+    logger.info("It has %s parameters. %s", f"{trainer.parameter_count:,}", precision.format(**trainer.precision))
     longest = data.corpus.describe_features()["longest_video"]
     windowing = Windowing(batches.store.sampling, settings.data.center, data.sizes.footage, longest)
     evaluator = Evaluator(settings, trainer.model, windowing, data.corpus, data.text, placement)
     val = data.corpus.splits["val"]
     batches_by_seed = [batches.with_seed(run.settings.seed) for run in runs]
-    group = SeedGroup(trainer, batches_by_seed, settings.train.log_every)
-    steps = range(
-        min(max(run.folder.steps(), default=0) for run in runs), settings.train.last_step(batches.steps_per_epoch)
-    )
-    group.lengths = lengths_met(batches_by_seed, steps) or group.lengths
+    start = min(max(run.folder.steps(), default=0) for run in runs)
+    steps = range(start, settings.train.last_step(batches.steps_per_epoch))
+    lengths = lengths_met(batches_by_seed, steps)
     if steps:
-        logger.info("Compiling the step, for queries of up to %s words.", ", ".join(map(str, group.lengths)))
+        logger.info("Compiling the step, for queries of up to %s words.", ", ".join(map(str, lengths)))
+    group = SeedGroup(trainer, batches_by_seed, settings.train.log_every, lengths)
     feed = choose_feed(group, batches_by_seed, data.corpus.scan.rows, evaluator.input_bytes(val))
 
     if devices.is_first_process():
@@ -152,12 +139,12 @@ def _train(
     seeds = []
     for run in runs:
         label = f"Seed {run.settings.seed}: " if len(runs) > 1 else ""
-        seeds.append(SeedRun(*run, trainer, batches.steps_per_epoch, validate, label, hooks.callbacks, taken))
-    fit(group, feed, seeds, with_signals=hooks.save_on_signal, profile=hooks.profile)
-    return {
-        seed.seed: seed.failure or run.finish(seed, data, batches, evaluator, feed.name)
-        for run, seed in zip(runs, seeds, strict=True)
-    }
+        seeds.append(SeedRun(*run, trainer, batches.steps_per_epoch, validate, label, options.callbacks, taken))
+    fit(group, feed, seeds, with_signals=options.save_on_signal, profile=options.profile)
+    for run, seed in zip(runs, seeds, strict=True):
+        if not seed.failure:
+            run.finish(seed, data, batches, evaluator, feed.name)
+    return [str(seed.failure) for seed in seeds if seed.failure]
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""One seed's side of the loop: its checkpoints, its log, and its best weights."""
+"""One seed's checkpoints, log and best weights, and the model that any of its checkpoints holds."""
 
 import contextlib
 import dataclasses
@@ -36,43 +36,42 @@ def checkpoint_arrays(state: TrainState, best_weights: Params) -> dict[str, Any]
     return {"state": state, "best": best_weights}
 
 
+@dataclasses.dataclass(eq=False)
 class SeedRun:
-    """`label` begins its messages, where there are several seeds. `initial` gives weights to start from, by name."""
+    """One seed's side of the loop: it logs, validates, keeps the best weights and saves."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        folder: RunFolder,
-        trainer: Trainer,
-        steps_per_epoch: int,
-        validate: Callable[[Params], dict[str, float]],
-        label: str = "",
-        callbacks: Sequence[Callback] = (),
-        initial: Mapping[str, np.ndarray] | None = None,
-    ) -> None:
-        self.settings = settings
-        self.folder = folder
-        self.steps_per_epoch = steps_per_epoch
-        self.seed = settings.seed
-        self.total = settings.train.last_step(steps_per_epoch)
+    settings: Settings
+    folder: RunFolder
+    trainer: Trainer
+    steps_per_epoch: int
+    validate: Callable[[Params], dict[str, float]]
+    label: str = ""  # begins its messages, where there are several seeds
+    callbacks: Sequence[Callback] = ()
+    initial: Mapping[str, np.ndarray] | None = None  # weights to start from, by name
+
+    def __post_init__(self) -> None:
+        self.seed = self.settings.seed
+        self.total = self.settings.train.last_step(self.steps_per_epoch)
         self.ends_at = self.total  # or earlier, once a callback asks
-        self._callbacks = callbacks
-        self._initial = initial
         self.failure: Diverged | None = None
         self._last_weights: Params | None = None  # of a run that ends in the middle of an epoch
-        self._trainer = trainer
-        self._validate = validate
-        self._label = label
 
     @contextlib.contextmanager
-    def checkpoints_open(self) -> Iterator[None]:
+    def opened(self) -> Iterator[Progress]:
+        """Yields the newest checkpoint, or a new state. `start` is then its step."""
         with Checkpoints(self.folder.checkpoints, self.settings.train.keep_checkpoints) as self.checkpoints:
-            yield
+            progress = self._resume()
+            with RunLog(self.folder, self.settings, self.start, devices.is_first_process()) as self._log:
+                if self.start == 0 and self.settings.train.keep_initial:
+                    self._choose(0, self.best.weights)
+                yield progress
+                # No checkpoint holds this choice, so it never becomes the best of a run that goes on.
+                if self._last_weights is not None:
+                    self._choose(self.ends_at, self._last_weights)
 
-    def resume(self) -> Progress:
-        """The newest checkpoint, or a new state. `start` is then its step."""
-        trainer = self._trainer
-        abstract = self._trainer.abstract_state
+    def _resume(self) -> Progress:
+        trainer = self.trainer
+        abstract = trainer.abstract_state
         record: dict[str, Any] = {}
         if restored := self.checkpoints.restore_newest(checkpoint_arrays(abstract, abstract.params)):
             arrays, record = restored
@@ -82,27 +81,15 @@ class SeedRun:
             if Settings.from_stored(record["config"]).train.last_step(self.steps_per_epoch) == self.total:
                 self.ends_at = record.get("ends_at", self.total)
             self._last_weights = trainer.copy(state.weights) if self._is_cut_short_at(self.start) else None
-            logger.info("%sResuming from step %d of %d", self._label, self.start, self.total)
+            logger.info("%sResuming from step %d of %d", self.label, self.start, self.total)
         else:
             state = trainer.init(devices.put(np.int32(self.seed), trainer.placement.replicated))
-            if self._initial:
-                state = trainer.with_weights(state, self._initial)
+            if self.initial:
+                state = trainer.with_weights(state, self.initial)
             self.start = 0
             self.best = Best(trainer.copy(state.weights))
         tally = Tally.from_record(trainer.metric_names, record.get("tally", {}))
         return state, devices.put(tally, trainer.placement.replicated)
-
-    @contextlib.contextmanager
-    def log_open(self, with_bar: bool) -> Iterator[RunLog]:
-        with RunLog(
-            self.folder, self.settings, self.start, self.total, devices.is_first_process(), with_bar
-        ) as self._log:
-            if self.start == 0 and self.settings.train.keep_initial:
-                self._choose(0, self.best.weights)
-            yield self._log
-            # No checkpoint holds this choice, so it never becomes the best of a run that goes on.
-            if self._last_weights is not None:
-                self._choose(self.ends_at, self._last_weights)
 
     def in_epochs(self, step: int) -> float:
         return round(step / self.steps_per_epoch, 4) if step % self.steps_per_epoch else step // self.steps_per_epoch
@@ -112,7 +99,7 @@ class SeedRun:
 
     def best_weights(self) -> Params:
         """Whole on every device."""
-        return self._trainer.gather(self.best.weights)
+        return self.trainer.gather(self.best.weights)
 
     def trains_at(self, step: int) -> bool:
         return self.start < step <= self.ends_at and self.failure is None
@@ -138,48 +125,47 @@ class SeedRun:
             steps = self.checkpoints.steps()
             kept = f"The checkpoint of step {steps[-1]} is kept" if steps else "No checkpoint had been written"
             self.failure = Diverged(
-                f"{self._label}The loss or its gradient is not finite at step {tally.diverged_at}. {kept} in "
+                f"{self.label}The loss or its gradient is not finite at step {tally.diverged_at}. {kept} in "
                 f"{self.folder.path}. Lower train.learning_rate or set train.clip_norm, in a new {argument('workdir')}."
             )
         elif self.logs_at(step):
-            self._report("train", step, tally.means(self._trainer.metric_names) | dict(pace))
+            self._report("train", step, tally.means(self.trainer.metric_names) | dict(pace))
 
-    def pause(self, step: int, state: TrainState, is_save_due: bool) -> bool:
-        """Call it after `read` of the same step. It validates at the end of an epoch, and tells whether it saved."""
+    def pause(self, step: int, state: TrainState, is_save_due: bool) -> None:
+        """Call it after `read` of the same step. It validates at the end of an epoch, and may save."""
         if step % self.steps_per_epoch == 0:
             self._choose(step, state.weights)
         if self._is_cut_short_at(step):
-            self._last_weights = self._trainer.copy(state.weights)
+            self._last_weights = self.trainer.copy(state.weights)
         if not (is_save_due or self._must_save_at(step)):
-            return False
+            return
         self._log.flush()
         record = {
             "config": self.settings.to_json(),
             "best_step": self.best.step,
             "best_score": self.best.score,
             "ends_at": self.ends_at,
-            "tally": self._tally.record(self._trainer.metric_names),
-            "precision": self._trainer.precision,
+            "tally": self._tally.record(self.trainer.metric_names),
+            "precision": self.trainer.precision,
         }
         self.checkpoints.save(step, checkpoint_arrays(state, self.best.weights), record)
-        return True
 
     def _report(self, split: str, step: int, values: dict[str, float]) -> None:
         self._log.write(split, step, step / self.steps_per_epoch, values)
-        for callback in self._callbacks:
+        for callback in self.callbacks:
             try:
                 callback(LogRow(self.seed, split, step, step / self.steps_per_epoch, dict(values)))
             except StopTraining:
                 self.ends_at = min(self.ends_at, -(-step // self.steps_per_epoch) * self.steps_per_epoch)
 
     def _choose(self, step: int, weights: Params) -> None:
-        scores = self._validate(weights)
+        scores = self.validate(weights)
         metric = self.settings.train.select
         if scores[metric] > self.best.score:
-            self.best = Best(self._trainer.copy(weights), step, scores[metric])
+            self.best = Best(self.trainer.copy(weights), step, scores[metric])
         self._report("val", step, scores)
         epoch = self.in_epochs(step)
-        logger.info("%sEpoch %g: val %s %.2f (best %.2f)", self._label, epoch, metric, scores[metric], self.best.score)
+        logger.info("%sEpoch %g: val %s %.2f (best %.2f)", self.label, epoch, metric, scores[metric], self.best.score)
 
 
 def model_at_step(folder: files.PathLike, step: int, overrides: Mapping[str, Any] | None = None) -> SavedModel:

@@ -21,7 +21,7 @@ from caem_jax.backbones.losses import REPORTED
 from caem_jax.batch import Batch, Sizes
 from caem_jax.config.settings import Settings, TrainSettings
 from caem_jax.data.batches import TrainBatches
-from caem_jax.data.feeds import DeviceStore, Feed, batch_shardings
+from caem_jax.data.feeds import DeviceStore, Feed
 from caem_jax.devices import Placement, describe_precision, matmul_precision, with_shardings
 from caem_jax.paper.losses import weighted_sum
 from caem_jax.training.compiling import compile_soon
@@ -53,6 +53,8 @@ def build_optimizer(settings: TrainSettings, schedule: optax.Schedule) -> optax.
 
 
 class TrainState(NamedTuple):
+    """All that a step reads and replaces, and that a checkpoint restores."""
+
     step: Int[Array, ""]
     key: UInt32[Array, " 2"]  # In the state, so that every seed shares one compiled step.
     params: Params
@@ -87,6 +89,7 @@ class Trainer:
         self._frozen = frozen_mask(settings.train, shapes.params, self.model.backbone.fitted_weights)
         shardings = placement.for_weights(shapes)
         self.abstract_state: TrainState = with_shardings(shapes, shardings)
+        self.parameter_count = sum(leaf.size for leaf in jax.tree.leaves(shapes.params))
         self.init = jax.jit(self._init, out_shardings=shardings)
         self.copy = jax.jit(functools.partial(jax.tree.map, jnp.copy), out_shardings=shardings.params)
         self.gather = jax.jit(lambda params: params, out_shardings=placement.replicated)
@@ -160,16 +163,22 @@ class Trainer:
 
 
 class SeedGroup:
-    """With several seeds, every array of the state and the tally has a leading axis of seeds. One seed has none."""
+    """The compiled step of the seeds that train together, for each of the padded `lengths` that their batches have.
 
-    def __init__(self, trainer: Trainer, seeds: Sequence[TrainBatches], log_every: int) -> None:
+    With several seeds, every array of the state and the tally has a leading axis of seeds. One seed has none.
+    """
+
+    def __init__(
+        self, trainer: Trainer, seeds: Sequence[TrainBatches], log_every: int, lengths: Sequence[int] = ()
+    ) -> None:
         self.trainer = trainer
         self.size = len(seeds)
         self._buckets = seeds[0].buckets
+        self._lengths = lengths or self._buckets[-1:]
         self._log_every = log_every
         blank = devices.with_shardings(Tally.from_record(trainer.metric_names, {}), trainer.placement.replicated)
         alone = (trainer.abstract_state, blank)
-        self._own_shardings = shardings = jax.tree.map(lambda leaf: leaf.sharding, alone)
+        own_shardings = shardings = jax.tree.map(lambda leaf: leaf.sharding, alone)
         step = self._step
         if self.size > 1:
             shardings = devices.with_leading_axis(shardings)
@@ -179,9 +188,8 @@ class SeedGroup:
         # The tally is not donated, since the loop reads it some steps later.
         self._jitted = jax.jit(step, out_shardings=shardings, donate_argnums=0)
         self._compiled: dict[Any, Future] = {}
-        self.lengths = self._buckets[-1:]  # the padded lengths that its steps are known to meet
         self._stack = jax.jit(_stacked, out_shardings=shardings)
-        self._pick = jax.jit(_picked, out_shardings=self._own_shardings)
+        self._pick = jax.jit(_picked, out_shardings=own_shardings)
 
     def _compiling(self, step_input: Any, store: DeviceStore | None) -> Future:
         key = tuple(array.shape for array in jax.tree.leaves(step_input))
@@ -194,8 +202,8 @@ class SeedGroup:
         return self._compiling(step_input, store).result()
 
     def compile_ahead(self, feed: Feed) -> list[Future]:
-        """Begins to compile the step for each of its `lengths`, the longest first."""
-        return [self._compiling(feed.abstract_input(size), feed.abstract_store) for size in reversed(self.lengths)]
+        """Begins to compile the step for each of its lengths, the longest first."""
+        return [self._compiling(feed.abstract_input(size), feed.abstract_store) for size in reversed(self._lengths)]
 
     def step(self, progress: Progress, step_input: Any, store: DeviceStore | None) -> Progress:
         return self.compiled(step_input, store)(*progress, step_input, store)
@@ -219,7 +227,7 @@ class SeedGroup:
 
     def _step(self, state: TrainState, tally: Tally, step_input: Any, store: DeviceStore | None) -> Progress:
         batch = step_input if store is None else store.build(step_input)
-        batch = jax.lax.with_sharding_constraint(batch, batch_shardings(self.trainer.placement))
+        batch = jax.lax.with_sharding_constraint(batch, self.trainer.placement.batch)
         run_model = functools.partial(self.trainer.loss, state, state.params)
         with dropout_as_if_alone(run_model, batch, self._buckets) if self.size > 1 else contextlib.nullcontext():
             after, report = self.trainer.update(state, batch)

@@ -19,6 +19,8 @@ PAPERS_METHOD = NO_GATE | ABSOLUTE | NO_POOLING | NO_CONSENSUS | {"tca.rule": "p
 
 
 class Arm(NamedTuple):
+    """One setting of a study."""
+
     overrides: Mapping[str, Any] = {}
     variant: str = ""
 

@@ -6,7 +6,7 @@ import itertools
 import logging
 import re
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from caem_jax import devices, files
@@ -16,14 +16,15 @@ from caem_jax.errors import CaemError, DoesNotFit, argument
 from caem_jax.evaluation.summary import FOLD_METRICS
 from caem_jax.storage.run_folder import RunFolder, seed_folder
 from caem_jax.training.records import Run
-from caem_jax.training.run import Hooks, train_runs
+from caem_jax.training.run import RunOptions, train_runs
 from caem_jax.training.studies import STUDIES, Arm
 
 logger = logging.getLogger(__name__)
 
 _FOLD_KEYS = ("data.folds", "data.fold")
 _LONGEST_NAME = 200
-_NARRATORS = ("run", "data", "seed")  # the modules that describe the data, the device and each epoch
+# These describe the data, the device and each epoch.
+_NARRATORS = [logging.getLogger(f"caem_jax.training.{name}") for name in ("run", "data", "seed")]
 
 
 def with_grid(arms: Sequence[Arm], grid: Mapping[str, Sequence[Any]]) -> list[Arm]:
@@ -82,31 +83,19 @@ def plan_sweep(
     ]
 
 
-@contextlib.contextmanager
-def _only_warnings() -> Iterator[None]:
-    levels = {own: own.level for own in (logging.getLogger(f"caem_jax.training.{name}") for name in _NARRATORS)}
-    for own in levels:
-        own.setLevel(max(own.getEffectiveLevel(), logging.WARNING))
-    try:
-        yield
-    finally:
-        for own, level in levels.items():
-            own.setLevel(level)
-
-
-def _train_group(group: Sequence[Run], hooks: Hooks) -> None:
+def _train_group(group: Sequence[Run], options: RunOptions) -> None:
     folders = {run.settings.seed: run.folder.path for run in group}
     try:
-        train_runs(group[0].settings, folders, hooks)
+        train_runs(group[0].settings, folders, options)
     except DoesNotFit:
         if len(group) == 1:
             raise
         logger.info("These seeds do not fit on a device together, so they train one after another.")
         for seed, path in folders.items():
-            train_runs(group[0].settings, {seed: path}, hooks)
+            train_runs(group[0].settings, {seed: path}, options)
 
 
-def train_sweep(runs: Sequence[Run], together: bool | None, hooks: Hooks) -> None:
+def train_sweep(runs: Sequence[Run], together: bool | None, options: RunOptions) -> None:
     """By default seeds train together on an accelerator, which one run cannot fill. A CPU gains little from it."""
     if together is None:
         together = devices.memory_limit() is not None
@@ -117,8 +106,11 @@ def train_sweep(runs: Sequence[Run], together: bool | None, hooks: Hooks) -> Non
     for number, (folder, group) in enumerate(groups.items(), 1):
         logger.info("%s %d of %d: %s", "Setting" if together else "Run", number, len(groups), folder)
         # One run tells what all have in common. Each keeps its own check.json and log.jsonl.
-        with contextlib.nullcontext() if group is first_to_train else _only_warnings():
-            _train_group(group, hooks)
+        with contextlib.ExitStack() as stack:
+            for narrator in () if group is first_to_train else _NARRATORS:
+                stack.callback(narrator.setLevel, narrator.level)
+                narrator.setLevel(max(narrator.getEffectiveLevel(), logging.WARNING))
+            _train_group(group, options)
 
 
 def _last_validation(run: Run) -> dict[str, float]:

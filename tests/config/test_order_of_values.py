@@ -92,7 +92,7 @@ def test_each_departure_has_its_source_and_the_files_value(edited):
     assert set(rows(config)) >= {
         "train.learning_rate=0.0007 0.0004 mine.py",
         "model.hidden=64 256 :small, in place of 256 in mine.py",
-        "caf.weight=0.6 0.6 a flag or override, in place of 0.25 in mine.py",
+        "caf.weight=0.6 0.6 an override, in place of 0.25 in mine.py",
         "train.rarity=0.5 0.0 your program",
         "loss.boundary=0.4 0.0 our default",
     }

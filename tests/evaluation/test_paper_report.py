@@ -13,7 +13,7 @@ import caem_jax
 from caem_jax.evaluation.report import canvas, plots
 from caem_jax.evaluation.summary import run_summary, seeds_summary
 from caem_jax.training import sweeps
-from caem_jax.training.run import Hooks
+from caem_jax.training.run import RunOptions
 
 DR = "dR@1,IoU=0.5"
 
@@ -221,6 +221,6 @@ def test_only_the_first_run_of_a_sweep_tells_of_its_epochs_and_all_may_warn(tmp_
     narrator = logging.getLogger("caem_jax.training.seed")
     monkeypatch.setattr(sweeps, "train_runs", lambda *_: (narrator.info("Epoch"), narrator.warning("Doubt")))
     with caplog.at_level(logging.INFO, "caem_jax"):
-        sweeps.train_sweep(sweeps.plan_sweep("demo", {}, tmp_path, "main", {}, None, [0]), False, Hooks())
+        sweeps.train_sweep(sweeps.plan_sweep("demo", {}, tmp_path, "main", {}, None, [0]), False, RunOptions())
         narrator.info("Epoch")
     assert [text for text in caplog.messages if "Run" not in text] == ["Epoch", "Doubt", "Doubt", "Doubt", "Epoch"]

@@ -18,13 +18,10 @@ def no_space(*_):
 
 def test_a_log_that_cannot_be_closed_is_an_error_unless_another_came_first(tmp_path, monkeypatch):
     monkeypatch.setattr(logs.EventsWriter, "close", no_space)
-    with (
-        pytest.raises(OSError) as raised,
-        logs.RunLog(RunFolder(tmp_path), tiny_settings(), 0, 1, active=True, with_bar=False),
-    ):
+    with pytest.raises(OSError) as raised, logs.RunLog(RunFolder(tmp_path), tiny_settings(), 0, active=True):
         pass
     assert raised.value.filename == f"The logs in {tmp_path}"
-    with pytest.raises(KeyError), logs.RunLog(RunFolder(tmp_path), tiny_settings(), 0, 1, active=True, with_bar=False):
+    with pytest.raises(KeyError), logs.RunLog(RunFolder(tmp_path), tiny_settings(), 0, active=True):
         raise KeyError
 
 

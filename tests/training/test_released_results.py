@@ -27,7 +27,7 @@ def first_losses(variant):
     group = SeedGroup(trainer, [batches], log_every=1)
     blank = devices.put(Tally.from_record(trainer.metric_names, {}), trainer.placement.replicated)
     progress = (trainer.init(settings.seed), blank)
-    (batch,) = HostFeed([batches], trainer.placement, threads=1).send(0)
+    (batch,) = HostFeed([batches], trainer.placement).send(0)
     losses = []
     for _ in range(3):
         progress = group.step(progress, batch, None)

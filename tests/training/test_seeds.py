@@ -31,7 +31,7 @@ SEEDS = (0, 1)
 
 
 def losses_at(steps, trainer, seeds):
-    group, feed = SeedGroup(trainer, seeds, log_every=1), HostFeed(seeds, trainer.placement, 1)
+    group, feed = SeedGroup(trainer, seeds, log_every=1), HostFeed(seeds, trainer.placement)
     blank = devices.put(Tally.from_record(trainer.metric_names, {}), trainer.placement.replicated)
     progress, losses = group.stack([(trainer.init(batches.settings.seed), blank) for batches in seeds]), []
     for step in steps:
@@ -142,7 +142,7 @@ def test_mistaken_seeds_and_folders_are_refused(caem, together, tiny_run, tmp_pa
 def test_a_sweep_trains_seeds_together_on_an_accelerator_where_they_fit(monkeypatch, tmp_path, limit, fit, expected):
     trained = []
 
-    def train(config, folders, hooks):
+    def train(config, folders, options):
         if len(folders) > fit:
             raise DoesNotFit
         trained.append(folders)
@@ -151,7 +151,7 @@ def test_a_sweep_trains_seeds_together_on_an_accelerator_where_they_fit(monkeypa
     monkeypatch.setattr(devices, "memory_limit", lambda: limit)
     monkeypatch.setattr(sweeps, "train_runs", train)
     runs = sweeps.plan_sweep("demo", {}, tmp_path, "lambda", {}, None, SEEDS)
-    sweeps.train_sweep(runs, None, run_module.Hooks())
+    sweeps.train_sweep(runs, None, run_module.RunOptions())
     assert [len(folders) for folders in trained] == expected
     assert {pair for folders in trained for pair in folders.items()} == {(r.settings.seed, r.folder.path) for r in runs}
 

@@ -24,7 +24,6 @@ from caem_jax.errors import Stopped
 from caem_jax.storage.model_folder import read_saved_model
 from caem_jax.storage.run_folder import RunFolder
 from caem_jax.training import run as run_module
-from caem_jax.training.logs import RunLog
 
 
 def train_flags(folder, overrides=None):
@@ -112,14 +111,13 @@ def test_another_seed_differs_and_the_checkpoint_is_chosen_on_val(caem, tiny_run
 
 
 @pytest.mark.slow
-def test_ctrl_c_saves_and_the_run_resumes_exactly(tiny_run, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        calls = []
-        patch.setattr(
-            RunLog, "advance", lambda *_: calls.append(1) or (len(calls) == 5 and os.kill(os.getpid(), signal.SIGINT))
-        )
-        with pytest.raises(Stopped, match="step 7 of 12"):
-            caem_jax.train(tiny_config(), tmp_path, save_on_signal=True)
+def test_ctrl_c_saves_and_the_run_resumes_exactly(tiny_run, tmp_path):
+    def interrupt(row):
+        if row.step == 5:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    with pytest.raises(Stopped, match="step 7 of 12"):
+        caem_jax.train(tiny_config(), tmp_path, callbacks=[interrupt], save_on_signal=True)
     caem_jax.train(tiny_config(), tmp_path)
     assert logged_losses(tmp_path) == logged_losses(tiny_run) and predictions_of(tmp_path) == predictions_of(tiny_run)
 

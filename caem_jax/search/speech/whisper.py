@@ -60,8 +60,7 @@ def load_whisper(folder: files.PathLike) -> Any:
         reason = f" ({error})" if jax.default_backend() == "gpu" else ""
         logger.info("Transcribing on the CPU, since no GPU can be used%s.", reason)
     try:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return load(device="cpu", cpu_threads=cores)
+        return load(device="cpu", cpu_threads=files.usable_cores())
     except (RuntimeError, ValueError, IndexError) as error:
         raise CaemError(f"The model in {folder} is damaged ({error}). Delete that folder, and get it again.") from error
 
