@@ -13,32 +13,10 @@ from jaxtyping import Float, Int
 
 from caem_jax.backbones.backbone import Backbone
 from caem_jax.backbones.counterfactual import BRANCH_NAMES, Counterfactual, predictions_of
-from caem_jax.backbones.detr import Detr
-from caem_jax.backbones.matcher import Matcher
-from caem_jax.backbones.release import Release
-from caem_jax.backbones.vslnet import VslNet
 from caem_jax.batch import AnyVideo, Text
 from caem_jax.paper.caf import fuse, mixed
 from caem_jax.paper.heads import Proposals
 from caem_jax.paper.layers import unit_length
-
-# The streams of tokens that each module attends from and to, in their order. The first pattern that fits counts.
-ATTENTION_AXES: dict[type[Backbone], dict[str, tuple[str, str]]] = {
-    Matcher: {"encoders/layers": ("clips cls words", "clips cls words")},
-    Release: {
-        "encoders/video_layers/*": ("clips", "clips"),
-        "encoders/word_layers/*": ("words", "words"),
-        "encoders/layers/visual/0": ("words", "words words"),
-        "encoders/layers/visual/1": ("clips", "clips words"),
-        "encoders/layers/text": ("words", "words clips"),
-    },
-    VslNet: {"encoders/features/0": ("words", "words"), "*/features/*": ("clips", "clips")},
-    Detr: {
-        "encoders/layers": ("clips words", "clips words"),
-        "head/decoder_*/queries": ("slots", "slots"),
-        "head/decoder_*": ("slots", "clips words"),
-    },
-}
 
 
 def analyse_batch(
@@ -104,17 +82,11 @@ def labelled_attention(
     backbone: Backbone, attention: dict[str, np.ndarray], clips: int, words: Sequence[str]
 ) -> dict[str, dict[str, Any]]:
     """One query's weights without padding, and their tokens' labels. In `words`, an empty one pads."""
-    streams = {
-        "clips": [f"clip {n}" if n < clips else "" for n in range(backbone.sampling.tokens)],
-        "cls": ["CLS"],
-        "words": words,
-        "slots": [f"slot {n}" for n in range(backbone.queries if isinstance(backbone, Detr) else 0)],
-    }
-    modules = next((modules for kind, modules in ATTENTION_AXES.items() if isinstance(backbone, kind)), {})
+    clip_labels = [f"clip {n}" if n < clips else "" for n in range(backbone.sampling.tokens)]
+    modules = backbone.attention_labels(clip_labels, list(words))
     found = {}
     for name, weights in attention.items():
-        axes = next((axes for pattern, axes in modules.items() if fnmatchcase(name, pattern)), ("", ""))
-        labels = [[label for stream in axis.split() for label in streams[stream]] for axis in axes]
+        labels = next(([*axes] for pattern, axes in modules.items() if fnmatchcase(name, pattern)), [])
         if tuple(map(len, labels)) != weights.shape[-2:]:  # A module of the user's own.
             labels = [[f"place {n}" for n in range(size)] for size in weights.shape[-2:]]
         rows, columns = (np.flatnonzero([bool(label) for label in axis]) for axis in labels)

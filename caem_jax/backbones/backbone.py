@@ -15,6 +15,8 @@ from caem_jax.keys import key
 from caem_jax.paper.caf import CAEM
 from caem_jax.paper.heads import Proposals
 
+AttentionLabels = dict[str, tuple[list[str], list[str]]]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Backbone(abc.ABC):
@@ -99,6 +101,13 @@ class Backbone(abc.ABC):
         self, text: Text, moments: Float[np.ndarray, "labels width"], others: Float[np.ndarray, "rows width"]
     ) -> dict[str, np.ndarray]:
         """Weights by path, from some labels' `text`, their `moments`' mean unit rows, and `others` from anywhere."""
+        return {}
+
+    def attention_labels(self, clips: list[str], words: list[str]) -> AttentionLabels:
+        """For each pattern of modules' paths, the labels of the tokens that they attend from, and to.
+
+        `clips` and `words` label the inputs' tokens. The first pattern that fits counts, and other modules get numbers.
+        """
         return {}
 
     def check(self) -> None:  # noqa: B027

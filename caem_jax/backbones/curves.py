@@ -42,14 +42,14 @@ SIMILARITY_SLOPE = 40  # of presence, for a model that has not learnt it
 _zeros = nn.initializers.zeros
 
 
-class Outputs(NamedTuple):
+class CurvesOutputs(NamedTuple):
     logits: Float[Array, "batch cells"]
     event: Float[Array, "batch embedding"]
     query: Float[Array, "batch hidden"]
     evidence: PresenceLogits | None
 
 
-class Encoding(NamedTuple):
+class CurvesEncoding(NamedTuple):
     logits: Float[Array, "batch cells"]
     states: Float[Array, "batch tokens embedding"]
     query: Float[Array, "batch hidden"]
@@ -59,6 +59,8 @@ class Encoding(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Curves(Backbone):
+    """Our backbone for few labels, which scores spans on curves over time."""
+
     aligned: bool = key(
         "model.aligned", False, "Whether sentences and features share a space, whose similarity the model reads."
     )
@@ -126,12 +128,12 @@ class Curves(Backbone):
         return ((self.cells + np.array([0, 1])) / self.clips).astype(np.float32)
 
     def encoder(self, name: str) -> nn.Module:
-        return Encoder(self, name=name)
+        return CurvesEncoder(self, name=name)
 
     def head(self, name: str) -> nn.Module:
-        return Head(self, name=name)
+        return CurvesHead(self, name=name)
 
-    def losses(self, outputs: Outputs, labels: Labels) -> dict[str, Float[Array, "*batch"]]:
+    def losses(self, outputs: CurvesOutputs, labels: Labels) -> dict[str, Float[Array, "*batch"]]:
         def shares(moment: Float[Array, "batch 2"]) -> Float[Array, "batch cells"]:
             iou = span_iou(jnp.asarray(self.spans)[None], moment[:, None])
             return jax.nn.softmax(SHARPNESS * jnp.log(iou + 1e-3))
@@ -141,7 +143,7 @@ class Curves(Backbone):
             terms["presence"] = presence_loss(outputs.evidence.whole, labels.present)
         return terms
 
-    def propose(self, outputs: Outputs) -> Proposals:
+    def propose(self, outputs: CurvesOutputs) -> Proposals:
         """Every span votes, with its probability, for the spans that would count as a hit if it were the truth."""
         iou = span_iou(self.spans[:, None], self.spans[None])
         chances = jax.nn.softmax(outputs.logits)
@@ -168,7 +170,7 @@ class Curves(Backbone):
             / (matmul(chances, rivals) + 1e-30)
         )
 
-    def presence(self, outputs: Outputs) -> Float[Array, " batch"]:
+    def presence(self, outputs: CurvesOutputs) -> Float[Array, " batch"]:
         return nn.sigmoid(outputs.evidence.whole) if outputs.evidence else super().presence(outputs)
 
     @property
@@ -203,11 +205,11 @@ class Curves(Backbone):
         return np.stack([inside, step == first, step == last], axis=1).astype(np.float32)
 
 
-class Encoder(nn.Module):
+class CurvesEncoder(nn.Module):
     config: Curves
 
     @nn.compact
-    def __call__(self, video: TimedVideo, text: Text) -> Encoding:
+    def __call__(self, video: TimedVideo, text: Text) -> CurvesEncoding:
         config = self.config
         dtype = video.tokens.dtype
         sentence = config.sentence(text)
@@ -242,7 +244,7 @@ class Encoder(nn.Module):
         deviations = jnp.log(video.seconds[:, None].astype(jnp.float32) * np.diff(config.spans).T / usual) / spread
         logits = jnp.tensordot(curves, config.span_shares(), axes=2, precision="highest")
         logits -= 0.5 * (deviations - longer / spread) ** 2 * jnp.exp(surer)
-        return Encoding(logits, states, query, raw, sentence)
+        return CurvesEncoding(logits, states, query, raw, sentence)
 
     @nn.nowrap
     def _directions(self, query: Float[Array, "batch hidden"], width: int) -> Float[Array, "batch 3 width"]:
@@ -283,13 +285,13 @@ class Encoder(nn.Module):
 _uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
 
-class Head(nn.Module):
+class CurvesHead(nn.Module):
     """The branches share only what tells whether the moment is there."""
 
     config: Curves
 
     @nn.compact
-    def __call__(self, encoding: Encoding, moment: Float[Array, "batch 2"]) -> Outputs:
+    def __call__(self, encoding: CurvesEncoding, moment: Float[Array, "batch 2"]) -> CurvesOutputs:
         edges = jnp.linspace(0, 1, encoding.states.shape[1] + 1)[None]
         inside = jnp.diff(jnp.clip(edges, moment[:, :1], moment[:, 1:]), axis=1)
         found = None
@@ -297,4 +299,6 @@ class Head(nn.Module):
             found = Presence(name="presence")(encoding.tokens, encoding.sentence)
         elif self.config.aligned:
             found = PresenceLogits.of(SIMILARITY_SLOPE * jnp.sum(encoding.tokens * encoding.sentence[:, None], axis=2))
-        return Outputs(encoding.logits, jnp.sum(inside[..., None] * encoding.states, axis=1), encoding.query, found)
+        return CurvesOutputs(
+            encoding.logits, jnp.sum(inside[..., None] * encoding.states, axis=1), encoding.query, found
+        )

@@ -12,7 +12,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from caem_jax.backbones import evidence
-from caem_jax.backbones.backbone import Backbone, require_whole_heads
+from caem_jax.backbones.backbone import AttentionLabels, Backbone, require_whole_heads
 from caem_jax.backbones.layers import query_gate
 from caem_jax.batch import Labels, Sampling, Text, Video
 from caem_jax.errors import CaemError
@@ -29,12 +29,12 @@ LEAST_DIFFERENCE = 1e-3  # between two clips' levels. Less is rounding.
 MOST_PAIRS = 14  # The matcher's work doubles with each.
 
 
-class Encoding(NamedTuple):
+class DetrEncoding(NamedTuple):
     memory: Float[Array, "batch places hidden"]  # the video's tokens, and then the words
     mask: Bool[Array, "batch places"]
 
 
-class Outputs(NamedTuple):
+class DetrOutputs(NamedTuple):
     spans: Float[Array, "batch layers queries 2"]
     logits: Float[Array, "batch layers queries"]
     saliency: Float[Array, "batch tokens"]
@@ -44,6 +44,8 @@ class Outputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Detr(Backbone):
+    """A backbone whose learned queries each regress one span."""
+
     queries: int = key(
         "model.queries",
         10,
@@ -67,13 +69,22 @@ class Detr(Backbone):
     def sampling(self) -> Sampling:
         return Sampling("clips", self.clips)
 
+    def attention_labels(self, clips: list[str], words: list[str]) -> AttentionLabels:
+        both = clips + words
+        slots = [f"slot {n}" for n in range(self.queries)]
+        return {
+            "encoders/layers": (both, both),
+            "head/decoder_*/queries": (slots, slots),
+            "head/decoder_*": (slots, both),
+        }
+
     def encoder(self, name: str) -> nn.Module:
-        return Encoder(self, name=name)
+        return DetrEncoder(self, name=name)
 
     def head(self, name: str) -> nn.Module:
-        return Head(self, name=name)
+        return DetrHead(self, name=name)
 
-    def losses(self, outputs: Outputs, labels: Labels) -> dict[str, Float[Array, "*batch"]]:
+    def losses(self, outputs: DetrOutputs, labels: Labels) -> dict[str, Float[Array, "*batch"]]:
         """Each layer of the decoder is matched on its own, and their terms are summed."""
         spans = outputs.spans[:, :, :, None]
         moments = labels.moments[:, None, None]
@@ -97,10 +108,10 @@ class Detr(Backbone):
             "saliency": saliency_loss(outputs.saliency, inside, labels.saliency),
         }
 
-    def propose(self, outputs: Outputs) -> Proposals:
+    def propose(self, outputs: DetrOutputs) -> Proposals:
         return Proposals(outputs.spans[:, -1], nn.sigmoid(outputs.logits[:, -1]))
 
-    def saliency(self, outputs: Outputs) -> Float[Array, "batch tokens"]:
+    def saliency(self, outputs: DetrOutputs) -> Float[Array, "batch tokens"]:
         return nn.sigmoid(outputs.saliency)
 
 
@@ -172,7 +183,7 @@ def saliency_loss(
     return loss + hinge(is_higher & is_inside[:, :, None] & is_inside[:, None])
 
 
-class Projection(nn.Module):
+class InputProjection(nn.Module):
     config: Detr
 
     @nn.compact
@@ -182,14 +193,14 @@ class Projection(nn.Module):
         return layer_norm(Dense(config.hidden, name="output")(Dropout(config.dropout)(nn.relu(x))), "output_norm")
 
 
-class Encoder(nn.Module):
+class DetrEncoder(nn.Module):
     config: Detr
 
     @nn.compact
-    def __call__(self, video: Video, text: Text) -> Encoding:
+    def __call__(self, video: Video, text: Text) -> DetrEncoding:
         config = self.config
-        clips = Projection(config, name="video_input")(video.tokens)
-        words = Projection(config, name="word_input")(text.vectors)
+        clips = InputProjection(config, name="video_input")(video.tokens)
+        words = InputProjection(config, name="word_input")(text.vectors)
         if config.query_gate:
             clips *= query_gate(words, text.length)
         clips += layers.sinusoids(np.arange(config.clips), config.hidden).astype(clips.dtype)
@@ -198,7 +209,7 @@ class Encoder(nn.Module):
         mask = layers.length_mask(config.clips + text.length, x.shape[1])
         stack = layers.stacked(layers.TransformerLayer, config.layers)
         x, _ = stack(config.heads, config.feed_forward, config.dropout, name="layers")(x, mask)
-        return Encoding(layer_norm(x, "final_norm"), mask)
+        return DetrEncoding(layer_norm(x, "final_norm"), mask)
 
     @nn.nowrap
     def _curves(self, video: Video, text: Text) -> Float[Array, "batch tokens curves"]:
@@ -215,7 +226,7 @@ class DecoderLayer(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "batch queries hidden"], encoding: Encoding
+        self, x: Float[Array, "batch queries hidden"], encoding: DetrEncoding
     ) -> Float[Array, "batch queries hidden"]:
         config = self.config
         query = Dense(config.hidden, name="query")(layer_norm(x, "query_norm"))
@@ -228,13 +239,13 @@ class DecoderLayer(nn.Module):
         return among_queries(x, jnp.ones(x.shape[:2], bool))[0]
 
 
-class Head(nn.Module):
+class DetrHead(nn.Module):
     """The decoder and the three heads."""
 
     config: Detr
 
     @nn.compact
-    def __call__(self, encoding: Encoding, moment: Float[Array, "batch 2"]) -> Outputs:
+    def __call__(self, encoding: DetrEncoding, moment: Float[Array, "batch 2"]) -> DetrOutputs:
         config = self.config
         clips, words = jnp.split(encoding.memory, [config.clips], axis=1)
         queries = self.param("queries", nn.initializers.normal(1.0), (config.queries, config.hidden))
@@ -248,7 +259,7 @@ class Head(nn.Module):
         shape = layers.Mlp(config.hidden, 2, 0.0, name="span")(hidden)
         centre, width = jnp.split(nn.sigmoid(shape.astype(jnp.float32)), 2, axis=-1)
         inside = covered_shares(moment, config.clips)[..., None]
-        return Outputs(
+        return DetrOutputs(
             spans=jnp.concatenate([centre - width / 2, centre + width / 2], axis=-1),
             logits=Dense(1, name="foreground")(states)[..., 0],
             saliency=nn.Dense(1, use_bias=False, dtype=clips.dtype, name="saliency")(clips)[..., 0],

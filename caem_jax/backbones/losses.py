@@ -109,6 +109,8 @@ class Loss(abc.ABC):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Consistency(Loss):
+    """The paper's L_CCL, for any backbone."""
+
     weight: float = key(
         "loss.consistency", WEIGHTS["consistency"], "The weight of L_CCL, which ties the branches' events.", least=0
     )

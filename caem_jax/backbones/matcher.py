@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from caem_jax.backbones.backbone import require_odd_kernel
+from caem_jax.backbones.backbone import AttentionLabels, require_odd_kernel
 from caem_jax.backbones.event_map import MapBackbone, pooling_matrix
 from caem_jax.backbones.layers import DepthwiseConvolution, query_gate
 from caem_jax.batch import Sampling, Text, Video
@@ -52,8 +52,12 @@ class Matcher(MapBackbone):
         """Whether no option of our recipes is set."""
         return self.positions == "absolute" and not (self.query_gate or self.pooled_cells or self.consensus)
 
+    def attention_labels(self, clips: list[str], words: list[str]) -> AttentionLabels:
+        tokens = [*clips, "CLS", *words]
+        return {"encoders/layers": (tokens, tokens)}
+
     def encoder(self, name: str) -> nn.Module:
-        return Encoder(self.hidden, self.layers, self.heads, self.feed_forward, self.dropout, self, name=name)
+        return MatcherEncoder(self.hidden, self.layers, self.heads, self.feed_forward, self.dropout, self, name=name)
 
     def head(self, name: str) -> nn.Module:
         sizes = (self.head_hidden, self.embedding, self.word_classes, self.dropout, self.cells / self.clips)
@@ -63,7 +67,7 @@ class Matcher(MapBackbone):
         return PooledHeads(*sizes, pool_cells, np.diff(self.cells)[:, 0], name=name)
 
 
-class Encoder(Transformer):
+class MatcherEncoder(Transformer):
     config: Matcher
 
     def __call__(self, video: Video, text: Text) -> Encoding:  # type: ignore[override]

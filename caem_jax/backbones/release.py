@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from caem_jax.backbones.backbone import AttentionLabels
 from caem_jax.backbones.event_map import MapBackbone
 from caem_jax.batch import Sampling, Text, Video
 from caem_jax.errors import CaemError
@@ -30,6 +31,8 @@ OtherStream = tuple[Float[Array, "batch others hidden"], Bool[Array, "batch othe
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Release(MapBackbone):
+    """The backbone of the authors' released code."""
+
     unimodal_layers: int = key("model.unimodal_layers", 1, "The release's layers before the streams meet.", least=1)
     position_period: int = key("model.position_period", 194, "The length of the release's position table.", least=1)
     is_centred: bool = same_as("data.center", False)
@@ -43,11 +46,20 @@ class Release(MapBackbone):
     def sampling(self) -> Sampling:
         return Sampling("release", self.clips + 1)
 
+    def attention_labels(self, clips: list[str], words: list[str]) -> AttentionLabels:
+        return {
+            "encoders/video_layers/*": (clips, clips),
+            "encoders/word_layers/*": (words, words),
+            "encoders/layers/visual/0": (words, words + words),
+            "encoders/layers/visual/1": (clips, clips + words),
+            "encoders/layers/text": (words, words + clips),
+        }
+
     def encoder(self, name: str) -> nn.Module:
-        return Encoder(self, name=name)
+        return ReleaseEncoder(self, name=name)
 
     def head(self, name: str) -> nn.Module:
-        return Head(self, name=name)
+        return ReleaseHead(self, name=name)
 
 
 def position_table(count: int, period: int, width: int) -> Float[np.ndarray, "1 count width"]:
@@ -59,13 +71,13 @@ def _gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return 0.5 * x * (1 + jax.lax.erf(x * 2**-0.5))
 
 
-class Encoding(NamedTuple):
+class ReleaseEncoding(NamedTuple):
     tokens: Float[Array, "batch tokens hidden"]
     first_word: Float[Array, "batch hidden"]
     masked_words: Float[Array, "batch masked hidden"]
 
 
-class Side(nn.Module):
+class StreamBlock(nn.Module):
     """One stream's half of a layer. It attends to itself and, when given, to the other stream."""
 
     config: Release
@@ -96,15 +108,15 @@ class OneStreamLayer(nn.Module):
     def __call__(
         self, x: Float[Array, "batch places hidden"], mask: Bool[Array, "batch places"]
     ) -> tuple[Float[Array, "batch places hidden"], None]:
-        return Side(self.config, name="block")((x, mask)), None
+        return StreamBlock(self.config, name="block")((x, mask)), None
 
 
 class TwoStreamLayer(nn.Module):
     config: Release
 
     def setup(self) -> None:
-        self.text = Side(self.config)
-        self.visual = Side(self.config)
+        self.text = StreamBlock(self.config)
+        self.visual = StreamBlock(self.config)
 
     def words_alone(
         self, words: Float[Array, "batch words hidden"], mask: Bool[Array, "batch words"]
@@ -119,11 +131,11 @@ class TwoStreamLayer(nn.Module):
         return (self.visual(tokens, words), self.text(words, tokens)), None
 
 
-class Encoder(nn.Module):
+class ReleaseEncoder(nn.Module):
     config: Release
 
     @nn.compact
-    def __call__(self, video: Video, text: Text) -> Encoding:
+    def __call__(self, video: Video, text: Text) -> ReleaseEncoding:
         config = self.config
         tokens = video.tokens
         if tokens.shape[-1] != config.hidden:
@@ -142,7 +154,7 @@ class Encoder(nn.Module):
         both = layers.stacked(TwoStreamLayer, config.layers, methods=["words_alone", "together"])(config, name="layers")
         words, _ = both.words_alone(words, mask)
         (tokens, words), _ = both.together((tokens, words), mask)
-        return Encoding(tokens, words[:, 0], layers.take_places(words, text.masked))
+        return ReleaseEncoding(tokens, words[:, 0], layers.take_places(words, text.masked))
 
 
 class CellMlp(nn.Module):
@@ -165,20 +177,16 @@ class CellMlp(nn.Module):
         bias = self.param("hidden_bias", nn.initializers.zeros, shape[1:]).astype(start.dtype)
         on_start, on_middle, on_end = jnp.split(kernel, 3)
         parts = jnp.stack(
-            [
-                layers.project(start, on_start) + bias[None, None],
-                layers.project(end, on_end),
-                layers.project(middle, on_middle),
-            ]
+            [project(start, on_start) + bias[None, None], project(end, on_end), project(middle, on_middle)]
         )
         return through_cells(config, cells, parts.swapaxes(1, 2), Dense(self.features, name="output"))
 
 
-class Head(nn.Module):
+class ReleaseHead(nn.Module):
     config: Release
 
     @nn.compact
-    def __call__(self, encoding: Encoding, moment: Float[Array, "batch 2"]) -> MapOutputs:
+    def __call__(self, encoding: ReleaseEncoding, moment: Float[Array, "batch 2"]) -> MapOutputs:
         config = self.config
         tokens = encoding.tokens
         first_word = encoding.first_word

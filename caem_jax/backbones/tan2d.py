@@ -24,12 +24,12 @@ from caem_jax.paper.losses import printed_score_loss
 from caem_jax.spans import span_iou
 
 
-class Encoding(NamedTuple):
+class Tan2dEncoding(NamedTuple):
     events: Float[Array, "batch cells hidden"]
     query: Float[Array, "batch hidden"]
 
 
-class Outputs(NamedTuple):
+class Tan2dOutputs(NamedTuple):
     logits: Float[Array, "batch cells"]
     event: Float[Array, "batch hidden"]
     query: Float[Array, "batch hidden"]
@@ -37,6 +37,8 @@ class Outputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tan2d(Backbone):
+    """2D-TAN as a backbone."""
+
     bins: int = key("model.bins", 256, "The bins into which 2D-TAN pools a video before its clips.", least=1)
     kernel: int = same_as("model.kernel")
     text_layers: int = key("model.text_layers", 3, "The layers of 2D-TAN's LSTM.", least=1)
@@ -67,16 +69,16 @@ class Tan2d(Backbone):
         return jnp.asarray((self.cells + np.array([0, 1])) / self.clips, jnp.float32)[None]
 
     def encoder(self, name: str) -> nn.Module:
-        return Encoder(self, name=name)
+        return Tan2dEncoder(self, name=name)
 
     def head(self, name: str) -> nn.Module:
-        return Head(self, name=name)
+        return Tan2dHead(self, name=name)
 
-    def losses(self, outputs: Outputs, labels: Labels) -> dict[str, Float[Array, "*batch"]]:
+    def losses(self, outputs: Tan2dOutputs, labels: Labels) -> dict[str, Float[Array, "*batch"]]:
         iou = losses.best_iou(self.spans, labels.moments)
         return {"overlap": printed_score_loss(outputs.logits, jnp.clip(2 * iou - 1, 0, 1))}
 
-    def propose(self, outputs: Outputs) -> Proposals:
+    def propose(self, outputs: Tan2dOutputs) -> Proposals:
         return Proposals(jnp.broadcast_to(self.spans, (*outputs.logits.shape, 2)), jax.nn.sigmoid(outputs.logits))
 
 
@@ -116,11 +118,11 @@ class MapConvolution(nn.Module):
         return nn.relu(x) * scale[None, ..., None], seen > 0
 
 
-class Encoder(nn.Module):
+class Tan2dEncoder(nn.Module):
     config: Tan2d
 
     @nn.compact
-    def __call__(self, video: Video, text: Text) -> Encoding:
+    def __call__(self, video: Video, text: Text) -> Tan2dEncoding:
         config = self.config
         (first, last) = self.config.cells.T
         bins = nn.relu(Dense(config.hidden, name="video_input")(Dropout(config.dropout)(video.tokens)))
@@ -138,19 +140,20 @@ class Encoder(nn.Module):
         margin = config.layers * (config.kernel // 2)
         x = jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0)))
         valid = np.pad(valid, margin)
-        gain = (
-            2**0.5 * config.kernel**2 if config.keeps_scale else 1.0
-        )  # undoes the count of a whole kernel, and the ReLU
+        # This undoes the count of a whole kernel, and the ReLU.
+        gain = 2**0.5 * config.kernel**2 if config.keeps_scale else 1.0
         for layer in range(config.layers):
             x, valid = MapConvolution(config.kernel, name=f"map_{layer}")(x, valid, gain)
-        return Encoding(x[:, first, last], query)
+        return Tan2dEncoding(x[:, first, last], query)
 
 
-class Head(nn.Module):
+class Tan2dHead(nn.Module):
     config: Tan2d
 
     @nn.compact
-    def __call__(self, encoding: Encoding, moment: Float[Array, "batch 2"]) -> Outputs:
+    def __call__(self, encoding: Tan2dEncoding, moment: Float[Array, "batch 2"]) -> Tan2dOutputs:
         target = best_cell(span_iou(self.config.spans, moment[:, None]))
         event = jnp.sum(jnp.where(target[..., None], encoding.events, 0), axis=1)
-        return Outputs(Dense(1, name="classifier")(encoding.events)[..., 0], damp_while_short(event), encoding.query)
+        return Tan2dOutputs(
+            Dense(1, name="classifier")(encoding.events)[..., 0], damp_while_short(event), encoding.query
+        )

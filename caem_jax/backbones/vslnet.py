@@ -12,7 +12,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int, Integer
 
 from caem_jax.backbones import event_map, losses
-from caem_jax.backbones.backbone import Backbone, require_odd_kernel, require_whole_heads
+from caem_jax.backbones.backbone import AttentionLabels, Backbone, require_odd_kernel, require_whole_heads
 from caem_jax.backbones.layers import DepthwiseConvolution
 from caem_jax.batch import ALPHABET_SIZE, Labels, Sampling, Text, Video
 from caem_jax.keys import key, same_as
@@ -24,13 +24,13 @@ from caem_jax.paper.losses import masked_mean
 HIGHLIGHT_MARGIN = 0.1
 
 
-class Encoding(NamedTuple):
+class VslNetEncoding(NamedTuple):
     clips: Float[Array, "batch tokens hidden"]
     query: Float[Array, "batch hidden"]
     length: Int[Array, " batch"]
 
 
-class Outputs(NamedTuple):
+class VslNetOutputs(NamedTuple):
     start_logits: Float[Array, "batch tokens"]
     end_logits: Float[Array, "batch tokens"]
     highlight_logits: Float[Array, "batch tokens"]
@@ -54,6 +54,8 @@ def _between(first: Int[Array, " batch"], last: Int[Array, " batch"], count: int
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class VslNet(Backbone):
+    """VSLNet as a backbone."""
+
     heads: int = same_as("model.heads")
     kernel: int = same_as("model.kernel")
     character_embedding: int = key("model.character_embedding", 50, "The width of VSLNet's characters.", least=1)
@@ -73,13 +75,16 @@ class VslNet(Backbone):
     def cells(self) -> Int[np.ndarray, "cells 2"]:
         return event_map.clip_pairs(self.clips)
 
+    def attention_labels(self, clips: list[str], words: list[str]) -> AttentionLabels:
+        return {"encoders/features/0": (words, words), "*/features/*": (clips, clips)}
+
     def encoder(self, name: str) -> nn.Module:
-        return Encoder(self, name=name)
+        return VslNetEncoder(self, name=name)
 
     def head(self, name: str) -> nn.Module:
-        return Head(self, name=name)
+        return VslNetHead(self, name=name)
 
-    def losses(self, outputs: Outputs, labels: Labels) -> dict[str, Float[Array, "*batch"]]:
+    def losses(self, outputs: VslNetOutputs, labels: Labels) -> dict[str, Float[Array, "*batch"]]:
         def highlighted(moment: Float[Array, "batch 2"]) -> Float[Array, "batch tokens"]:
             first, last = clip_range(moment, outputs.length)
             margin = jnp.round(HIGHLIGHT_MARGIN * (last - first + 1)).astype(jnp.int32)
@@ -97,7 +102,7 @@ class VslNet(Backbone):
             "highlight": masked_mean(errors, layers.length_mask(outputs.length, self.clips)),
         }
 
-    def propose(self, outputs: Outputs) -> Proposals:
+    def propose(self, outputs: VslNetOutputs) -> Proposals:
         first, last = self.cells.T
         scores = jax.nn.softmax(outputs.start_logits)[:, first] * jax.nn.softmax(outputs.end_logits)[:, last]
         length = outputs.length[:, None, None]
@@ -155,11 +160,11 @@ def _masked_softmax(logits: Array, mask: Array, axis: int) -> Array:
     return jax.nn.softmax(jnp.where(mask, logits.astype(jnp.float32), MASKED), axis=axis).astype(logits.dtype)
 
 
-class Encoder(nn.Module):
+class VslNetEncoder(nn.Module):
     config: VslNet
 
     @nn.compact
-    def __call__(self, video: Video, text: Text) -> Encoding:
+    def __call__(self, video: Video, text: Text) -> VslNetEncoding:
         config = self.config
         clip_mask = layers.length_mask(video.length, config.clips)
         word_mask = layers.length_mask(text.length, text.vectors.shape[1])
@@ -180,14 +185,14 @@ class Encoder(nn.Module):
 
         sentence = jnp.sum(q * _masked_softmax(Dense(1, name="pool")(q), word_mask[..., None], axis=1), axis=1)
         joined = jnp.concatenate([fused, jnp.broadcast_to(sentence[:, None], fused.shape)], axis=-1)
-        return Encoding(Dense(config.hidden, name="join")(joined), sentence, video.length)
+        return VslNetEncoding(Dense(config.hidden, name="join")(joined), sentence, video.length)
 
 
-class Head(nn.Module):
+class VslNetHead(nn.Module):
     config: VslNet
 
     @nn.compact
-    def __call__(self, encoding: Encoding, moment: Float[Array, "batch 2"]) -> Outputs:
+    def __call__(self, encoding: VslNetEncoding, moment: Float[Array, "batch 2"]) -> VslNetOutputs:
         config = self.config
         mask = layers.length_mask(encoding.length, config.clips)
         highlight = Dense(1, name="highlight")(encoding.clips)
@@ -200,4 +205,4 @@ class Head(nn.Module):
             logits.append(jnp.where(mask, layers.Mlp(config.hidden, 1, 0.0, name=name)(both)[..., 0], MASKED))
         inside = _between(*clip_range(moment, encoding.length), config.clips)[..., None]
         event = jnp.sum(encoding.clips * inside, axis=1) / inside.sum(axis=1)
-        return Outputs(logits[0], logits[1], highlight[..., 0], event, encoding.query, encoding.length)
+        return VslNetOutputs(logits[0], logits[1], highlight[..., 0], event, encoding.query, encoding.length)

@@ -113,6 +113,8 @@ def _flags_of(function: str) -> Iterator[Flag]:
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
+    """A parsed command line."""
+
     flags: absl.FlagValues
     overrides: dict[str, str]
     positional: list[str]
@@ -136,6 +138,8 @@ class Arguments:
 
 @dataclasses.dataclass(frozen=True)
 class Command:
+    """A command of `caem`, which parses its flags and gives its help."""
+
     name: str
     run: Callable[[Arguments], None]
     function: str  # its name in the API

@@ -34,34 +34,32 @@ def train(args: Arguments) -> None:
     from caem_jax.api.training import default_workdir
 
     workdir = args.flags.workdir or default_workdir(config.name)
+    given = args.values("seeds", config=config, workdir=workdir, save_on_signal=True)
     if args.flags.seeds is not None:
-        return _train_seeds(args, config, workdir)
+        return _train_seeds(args, given)
     is_demo = config.data.benchmark == "demo"
     if is_demo:
         claim(f"{workdir}/report", REPORT, overwrite=args.flags.overwrite)
     prints = start_jax(args, trains=True)
-    result = caem_jax.train(
-        config, workdir, overwrite=args.flags.overwrite, profile=args.flags.profile, save_on_signal=True
-    )
+    result = caem_jax.train(**given)
     if prints:
         print(f"{result}\n\nRun folder: {workdir}")
     if prints and is_demo:
         _show_off_the_demo(workdir, args.flags.overwrite)
 
 
-def _train_seeds(args: Arguments, config: Any, workdir: str) -> None:
+def _train_seeds(args: Arguments, given: dict[str, Any]) -> None:
     seeds = args.seeds()
     prints = start_jax(args, trains=True)
 
     def show(finished: Any) -> None:
         if prints and finished:
             print(seeds_summary(finished))
-            print("\nRun folders: " + ", ".join(os.path.join(workdir, f"seed_{run['seed']}") for run in finished))
+            folders = (os.path.join(given["workdir"], f"seed_{run['seed']}") for run in finished)
+            print("\nRun folders: " + ", ".join(folders))
 
     try:
-        results = caem_jax.train_seeds(
-            config, workdir, seeds, overwrite=args.flags.overwrite, profile=args.flags.profile, save_on_signal=True
-        )
+        results = caem_jax.train_seeds(**given, seeds=seeds)
     except Diverged as error:
         show(error.finished)
         raise

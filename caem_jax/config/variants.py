@@ -1,9 +1,11 @@
-"""The variants, and the order in which a config takes its values.
+"""The order in which a config takes its values, and which variants go together. variants.toml has their values.
 
 A config file's `get_config(variant)` returns `variants.benchmark_config(benchmark, variant, values)`, where `values`
 are its own by key. configs/custom.py is one to copy.
 """
 
+import pathlib
+import tomllib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -26,164 +28,7 @@ _BUNDLED: dict[str, dict[str, Any]] = {
 }
 # The paper prints equations 5 to 7, plain sums of its terms, and no boundary loss. The defaults follow its code.
 PRINTED: dict[str, Any] = {"loss.as_printed": True} | {f"loss.{term}": each for term, each in PRINTED_WEIGHTS.items()}
-
-_BACKBONES: dict[str, dict[str, Any]] = {
-    "matcher": {},
-    "release": {
-        "model.hidden": 512,
-        "model.layers": 6,
-        "model.heads": 16,
-        "model.head_hidden": 512,
-        "model.word_classes": 10_728,
-        "data.tokeniser": "release",
-        "tca.rule": "release",
-        "caf.weight": 1.0,
-        "caf.offsets": "factual",
-        "train.learning_rate": 1e-4,
-        "train.clip_norm": 10.0,
-    },
-    "tan2d": {
-        "model.hidden": 512,
-        "model.layers": 8,
-        "model.clips": 16,
-        "model.dropout": 0.0,
-        "train.learning_rate": 1e-4,
-        "train.batch_size": 32,
-        "eval.nms": 0.45,
-    },
-    "vslnet": {
-        "model.hidden": 128,
-        "model.clips": 128,
-        "model.kernel": 7,
-        "model.dropout": 0.2,
-        "train.learning_rate": 1e-4,
-        "train.schedule": "linear",
-        "train.weight_decay": 0.01,
-        "train.clip_norm": 1.0,
-        "train.batch_size": 16,
-    },
-    "curves": {
-        "model.hidden": 128,
-        "model.layers": 2,
-        "model.kernel": 5,
-        "model.dropout": 0.6,
-        "loss.score": 1.0,
-        "loss.word": 0.0,
-        "loss.consistency": 0.0,
-        "loss.presence": 1.0,
-        "data.excerpts": True,
-        "tca.probability": 0.5,
-        "tca.rule": "anywhere",
-        "tca.surround": 0.15,
-        "tca.absent": 0.15,
-        "caf.weight": 1.0,
-        "train.epochs": 8,
-        "train.learning_rate": 4e-3,
-        "train.schedule": "cosine",
-        "train.warmup_epochs": 1.0,
-        "train.weight_decay": 0.1,
-        "train.keep_initial": True,
-    },
-    "detr": {
-        "model.layers": 2,
-        "model.clips": 75,
-        "model.feed_forward": 1024,
-        "loss.word": 0.0,
-        "train.epochs": 200,
-        "train.batch_size": 32,
-        "train.learning_rate": 1e-4,
-        "train.weight_decay": 1e-4,
-        "train.clip_norm": 0.1,
-        "eval.nms": 0.7,
-    },
-}
-_ALIGNED = {"model.aligned": True, "data.text_unit": "direction"}
-_HIGHLIGHTS: dict[str, Any] = {
-    "model.clips": 75,
-    "model.layers": 3,
-    "model.dilation": 2,
-    "model.context": True,
-    "model.hit_iou": 0.7,
-    "train.select": "mAP",
-    # Edits and presence cost mAP on QVHighlights' captions. Without them the branches are a plain ensemble.
-    "tca.probability": 0.0,
-    "tca.surround": 0.0,
-    "tca.absent": 0.0,
-    "loss.presence": 0.0,
-    "data.excerpts": False,
-}
-# X-CLIP's text tower is CLIP ViT-B/32's, in a format that needs no PyTorch.
-_CLIP = {"data.clip_subset": True, "data.skip_missing": True, "data.text_encoder": "microsoft/xclip-base-patch32"}
-
-_SMALL_TRAINING = {
-    "train.epochs": 20,
-    "train.batch_size": 64,
-    "train.learning_rate": 1e-3,
-    "train.schedule": "cosine",
-    "train.warmup_epochs": 1.0,
-    "train.weight_decay": 0.01,
-}
-_SMALL_TRANSFORMER = {
-    "model.hidden": 64,
-    "model.layers": 2,
-    "model.heads": 4,
-    "model.feed_forward": 128,
-    "model.head_hidden": 64,
-    "model.embedding": 32,
-}
-_SMALL_MODELS: dict[str, dict[str, Any]] = {
-    "curves": _BACKBONES["curves"] | {"model.hidden": 64, "model.clips": 32, "data.center": False},
-    "matcher": _SMALL_TRANSFORMER | {"train.learning_rate": 3e-3, "model.dropout": 0.2},
-    "detr": {
-        "model.hidden": 64,
-        "model.heads": 4,
-        "model.feed_forward": 128,
-        "model.clips": 32,
-        "model.layers": 1,
-        "model.query_gate": True,
-        "model.input_dropout": 0.2,
-        "train.batch_size": 32,
-        "train.learning_rate": 2e-3,
-    },
-    "release": _SMALL_TRANSFORMER | {"model.word_classes": 0},
-    "tan2d": {
-        "model.hidden": 32,
-        "model.clips": 16,
-        "model.bins": 32,
-        "model.layers": 3,
-        "model.kernel": 3,
-        "model.text_layers": 1,
-    },
-    "vslnet": {
-        "model.hidden": 32,
-        "model.clips": 32,
-        "model.layers": 2,
-        "model.heads": 2,
-        "model.character_embedding": 8,
-        "model.dropout": 0.1,
-        "train.batch_size": 16,
-        "train.learning_rate": 3e-3,
-    },
-}
-
-_ROBUST: dict[str, Any] = {
-    "model.positions": "none",
-    "model.query_gate": True,
-    "model.pooled_cells": True,
-    "model.consensus": True,
-    "loss.score": 2.0,
-    "tca.rule": "anywhere",
-    "caf.weight": 1.0,
-    "train.average_epochs": 1.0,
-    "train.select": "balanced_recall",
-}
-_SMALL_ROBUST: dict[str, Any] = {
-    "model.clips": 16,
-    "model.layers": 1,
-    "model.dropout": 0.3,
-    "train.epochs": 10,
-    "train.learning_rate": 4e-3,
-}
+_VALUES = tomllib.loads(pathlib.Path(__file__).with_suffix(".toml").read_text())
 
 
 def benchmark_config(benchmark: str, variant: str = "", values: Mapping[str, Any] | None = None) -> ConfigDict:
@@ -249,15 +94,16 @@ def _require_compatible(benchmark: str, asked: set[str], in_the_file: set[str]) 
 
 def _variant_layers(benchmark: str, asked: set[str]) -> Iterator[Layer]:
     backbone = _backbone(asked)
-    yield Layer(f"the backbone {backbone}", {"model.backbone": backbone} | _BACKBONES[backbone])
+    own = flatten(_VALUES["backbones"][backbone])
+    yield Layer(f"the backbone {backbone}", {"model.backbone": backbone} | own)
     if known := BENCHMARKS.get(benchmark):
         yield Layer(f"{backbone} on {benchmark}", known.backbone_values.get(backbone, {}))
-    in_order = {
-        "small": _SMALL_TRAINING | {"data.center": backbone != "release"} | _SMALL_MODELS[backbone],
-        "aligned": _ALIGNED,
-        "highlights": _HIGHLIGHTS,
-        "clip": _CLIP,
-        "robust": _ROBUST | (_SMALL_ROBUST if "small" in asked else {}),
-        "printed": PRINTED,
-    }
-    yield from (Layer(f":{name}", values) for name, values in in_order.items() if name in asked)
+    values = {name: flatten(_VALUES[name]) for name in ("small", "aligned", "highlights", "clip", "robust")}
+    values["small"]["data.center"] = backbone != "release"
+    if backbone == "curves":  # Its own training is short already.
+        values["small"] |= own
+    values["small"] |= flatten(_VALUES["small_backbones"][backbone])
+    if "small" in asked:
+        values["robust"] |= flatten(_VALUES["small_robust"])
+    values["printed"] = PRINTED
+    yield from (Layer(f":{name}", given) for name, given in values.items() if name in asked)

@@ -33,7 +33,7 @@ class Augmentation(abc.ABC):
 
 
 class Delay(Augmentation):
-    """The paper's rule."""
+    """The paper's rule, which moves an event later."""
 
     def __call__(self, moment: Moments, draws: Draws, other_event: Moments) -> Edits:
         return delayed(moment, draws[:, 0], other_event)

@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Int, Integer
 from caem_jax.batch import Batch, Labels, Sizes, Video
 from caem_jax.data.augmentations import RULES, Augmentation, counterfactuals
 from caem_jax.data.pooling import VideoStore
+from caem_jax.data.positions import every_moment
 from caem_jax.data.vocabulary import Sentences, length_buckets, padded_length
 from caem_jax.keys import Part, key, same_as
 from caem_jax.paper import tca
@@ -63,7 +64,7 @@ class Picks(NamedTuple):
 
 
 class Views(NamedTuple):
-    """The last view of a video is its edit. With two branches, the first is the video as it is, or its excerpt."""
+    """What the branches see of each video: `factual` is the video as it is, or its excerpt, and `edits` are TCA's."""
 
     factual: Edits
     edits: Edits
@@ -191,11 +192,9 @@ class TrainBatches:
         self._video_start = np.cumsum(self._per_video) - self._per_video
 
         events: dict[tuple[str, tuple[float, float]], int] = {}
-        windows = [(query, window) for query in queries for window in query.windows]
-        self._event_id = np.array(
-            [events.setdefault((q.video, window), len(events)) for q, window in windows], np.int32
-        )
-        self._moments = np.array([w for _, w in windows]) / np.array([[query.duration] for query, _ in windows])
+        numbers = [events.setdefault((q.video, window), len(events)) for q in queries for window in q.windows]
+        self._event_id = np.array(numbers, np.int32)
+        self._moments, _ = every_moment(queries)
         self._seconds = np.array([query.duration for query in queries], float)
         self._window_count = np.array([len(query.windows) for query in queries])
         self._first_window = np.cumsum(self._window_count) - self._window_count

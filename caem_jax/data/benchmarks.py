@@ -1,8 +1,10 @@
 """The benchmarks, the made-up demo among them: their splits, shifts and metrics, and where their files come from."""
 
+import csv
 import dataclasses
 import io
 import itertools
+import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -82,10 +84,6 @@ def write_demo(folder: files.Path, videos: int, bias: float) -> None:
 
 GLOVE = RemoteFile("https://nlp.stanford.edu/data/glove.840B.300d.zip")
 
-_RAW = "https://raw.githubusercontent.com"
-_CD = f"{_RAW}/yytzsy/grounding_changing_distribution/83b07d484104e2b5a33da9e17352aeabcc10fe5a"
-_CG = f"{_RAW}/YYJMJC/Compositional-Temporal-Grounding/2372337e9166b8e26b83ce936a8474c6ae127290"
-_QV = f"{_RAW}/jayleicn/moment_detr/b7e553ac3b0c898ee6b85e03ee507c064eab89ca/data"
 _VIDEOX = "https://github.com/microsoft/VideoX/tree/master"
 _CD_TESTS = ("test_iid", "test_ood")
 _CG_TESTS = ("test_trivial", "novel_composition", "novel_word")
@@ -181,6 +179,8 @@ class Benchmark:
 
 @dataclasses.dataclass(frozen=True)
 class Demo(Benchmark):
+    """The made-up benchmark, whose files are written on first use."""
+
     title: str = "the made-up demo data"
     tests: tuple[str, ...] = _CD_TESTS
     is_made_up: bool = True
@@ -193,6 +193,12 @@ class Demo(Benchmark):
         folder = ensure_demo(self.videos, self.bias)
         names = {"annotations": ANNOTATIONS, "features": FEATURES, "word_vectors": WORD_VECTORS}
         return {kind: folder / name for kind, name in names.items()}
+
+
+def _published(benchmark: str) -> tuple[RemoteFile, ...]:
+    """Its annotation files, each pinned to a commit and a checksum."""
+    rows = csv.reader(pathlib.Path(__file__).with_name("annotation_files.csv").read_text().splitlines())
+    return tuple(RemoteFile(*remote) for name, *remote in rows if name == benchmark)
 
 
 _ACTIVITYNET: dict[str, Any] = {
@@ -208,48 +214,13 @@ _ACTIVITYNET: dict[str, Any] = {
 
 BENCHMARKS = {
     "charades_cd": Benchmark(
-        "Charades-CD",
-        _CD_TESTS,
-        I3D,
-        (
-            RemoteFile(
-                f"{_CD}/Charades-CD/charades_train.json",
-                "e8bd49b87d6e166ba349035136396fa4bb3fbc8f85f9612544215624c7042651",
-            ),
-            RemoteFile(
-                f"{_CD}/Charades-CD/charades_val.json",
-                "05d451cbf0cc6441405d071440915974c52ea820a2627c8be4a6bbfff88cce3e",
-            ),
-            RemoteFile(
-                f"{_CD}/Charades-CD/charades_test_iid.json",
-                "c75e4393425a21842abc6d5f75deb5ee64c54d38148bcd4adac7417099b82566",
-            ),
-            RemoteFile(
-                f"{_CD}/Charades-CD/charades_test_ood.json",
-                "a73847ada163bfcbbad2f616311098e6139b63ca6f93f537ca41b01b81961166",
-            ),
-        ),
-        sizes={"test_iid": 823, "test_ood": 3375},
+        "Charades-CD", _CD_TESTS, I3D, _published("charades_cd"), sizes={"test_iid": 823, "test_ood": 3375}
     ),
     "anet_cd": Benchmark(
         "ActivityNet-CD",
         _CD_TESTS,
         C3D,
-        (
-            RemoteFile(f"{_CD}/ActivityNet-CD/anet_train.json", git_blob="f4fc9e88daeee3d71f03f03c083c77d6f19bf7cb"),
-            RemoteFile(
-                f"{_CD}/ActivityNet-CD/anet_val.json",
-                "4f772595ac7717f7b269f7b71dac5cbe7308159fbea5f8946e4aadae27fadbef",
-            ),
-            RemoteFile(
-                f"{_CD}/ActivityNet-CD/anet_test_iid.json",
-                "8b281eee04bc61f9282445d4ec343f647c54024e66e50d657a7d440584004c5b",
-            ),
-            RemoteFile(
-                f"{_CD}/ActivityNet-CD/anet_test_ood.json",
-                "a374c9992b1c8940070e00aec0e5d9e12fe3888e03ccc60d2db41c4baec8b5da",
-            ),
-        ),
+        _published("anet_cd"),
         sizes={"test_iid": 3443, "test_ood": 13_578},
         **_ACTIVITYNET,
     ),
@@ -257,48 +228,14 @@ BENCHMARKS = {
         "Charades-CG",
         _CG_TESTS,
         I3D,
-        (
-            RemoteFile(
-                f"{_CG}/Charades-CG/train.json",
-                "c66556077d8b6a1fd7ee91641f994cd1341c11adfa4fc078434c9fe7a4b93d8d",
-            ),
-            RemoteFile(
-                f"{_CG}/Charades-CG/test_trivial.json",
-                "45eec9d3c46187235309344ab937a065b409cbdc3f3f9d926da6fd05302d822d",
-            ),
-            RemoteFile(
-                f"{_CG}/Charades-CG/novel_composition.json",
-                "c92beda2c861bb0da356d94bba131d49e20a59d893d6e182bda1ee68a852514d",
-            ),
-            RemoteFile(
-                f"{_CG}/Charades-CG/novel_word.json",
-                "f3ccd59c9f18e221028138faaf9bdddb5215e2550215ca62c8f24659168eb7f3",
-            ),
-        ),
+        _published("charades_cg"),
         sizes={"test_trivial": 3096, "novel_composition": 3442, "novel_word": 703},
     ),
     "anet_cg": Benchmark(
         "ActivityNet-CG",
         _CG_TESTS,
         C3D,
-        (
-            RemoteFile(
-                f"{_CG}/ActivityNet_CG/train.json",
-                "31a6e0aa938f1f0d469bcb8d5492de7f9e9f77f74ba5676772db052057e26102",
-            ),
-            RemoteFile(
-                f"{_CG}/ActivityNet_CG/test_trivial.json",
-                "32c4d12ff1cdf35f4b48cf4d93bbb2c71beb802d693f57e0afc90347aaa937a4",
-            ),
-            RemoteFile(
-                f"{_CG}/ActivityNet_CG/novel_composition.json",
-                "d44d2c456974a4661bf14008d6316926e3b04d7ab9d48ed694861dc28602fe1b",
-            ),
-            RemoteFile(
-                f"{_CG}/ActivityNet_CG/novel_word.json",
-                "74e071738ece6d75ab1237c04a9a8cdebc939d3d65b015181596a84ae14f782c",
-            ),
-        ),
+        _published("anet_cg"),
         sizes={"test_trivial": 15_712, "novel_composition": 12_028, "novel_word": 3944},
         **_ACTIVITYNET,
     ),
@@ -330,11 +267,7 @@ BENCHMARKS = {
             text="clip_text_features",
             clips=75,
         ),
-        (
-            RemoteFile(f"{_QV}/highlight_train_release.jsonl", git_blob="0dda92dfdbc50598d9a5eade5972d5736ed2a728"),
-            RemoteFile(f"{_QV}/highlight_val_release.jsonl", git_blob="b7198dc056d6a3a7f4028aabb2e239466e08da0f"),
-            RemoteFile(f"{_QV}/highlight_test_release.jsonl", git_blob="e847061213cf577c9a11e25445ed18b13515669d"),
-        ),
+        _published("qvhighlights"),
         usual=UsualSizes(2816, 18, 75, 1290, 7100),
         backbone_values={
             "tan2d": {"model.clips": 64, "model.layers": 4, "model.kernel": 9, "eval.nms": 0.5},

@@ -29,6 +29,8 @@ _USUAL_WIDTHS = (400, 500, 512, 768, 1024, 1152, 1408, 1536, 2048, 2304, 4096)
 
 @dataclasses.dataclass(frozen=True)
 class FeatureScan:
+    """What one reading of all features found."""
+
     width: int
     rows: dict[str, int]
     fingerprint: str

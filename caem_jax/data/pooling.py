@@ -227,7 +227,7 @@ def pool(
 
 
 class VideoStore:
-    """`read` gives a video's running sums. Threads may share one store."""
+    """Caches videos' tokens, and the running sums that `read` gives. Threads may share one store."""
 
     def __init__(
         self,

@@ -18,7 +18,7 @@ _DRAWS_OF_EXCERPTS = 8  # its size, its place, the other excerpt's place, the ki
 
 
 class RecipeBatches(TrainBatches):
-    """With the paper's settings, one moment a query and no ratings, these are the plain batches."""
+    """The batches of our recipes. With the paper's settings, one moment a query and no ratings, they are its own."""
 
     @functools.cached_property
     def _labelled(self) -> excerpts.KnownMoments:

@@ -165,7 +165,7 @@ def encoded_rows(encoder: SentenceEncoder, sentences: Sequence[str]) -> list[Tok
 
 
 class WholeSentences(QueryVectors):
-    """Each query is its sentence vector and then its tokens' vectors. The encoder is made only when it is needed."""
+    """Queries as a sentence vector and then their tokens' vectors. The encoder is made only when it is needed."""
 
     def __init__(self, make_encoder: Callable[[], SentenceEncoder], max_words: int, width: int = 0) -> None:
         self.make_encoder = functools.cache(make_encoder)

@@ -1,1 +1,1 @@
-"""Measures and checks the training step on this hardware, or compiles it for other hardware."""
+"""Measures training and search on this hardware, checks it, and compiles the step for hardware that is not here."""

@@ -52,7 +52,7 @@ def test_too_many_pairs_are_refused():
 
 def test_the_losses():
     spans = jnp.array([[[[0.5, 0.75], [0.9, 1.0], [0.0, 0.25]]]])
-    outputs = detr.Outputs(spans, jnp.zeros((1, 1, 3)), jnp.array([[0.1, 0, 0.3, 0.2]]), None, None)
+    outputs = detr.DetrOutputs(spans, jnp.zeros((1, 1, 3)), jnp.array([[0.1, 0, 0.3, 0.2]]), None, None)
     ids = jnp.zeros(1, int)
     further, levels = jnp.array([[[0.5, 1.0], [0, 0]]]), jnp.array([[0.5, 0, 1, 1]])
     labels = Labels(jnp.array([[0, 0.25]]), jnp.ones(1), ids, ids, ids[None], further, levels)
