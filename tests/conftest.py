@@ -13,6 +13,7 @@ os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin on the other workers' cores.
 
+import gc
 import pathlib
 from unittest import mock
 
@@ -90,6 +91,14 @@ def private_folders(tmp_path_factory):
     jax.config.update("jax_compilation_cache_dir", cache)
     paths = [os.path.dirname(child_processes.sitecustomize.__file__), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def survivors_are_frozen():
+    """pytest and Hypothesis ask for whole collections, each of which would walk all that JAX has ever cached."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

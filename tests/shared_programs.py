@@ -11,8 +11,10 @@ import types
 from unittest import mock
 
 import cachetools
+import jax
 
-_made = cachetools.LRUCache(40)
+_made = cachetools.LRUCache(80)
+_OF_THE_STEP = "epochs learning_rate schedule warmup_epochs weight_decay clip_norm average_epochs freeze"
 
 
 def _once(key, make):
@@ -25,8 +27,14 @@ def _trainer(make, settings, sizes, steps_per_epoch, placement):
     if settings.own_classes():  # Their files may have changed.
         return make(settings, sizes, steps_per_epoch, placement)
     # The trainer gets only what the key holds, so it fails loudly if it comes to need more.
-    arguments = (types.SimpleNamespace(model=settings.model, train=settings.train), sizes, steps_per_epoch)
+    train = types.SimpleNamespace(**{name: getattr(settings.train, name) for name in _OF_THE_STEP.split()})
+    arguments = (types.SimpleNamespace(model=settings.model, train=train), sizes, steps_per_epoch)
     return _once(repr([*arguments, vars(placement)]), lambda: make(*arguments, placement))
+
+
+def _initial(init, model, sizes, key):
+    jitted = _once((type(model.backbone), repr([model, sizes])), lambda: jax.jit(functools.partial(init, model, sizes)))
+    return jitted(key)
 
 
 def _group(make, trainer, seeds, *more):
@@ -38,10 +46,12 @@ def _group(make, trainer, seeds, *more):
 
 @contextlib.contextmanager
 def sharing():
+    from caem_jax.backbones import build
     from caem_jax.evaluation.evaluator import Evaluator
-    from caem_jax.training import run
+    from caem_jax.training import run, step
 
     compiled = Evaluator.compiled
+    initial = functools.partial(_initial, build.init_params)
 
     def compiled_once(evaluator, function):
         if getattr(function, "func", None) != evaluator.model.apply or evaluator.settings.own_classes():
@@ -52,6 +62,8 @@ def sharing():
     with (
         mock.patch.object(run, "Trainer", functools.partial(_trainer, run.Trainer)),
         mock.patch.object(run, "SeedGroup", functools.partial(_group, run.SeedGroup)),
+        mock.patch.object(build, "init_params", initial),
+        mock.patch.object(step, "init_params", initial),
         mock.patch.object(Evaluator, "compiled", compiled_once),
     ):
         yield

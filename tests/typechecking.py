@@ -1,6 +1,7 @@
 """The checker that jaxtyping calls under pytest. It holds arrays to their shapes and kinds of number."""
 
 import functools
+import inspect
 import operator
 import types
 import typing
@@ -25,6 +26,15 @@ def _with_numpy(hint):
     return origin[tuple(map(_with_numpy, parts))] if origin in (tuple, list, dict) else hint
 
 
+_checks = {}
+
+
 def checker(function):
-    function.__annotations__ = {name: _with_numpy(hint) for name, hint in function.__annotations__.items()}
-    return _check(function)
+    """jaxtyping gives it an empty function with the signature to check, for a nested one each time that it is defined."""
+    parameters = inspect.signature(function).parameters.values()
+    hints = function.__annotations__
+    key = (function.__module__, function.__qualname__, *map(str, parameters), *hints.items())
+    if key not in _checks:
+        function.__annotations__ = {name: _with_numpy(hint) for name, hint in hints.items()}
+        _checks[key] = _check(function)
+    return _checks[key]

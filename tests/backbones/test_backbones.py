@@ -220,7 +220,7 @@ def test_2d_tan_can_keep_the_scale_of_its_map():
 
     def scale(keeps):
         model = build_model(tiny_settings("tan2d", {"model.layers": 3, "model.keep_scale": keeps}).model, sizes)
-        return np.abs(model.init_with_output(jax.random.key(0), video, text)[0].logits).max()
+        return np.abs(jax.jit(model.init_with_output)(jax.random.key(0), video, text)[0].logits).max()
 
     assert scale(True) / scale(False) == pytest.approx((9 * 2**0.5) ** 3, rel=1e-3)
 

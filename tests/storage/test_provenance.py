@@ -104,11 +104,11 @@ def test_a_mended_video_id_moves_at_most_one_other_video(count, typo):
 
 
 def test_swapped_splits_are_refused_on_resume(caem, home):
+    header, *rows = (home / "moments.csv").read_text().splitlines()
+
     def label(test_video):
-        rows = (
-            f"v{n},1,4,a person sits,10,{'test' if n == test_video else 'train'}\n" for n in range(10) for _ in "ab"
-        )
-        (home / "moments.csv").write_text("video,start,end,query,duration,split\n" + "".join(rows))
+        labelled = (f"{row},{'test' if row.startswith(f'v{test_video},') else 'train'}\n" for row in rows)
+        (home / "moments.csv").write_text(f"{header},split\n" + "".join(labelled))
 
     shutil.rmtree(home / "run")
     label(0)
