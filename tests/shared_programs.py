@@ -12,6 +12,7 @@ from unittest import mock
 
 import cachetools
 import jax
+from flax.core import Scope
 
 _made = cachetools.LRUCache(80)
 _OF_THE_STEP = "epochs learning_rate schedule warmup_epochs weight_decay clip_norm average_epochs freeze"
@@ -35,6 +36,15 @@ def _trainer(make, settings, sizes, steps_per_epoch, placement):
 def _initial(init, model, sizes, key):
     jitted = _once((type(model.backbone), repr([model, sizes])), lambda: jax.jit(functools.partial(init, model, sizes)))
     return jitted(key)
+
+
+def _param(scope, param, name, init, *arguments, **options):
+    """Flax traces a weight's initialiser at every use, only to compare shapes. A shape that is given needs no trace."""
+    value = scope.get_variable("params", name)
+    if hasattr(value, "shape") and arguments and isinstance(arguments[0], tuple) and value.shape == arguments[0]:
+        scope.reserve(name, "params")
+        return value
+    return param(scope, name, init, *arguments, **options)
 
 
 def _group(make, trainer, seeds, *more):
@@ -64,6 +74,7 @@ def sharing():
         mock.patch.object(run, "SeedGroup", functools.partial(_group, run.SeedGroup)),
         mock.patch.object(build, "init_params", initial),
         mock.patch.object(step, "init_params", initial),
+        mock.patch.object(Scope, "param", functools.partialmethod(_param, Scope.param)),
         mock.patch.object(Evaluator, "compiled", compiled_once),
     ):
         yield

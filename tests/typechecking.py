@@ -30,7 +30,7 @@ _checks = {}
 
 
 def checker(function):
-    """jaxtyping gives it an empty function with the signature to check, for a nested one each time that it is defined."""
+    """jaxtyping gives it an empty function of the signature to check, anew whenever a nested function is defined."""
     parameters = inspect.signature(function).parameters.values()
     hints = function.__annotations__
     key = (function.__module__, function.__qualname__, *map(str, parameters), *hints.items())

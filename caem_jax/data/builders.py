@@ -1,4 +1,4 @@
-"""TFDS builders: one ArrayRecord record a video, with its queries. The only module that imports TFDS."""
+"""The TFDS builder: one ArrayRecord record a video, with its queries. The only module that imports TFDS."""
 
 import collections
 import contextlib
@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = "1.0.0"
 SHARD_BYTES = 128 << 20
+_NAMED = ("charades_cd", "anet_cd", "charades_cg", "anet_cg")  # All others share one name.
 _WRITTEN_LAST = "dataset_info.json"  # A folder that has it is whole.
 
 
@@ -40,12 +41,19 @@ def _by_video(queries: list[Query]) -> dict[str, list[Query]]:
     return grouped
 
 
-class CaemCustom(tfds.core.dataset_builder.FileReaderBuilder):
-    """Queries and running sums of video features. The config's name is a fingerprint of the sources."""
+def _name(corpus: Corpus) -> str:
+    """Of the data set, and so of its folder."""
+    benchmark = corpus.settings.benchmark_part.name
+    return f"caem_{benchmark if benchmark in _NAMED else 'custom'}"
+
+
+class CorpusBuilder(tfds.core.dataset_builder.FileReaderBuilder):
+    """Writes queries and running sums of features. The config's name is a fingerprint of the sources."""
 
     VERSION = tfds.core.Version(FORMAT_VERSION)
 
     def __init__(self, corpus: Corpus, data_dir: files.PathLike | None = None) -> None:
+        self.name = _name(corpus)
         self._corpus = corpus
         self._is_rated = any(query.saliency for query in corpus.queries())
         videos = {split: list(_by_video(queries)) for split, queries in corpus.splits.items()}
@@ -121,32 +129,15 @@ class CaemCustom(tfds.core.dataset_builder.FileReaderBuilder):
         return self.info.features.serialize_example(record)
 
 
-# TFDS names a prepared folder after its builder's class.
-class CaemCharadesCd(CaemCustom):
-    """Charades-CD (Yuan et al.)."""
-
-
-class CaemAnetCd(CaemCustom):
-    """ActivityNet-CD (Yuan et al.)."""
-
-
-class CaemCharadesCg(CaemCustom):
-    """Charades-CG (Li et al.)."""
-
-
-class CaemAnetCg(CaemCustom):
-    """ActivityNet-CG (Li et al.)."""
-
-
-def _build(builder: CaemCustom) -> None:
+def _build(builder: CorpusBuilder) -> None:
     with contextlib.redirect_stdout(io.StringIO()):  # TFDS prints its progress there.
         builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
 
 
-def _build_and_upload(kind: type[CaemCustom], corpus: Corpus, folder: files.Path) -> None:
+def _build_and_upload(corpus: Corpus, folder: files.Path) -> None:
     """ArrayRecord reads from a bucket, but cannot write to one."""
     with tempfile.TemporaryDirectory(prefix="caem_") as scratch:
-        builder = kind(corpus, scratch)
+        builder = CorpusBuilder(corpus, scratch)
         _build(builder)
         folder.mkdir(parents=True, exist_ok=True)
         for path in sorted(builder.data_path.iterdir(), key=lambda path: path.name == _WRITTEN_LAST):
@@ -167,10 +158,8 @@ def _reading(folder: files.Path) -> Iterator[None]:
 
 def prepare(corpus: Corpus) -> files.Path:
     """Builds the data set unless these very sources have been built, and returns its folder."""
-    name = f"caem_{corpus.settings.benchmark_part.name}"
-    kind = next((kind for kind in CaemCustom.__subclasses__() if kind.name == name), CaemCustom)
-    with _reading(files.data_dir() / kind.name):  # A new builder reads what it finds there.
-        folder = files.Path(kind(corpus).data_dir)
+    with _reading(files.data_dir() / _name(corpus)):  # A new builder reads what it finds there.
+        folder = files.Path(CorpusBuilder(corpus).data_dir)
     with files.locked(folder.parent.with_name(f".{folder.parent.name}.lock")):
         if not (folder / _WRITTEN_LAST).exists():
             logger.info("Preparing %s videos in %s", f"{len(corpus.scan.rows):,}", folder)
@@ -178,12 +167,12 @@ def prepare(corpus: Corpus) -> files.Path:
                 leftover.rmtree()
             try:
                 if files.is_remote(folder):
-                    _build_and_upload(kind, corpus, folder)
+                    _build_and_upload(corpus, folder)
                 else:
                     folder.parent.mkdir(exist_ok=True)
                     sources = [*corpus.features.paths, *(file.path for file in corpus.files.values())]
                     files.restrict_permissions_like(sources, folder.parent)
-                    _build(kind(corpus))
+                    _build(CorpusBuilder(corpus))
             except RuntimeError as error:
                 variable = "TMPDIR, where it is built first" if files.is_remote(folder) else "TFDS_DATA_DIR"
                 raise CaemError(f"Could not write {folder} ({error}). Free some space, or set {variable}.") from error

@@ -227,3 +227,9 @@ def test_a_demo_that_met_a_full_disk_leaves_no_features(tmp_path):
     with pytest.raises(OSError, match=benchmarks.FEATURES), room_for(50_000):
         benchmarks.write_demo(files.Path(tmp_path), 8, 0.8)
     assert os.listdir(tmp_path) == [benchmarks.ANNOTATIONS]
+
+
+@pytest.mark.parametrize(("config", "name"), [("charades_cd", "caem_charades_cd"), ("tacos", "caem_custom")])
+def test_prepared_data_lies_where_earlier_releases_put_it(tmp_path, config, name):
+    folder = builders.prepare(load_corpus(read_settings(config, own_data(tmp_path)).data))
+    assert folder.parts[-3] == name and any(folder.glob(f"{name}-train.array_record-*"))
