@@ -31,10 +31,8 @@ _checks = {}
 
 def checker(function):
     """jaxtyping gives it an empty function of the signature to check, anew whenever a nested function is defined."""
-    parameters = inspect.signature(function).parameters.values()
-    hints = function.__annotations__
-    key = (function.__module__, function.__qualname__, *map(str, parameters), *hints.items())
+    key = (function.__module__, function.__qualname__, str(inspect.signature(function)))
     if key not in _checks:
-        function.__annotations__ = {name: _with_numpy(hint) for name, hint in hints.items()}
+        function.__annotations__ = {name: _with_numpy(hint) for name, hint in function.__annotations__.items()}
         _checks[key] = _check(function)
     return _checks[key]
