@@ -13,23 +13,9 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from caem_jax.encoders.protocols import SentenceEncoder
-from caem_jax.inference.ends import REACH, STEPS_PER_MOMENT, SpanEvidence, Steps
+from caem_jax.inference.ends import SpanEvidence, Steps
+from caem_jax.inference.rule import RULE, Rule
 from caem_jax.spans import span_iou
-
-USUAL_SECONDS = 8.0
-_SHORTEST_REST = 3  # Fewer steps than this beside a moment are only its fringe.
-
-# What a peak's height gains. The limit keeps that small where similarities differ widely, as those of texts do.
-MOST_BONUS = 0.05
-_BEST_STEP_SHARE = 0.7
-_BEST_STEP_REACH = 2
-_CHANGE_SHARE = 0.05
-
-_STATIC = 1.32  # Unit rows so far apart have next to nothing in common.
-_CUT_RATIO = 1.4  # of a change to the changes around it
-_CUT_NEIGHBOURS = 5
-_FLICKER_STEPS = 21
-_STEADY = 0.1  # the mean squared change within one shot
 
 
 class LengthHint(NamedTuple):
@@ -39,10 +25,10 @@ class LengthHint(NamedTuple):
     spread: float | None = None
 
     def rows_per_step(self, row_seconds: float) -> int:
-        return max(round((self.seconds or USUAL_SECONDS) / STEPS_PER_MOMENT / row_seconds), 1)
+        return max(round((self.seconds or RULE.usual_seconds) / RULE.steps_per_moment / row_seconds), 1)
 
     def reach_rows(self, row_seconds: float) -> int:
-        return REACH * self.rows_per_step(row_seconds)
+        return RULE.reach * self.rows_per_step(row_seconds)
 
 
 NO_HINT = LengthHint()
@@ -66,6 +52,7 @@ class Curve:
         direction: The sentence, at unit length.
         row_seconds: How long a row lasts.
         hint: What the user knows of a moment's length.
+        rule: The constants.
 
     Attributes:
         rows: As given.
@@ -79,12 +66,14 @@ class Curve:
         direction: Float[np.ndarray, " width"],
         row_seconds: float,
         hint: LengthHint = NO_HINT,
+        rule: Rule = RULE,
     ) -> None:
+        self._rule = rule
         self.rows = rows
         self._read = read
         self._hint = hint
         self._size = hint.rows_per_step(row_seconds)
-        self._typical_steps = (hint.seconds or USUAL_SECONDS) / (row_seconds * self._size)
+        self._typical_steps = (hint.seconds or rule.usual_seconds) / (row_seconds * self._size)
         vectors, scales = self._steps(0, math.ceil(rows / self._size))
         self._similarity = (vectors @ direction * scales).astype(np.float64)
         squares = np.einsum("nd,nd->n", vectors, vectors) * scales**2 if self._size > 1 else np.ones(rows)
@@ -93,11 +82,11 @@ class Curve:
         # A cut parts a step from one neighbour, and an event from both.
         around = np.concatenate([gaps[:1], gaps, gaps[-1:]]) if len(gaps) else np.zeros(2)
         self._change = np.minimum(around[1:], around[:-1])
-        self._shows = _shows_something(self._change)
-        self._cuts = _cuts(gaps, self._shows)
+        self._shows = _shows_something(self._change, rule)
+        self._cuts = _cuts(gaps, self._shows, rule)
         # Where the rows flicker, as captions do, a single one is worth less, so a peak must last longer.
-        flicker = _mean_around(around[1:] ** 2, self._shows, np.ones(_FLICKER_STEPS))
-        share = np.clip(flicker - _STEADY, 0, 0.5)
+        flicker = _mean_around(around[1:] ** 2, self._shows, np.ones(rule.flicker_steps))
+        share = rule.flicker_share * np.clip(flicker - rule.steady, 0, 0.5)
         lasting = (1 - share) * self._smoothed(self._similarity, 1) + share * self._smoothed(self._similarity, 3)
         self._lasting = np.where(self._shows, lasting, lasting[self._shows].min())
         heights = self._lasting + self._bonus()
@@ -111,8 +100,9 @@ class Curve:
         direction: Float[np.ndarray, " width"],
         row_seconds: float,
         hint: LengthHint = NO_HINT,
+        rule: Rule = RULE,
     ) -> "Curve":
-        return cls(lambda first, last: rows[first:last], len(rows), direction, row_seconds, hint)
+        return cls(lambda first, last: rows[first:last], len(rows), direction, row_seconds, hint, rule)
 
     def by_row(self) -> Float[np.ndarray, " rows"]:
         """The height that a moment would have if its peak lay at each row."""
@@ -140,9 +130,9 @@ class Curve:
                 continue
             while waiting and -waiting[0][0] > self._heights[peak]:
                 yield self._found(*heapq.heappop(waiting))
-            near = slice(max(peak - REACH, 0), min(peak + REACH + 1, len(free)))
+            near = slice(max(peak - self._rule.reach, 0), min(peak + self._rule.reach + 1, len(free)))
             room = _room(free[near], peak - near.start)
-            if room[1] - room[0] < _SHORTEST_REST and not free[near].all():
+            if room[1] - room[0] < self._rule.shortest_rest and not free[near].all():
                 continue
             (_, start, end), *others = self._readings(near, peak - near.start, room, overlap)
             free[start:end] = False
@@ -164,7 +154,7 @@ class Curve:
         return np.add.reduceat(rows * scales[:, None], firsts), 1 / np.diff(firsts, append=len(rows))
 
     def _bell(self, distances: Int[np.ndarray, " steps"], width: float) -> Steps:
-        return np.exp(-0.5 * (distances / (width * max(self._typical_steps / STEPS_PER_MOMENT, 1))) ** 2)
+        return np.exp(-0.5 * (distances / (width * max(self._typical_steps / self._rule.steps_per_moment, 1))) ** 2)
 
     def _smoothed(self, values: Steps, width: int) -> Steps:
         bell = self._bell(np.arange(-4 * width, 4 * width + 1), width)
@@ -172,11 +162,14 @@ class Curve:
 
     def _bonus(self) -> Steps:
         """An action often shows clearly in one frame only, and where more moves than before and after."""
-        shown = np.pad(np.where(self._shows, self._similarity, -1), _BEST_STEP_REACH, mode="edge")
-        best_step = np.max([shown[first : first + len(self._shows)] for first in range(2 * _BEST_STEP_REACH + 1)], 0)
+        rule = self._rule
+        shown = np.pad(np.where(self._shows, self._similarity, -1), rule.best_step_reach, mode="edge")
+        best_step = np.max(
+            [shown[first : first + len(self._shows)] for first in range(2 * rule.best_step_reach + 1)], 0
+        )
         stir = self._smoothed(self._change, 2) - self._smoothed(self._change, 15)
-        bonus = _BEST_STEP_SHARE * (best_step - self._lasting) + _CHANGE_SHARE * stir
-        return bonus.clip(-MOST_BONUS, MOST_BONUS)
+        bonus = rule.best_step_share * (best_step - self._lasting) + rule.change_share * stir
+        return bonus.clip(-rule.most_bonus, rule.most_bonus)
 
     def _peaks(self) -> list[int]:
         padded = np.concatenate([[-np.inf], self._heights, [-np.inf]])
@@ -197,6 +190,7 @@ class Curve:
             float(self._lasting[near][peak]),
             self._typical_steps,
             self._hint.spread,
+            self._rule,
         )
         spans = evidence.voted(room, overlap)
         return [((1 - share) * evidence.lead, near.start + start, near.start + end) for start, end, share in spans]
@@ -204,7 +198,7 @@ class Curve:
     def _likeness(self, near: slice, peak: int) -> Steps:
         """How much each step looks like those at the peak."""
         vectors, scales = self._steps(near.start, near.stop)
-        weights = self._bell(np.arange(len(vectors)) - peak, 2.5) * self._shows[near] * scales
+        weights = self._bell(np.arange(len(vectors)) - peak, self._rule.look_steps) * self._shows[near] * scales
         look = np.where(weights > 1e-6 * weights.max(), weights, 0).astype(vectors.dtype) @ vectors
         return vectors @ look * scales / max(np.linalg.norm(look), 1e-12)
 
@@ -218,21 +212,23 @@ def _mean_around(values: Steps, counts: Bool[np.ndarray, " steps"], weights: Flo
     return _filtered(values * counts, weights) / np.maximum(_filtered(counts, weights), 1e-12)
 
 
-def _shows_something(change: Steps) -> Bool[np.ndarray, " steps"]:
+def _shows_something(change: Steps, rule: Rule) -> Bool[np.ndarray, " steps"]:
     """False in static, where step after step resembles neither neighbour. Its similarity is mere chance."""
-    alone = change > _STATIC
+    alone = change > rule.static
     is_static = alone & (_filtered(alone, np.ones(3)) > 1)
     return ~is_static if not is_static.all() else is_static
 
 
-def _cuts(gaps: Float[np.ndarray, " gaps"], shows: Bool[np.ndarray, " steps"]) -> Float[np.ndarray, " edges"]:
+def _cuts(
+    gaps: Float[np.ndarray, " gaps"], shows: Bool[np.ndarray, " steps"], rule: Rule
+) -> Float[np.ndarray, " edges"]:
     """From 0 to 1 for each edge of a step: whether the picture jumps there. The footage's own ends count as cuts."""
     if not len(gaps):
         return np.ones(2)
-    others = np.ones(2 * _CUT_NEIGHBOURS + 1)
-    others[_CUT_NEIGHBOURS] = 0
+    others = np.ones(2 * rule.cut_neighbours + 1)
+    others[rule.cut_neighbours] = 0
     usual = np.sqrt(_mean_around(gaps**2, shows[1:] & shows[:-1], others))
-    return np.concatenate([[1], 1 / (1 + np.exp(5 * (_CUT_RATIO - gaps / (usual + 0.02)))), [1]])
+    return np.concatenate([[1], 1 / (1 + np.exp(5 * (rule.cut_ratio - gaps / (usual + 0.02)))), [1]])
 
 
 def _room(free: Bool[np.ndarray, " steps"], peak: int) -> tuple[int, int]:
