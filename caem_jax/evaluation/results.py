@@ -178,7 +178,8 @@ def _scored(
     train = [] if shift.corpus else corpus.splits.get("train")
     windows = blind_windows(train) if train and train[0].windows else {}
     notes = corpus.caveats() + shift.notes()
-    notes += [outputs.UNSCORED_SPLIT.format(split) for split in answers if split not in scores]
+    unscored = [split for split in answers if split not in scores]
+    notes += [f"{split} has no labels, so it has no scores." for split in unscored]
     if doubt and any("rejection" in own for own in scores.values()):
         notes.append(f"{doubt}, so its rejection means little. Read the AUROC.")
     result = RunMetrics(
@@ -201,6 +202,7 @@ def _scored(
         notes=notes,
         lambda_=None,
         has_presence=True,
+        unscored=unscored or None,
     )
     return Evaluation(result, answers, corpus)
 

@@ -57,6 +57,7 @@ class RunMetrics(NamedTuple):
     notes: list[str]
     lambda_: float | None
     has_presence: bool  # whether it is known to tell if a query is in a video
+    unscored: list[str] | None = None  # the splits that have predictions and no labels
     precision: Precision | None = None
     zero_shot: Mapping[str, Scores] = {}
     by_lambda: Mapping[str, dict[float, Scores]] = {}

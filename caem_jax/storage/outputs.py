@@ -199,17 +199,16 @@ def _is_plot(path: files.Path) -> bool:
     return len(content) - at < 80 and any(_PLOT_MARK + checksum in content[at:] for checksum in checksums)
 
 
-# The only record in a metrics.json of a split that has predictions and no scores. So its words are part of the format.
-UNSCORED_SPLIT = "{} has no labels, so it has no scores."
-
-
 def evaluation_files(folder: files.Path) -> list[files.Path]:
     """The predictions that belong to the metrics.json in a folder."""
     metrics = json.loads((folder / "metrics.json").read_bytes())
-    scored = metrics["splits"]
-    notes = metrics["notes"]
-    paths = folder.glob("predictions/*.jsonl")
-    return [path for path in paths if path.stem in scored or UNSCORED_SPLIT.format(path.stem) in notes]
+    splits = {*metrics["splits"], *(metrics.get("unscored") or _unscored_before_format_3(metrics["notes"]))}
+    return [path for path in folder.glob("predictions/*.jsonl") if path.stem in splits]
+
+
+def _unscored_before_format_3(notes: list[str]) -> list[str]:
+    """The migration. Such a split was named only in a note, whose words can no longer change."""
+    return [note.removesuffix(" has no labels, so it has no scores.") for note in notes]
 
 
 def evaluation(splits: list[str]) -> OutputKind:
