@@ -18,6 +18,7 @@ from caem_jax.errors import CaemError, argument
 from caem_jax.readers.cues import Cue
 from caem_jax.search.index import location
 from caem_jax.search.index.coverage import Coverage
+from caem_jax.search.index.encoding import Pass
 from caem_jax.search.index.extraction import video_ids, write_features
 from caem_jax.search.index.indexing import Update
 from caem_jax.search.index.narrowing import Date, Globs, VideoFilter
@@ -168,11 +169,14 @@ class VideoLibrary:
         Args:
             on_progress: Called on this thread after every few frames.
             stop: Once it is set, the update ends within a few frames. The next goes on from there.
-            quick: Makes only the first pass, of about one frame in 8 seconds, after which every video can be searched.
+            quick: Makes only the first pass, of one frame in 4 to 8 seconds, after which every video can be searched.
             wait: Whether to wait for another process that is indexing the folder, and then do what it has left.
             shared: Whether every process of a JAX cluster makes this call, and encodes a share of the videos.
         """
-        return self.updater.update(on_progress, stop or threading.Event(), quick, wait, shared)
+        stop = stop or threading.Event()
+        if quick:
+            return self.updater.first_pass(on_progress, stop, wait, shared)
+        return self.updater.update(on_progress, stop, Pass.FULL, wait, shared)
 
     def transcribe(
         self,

@@ -13,7 +13,7 @@ from caem_jax import files
 from caem_jax.encoders.extractor import Extractor
 from caem_jax.search.index.catalogue import DamagedIndex, despite_damage
 from caem_jax.search.index.coverage import LEADING, Coverage, encoded_share, job_of, missing_at_ends
-from caem_jax.search.index.encoding import DraftEncoder, VideoJob
+from caem_jax.search.index.encoding import DraftEncoder, Pass, VideoJob
 from caem_jax.search.index.indexing import Indexer, Update, dealt_out, take_lock
 from caem_jax.search.index.progress import Progress
 from caem_jax.search.index.ready import IndexedVideo, ReadyVideo, ReadyVideos
@@ -39,10 +39,10 @@ class Updater:
     progress: Progress = dataclasses.field(default_factory=Progress)
 
     def update(
-        self, on_progress: Callable[[Progress], object], stop: threading.Event, quick: bool, wait: bool, shared: bool
+        self, on_progress: Callable[[Progress], object], stop: threading.Event, which: Pass, wait: bool, shared: bool
     ) -> Update:
         report = functools.partial(self._report, on_progress)
-        indexer = Indexer(self._ready.folder, self._store, self._extractor, report, stop, quick, shared=shared)
+        indexer = Indexer(self._ready.folder, self._store, self._extractor, report, stop, which, shared=shared)
 
         def attempt() -> Update:
             indexer.only = self._admitted(names_under) if self._ready.narrowing else None
@@ -57,6 +57,16 @@ class Updater:
 
         return despite_damage(attempt)
 
+    def first_pass(
+        self, on_progress: Callable[[Progress], object], stop: threading.Event, wait: bool, shared: bool
+    ) -> Update:
+        """Every video can be searched before any gets a closer look."""
+        update = self.update(on_progress, stop, Pass.SPARSE, wait, shared)
+        drafts = (video.content.draft for video in self._ready.distinct())
+        if shared or (not update.busy and any(draft and draft.closer_rows for draft in drafts)):
+            update.broken |= self.update(on_progress, stop, Pass.CLOSER, wait, shared).broken
+        return update
+
     def mending(self, work: Callable[[], Result]) -> Result:
         """Damage may lie in a part of the catalogue that no update has read."""
 
@@ -64,7 +74,7 @@ class Updater:
             try:
                 return work()
             except DamagedIndex:
-                self.update(lambda _: None, threading.Event(), quick=True, wait=False, shared=False)
+                self.update(lambda _: None, threading.Event(), Pass.SPARSE, wait=False, shared=False)
                 raise
 
         return despite_damage(attempt)
@@ -154,7 +164,7 @@ class Updater:
     def complete(self, paths: Iterable[str]) -> None:
         """Makes the final rows of those of these videos that have had only the first pass."""
         jobs = [job_of(video) for video in map(self._ready.find, paths) if video.content.draft]
-        for job, _, is_over in DraftEncoder(self._store, self._extractor, self._store.is_final).run(jobs, quick=False):
+        for job, _, is_over in DraftEncoder(self._store, self._extractor, self._store.is_final).run(jobs, Pass.FULL):
             if job.error:
                 raise job.error
             if is_over:

@@ -35,6 +35,7 @@ class FrameReader:
         self._rate = rate
         self._size = size
         self._height = height
+        self.is_fixed_camera = False
         self.duration = 0.0
 
     def __iter__(self) -> Iterator[UInt8[np.ndarray, "height width 3"]]:
@@ -67,7 +68,20 @@ class FrameReader:
                 yield image
 
     def sparse_pictures(self, spacing: float) -> Generator[tuple[int, Any], None, None]:
-        """About one picture in `spacing` seconds, with the number of the nearest frame. `duration` is then close."""
+        """About one picture in `spacing` seconds, with the number of the nearest frame.
+
+        Afterwards `duration` is close, and `is_fixed_camera` is known.
+        """
+        last = None
+        same_views = []
+        for number, picture in self._key_pictures(spacing):
+            if last is not None:
+                same_views.append(_is_same_view(last, picture))
+            last = picture
+            yield number, picture
+        self.is_fixed_camera = bool(same_views) and all(same_views)
+
+    def _key_pictures(self, spacing: float) -> Generator[tuple[int, Any], None, None]:
         with open_video(self.path) as source:
             found = 0
             for time, frame in source.key_frames(spacing):
@@ -85,6 +99,8 @@ class FrameReader:
 # A change is a square of this side whose mean colour moves by this many of 255 levels. Noise averages out in it.
 _SIDE = 8
 _LEVELS = 12
+_MOST_EXPOSURE = 40  # levels by which a camera makes up for what comes into view
+_GLIMPSE = (28, 28)
 
 
 class ChangeDetector:
@@ -101,3 +117,10 @@ class ChangeDetector:
             return False
         self._last = squares
         return True
+
+
+def _is_same_view(a: Any, b: Any) -> bool:
+    """Whether most of two `PIL.Image`s is alike but for its exposure, as at a fixed camera whoever walks past."""
+    change = np.asarray(a.resize(_GLIMPSE), float) - np.asarray(b.resize(_GLIMPSE), float)
+    change -= np.median(change).clip(-_MOST_EXPOSURE, _MOST_EXPOSURE)
+    return bool(np.median(np.abs(change).max(axis=2)) < _LEVELS)

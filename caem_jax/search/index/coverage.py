@@ -1,10 +1,9 @@
 """How much of a folder its rows cover so far, and which of the missing rows a search needs first."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from caem_jax.search import SPARSE_SECONDS
 from caem_jax.search.index.encoding import VideoJob
@@ -49,7 +48,7 @@ def job_of(video: ReadyVideo) -> VideoJob:
     return VideoJob(video.video.path, video.file, video.stamp, video.checksum, video.video.duration)
 
 
-def missing_at_ends(moments: Iterable[tuple[ReadyVideo, float, float]], rate: float) -> list[tuple[VideoJob, range]]:
+def missing_at_ends(moments: Iterable[tuple[ReadyVideo, float, float]], rate: float) -> dict[VideoJob, list[int]]:
     """The rows that could move the start or the end of these moments, and are not yet of their own frames."""
     places: dict[str, list[tuple[int, int]]] = {}
     videos = {}
@@ -57,13 +56,10 @@ def missing_at_ends(moments: Iterable[tuple[ReadyVideo, float, float]], rate: fl
         videos[video.checksum] = video
         near = [(math.floor((end - SPARSE_SECONDS) * rate), math.ceil((end + SPARSE_SECONDS) * rate)) for end in ends]
         places.setdefault(video.checksum, []).extend(near)
-    missing = []
+    missing = {}
     for checksum, video in videos.items():
-        draft = video.content.draft
-        if draft is None:
-            continue
-        for first, last in stretches(places[checksum], draft.count):
-            numbers = first + np.flatnonzero(~draft.is_exact[first:last])
-            runs = stretches(((number, number + 1) for number in numbers.tolist()), last)
-            missing += [(job_of(video), range(*run)) for run in runs]
+        if draft := video.content.draft:
+            rows = [number for ends in stretches(places[checksum], draft.count) for number in range(*ends)]
+            if inexact := list(itertools.compress(rows, ~draft.is_exact[rows])):
+                missing[job_of(video)] = inexact
     return missing

@@ -3,6 +3,7 @@
 import enum
 import fcntl
 import functools
+import itertools
 import math
 import os
 import zlib
@@ -11,6 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+
+from caem_jax.readers.features import unit_rows
+
+# Chosen on 200 clips of MSR-VTT, as the most that stays under 30% of their frames.
+_CLOSER_SECONDS = 4
+_ALIKE = 0.9  # the cosine of rows between which the first pass does not look
 
 
 class RecordKind(enum.IntEnum):
@@ -28,7 +35,7 @@ class RecordHeader(NamedTuple):
     """What a draft's record says about its row."""
 
     kind: RecordKind
-    number: int  # of the row, or at FINISHED how many rows there are
+    number: int  # of the row. At SKETCHED it is 1 if the view changes, and at FINISHED the number of rows.
     seconds: float = 0.0
 
 
@@ -38,6 +45,7 @@ class Draft:
     def __init__(self, file: str, width: int, rate: float) -> None:
         self.file = file
         self._width = width
+        self._rate = rate
         records = self._records()
         whole = np.flatnonzero([zlib.crc32(record.tobytes()[4:]) == record["crc"] for record in records])
         whole = whole[np.argsort(records["kind"][whole], kind="stable")]
@@ -50,6 +58,7 @@ class Draft:
         has_finished = RecordKind.FINISHED in kinds
         count = int(ends[-1]["number"]) if has_finished else max(math.ceil(self.duration * rate - 0.5), 1)
         self.count = count
+        self._view_changes = bool(ends["number"][ends["kind"] == RecordKind.SKETCHED].any())
         self._places = np.full(max(count, numbers.max(initial=0) + 1), -1)
         self._kinds = np.zeros(len(self._places), int)
         self._places[numbers] = rows
@@ -70,6 +79,24 @@ class Draft:
     @functools.cached_property
     def encoded_share(self) -> float:
         return float((self._kinds[: self.count] > 0).mean())
+
+    @functools.cached_property
+    def closer_rows(self) -> list[int]:
+        """The missing rows that the first pass wants: every few seconds between rows that differ, and after them."""
+        known = np.flatnonzero(self._kinds[: self.count])
+        if not (self._view_changes and len(known)):
+            return []
+        rows = unit_rows(self._records()["row"][self._places[known]])
+        differs = ((rows[1:] * rows[:-1]).sum(axis=1) < _ALIKE).tolist()
+        gaps = list(itertools.compress(itertools.pairwise(known.tolist()), differs))
+        last = self.count - 1 - math.ceil(self._rate)  # The last second is often a fade.
+        if all(differs[-1:]) and last - known[-1] >= _CLOSER_SECONDS * self._rate / 2:
+            gaps.append((known[-1], last))
+        wanted = set()
+        for start, end in gaps:
+            parts = math.ceil((end - start) / (_CLOSER_SECONDS * self._rate))
+            wanted.update(np.linspace(start, end, parts + 1).round().astype(int).tolist())
+        return sorted(wanted - self.known_rows())
 
     def known_rows(self) -> set[int]:
         """The numbers of the rows that it holds, final or not."""

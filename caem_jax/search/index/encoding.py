@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import enum
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +16,19 @@ from caem_jax.search import SPARSE_SECONDS
 from caem_jax.search.index import drafts
 from caem_jax.search.index.drafts import Draft, RecordHeader, RecordKind
 from caem_jax.search.index.store import IndexStore
+from caem_jax.search.index.summaries import stretches
 from caem_jax.search.index.video_files import checksum, stamp_of
 from caem_jax.video.source import BrokenVideo, UnreadableFile, sound_only_duration
 
 _Marked = Iterator[tuple[RecordHeader, np.ndarray | None]]
+
+
+class Pass(enum.StrEnum):
+    """How closely an update looks. The first pass of the docs is `SPARSE` and then `CLOSER`."""
+
+    SPARSE = "sketching"  # after which a video can be searched
+    CLOSER = "looking closer"  # where its rows differ
+    FULL = "encoding"
 
 
 @dataclasses.dataclass(eq=False)
@@ -53,20 +64,14 @@ class DraftEncoder:
         self._rate = extractor.description["rows_per_second"]
         self._first_with: dict[str, VideoJob] = {}
 
-    def run(self, jobs: Iterable[VideoJob], quick: bool) -> Generator[JobStep, None, None]:
-        """The first pass if `quick`, or else the full one. Each goes on from what the drafts hold."""
-        return self._written(self._guarded(job, self._sparse if quick else self._full) for job in jobs)
+    def run(self, jobs: Iterable[VideoJob], which: Pass) -> Generator[JobStep, None, None]:
+        """Each pass goes on from what the drafts hold."""
+        frames = {Pass.SPARSE: self._sparse, Pass.CLOSER: self._closer, Pass.FULL: self._full}[which]
+        return self._written(self._guarded(job, frames) for job in jobs)
 
-    def run_ahead(self, stretches: Sequence[tuple[VideoJob, range]]) -> None:
-        """Encodes these rows out of turn."""
-
-        def frames(job: VideoJob, numbers: range) -> Generator[Any, None, None]:
-            pictures = self._extractor.reader(job.file).pictures(numbers.start)
-            with contextlib.closing(pictures), contextlib.suppress(BrokenVideo):  # The full pass will name it.
-                for number, picture in zip(numbers, pictures, strict=False):
-                    yield (job, RecordHeader(RecordKind.AHEAD, number)), self._extractor.prepare(picture)
-
-        list(self._written(itertools.starmap(frames, stretches)))
+    def run_ahead(self, wanted: Mapping[VideoJob, Sequence[int]]) -> None:
+        """Encodes these rows out of turn. The full pass will name a video that fails."""
+        list(self._written(self._guarded(job, lambda job, _: self._ahead(job, wanted[job])) for job in wanted))
 
     def _written(self, sources: Iterable[Generator[Any, None, None]]) -> Generator[JobStep, None, None]:
         with contextlib.closing(self._extractor.encode_all(sources)) as batches:
@@ -113,7 +118,20 @@ class DraftEncoder:
         for number, picture in reader.sparse_pictures(max(SPARSE_SECONDS, 1 / self._rate)):
             if number not in done:
                 yield RecordHeader(RecordKind.SPARSE, number), self._extractor.prepare(picture)
-        yield RecordHeader(RecordKind.SKETCHED, 0, reader.duration), None
+        yield RecordHeader(RecordKind.SKETCHED, int(not reader.is_fixed_camera), reader.duration), None
+
+    def _closer(self, job: VideoJob, draft: Draft | None) -> _Marked:
+        return self._ahead(job, draft.closer_rows) if draft is not None and draft.duration else self._sparse(job, draft)
+
+    def _ahead(self, job: VideoJob, numbers: Sequence[int]) -> _Marked:
+        """Rows that lie close together are decoded in one go, since a seek goes back to a key frame."""
+        wanted = set(numbers)
+        reach = math.ceil(SPARSE_SECONDS * self._rate)
+        for first, last in stretches(((number, number + reach) for number in wanted), max(wanted, default=0) + reach):
+            with contextlib.closing(self._extractor.reader(job.file).pictures(first)) as pictures:
+                for number, picture in zip(range(first, last - reach + 1), pictures, strict=False):
+                    if number in wanted:
+                        yield RecordHeader(RecordKind.AHEAD, number), self._extractor.prepare(picture)
 
     def _full(self, job: VideoJob, draft: Draft | None) -> _Marked:
         if draft is not None and draft.is_finished:

@@ -15,7 +15,8 @@ from caem_jax import files
 from caem_jax.encoders.extractor import Extractor
 from caem_jax.errors import CaemError, argument, printable
 from caem_jax.files import wait_for_all_processes
-from caem_jax.search.index.encoding import DraftEncoder, VideoJob
+from caem_jax.search.index.drafts import Draft
+from caem_jax.search.index.encoding import DraftEncoder, Pass, VideoJob
 from caem_jax.search.index.progress import Progress, ProgressMeter
 from caem_jax.search.index.store import FileEntry, IndexStore
 from caem_jax.search.index.video_files import is_media_name, may_be_video, names_under, stamp_of, why_left_out
@@ -48,7 +49,7 @@ class Indexer:
     """One update of one folder.
 
     Attributes:
-        quick: Whether to end after the sparse first pass.
+        which: The pass to make.
         only: The videos to index, where the rest of the folder is to be left as it is.
         shared: Whether every process of the cluster makes this call, and encodes a share. The first alone returns the
             `Update` and writes the catalogue.
@@ -59,7 +60,7 @@ class Indexer:
     extractor: Extractor
     on_progress: Callable[[Progress], object] = lambda _: None
     stop: threading.Event = dataclasses.field(default_factory=threading.Event)
-    quick: bool = False
+    which: Pass = Pass.FULL
     only: Sequence[str] | None = None
     shared: bool = False
     _result: Update = dataclasses.field(default_factory=Update, init=False)
@@ -108,7 +109,7 @@ class Indexer:
         self._check_old_rows(same)
         same |= self._other_files({path: stamps[path] for path in stamps.keys() - same if not is_media_name(path)})
         held = self.store.contents((entry.checksum for entry in same.values() if entry.checksum), check_again=True)
-        done = {checksum for checksum, content in held.items() if self.quick or content.draft is None}
+        done = {checksum for checksum, content in held.items() if not self._has_work(content.draft)}
         self._result.kept += [path for path, entry in same.items() if entry.checksum in done]
         self._result.broken |= {path: entry.problem for path, entry in same.items() if entry.problem}
         waiting = filter(is_media_name, stamps.keys() - {*self._result.kept, *self._result.broken})
@@ -117,6 +118,11 @@ class Indexer:
         # A checksum that nothing was made under is worked out again, since the catalogue may have garbled it.
         checksums = {path: mark for path, (_, mark, _) in same.items() if mark and self.store.has_draft(mark)}
         return [VideoJob(path, self._full(path), stamps[path], checksums.get(path, "")) for path in order]
+
+    def _has_work(self, draft: Draft | None) -> bool:
+        if draft is None or self.which is Pass.SPARSE:
+            return False
+        return self.which is Pass.FULL or bool(draft.closer_rows)
 
     def _check_old_rows(self, entries: dict[str, FileEntry]) -> None:
         """Format 1 misread some kinds of video. Their rows go, and the others' stay."""
@@ -141,18 +147,19 @@ class Indexer:
         return entries
 
     def _encode_a_share(self, jobs: list[VideoJob]) -> None:
-        with dealt_out(jobs, self.store.place, self.folder, "sketching" if self.quick else "encoding") as share:
+        with dealt_out(jobs, self.store.place, self.folder, self.which) as share:
             self._work(share, uses_catalogue=False)
 
     def _work(self, jobs: list[VideoJob], uses_catalogue: bool = True) -> None:
         for job in jobs:
             job.seconds = 0 if self.stop.is_set() else stated_duration(job.file)
-        meter = ProgressMeter(jobs, self.on_progress, self._result.broken)
+        work = "closer" if self.which is Pass.CLOSER else "picture"
+        meter = ProgressMeter(jobs, self.on_progress, self._result.broken, work)
         encoder = DraftEncoder(
             self.store, self.extractor, self.store.is_final if uses_catalogue else self.store.has_rows
         )
         copies = []
-        with contextlib.closing(encoder.run(jobs, self.quick)) as steps:
+        with contextlib.closing(encoder.run(jobs, self.which)) as steps:
             while not self.stop.is_set() and (step := next(steps, None)):
                 job = step.job
                 if uses_catalogue and step.is_over:

@@ -21,7 +21,8 @@ class Progress:
         current: The path of the file in flight, or None.
         seconds_left: The wait that remains at the pace so far, or None before there is a pace.
         broken: Why each file that has failed so far cannot be read.
-        work: "picture" while frames are encoded, "text" while subtitles are, and "sound" while it is transcribed.
+        work: "picture" while frames are encoded, or "closer" in the second half of a first pass. It is "text" while
+            subtitles are encoded, and "sound" while it is transcribed.
     """
 
     files_done: int = 0

@@ -25,7 +25,7 @@ function indexText({ state: phase, videos, seconds, files_done, files_total, sec
   if (phase === "indexing") {
     const isLastStep = work === "picture" && !first_pass; // Each other step is followed by filling in, which is the longest.
     const left = seconds_left ? `, ${roughly(seconds_left)} left${isLastStep ? "" : " in this step"}` : "";
-    const doing = { text: "Reading subtitles", sound: "Transcribing" }[work] ?? (first_pass ? "Indexing" : "All searchable. Filling in");
+    const doing = { text: "Reading subtitles", sound: "Transcribing", closer: "All searchable. Looking closer at" }[work] ?? (first_pass ? "Indexing" : "All searchable. Filling in");
     return `${doing} ${Math.min(files_done + 1, files_total)} of ${files_total}${left}`;
   }
   const remark = { elsewhere: " · another process is indexing", failed: " · indexing failed" }[phase] ?? "";

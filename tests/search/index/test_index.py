@@ -114,6 +114,19 @@ def test_the_first_pass_is_sparse_and_filling_in_mends_the_ends(opened, frames):
     assert not list((library.index / "drafts").iterdir())
 
 
+def test_the_first_pass_looks_closer_between_rows_that_differ(opened, videos, frames):
+    """The test above has the same scenes before a fixed camera. Red begins at 37 s and ends at 51."""
+    write_scenes(videos / "long.mp4", LONG, part=1)
+    library = opened()
+    assert library.update(quick=True).encoded == ["long.mp4", "short.mkv"]
+    (draft,) = [each.content.draft for each in library._ready.all() if each.video.path == "long.mp4"]
+    assert np.flatnonzero(draft.is_exact).tolist() == [36, 51, 54] and len(frames) == 13 + 3 + 1
+    library.update(quick=True)
+    assert len(frames) == 13 + 3 + 1
+    library.update()
+    assert rows(library) == in_one_pass(opened)
+
+
 def test_the_commands(caem, videos, encoder, tmp_path):
     where = [f"--videos={videos}", f"--encoder={encoder}", f"--index={tmp_path / 'index'}"]
     output = caem("search", "red", "--quick", "--json", "--top_k=1", *where)
