@@ -1,0 +1,38 @@
+"""The fitter of the zero-shot rule."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from caem_jax import EncodedSentences, SentenceEncoder
+from caem_jax.inference.rule import RULE
+from caem_jax.profiling import fit_rule
+from caem_jax.readers.annotations import Query
+
+
+class FirstAxis(SentenceEncoder):
+    def encode(self, sentences):
+        vectors = np.eye(8, dtype=np.float32)[[0 if text == "event" else 7 for text in sentences]]
+        return EncodedSentences(vectors[:, None], np.ones((len(vectors), 1), bool), vectors)
+
+
+def test_a_value_is_chosen_on_the_other_folds():
+    scores = np.array([[1.0, 1, 1, 1], [9, 0, 0, 0]])  # The second value wins only through the first fold.
+    assert fit_rule.held_out(scores, np.arange(4)).tolist() == [1, 0, 0, 0]
+    assert fit_rule.total(np.array([1.0, 3, 1, 3])) == pytest.approx((8, 2))
+
+
+def test_a_harmful_term_is_dropped_and_an_idle_one_stays(capsys):
+    """The moments are not where the made-up videos cut."""
+    rows = np.random.default_rng(0).normal(0, 0.002, (12, 40, 8)).astype(np.float32)
+    rows[:, :, 1] += 1
+    rows[:, 16:24, 0] += 0.05
+    rows[:, 6:34, 2] += 0.5
+    queries = [Query(n, str(n), "event", 40.0, ((16.0, 24.0),)) for n in range(12)]
+    labelled = fit_rule.LabelledSet({str(n): own for n, own in enumerate(rows)}, FirstAxis(), queries)
+    given = dataclasses.replace(RULE, cut=50.0)
+    assert fit_rule.fit([labelled], given, ["cut", "change"]) == dataclasses.replace(RULE, cut=0.0)
+    assert labelled.scores(given).sum() < 80 and labelled.scores(dataclasses.replace(RULE, cut=0.0)).sum() > 95
+    assert labelled.spliced()._queries[0] == Query(0, "0", "event", 120.0, ((56.0, 64.0),))
+    assert "change: 0.4 stays, and the term earns +0.00" in capsys.readouterr().out
