@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 from tiny_encoders import write_clip_with_colours_apart
 
 from caem_jax.encoders.loading import load_frame_encoder, load_text_encoder
-from caem_jax.encoders.protocols import Directions
+from caem_jax.encoders.queries import QueryReader
 from caem_jax.encoders.towers import MATCH_LEVELS
 from caem_jax.profiling.recorded import WIDTH
 from caem_jax.video.decode import FrameReader
@@ -17,10 +17,11 @@ RATE, SAMPLE_RATE = 10, 48_000
 COLOURS = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255), "grey": (90, 90, 90), "white": (255,) * 3}
 
 
-def write_scenes(path, scenes, *, codec="libx264", sound=None, delay=0, offset=0, prepare=None, size=(64, 32)):
+def write_scenes(path, scenes, *, codec="libx264", sound=None, delay=0, offset=0, prepare=None, size=(64, 32), part=2):
     """Shows each (colour, seconds) in turn on the top left quarter of a grey picture, from `delay` seconds on.
 
-    With a `sound` codec, a beep lasts while the colour is white. Every timestamp is moved by `offset` seconds.
+    With a `part` of 1 it fills the picture. With a `sound` codec, a beep lasts while the colour is white.
+    Every timestamp is moved by `offset` seconds.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     colours = [colour for colour, seconds in scenes for _ in range(round(seconds * RATE))]
@@ -35,7 +36,7 @@ def write_scenes(path, scenes, *, codec="libx264", sound=None, delay=0, offset=0
         for number, colour in enumerate([None] * round(delay * RATE) + colours, round(offset * RATE)):
             if colour:
                 pixels = np.full((size[1], size[0], 3), 90, np.uint8)
-                pixels[: size[1] // 2, : size[0] // 2] = COLOURS[colour]
+                pixels[: size[1] // part, : size[0] // part] = COLOURS[colour]
                 frame = av.VideoFrame.from_ndarray(pixels)
                 frame.pts, frame.time_base = number, fractions.Fraction(1, RATE)
                 container.mux(picture.encode(frame))
@@ -62,12 +63,14 @@ def write_colour_encoder(folder, has_level=True):
     Its weights are random, but for the last projections, which are solved for that. With `has_level`, it bears
     the marks by which the default encoder is known.
     """
-    weights = load_file(write_clip_with_colours_apart(folder) / "model.safetensors")
+    wording = "this is a photo of {}." if has_level else "{}"
+    weights = load_file(write_clip_with_colours_apart(folder, wording) / "model.safetensors")
     if has_level:
         scale, bias = np.array(next(iter(MATCH_LEVELS)), np.float32)[:, None]
         weights |= {"logit_scale": scale, "logit_bias": bias}
+        save_file(weights, folder / "model.safetensors")
     text, names = load_text_encoder(str(folder)), ["red", "green", "blue", "grey"]
-    queries = Directions(text).encode(names[:3]).sentence
+    queries = np.array([query.direction for query in QueryReader(text).read(names[:3])])
     answers = np.linalg.pinv(queries).T * 0.3  # Each has a product with its own query only.
     rows = np.vstack([answers, 0 * answers[0]]) + np.linalg.svd(queries)[2][-1]
     save_file(weights | {"visual_projection.weight": np.eye(WIDTH, dtype=np.float32)}, folder / "model.safetensors")

@@ -7,7 +7,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from caem_jax.encoders.loading import load_text_encoder
-from caem_jax.encoders.protocols import GENERIC_SENTENCES
+from caem_jax.encoders.queries import GENERIC_SENTENCES
 from caem_jax.profiling.recorded import write_checkpoint
 
 KINDS = ("clip", "siglip", "siglip2", "bert", "distilbert", "roberta")
@@ -53,11 +53,14 @@ def write_encoder(folder, kind, seed=0):
     return folder
 
 
-def write_clip_with_colours_apart(folder):
+def write_clip_with_colours_apart(folder, wording="{}"):
     """Random weights make all sentences nearly alike, so the last projection is solved to part the three colours."""
     path = write_encoder(folder, "clip") / "model.safetensors"
-    sentences = load_text_encoder(str(folder)).sentence_vectors(["red", "green", "blue", GENERIC_SENTENCES[0]])
-    apart = np.linalg.lstsq(sentences, np.eye(*sentences.shape))[0].T
+    texts = ["red", "green", "blue", GENERIC_SENTENCES[0], "red blue"]
+    sentences = load_text_encoder(str(folder)).sentence_vectors([*map(wording.format, texts)])
+    wanted = np.eye(*sentences.shape)
+    wanted[-1] = wanted[0] + 2 * wanted[2]
+    apart = np.linalg.lstsq(sentences, wanted)[0].T
     weights = load_file(path)
     weights["text_projection.weight"] = (apart @ weights["text_projection.weight"]).astype(np.float32)
     save_file(weights, path)

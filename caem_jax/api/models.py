@@ -15,7 +15,7 @@ from caem_jax import devices, files, metrics
 from caem_jax.config.loading import read_settings
 from caem_jax.data.corpus import load_corpus, read_files
 from caem_jax.encoders.pretrained import DEFAULT_ENCODER
-from caem_jax.errors import CaemError, argument, quoted
+from caem_jax.errors import CaemError, argument, printable, quoted
 from caem_jax.evaluation.analysis import export_analysis
 from caem_jax.evaluation.reevaluation import Reevaluation
 from caem_jax.evaluation.results import chosen_splits, evaluate_zero_shot
@@ -234,7 +234,9 @@ def predict(
     if isinstance(grounder, ZeroShot) and grounder.has_level:
         for sentence, moments in zip(sentences, found, strict=True):
             if moments[0].score < CONFIDENT:
-                logger.warning("Nothing matches %s well. Its moments are only the closest.", quoted(sentence))
+                unseen = grounder.unseen(encoded, sentence)
+                reason = f" The picture does not bear out: {printable(', '.join(unseen))}." if unseen else ""
+                logger.warning("Nothing matches %s well. Its moments are only the closest.%s", quoted(sentence), reason)
     if plot:
         from caem_jax.evaluation.report.canvas import plot_answers
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,11 +13,12 @@ from tqdm import tqdm
 
 from caem_jax import files
 from caem_jax.encoders.extractor import SPEECH_KIND
-from caem_jax.encoders.protocols import require_sentences
+from caem_jax.encoders.queries import require_sentences
 from caem_jax.errors import CaemError, argument, some_of
 from caem_jax.files import wait_for_all_processes
-from caem_jax.search import SPARSE_SECONDS, results
+from caem_jax.search import results
 from caem_jax.search.index.catalogue import despite_damage
+from caem_jax.search.index.encoding import Pass
 from caem_jax.search.index.extraction import Extraction, add_to_file, begun_with, extract_videos, find_videos, video_ids
 from caem_jax.search.index.indexing import Indexer, Update
 from caem_jax.search.index.location import cache_folder, open_index
@@ -39,6 +41,7 @@ from caem_jax.video.pictures import read_picture
 logger = logging.getLogger(__name__)
 
 _ROUNDS = 3  # of filling in and searching again, since new rows can move a moment or bring another to the top
+_FIRST_PASS_SHARE = 0.3  # of the frames, in edited footage
 _WORTH_TELLING = 60  # seconds of waiting
 
 
@@ -71,7 +74,7 @@ def search_videos(
         per_video: As for `VideoLibrary.search`.
         length: As for `VideoLibrary.search`.
         all: As for `VideoLibrary.search`.
-        quick: Answers after a first pass of one frame in 8 seconds, filled in only around the best moments.
+        quick: Answers after a first pass of one frame in 4 to 8 seconds, filled in only around the best moments.
         clips: A folder in which each moment becomes an MP4 file.
         output: A file for the moments: .csv, .vtt, or a timeline in .otio, .edl or .fcpxml.
         overwrite: Whether outputs that caem-jax did not write may be replaced.
@@ -94,7 +97,7 @@ def search_videos(
     opened = VideoLibrary(videos, **library)
     if all and in_ != "speech":
         opened.require_level()  # before hours of indexing
-    update = _update(opened, quick or in_ == "speech", transcribe, is_search=True)
+    update = _update(opened, Pass.SPARSE if in_ == "speech" else _last_pass(quick), transcribe, is_search=True)
     asked: Sequence[str | Example] = queries if image is None else [opened.picture(image)]
     search = functools.partial(opened.search_many, asked, top_k, per_video=per_video, length=length, all=all, in_=in_)
     found = search()
@@ -170,7 +173,7 @@ def index_videos(videos: files.PathLike, *, quick: bool = False, transcribe: boo
 
     Args:
         videos: The folder of videos, with its subfolders, or one video. It is never written to.
-        quick: Ends after the sparse first pass.
+        quick: Ends after the first pass.
         transcribe: Also transcribes the videos that have sound and no subtitles, after the first pass.
         **library: Any other argument of `VideoLibrary`.
 
@@ -182,21 +185,28 @@ def index_videos(videos: files.PathLike, *, quick: bool = False, transcribe: boo
     """
     if not videos_under(videos_path(videos)):
         raise no_videos(videos)
-    return _update(VideoLibrary(videos, **library), quick, transcribe)
+    return _update(VideoLibrary(videos, **library), _last_pass(quick), transcribe)
 
 
-def _update(library: VideoLibrary, quick: bool, transcribe: bool, is_search: bool = False) -> Update:
+def _last_pass(quick: bool) -> Pass:
+    return Pass.CLOSER if quick else Pass.FULL
+
+
+def _update(library: VideoLibrary, last: Pass, transcribe: bool, is_search: bool = False) -> Update:
     """Transcribing comes between the picture's passes. A search neither waits for other processes nor shares work."""
     shared = jax.process_count() > 1 and not is_search
     update = Update()
     unheard = {}
-    if quick or transcribe or not (is_search or shared):
+    if last is Pass.CLOSER:
         with _progress_bar("First pass over") as show:
             update = library.update(show, quick=True, wait=not is_search, shared=shared)
+    elif last is Pass.SPARSE or transcribe or not (is_search or shared):
+        with _progress_bar("First pass over") as show:
+            update = library.updater.update(show, threading.Event(), Pass.SPARSE, not is_search, shared)
     if transcribe:
         with _progress_bar("Transcribing") as show:
             unheard = library.transcribe(show, shared=shared)
-    if not quick:
+    if last is Pass.FULL:
         with _progress_bar("Indexing", offer_quick=is_search) as show:
             update = library.update(show, wait=not is_search, shared=shared)
     update.broken |= unheard
@@ -233,7 +243,7 @@ def _progress_bar(work: str, offer_quick: bool = False) -> Iterator[Callable[[Pr
         nonlocal has_told
         if progress.files_total and not (progress.files_done or progress.current):
             length = _roughly(progress.seconds_total)
-            doing = "Reading the text of" if progress.work == "text" else work
+            doing = {"text": "Reading the text of", "closer": "Looking closer at"}.get(progress.work, work)
             logger.info(
                 "%s %d file%s, with %s of video.", doing, progress.files_total, "s" * (progress.files_total > 1), length
             )
@@ -243,10 +253,10 @@ def _progress_bar(work: str, offer_quick: bool = False) -> Iterator[Callable[[Pr
             left = _roughly(progress.seconds_left)
             bar.set_postfix_str(f"{left} left", refresh=False)
             if not has_told and progress.seconds_left > _WORTH_TELLING:
-                sooner = _roughly(progress.seconds_left / SPARSE_SECONDS)
+                sooner = _roughly(progress.seconds_left * _FIRST_PASS_SHARE)
                 offer = (
-                    f" With {argument('quick', True)}, a first answer takes about {sooner}, and nothing is lost if you "
-                    "stop now."
+                    f" With {argument('quick', True)}, a first answer takes up to about {sooner}, and nothing is lost "
+                    "if you stop now."
                 )
                 logger.info("That takes about %s.%s", left, offer * (offer_quick and progress.work == "picture"))
                 has_told = True
@@ -340,7 +350,7 @@ def extract(
     else:
         speech_encoder = speech_encoder or (begun or {}).get("model")
         library = VideoLibrary(videos, fps=fps, dtype=dtype, speech_encoder=speech_encoder, **options)
-        update = _update(library, quick=True, transcribe=transcribe)
+        update = _update(library, Pass.SPARSE, transcribe)
         if not jax.process_index():
             result = _extract_speech(library, update, target, overwrite)
     wait_for_all_processes("features written")

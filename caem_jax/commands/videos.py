@@ -65,9 +65,9 @@ def search(args: Arguments) -> None:
 
 
 def _as_json(match: Any) -> dict[str, Any]:
-    names = ["video", "start", "end", "score", "confident", "copies", "source"] + ["text", "track"] * (
-        match.text is not None
-    )
+    names = ["video", "start", "end", "score", "confident", "unseen", "copies", "source"]
+    if match.text is not None:
+        names += ["text", "track"]
     return {name: getattr(match, name) for name in names}
 
 
@@ -95,13 +95,15 @@ def _table(matches: list[Any]) -> str:
     for match in matches:
         rows.append([_printable(match.video), clock(match.start), clock(match.end), f"{match.score:.3f}"])
     lines = aligned(rows).splitlines()
-    if any(match.source == "speech" for match in matches):
+    if any(match.source == "speech" or match.unseen for match in matches):
         sources = ["source", *(_source(match) for match in matches)]
         lines = [f"{line}  {source}" for line, source in zip(lines, sources, strict=True)]
     return "\n".join(lines)
 
 
 def _source(match: Any) -> str:
+    if match.unseen:
+        return f"{match.source}, unseen: {_printable(', '.join(match.unseen))}"
     if match.text is None:
         return match.source
     words = match.text if len(match.text) <= _MOST_SHOWN else f"{match.text[:_MOST_SHOWN]}…"

@@ -15,14 +15,8 @@ from caem_jax.data.benchmarks import Benchmark
 from caem_jax.data.sources import DATA_FILE, downloads_folder
 from caem_jax.data.vocabulary import QueryVectors, Tokeniser, Vocabulary, WholeSentences
 from caem_jax.encoders.loading import load_text_encoder
-from caem_jax.encoders.protocols import (
-    GENERIC_SENTENCES,
-    Directions,
-    EncodedSentences,
-    SentenceEncoder,
-    require_same_width,
-    warn_of_cut,
-)
+from caem_jax.encoders.protocols import EncodedSentences, SentenceEncoder
+from caem_jax.encoders.queries import GENERIC_SENTENCES, Directions, require_same_width, warn_of_cut
 from caem_jax.errors import CaemError, argument, quoted, some_of
 from caem_jax.keys import Part, class_name, key, same_as
 from caem_jax.readers import stores

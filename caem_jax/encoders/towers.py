@@ -21,7 +21,7 @@ from caem_jax.errors import CaemError
 BATCH = 8
 _SHORTEST_PADDING = 16
 # By logit_scale and logit_bias, so that a copy in a folder counts and a retrained model does not.
-MATCH_LEVELS = {(4.7245, -16.7717): 0.045}  # google/siglip2-base-patch16-224
+MATCH_LEVELS = {(4.7245, -16.7717): 0.052}  # google/siglip2-base-patch16-224
 _SPELT_OUT = 3  # A word in tokens of so few letters, on average, is in no language that the tokenizer has met.
 
 
@@ -65,6 +65,10 @@ class TextTower(SentenceEncoder):
         scale, bias = (round(self._pretrained.tensor(name).item(), 4) for name in names)
         return MATCH_LEVELS.get((scale, bias))
 
+    @property
+    def wording(self) -> str | None:
+        return None if self.match_level is None else "this is a photo of {}."
+
     def knows_words(self, sentence: str) -> bool:
         """Only words of plain Latin letters are judged, since other scripts take more tokens."""
         words = re.findall(r"\w+", sentence)
@@ -84,7 +88,7 @@ class TextTower(SentenceEncoder):
         tokens = np.zeros((len(ids), longest, self.token_width), np.float32)
         vectors = np.zeros((len(ids), self.width), np.float32)
         order = np.argsort(lengths, kind="stable")
-        size = 1 if len(ids) == 1 else BATCH
+        size = _batch_size(len(ids))
         for first in tqdm(range(0, len(ids), size), "Encoding text", delay=2, disable=None, leave=False):
             rows = np.resize(order[first : first + size], size)
             mask = np.arange(self._padded_length(int(lengths[rows].max())))[None] < lengths[rows, None]
@@ -128,6 +132,12 @@ class TextTower(SentenceEncoder):
     @functools.cached_property
     def _tokenizer(self) -> Any:
         return self._pretrained.tokenizer()
+
+
+def _batch_size(sentences: int) -> int:
+    """A search waits for its one query and that query's few pairs of further sentences, so those are not padded."""
+    is_search = sentences == 1 or (sentences % 2 == 0 and sentences < 2 * BATCH)
+    return max(sentences, 1) if is_search else BATCH
 
 
 def as_utf8(text: str) -> str:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from caem_jax.data.vocabulary import QueryVectors, WholeSentences
 from caem_jax.encoders.loading import text_tower
 from caem_jax.encoders.pretrained import Pretrained
 from caem_jax.encoders.protocols import SentenceEncoder
+from caem_jax.encoders.queries import Directions, EncodedQuery, QueryReader
 from caem_jax.errors import CaemError
 from caem_jax.evaluation.answers import Answers, score_answers
 from caem_jax.inference.moments import LengthHint, MatchScale
@@ -43,8 +44,7 @@ def answer_zero_shot(
     with_saliency: bool = False,
 ) -> Answers:
     hint = LengthHint(settings.length_prior.moment_seconds or None, settings.length_prior.moment_spread or None)
-    vectors = directions.sentence_vectors([query.sentence for query in queries])
-    encoder = _encoder(settings, directions)
+    encoded = _encoded(settings, directions, [query.sentence for query in queries])
     depth = settings.scoring.rules.depth
     ranked = np.full((len(queries), depth, 3), np.nan)
     saliency: list[list[float]] = [[] for _ in queries]
@@ -54,8 +54,8 @@ def answer_zero_shot(
     for (video, duration), numbers in by_video.items():
         rows = corpus.features.read(video)
         for number in numbers:
-            scale = MatchScale.of(encoder, queries[number].sentence, duration) if encoder else MatchScale()
-            similarity = Similarity(rows, duration, vectors[number], hint, scale)
+            scale = MatchScale.of(encoded[number], duration)
+            similarity = Similarity(rows, duration, encoded[number], hint, scale)
             moments = similarity.moments(depth, settings.ranking.nms)
             ranked[number, : len(moments)] = moments
             if with_saliency:
@@ -69,7 +69,17 @@ def has_level(settings: Settings, directions: WholeSentences) -> bool:
 
 
 def _encoder(settings: Settings, directions: WholeSentences) -> SentenceEncoder | None:
-    return None if settings.text.features else directions.make_encoder()
+    return None if settings.text.features else cast(Directions, directions.make_encoder()).encoder
+
+
+def _encoded(settings: Settings, directions: WholeSentences, sentences: Sequence[str]) -> list[EncodedQuery]:
+    """The kept directions serve, unless the encoder reads a query in a wording of its own."""
+    vectors = directions.sentence_vectors(sentences)
+    encoder = _encoder(settings, directions)
+    if encoder is None:
+        return [EncodedQuery(vector) for vector in vectors]
+    reader = QueryReader(encoder)
+    return reader.read(sentences) if encoder.wording else list(map(reader.with_direction, sentences, vectors))
 
 
 def zero_shot_baseline(settings: Settings, corpus: Corpus, text: QueryVectors, splits: Sequence[str]) -> dict[str, Any]:

@@ -31,6 +31,7 @@ class SpanEvidence:
         similarity: Of each step with the sentence.
         change: How far each step lies from its nearer neighbour.
         likeness: How much each step looks like those at the peak.
+        generic: How close each step is to sentences that only say that something goes on.
         shows: False for the steps that are only static.
         cuts: From 0 to 1 for each edge of a step: whether the picture jumps there.
         peak: The step that every span covers.
@@ -48,6 +49,7 @@ class SpanEvidence:
         similarity: Steps,
         change: Steps,
         likeness: Steps,
+        generic: Steps,
         shows: Bool[np.ndarray, " steps"],
         cuts: Float[np.ndarray, " edges"],
         peak: int,
@@ -74,6 +76,8 @@ class SpanEvidence:
         likeness = likeness - likeness[shows].mean()
         gains = rule.height * (similarity - bar) / spread
         gains += rule.likeness * (likeness - rule.likeness_bar * likeness[peak])
+        emptiness = _emptiness(generic, change, shows, _spike(similarity / spread, peak, rule), rule)
+        gains -= rule.in_emptiness * emptiness
         activity = (change - change[shows].mean()) / math.sqrt(change[shows].var() + 1e-3)
         alone = _without_repeats(similarity, shows, peak, mean + self.lead / 2)
         deviations = (alone - alone[shows].mean()) / math.sqrt(alone[shows].var() + 1e-5)
@@ -118,6 +122,24 @@ class SpanEvidence:
             return [(start, end, 1.0)]
         kept = suppress(spans[None].astype(float), votes[None] / votes.max(), overlap, 1 + rule.other_readings)[0]
         return [(int(start), int(end), share) for start, end, share in kept[~np.isnan(kept[:, 0])].tolist()]
+
+
+def _spike(heights: Steps, peak: int, rule: Rule) -> tuple[int, float]:
+    """The best step near the peak, and from 0 to 1 how far it juts out of the `heights` on both its sides."""
+    first = max(peak - rule.spike_reach, 0)
+    best = first + int(heights[first : peak + rule.spike_reach + 1].argmax())
+    around = heights[max(best - 2 * rule.spike_reach, 0) : best + 2 * rule.spike_reach + 1]
+    return best, float(np.clip(heights[best] - np.median(around) - 1, 0, 1))
+
+
+def _emptiness(
+    generic: Steps, change: Steps, shows: Bool[np.ndarray, " steps"], spike: tuple[int, float], rule: Rule
+) -> Steps:
+    """Beside a spike the curve cannot tell which way to grow. Still steps where less goes on are the wrong way."""
+    step, sharpness = spike
+    usual = min(generic[step], generic[shows].mean())
+    lack = np.maximum(usual - generic, 0) / math.sqrt(generic[shows].var() + rule.least_spread**2)
+    return sharpness * lack * np.clip(1 - change / rule.still, 0, 1)
 
 
 def _without_repeats(similarity: Steps, shows: Bool[np.ndarray, " steps"], peak: int, level: float) -> Steps:

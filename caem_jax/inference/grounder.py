@@ -13,7 +13,7 @@ from caem_jax import files
 from caem_jax.backbones.analysis import analyse_batch, attention_weights, labelled_attention
 from caem_jax.batch import AnyVideo, Text
 from caem_jax.data.vocabulary import QueryVectors, Sentences, padded_length
-from caem_jax.encoders.protocols import require_sentences, warn_of_cut
+from caem_jax.encoders.queries import require_sentences, warn_of_cut
 from caem_jax.errors import CaemError, argument, quoted, some_of
 from caem_jax.inference.answering import WindowAnswers, WindowBatch, answer_windows
 from caem_jax.inference.ranking import (

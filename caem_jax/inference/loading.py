@@ -14,7 +14,7 @@ from caem_jax.backbones.matcher import Matcher
 from caem_jax.batch import CHARACTERS_PER_WORD, Text, Video
 from caem_jax.config.settings import RankingSettings
 from caem_jax.data.pooling import pool, running_sums
-from caem_jax.encoders.protocols import require_sentences
+from caem_jax.encoders.queries import require_sentences
 from caem_jax.errors import CaemError
 from caem_jax.inference.grounder import checked_sentences, padded_text
 from caem_jax.paper.caf import CAEM, Output, fuse, require_inputs

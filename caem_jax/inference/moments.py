@@ -5,6 +5,7 @@ come from the footage near its peak alone. docs/recipes.md explains the terms, a
 """
 
 import heapq
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -12,10 +13,58 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from caem_jax.encoders.protocols import SentenceEncoder
+from caem_jax.encoders.queries import EncodedQuery
 from caem_jax.inference.ends import SpanEvidence, Steps
 from caem_jax.inference.rule import RULE, Rule
 from caem_jax.spans import span_iou
+
+CONFIDENT = 0.5
+# A step with an unseen word keeps its place among such steps, just short of the level: it scores about 0.48.
+_UNSEEN_DROP = 0.002
+_UNSEEN_SLOPE = 0.002
+
+
+class MatchScale(NamedTuple):
+    """Whether a moment is there at all: a scale from 0 to 1 for similarities, on which a match begins at a half.
+
+    Attributes:
+        level: The similarity that scores a half.
+        is_measured: Without this, scores only rank.
+    """
+
+    level: float = 0.0
+    is_measured: bool = False
+
+    @classmethod
+    def of(cls, query: EncodedQuery, seconds: float) -> "MatchScale":
+        """For a query that is looked for in so many seconds of footage."""
+        if query.level is None:
+            return cls()
+        clips = min(max(seconds / RULE.clip_seconds, 1), RULE.most_clips)
+        level = query.level + RULE.rise * math.log(clips)
+        level += RULE.things_rise * math.log(max(len(query.things), 1))
+        if not query.is_known:
+            level += RULE.unknown_words_rise
+        return cls(level, is_measured=True)
+
+    @classmethod
+    def of_example(cls) -> "MatchScale":
+        """For a frame's row as the query."""
+        return cls(RULE.example_level, is_measured=True)
+
+    @classmethod
+    def of_speech(cls, seconds: float, is_default_encoder: bool) -> "MatchScale":
+        """For so many seconds of talk. Another encoder borrows the level, so that its scores can join a list."""
+        talks = min(max(seconds / RULE.talk_seconds, 1), RULE.most_talks)
+        return cls(RULE.speech_level + RULE.speech_rise * math.log(talks), is_default_encoder)
+
+    def score(self, similarity: Float[np.ndarray, "*shape"] | float) -> Float[np.ndarray, "*shape"]:
+        """It nears its ends slowly, so that an encoder with large similarities keeps their order."""
+        lead = np.asarray(similarity, np.float64) - self.level
+        return np.asarray(0.5 + 0.5 * lead / np.hypot(lead, RULE.score_width))
+
+    def is_confident(self, score: float) -> bool | None:
+        return score >= CONFIDENT if self.is_measured else None
 
 
 class LengthHint(NamedTuple):
@@ -32,14 +81,16 @@ class LengthHint(NamedTuple):
 
 
 NO_HINT = LengthHint()
+NO_SCALE = MatchScale()
 
 
 class RowSpan(NamedTuple):
-    """The rows from `start` to before `end`."""
+    """The rows from `start` to before `end`, with the words that keep it from being a match."""
 
     start: int
     end: int
     height: float
+    unseen: tuple[str, ...] = ()
 
 
 class Curve:
@@ -49,9 +100,10 @@ class Curve:
         read: Gives the rows from one number to before another. It is asked again for those around each moment, so
             that a search need not hold the rows of all its videos.
         rows: How many there are.
-        direction: The sentence, at unit length.
+        query: What to look for. If it names several things, a step must bear out each to be a match.
         row_seconds: How long a row lasts.
         hint: What the user knows of a moment's length.
+        scale: Gives the level of a match.
         rule: The constants.
 
     Attributes:
@@ -63,19 +115,23 @@ class Curve:
         self,
         read: Callable[[int, int], Float[np.ndarray, "rows width"]],
         rows: int,
-        direction: Float[np.ndarray, " width"],
+        query: EncodedQuery,
         row_seconds: float,
         hint: LengthHint = NO_HINT,
+        scale: MatchScale = NO_SCALE,
         rule: Rule = RULE,
     ) -> None:
         self._rule = rule
+        self._query = query
+        self._scale = scale
         self.rows = rows
         self._read = read
         self._hint = hint
         self._size = hint.rows_per_step(row_seconds)
         self._typical_steps = (hint.seconds or rule.usual_seconds) / (row_seconds * self._size)
         vectors, scales = self._steps(0, math.ceil(rows / self._size))
-        self._similarity = (vectors @ direction * scales).astype(np.float64)
+        self._similarity = (vectors @ query.direction * scales).astype(np.float64)
+        self._generic = np.zeros(len(scales)) if query.generic is None else vectors @ query.generic * scales
         squares = np.einsum("nd,nd->n", vectors, vectors) * scales**2 if self._size > 1 else np.ones(rows)
         products = np.einsum("nd,nd->n", vectors[1:], vectors[:-1]) * scales[1:] * scales[:-1]
         gaps = np.sqrt(np.maximum(squares[1:] + squares[:-1] - 2 * products, 0))
@@ -89,42 +145,48 @@ class Curve:
         share = rule.flicker_share * np.clip(flicker - rule.steady, 0, 0.5)
         lasting = (1 - share) * self._smoothed(self._similarity, 1) + share * self._smoothed(self._similarity, 3)
         self._lasting = np.where(self._shows, lasting, lasting[self._shows].min())
+        self._clearest = _best_nearby(np.where(self._shows, self._similarity, -1), rule.best_step_reach)
         heights = self._lasting + self._bonus()
         self._heights = np.where(self._shows, heights, heights[self._shows].min())
+        self._unseen = self._unseen_words(vectors, scales)
+        just_short = scale.level - _UNSEEN_DROP + _UNSEEN_SLOPE * (self._heights - scale.level)
+        self._heights = np.where(self._unseen.any(axis=1), np.minimum(self._heights, just_short), self._heights)
         self.best = float(self._heights.max())
 
     @classmethod
     def of(
         cls,
         rows: Float[np.ndarray, "rows width"],
-        direction: Float[np.ndarray, " width"],
+        query: EncodedQuery,
         row_seconds: float,
         hint: LengthHint = NO_HINT,
+        scale: MatchScale = NO_SCALE,
         rule: Rule = RULE,
     ) -> "Curve":
-        return cls(lambda first, last: rows[first:last], len(rows), direction, row_seconds, hint, rule)
+        return cls(lambda first, last: rows[first:last], len(rows), query, row_seconds, hint, scale, rule)
 
     def by_row(self) -> Float[np.ndarray, " rows"]:
         """The height that a moment would have if its peak lay at each row."""
         return np.repeat(self._heights, self._size)[: self.rows]
 
-    def moments(self, overlap: float | None = None, ceiling: float = math.inf) -> Iterator[RowSpan]:
+    def moments(self, overlap: float | None = None) -> Iterator[RowSpan]:
         """Best first, and apart. With `overlap`, other readings of their ends join them, up to that IoU.
 
-        Those readings stay below the `ceiling`, so that they never push out a moment above it.
+        Those readings stay below the level, so that they never push out a match.
         """
         if overlap is None:
-            yield from self._in_order(None, ceiling)
+            yield from self._in_order(None)
             return
         given = np.zeros((0, 2))
-        for found in self._in_order(overlap, ceiling):
+        for found in self._in_order(overlap):
             if span_iou(given, np.array([found[:2]], float)).max(initial=0) <= overlap:
                 given = np.vstack([given, found[:2]])
                 yield found
 
-    def _in_order(self, overlap: float | None, ceiling: float) -> Iterator[RowSpan]:
+    def _in_order(self, overlap: float | None) -> Iterator[RowSpan]:
+        ceiling = self._scale.level if self._scale.is_measured else math.inf
         free = np.ones(len(self._heights), bool)
-        waiting: list[tuple[float, int, int]] = []
+        waiting: list[tuple[float, int, int, int]] = []
         for peak in self._peaks():
             if not free[peak]:
                 continue
@@ -136,13 +198,36 @@ class Curve:
                 continue
             (_, start, end), *others = self._readings(near, peak - near.start, room, overlap)
             free[start:end] = False
-            yield self._found(-self._heights[peak], start, end)
+            yield self._found(-self._heights[peak], start, end, peak)
             for loss, start, end in others:
-                heapq.heappush(waiting, (loss - min(self._heights[peak], ceiling), start, end))
+                heapq.heappush(waiting, (loss - min(self._heights[peak], ceiling), start, end, peak))
         yield from (self._found(*reading) for reading in sorted(waiting))
 
-    def _found(self, negated: float, start: int, end: int) -> RowSpan:
-        return RowSpan(start * self._size, min(end * self._size, self.rows), -float(negated))
+    def _found(self, negated: float, start: int, end: int, peak: int) -> RowSpan:
+        unseen = tuple(itertools.compress(self._query.things, self._unseen[peak]))
+        return RowSpan(start * self._size, min(end * self._size, self.rows), -float(negated), unseen)
+
+    def _unseen_words(
+        self, vectors: Float[np.ndarray, "steps width"], scales: Steps
+    ) -> Bool[np.ndarray, "steps things"]:
+        """A word that is borne out fits by itself, and the sentence fits better with it than without.
+
+        The further sentences are encoded only if a step comes near the level.
+        """
+        query = self._query
+        lead = (self._heights - self._scale.level)[:, None]
+        is_near = lead >= -self._rule.near
+        if len(query.things) < 2 or query.counterfactuals is None or not is_near.any():
+            return np.zeros((len(lead), 0), bool)
+        alone, without = (
+            np.column_stack([self._smoothed(vectors @ direction * scales, 1) for direction in directions])
+            for directions in query.counterfactuals()
+        )
+        gain = self._smoothed(self._similarity, 1)[:, None] - without
+        # A step has its height from the clearest one nearby, and so it has that one's words.
+        rest_matches = lead >= gain[self._clearest].clip(max=0)
+        support = (alone + gain)[self._clearest] + lead.clip(min=0)
+        return is_near & rest_matches & (support < self._rule.support)
 
     def _steps(self, first: int, last: int) -> tuple[Float[np.ndarray, "steps width"], Steps]:
         """Vectors, and the factors that make each the mean of its unit rows. Scaling them here would copy them."""
@@ -163,12 +248,8 @@ class Curve:
     def _bonus(self) -> Steps:
         """An action often shows clearly in one frame only, and where more moves than before and after."""
         rule = self._rule
-        shown = np.pad(np.where(self._shows, self._similarity, -1), rule.best_step_reach, mode="edge")
-        best_step = np.max(
-            [shown[first : first + len(self._shows)] for first in range(2 * rule.best_step_reach + 1)], 0
-        )
         stir = self._smoothed(self._change, 2) - self._smoothed(self._change, 15)
-        bonus = rule.best_step_share * (best_step - self._lasting) + rule.change_share * stir
+        bonus = rule.best_step_share * (self._similarity[self._clearest] - self._lasting) + rule.change_share * stir
         return bonus.clip(-rule.most_bonus, rule.most_bonus)
 
     def _peaks(self) -> list[int]:
@@ -184,6 +265,7 @@ class Curve:
             self._similarity[near],
             self._change[near],
             self._likeness(near, peak),
+            self._generic[near],
             self._shows[near],
             self._cuts[near.start : near.stop + 1],
             peak,
@@ -212,6 +294,12 @@ def _mean_around(values: Steps, counts: Bool[np.ndarray, " steps"], weights: Flo
     return _filtered(values * counts, weights) / np.maximum(_filtered(counts, weights), 1e-12)
 
 
+def _best_nearby(values: Steps, reach: int) -> Int[np.ndarray, " steps"]:
+    """For each step, the step within reach that has the highest value."""
+    nearby = np.add.outer(np.arange(len(values)), np.arange(-reach, reach + 1)).clip(0, len(values) - 1)
+    return nearby[np.arange(len(values)), values[nearby].argmax(axis=1)]
+
+
 def _shows_something(change: Steps, rule: Rule) -> Bool[np.ndarray, " steps"]:
     """False in static, where step after step resembles neither neighbour. Its similarity is mere chance."""
     alone = change > rule.static
@@ -235,53 +323,3 @@ def _room(free: Bool[np.ndarray, " steps"], peak: int) -> tuple[int, int]:
     """The free steps around the peak."""
     taken = np.flatnonzero(~free)
     return int(taken[taken < peak].max(initial=-1)) + 1, int(taken[taken > peak].min(initial=len(free)))
-
-
-# Whether a moment is there at all: one scale from 0 to 1 for similarities, on which a match begins at a half.
-CONFIDENT = 0.5
-_WIDTH = 0.05  # the lead in similarity that scores 0.85
-_SHORT_CLIP_SECONDS = 15
-# The best of more frames is higher by chance. The rise stops at the most footage on which it was checked.
-_RISE = 0.01
-_MOST_CLIPS = 300
-_UNKNOWN_WORDS_RISE = 0.2  # Nonsense lies close to the generic sentences, so its direction points anywhere.
-# For the default encoders. docs/search_method.md says how these were chosen.
-_EXAMPLE_LEVEL = 0.82
-_SPEECH_LEVEL = 0.48  # in five minutes of talk
-_SPEECH_RISE = 0.02
-_MOST_TALKS = 120
-
-
-class MatchScale(NamedTuple):
-    """`level` is the similarity that scores a half. Unless it `is_measured`, scores only rank."""
-
-    level: float = 0.0
-    is_measured: bool = False
-
-    @classmethod
-    def of(cls, encoder: SentenceEncoder, query: str, seconds: float) -> "MatchScale":
-        """For a query that is looked for in so many seconds of footage."""
-        if encoder.match_level is None:
-            return cls()
-        clips = min(max(seconds / _SHORT_CLIP_SECONDS, 1), _MOST_CLIPS)
-        doubt = 0 if encoder.knows_words(query) else _UNKNOWN_WORDS_RISE
-        return cls(encoder.match_level + _RISE * math.log(clips) + doubt, is_measured=True)
-
-    @classmethod
-    def of_example(cls) -> "MatchScale":
-        """For a frame's row as the query."""
-        return cls(_EXAMPLE_LEVEL, is_measured=True)
-
-    @classmethod
-    def of_speech(cls, seconds: float, is_default_encoder: bool) -> "MatchScale":
-        """For so many seconds of talk. Another encoder borrows the level, so that its scores can join a list."""
-        talks = min(max(seconds / 300, 1), _MOST_TALKS)
-        return cls(_SPEECH_LEVEL + _SPEECH_RISE * math.log(talks), is_default_encoder)
-
-    def score(self, similarity: Float[np.ndarray, "*shape"] | float) -> Float[np.ndarray, "*shape"]:
-        """It nears its ends slowly, so that an encoder with large similarities keeps their order."""
-        lead = np.asarray(similarity, np.float64) - self.level
-        return np.asarray(0.5 + 0.5 * lead / np.hypot(lead, _WIDTH))
-
-    def is_confident(self, score: float) -> bool | None:
-        return score >= CONFIDENT if self.is_measured else None

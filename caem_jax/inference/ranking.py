@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from caem_jax.config.settings import RankingSettings
-from caem_jax.encoders.protocols import require_list
+from caem_jax.encoders.queries import require_list
 from caem_jax.errors import CaemError, quoted
 from caem_jax.inference.windows import EncodedVideo, WindowLayout
 from caem_jax.metrics import AP_DEPTH

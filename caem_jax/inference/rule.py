@@ -30,9 +30,12 @@ class Rule:
     change_share: float = _term(0.05)
     most_bonus: float = 0.05  # which keeps it small where similarities differ widely, as those of texts do
 
-    # Static and cuts
+    # Static, empty footage and cuts
     static: float = 1.32  # Unit rows so far apart have next to nothing in common.
     in_static: float = 2.0  # what a span loses for each step of it
+    in_emptiness: float = 0.5  # the same for empty footage beside a spike
+    still: float = 0.3  # A step that changes by more is not empty.
+    spike_reach: int = 2
     cut_ratio: float = _fitted(1.4)  # of a change to the changes around it
     cut_neighbours: int = 5
 
@@ -50,7 +53,7 @@ class Rule:
     cut: float = _term(1.8)
 
     # The prior on a span's length
-    length_spread: float = _fitted(0.2)  # where the curve is faint
+    length_spread: float = _fitted(0.28)  # where the curve is faint
     faint_spread: float = _fitted(0.025)
     spread_power: float = _term(2.6)
     faint_lead: float = _fitted(0.04)
@@ -62,6 +65,21 @@ class Rule:
     voters: int = 100
     other_readings: int = 3
     shortest_rest: int = 3  # Fewer steps than this beside a moment are only its fringe.
+
+    # Whether a moment is there, in similarities. docs/search_method.md says how these were chosen.
+    score_width: float = 0.05  # the lead over the level that scores 0.85
+    clip_seconds: float = 15.0  # of the footage for which an encoder states its level
+    rise: float = 0.0055  # for each factor of e in footage, since the best of more frames is higher by chance
+    most_clips: int = 300  # The rise stops at the most footage on which it was checked.
+    things_rise: float = 0.021  # for each factor of e in the things named, since more of them come closer to a picture
+    unknown_words_rise: float = 0.2  # Nonsense lies close to the generic sentences, so its direction points anywhere.
+    support: float = -0.005  # what a word must be borne out by, less the lead of its step over the level
+    near: float = 0.03  # So far below the level, one unseen word may still be all that is amiss.
+    example_level: float = 0.82
+    speech_level: float = 0.48
+    talk_seconds: float = 300.0  # for which that level holds
+    speech_rise: float = 0.02
+    most_talks: int = 120
 
 
 RULE = Rule()

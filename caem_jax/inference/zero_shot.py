@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,7 +11,8 @@ from jaxtyping import Float
 from caem_jax import files
 from caem_jax.batch import Video
 from caem_jax.config.settings import RankingSettings
-from caem_jax.encoders.protocols import Directions, SentenceEncoder, require_same_width, require_sentences, warn_of_cut
+from caem_jax.encoders.protocols import SentenceEncoder
+from caem_jax.encoders.queries import EncodedQuery, QueryReader, require_same_width, require_sentences, warn_of_cut
 from caem_jax.errors import CaemError
 from caem_jax.inference.grounder import EncodedVideo, Moment
 from caem_jax.inference.moments import Curve, LengthHint, MatchScale
@@ -28,11 +28,11 @@ class Similarity:
         self,
         rows: Float[np.ndarray, "rows width"],
         duration: float,
-        direction: Float[np.ndarray, " width"],
+        query: EncodedQuery,
         hint: LengthHint,
         scale: MatchScale,
     ) -> None:
-        self._curve = Curve.of(rows, direction, duration / len(rows), hint)
+        self._curve = Curve.of(rows, query, duration / len(rows), hint, scale)
         self._duration = duration
         self._scale = scale
 
@@ -40,10 +40,10 @@ class Similarity:
         """In seconds. Other readings of a moment's ends follow it, if they overlap it by no more than `nms`."""
         rows = self._curve.rows
         duration = self._duration
-        found = self._curve.moments(nms, self._scale.level if self._scale.is_measured else math.inf)
+        found = self._curve.moments(nms)
         return [
             Moment(start * duration / rows, min(end * duration / rows, duration), float(self._scale.score(height)))
-            for start, end, height in itertools.islice(found, top_k)
+            for start, end, height, _ in itertools.islice(found, top_k)
         ]
 
     def saliency(self, clips: int) -> Float[np.ndarray, " clips"]:
@@ -53,6 +53,9 @@ class Similarity:
 
     def presence(self) -> float:
         return float(self._scale.score(self._curve.best))
+
+    def unseen(self) -> tuple[str, ...]:
+        return next(self._curve.moments()).unseen
 
 
 class ZeroShot:
@@ -88,7 +91,7 @@ class ZeroShot:
             from caem_jax.encoders.loading import load_text_encoder
 
             encoder = load_text_encoder(encoder, revision)
-        self._directions = Directions(encoder)
+        self._reader = QueryReader(encoder)
 
     def encode(self, features: Any, duration: float, *, source: str = "The features") -> EncodedVideo:
         """Checks a video of any length once, for any number of queries.
@@ -100,7 +103,7 @@ class ZeroShot:
         """
         rows = as_rows(features, source)
         duration = require_seconds(duration, "duration")
-        require_same_width(self._name, self._directions.width, source, rows.shape[1])
+        require_same_width(self._name, self._reader.directions.width, source, rows.shape[1])
         return EncodedVideo(duration, np.array([[0, duration]]), Video(rows[None], np.array([len(rows)])))
 
     def encode_file(self, video: files.PathLike) -> EncodedVideo:
@@ -153,10 +156,15 @@ class ZeroShot:
         (similarity,) = self._similarities([self._encoded(features, duration)], [query])
         return similarity.presence()
 
+    def unseen(self, features: Any, query: str, duration: float | None = None) -> tuple[str, ...]:
+        """The words that the best moment does not bear out, where it matches the rest. The arguments are `ground`'s."""
+        (similarity,) = self._similarities([self._encoded(features, duration)], [query])
+        return similarity.unseen()
+
     @property
     def has_level(self) -> bool:
         """Whether the similarity at which a match begins is known for this encoder, as it is for the default one."""
-        return self._directions.match_level is not None
+        return self._reader.encoder.match_level is not None
 
     def _encoded(self, features: Any, duration: float | None) -> EncodedVideo:
         if isinstance(features, EncodedVideo):
@@ -166,9 +174,8 @@ class ZeroShot:
     def _similarities(self, videos: Sequence[EncodedVideo], queries: Sequence[str]) -> Iterator[Similarity]:
         """Of each query with each video, on one scale for all the videos."""
         require_sentences(queries)
-        warn_of_cut(self._directions.too_long, queries)
-        directions = self._directions.encode(queries).sentence if len(queries) else ()
-        for query, direction in zip(queries, directions, strict=True):
-            scale = MatchScale.of(self._directions, query, sum(video.duration for video in videos))
+        warn_of_cut(self._reader.too_long, queries)
+        for query in self._reader.read(queries):
+            scale = MatchScale.of(query, sum(video.duration for video in videos))
             for video in videos:
-                yield Similarity(np.asarray(video.inputs.tokens[0]), video.duration, direction, self._hint, scale)
+                yield Similarity(np.asarray(video.inputs.tokens[0]), video.duration, query, self._hint, scale)

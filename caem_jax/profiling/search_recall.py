@@ -13,8 +13,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from caem_jax.encoders.loading import load_text_encoder
-from caem_jax.encoders.protocols import Directions
+from caem_jax.encoders.protocols import SentenceEncoder
+from caem_jax.encoders.queries import EncodedQuery, QueryReader
 from caem_jax.errors import aligned
+from caem_jax.inference.moments import MatchScale
 from caem_jax.readers.annotations import Query, read_annotations
 from caem_jax.readers.features import Features, unit_rows
 from caem_jax.search.index.extraction import video_ids
@@ -43,18 +45,41 @@ def best_frames(videos: Sequence[InMemoryVideo], sentences: np.ndarray, rate: fl
         yield found
 
 
-def searched(videos: Sequence[InMemoryVideo], directions: np.ndarray, rate: float, top_k: int) -> Iterable[Found]:
+def indexed(library: VideoLibrary, quick: bool = False) -> tuple[dict[str, np.ndarray], SentenceEncoder]:
+    """Each video's rows after an update, by the name that annotations give it, and their text encoder."""
+    library.update(quick=quick)
+    paths = video_ids(video.path for video in library.videos())
+    encoder = load_text_encoder(library.extractor["model"], library.extractor["revision"])
+    return {name: library.rows(path) for name, path in paths.items()}, encoder
+
+
+def searched(
+    videos: Sequence[InMemoryVideo], queries: Sequence[EncodedQuery], rate: float, top_k: int
+) -> Iterable[Found]:
     means = [mean_row(video.summary) for video in videos]
-    for direction in directions:
-        yield [span[:3] for span in SummaryScan(videos, direction, rate, usual_scale(means, direction)).best(top_k)]
+    seconds = sum(video.duration for video in videos)
+    for query in queries:
+        scale = usual_scale(means, query.direction) if query.level is None else MatchScale.of(query, seconds)
+        yield [span[:3] for span in SummaryScan(videos, query, rate, scale).best(top_k)]
 
 
-def with_speech(library: VideoLibrary, queries: Sequence[Query], top_k: int, alone: bool) -> Iterable[Found]:
+def with_speech(
+    library: VideoLibrary, queries: Sequence[Query], top_k: int, alone: bool = False, in_: str | None = None
+) -> Iterable[Found]:
     paths = video_ids(video.path for video in library.videos())
     numbers = {path: number for number, path in enumerate(paths.values())}
     for query in queries:
-        matches = library.search(query.sentence, top_k, include=paths[query.video] if alone else None)
+        matches = library.search(query.sentence, top_k, in_=in_, include=paths[query.video] if alone else None)
         yield [(numbers[match.video], match.start, match.end) for match in matches]
+
+
+def kept_beside_speech(library: VideoLibrary, queries: Sequence[Query], top_k: int) -> str:
+    kept = []
+    for query in queries:
+        both = library.search(query.sentence, top_k)
+        alone = library.search(query.sentence, top_k, in_="picture")
+        kept += [match == other for match, other in zip(alone, both, strict=False) if match.confident]
+    return f"Beside speech, {sum(kept)} of the picture's {len(kept)} matches keep their places."
 
 
 def recalls(
@@ -76,6 +101,7 @@ def main() -> None:
     source.add_argument("--features", help="Rows that share a space with --encoder.")
     source.add_argument("--videos", help="A folder to index, as `caem search` does.")
     parser.add_argument("--encoder")
+    parser.add_argument("--fields", default="", help="Where each value lies in the annotations, as for `caem score`.")
     parser.add_argument("--fps", type=float, default=1.0)
     parser.add_argument("--skip_still", action="store_true")
     parser.add_argument("--speech", action="store_true")
@@ -88,33 +114,31 @@ def main() -> None:
 
     if args.videos:
         library = VideoLibrary(args.videos, encoder=args.encoder, fps=args.fps, skip_still=args.skip_still)
-        library.update(quick=args.quick)
-        paths = video_ids(video.path for video in library.videos())
-        rows = {name: library.rows(path) for name, path in paths.items()}
-        encoder = load_text_encoder(library.extractor["model"], library.extractor["revision"])
+        rows, encoder = indexed(library, args.quick)
+        print(f"{library.coverage().encoded:.1%} of the frames are encoded.")
     else:
         with Features([args.features]) as features:
             rows = {name: features.read(name) for name in features.videos}
         encoder = load_text_encoder(args.encoder)
     videos = [InMemoryVideo.of(own, len(own) / args.fps, args.fps) for own in rows.values()]
     table = [["queries", "search", "n", *(f"{kind}@{rank}" for kind in ("video", "moment") for rank in ranks)]]
-    centring = Directions(encoder)
+    reader = QueryReader(encoder)
     for path in args.annotations:
-        queries = [query for query in read_annotations(path).queries if query.video in rows]
+        queries = [query for query in read_annotations(path, fields=args.fields).queries if query.video in rows]
         if not queries:
             parser.error(f"No query of {path} is on these videos. Leave that file out.")
         if args.speech:
+            print(kept_beside_speech(library, queries, args.top_k))
             methods = {
-                "caem search": with_speech(library, queries, args.top_k, alone=False),
+                "caem search": with_speech(library, queries, args.top_k),
+                "speech alone": with_speech(library, queries, args.top_k, in_="speech"),
                 "in its own video": with_speech(library, queries, args.top_k, alone=True),
             }
         else:
-            sentences = encoder.sentence_vectors([query.sentence for query in queries])
-            centred = centring.encode([query.sentence for query in queries]).sentence
+            sentences = [query.sentence for query in queries]
             methods = {
-                "best frame": best_frames(videos, sentences, args.fps),
-                "best frame, centred": best_frames(videos, centred, args.fps),
-                "caem search": searched(videos, centred, args.fps, args.top_k),
+                "best frame": best_frames(videos, encoder.encode(sentences).sentence, args.fps),
+                "caem search": searched(videos, reader.read(sentences), args.fps, args.top_k),
             }
         for method, answers in methods.items():
             scores = recalls(answers, queries, list(rows), ranks)

@@ -20,6 +20,7 @@ import numpy as np
 
 from caem_jax import files
 from caem_jax.encoders.pretrained import DEFAULT_ENCODER
+from caem_jax.encoders.queries import QueryReader
 from caem_jax.readers.cues import Cue
 from caem_jax.search.index.location import open_index
 from caem_jax.search.index.synthetic import add_random_rows, make_up_index
@@ -27,7 +28,21 @@ from caem_jax.search.library import VideoLibrary
 from caem_jax.search.query.speech import SpeechSearch
 from caem_jax.search.speech.transcripts import text_stamp
 
-QUERIES = 7
+# Of eight words, with four or five things to check. The first loads the encoder.
+QUERIES = (
+    *("a woman is slicing bread in the kitchen", "a small dog runs along a sandy beach"),
+    *("two men are playing chess in a park", "a child is riding on a red bicycle"),
+    *("the band is playing on a dark stage", "a white car drives slowly past the house"),
+    *("a cat is sleeping on the green sofa", "some people are walking through the deep snow"),
+)
+
+
+def plant_matches(folder: files.Path, index: files.Path, seconds: int) -> None:
+    """One video shows each query in turn, so that its words are checked."""
+    store, extractor = open_index(index, None, None)
+    rows = np.stack([query.direction for query in QueryReader(extractor.text_encoder()).read(QUERIES)])
+    first, *_ = store.entries(os.path.realpath(folder)).values()
+    store.add(first.checksum or "", [rows[np.arange(seconds) * len(rows) // seconds]], seconds)
 
 
 def make_up_speech(folder: files.Path, index: files.Path, seconds: int) -> None:
@@ -54,16 +69,19 @@ def _timed(work: Callable[..., object], *arguments: object) -> tuple[float, floa
 
 def _show(name: str, times: list[tuple[float, float]]) -> None:
     wall, cpu = (statistics.median(column) for column in zip(*times, strict=True))
-    print(f"{name}: {wall:.2f} s, {cpu:.2f} CPU s (medians of {len(times)})", flush=True)
+    print(
+        f"{name}: {wall:.2f} s, {cpu:.2f} CPU s (medians of {len(times)}), and at most {max(times)[0]:.2f} s",
+        flush=True,
+    )
 
 
 def _time_searches(folder: files.Path, index: files.Path) -> None:
     library = VideoLibrary(folder, index=index)
-    library.search("a first query loads the encoder")
-    _show("A query", [_timed(library.search, f"car number {100 + n} turns left") for n in range(QUERIES)])
+    library.search(QUERIES[0])
+    _show("A query", [_timed(library.search, query) for query in QUERIES[1:]])
     del library
     gc.collect()  # The command needs the memory.
-    command = [sys.executable, "-m", "caem_jax.main", "search", "a dog", f"--videos={folder}", f"--index={index}"]
+    command = [sys.executable, "-m", "caem_jax.main", "search", QUERIES[0], f"--videos={folder}", f"--index={index}"]
     runs = [_timed(subprocess.check_output, command) for _ in range(4)]
     _show("A whole command", runs[1:])  # The first fills the cache of compiled programs.
 
@@ -80,6 +98,7 @@ def main() -> None:
         index = files.absolute(temporary) / "index"
         videos = round(args.hours * 60 / args.minutes_each)
         make_up_index(folder, index, args.encoder, videos, round(args.minutes_each * 60))
+        plant_matches(folder, index, round(args.minutes_each * 60))
         print(f"{args.hours:g} hours of made-up rows in {videos:,} videos", flush=True)
         _time_searches(folder, index)
         if args.speech:

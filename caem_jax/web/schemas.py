@@ -111,6 +111,7 @@ class SearchResult(BaseModel):
     end: FiniteFloat
     score: float = Field(description="From 0 to 1. It ranks moments, and is not a probability.")
     confident: bool | None = Field(description="False if it is only the closest. Null if the encoder cannot tell.")
+    unseen: list[Shown] = Field([], description="The words that the picture does not bear out, if it matches the rest.")
     copies: list[Shown] = Field(description="The paths of other files with the very same content.")
     source: Literal["picture", "speech"]
     text: str | None = Field(description="For speech, the words that are said.")
@@ -254,7 +255,7 @@ class Indexing(BaseModel):
     first_pass: bool = Field(
         default=True, description="False once every video can be searched, and is being filled in."
     )
-    work: str = Field(default="picture", description='"picture", "text", or "sound" while it transcribes.')
+    work: str = Field(default="picture", description='"picture", "closer", "text", or "sound" while it transcribes.')
     with_text: int = Field(default=0, description="How many videos have subtitles or a transcript.")
     untranscribed: int = Field(default=0, description="How many have sound and neither.")
     transcribing: bool = Field(default=False, description="Whether those are being transcribed, or will be.")

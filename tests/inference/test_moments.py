@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from caem_jax import SentenceEncoder, span_iou
+from caem_jax import span_iou
+from caem_jax.encoders.queries import EncodedQuery
 from caem_jax.inference.moments import Curve, LengthHint, MatchScale
 
 WIDTH = 512
@@ -24,7 +25,7 @@ def footage(seconds, events=(), scene=1, seed=0, lift=0.1):
 
 
 def spans(rows, count=1, row_seconds=1.0, **hint):
-    found = Curve.of(rows, QUERY, row_seconds, LengthHint(**hint)).moments()
+    found = Curve.of(rows, EncodedQuery(QUERY), row_seconds, LengthHint(**hint)).moments()
     return [moment[:2] for moment in itertools.islice(found, count)]
 
 
@@ -61,8 +62,8 @@ def test_a_short_video_of_one_scene_is_one_moment(seconds):
 def test_distant_footage_changes_neither_span_nor_similarity():
     own = footage(400, [(200, 212)], lift=0.02)
     reel = np.concatenate([footage(1000, scene=2, seed=1), own, footage(50, scene=3, seed=2)])
-    alone, among = (next(Curve.of(rows, QUERY, 1.0).moments()) for rows in (own, reel))
-    assert among == (alone.start + 1000, alone.end + 1000, pytest.approx(alone.height))
+    alone, among = (next(Curve.of(rows, EncodedQuery(QUERY), 1.0).moments()) for rows in (own, reel))
+    assert among == (alone.start + 1000, alone.end + 1000, pytest.approx(alone.height), ())
 
 
 def test_an_event_in_a_short_video_keeps_its_own_ends():
@@ -73,7 +74,7 @@ def test_one_clear_frame_raises_a_peak_but_only_so_much():
     def height(clearest):
         similarities = np.array([0.1] * 100 + [clearest] + [0.1] * 100)
         rows = np.column_stack([similarities, np.sqrt(1 - similarities**2)])
-        return Curve.of(rows, np.array([1.0, 0.0]), 1.0).best
+        return Curve.of(rows, EncodedQuery(np.array([1.0, 0.0])), 1.0).best
 
     assert height(0.1) == pytest.approx(0.1)
     # Smoothing keeps 39.9% of the lead of 0.05, and 70% of the rest comes back. The change adds 0.0004.
@@ -91,25 +92,61 @@ def test_neither_static_nor_a_cut_is_an_event():
 @given(st.integers(1, 60), st.sampled_from([0.1, 1.0, 7.5]), st.sampled_from([None, 0.5, 300.0]), st.integers(0, 9))
 def test_readings_are_in_order_and_overlap_no_more_than_asked(rows, row_seconds, seconds, seed):
     vectors = np.random.default_rng(seed).normal(seed % 3, seed % 4, (rows, 4)).astype(np.float32)
-    curve = Curve.of(vectors, QUERY[:4], row_seconds, LengthHint(seconds))
+    curve = Curve.of(vectors, EncodedQuery(QUERY[:4]), row_seconds, LengthHint(seconds))
     found = list(curve.moments(0.5))
-    assert found[0].height == pytest.approx(curve.best) and all(0 <= a < b <= rows for a, b, _ in found)
+    assert found[0].height == pytest.approx(curve.best) and all(0 <= a < b <= rows for a, b, *_ in found)
     for a, b in itertools.combinations(found, 2):
         assert a.height >= b.height and span_iou(np.array(a[:2]), np.array(b[:2])) <= 0.5
 
 
-class Measured(SentenceEncoder):
-    match_level = 0.01
-    encode = None
+def test_a_spike_grows_away_from_empty_footage_on_either_side():
+    """Someone is there in every other 20 seconds, and the sentence fits only as they come and go."""
+    rows = footage(200, [(0, 200)])
+    is_there = np.arange(200) // 20 % 2 == 1
+    rows[is_there, 2] = 0.05
+    rows[[*range(20, 200, 40), *range(39, 200, 40)], 0] += 0.03
 
-    def knows_words(self, sentence):
-        return sentence != "asdfgh"
+    def share_inside(generic):
+        found = itertools.islice(Curve.of(rows, EncodedQuery(QUERY, generic), 1.0).moments(), 10)
+        return np.concatenate([is_there[start:end] for start, end, *_ in found]).mean()
+
+    assert share_inside(None) < 0.62 and share_inside(np.eye(WIDTH, dtype=np.float32)[2]) > 0.77
 
 
-def test_the_level_rises_with_the_footage_up_to_a_limit_and_for_nonsense():
-    levels = [MatchScale.of(Measured(), "a car", seconds).level for seconds in (3, 150, 4_500, 1e7)]
-    assert levels == pytest.approx([0.01, 0.0330, 0.0670, 0.0670], abs=1e-4)
-    assert MatchScale.of(Measured(), "asdfgh", 3).level == pytest.approx(0.21)
-    scale = MatchScale.of(Measured(), "a car", 3)
+def dog_on_grass(encoded):
+    """Each of the two words has an axis of its own, and the sentence lies between them."""
+    dog, grass = np.eye(WIDTH, dtype=np.float32)[[2, 3]]
+
+    def counterfactuals():
+        encoded.append(1)
+        return np.array([[dog, grass], [grass, dog]])
+
+    return EncodedQuery((dog + grass) / 2**0.5, things=("dog", "grass"), counterfactuals=counterfactuals)
+
+
+def test_a_match_bears_out_every_word_and_the_others_name_what_is_unseen():
+    rows = footage(200)
+    rows[20:30, 2:4] = 0.1  # Both are there: 0.14.
+    rows[100:110, 3] = 0.25  # Grass alone comes closer to the sentence: 0.17.
+    rows[160:170, 2] = 0.13  # With a dog alone, the sentence stays under the level, but the rest of it matches.
+    scale = MatchScale(0.11, is_measured=True)
+    found = list(itertools.islice(Curve.of(rows, dog_on_grass([]), 1.0, scale=scale).moments(), 3))
+    assert [(*each[:2], each.unseen) for each in found] == [(20, 30, ()), (100, 110, ("dog",)), (160, 170, ("grass",))]
+    assert [scale.is_confident(float(scale.score(each.height))) for each in found] == [True, False, False]
+
+
+def test_no_further_sentence_is_encoded_where_nothing_comes_near():
+    encoded = []
+    curve = Curve.of(footage(50), dog_on_grass(encoded), 1.0, scale=MatchScale(0.11, is_measured=True))
+    assert next(curve.moments()).unseen == () and not encoded
+
+
+def test_the_level_rises_with_the_footage_up_to_a_limit_with_the_things_named_and_for_nonsense():
+    query = EncodedQuery(QUERY, level=0.01)
+    levels = [MatchScale.of(query, seconds).level for seconds in (3, 150, 4_500, 1e7)]
+    assert levels == pytest.approx([0.01, 0.0227, 0.0414, 0.0414], abs=1e-4)
+    assert MatchScale.of(query._replace(things=("a", "b", "c")), 3).level == pytest.approx(0.0331, abs=1e-4)
+    assert MatchScale.of(query._replace(is_known=False), 3).level == pytest.approx(0.21)
+    scale = MatchScale.of(query, 3)
     assert scale.score(np.array([-0.04, 0.01, 0.06])) == pytest.approx([0.1464, 0.5, 0.8536], abs=1e-4)
     assert (scale.is_confident(0.49), scale.is_confident(0.5), MatchScale().is_confident(0.9)) == (False, True, None)

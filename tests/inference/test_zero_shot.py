@@ -10,7 +10,7 @@ from helpers import flags, random_rows, read_json, read_lines, write_hdf5
 import caem_jax
 from caem_jax import CaemError, EncodedSentences, Grounder, SentenceEncoder, ZeroShot
 from caem_jax.config.loading import read_settings
-from caem_jax.encoders.protocols import Directions
+from caem_jax.encoders.queries import Directions
 
 EVENTS, WIDTH = ("red", "green", "blue"), 8
 QUICK = {"train.epochs": 2, "train.batch_size": 8, "model.hidden": 8, "data.test_fraction": 0.25}

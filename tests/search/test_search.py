@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from helpers import TINY, flags
 
-from caem_jax import CaemError
+from caem_jax import CaemError, ZeroShot
 from caem_jax.encoders.loading import load_text_encoder
 from caem_jax.search.index import drafts
 from caem_jax.search.library import VideoLibrary
@@ -63,7 +63,7 @@ def test_one_command_goes_from_a_folder_to_clips(search, videos, tmp_path):
     before = {path: path.stat().st_mtime_ns for path in (videos, *videos.rglob("*"))}
     found = json.loads(search("red", "--json", "--top_k=2", f"--clips={tmp_path / 'clips'}").out)
     expected = {"video": "day1/cam.mp4", "start": 11, "end": 14, "score": ANY, "confident": True, "copies": []}
-    assert found[0] == expected | {"source": "picture"}
+    assert found[0] == expected | {"source": "picture", "unseen": []}
     assert found[0]["score"] > 0.6 > found[1]["score"], "a video without the event must not look as if it had one"
     clip, _ = sorted((tmp_path / "clips").iterdir())
     assert clip.name == "red_01_cam_11.0-14.0s.mp4"
@@ -103,16 +103,29 @@ def test_words_that_are_spelt_out_letter_by_letter_are_unknown(tmp_path):
     assert words.knows_words("the quick brown fox") and words.match_level is None
 
 
+def test_the_wording_changes_nothing_and_an_unseen_word_is_named(search, videos, encoder):
+    (videos / "other.mkv").unlink()
+    assert search("The RED.", "--json").out == search("red", "--json").out
+    best = json.loads(search("red, a blue", "--json").out)[0]
+    assert (best["video"], best["start"], best["confident"], best["unseen"]) == ("day1/cam.mp4", 11, False, ["blue"])
+    lines = search("red, a blue").out.splitlines()
+    assert lines[1] == "Nothing matches well." and lines[5].endswith("picture, unseen: blue")
+    zero_shot = ZeroShot(encoder)
+    video = zero_shot.encode_file(videos / "day1" / "cam.mp4")
+    assert zero_shot.unseen(video, "red, a blue") == ("blue",) and zero_shot.presence(video, "red, a blue") < 0.5
+    assert zero_shot.unseen(video, "red") == () and zero_shot.presence(video, "red") > 0.5
+
+
 def test_a_file_of_queries_gives_json_csv_and_webvtt(search, write, tmp_path):
-    queries = f"--queries={write('q.txt', 'green' + chr(10) + '=red <b> -->')}"
+    queries = f"--queries={write('q.txt', 'green' + chr(10) + '=green </> -->')}"
     answers = json.loads(search(queries, "--json", "--top_k=1", f"--output={tmp_path / 'a.csv'}").out)
-    assert [answer["query"] for answer in answers] == ["green", "=red <b> -->"]
+    assert [answer["query"] for answer in answers] == ["green", "=green </> -->"]
     with open(tmp_path / "a.csv", newline="") as file:
         _, first, second = csv.reader(file)
-    assert first[:4] == ["day2/cam.avi", "0.000", "5.000", "green"] and second[3] == "'=red <b> -->"
+    assert first[:4] == ["day2/cam.avi", "0.000", "5.000", "green"] and second[3] == "'=green </> -->"
     search(queries, "--top_k=1", f"--output={tmp_path / 'a.vtt'}")
     cues = (tmp_path / "a.vtt").read_text()
-    assert "00:00:00.000 --> 00:00:05.000\ngreen\nday2/cam.avi" in cues and "=red &lt;b&gt; --&gt;" in cues
+    assert "00:00:00.000 --> 00:00:05.000\ngreen\nday2/cam.avi" in cues and "=green &lt;/&gt; --&gt;" in cues
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.vtt", "a.edl", "clips/red_01_cam_11.0-14.0s.mp4"])

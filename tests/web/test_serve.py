@@ -20,10 +20,12 @@ from caem_jax.readers.annotations import read_annotations
 pytest.importorskip("fastapi", reason="needs the web extra")
 
 import av
+from made_up_speech import LECTURE, use_bag_of_words, write_srt
 from made_up_videos import colour_of, write_scenes
 from PIL import Image
 from serving import TOKEN, client_of, rescan, serving, until, write_videos
 
+from caem_jax.search import ONLY_SAID, UNKNOWN_WORDS
 from caem_jax.web.server import access_token, listen
 
 
@@ -428,3 +430,18 @@ def test_a_timeline_holds_the_results_that_it_is_given(client):
         for url, span in clips
     ]
     assert spans == [("other.mp4", 1, 9), ("day1/cam.mp4", 11, 3)]
+
+
+def test_notes_are_about_the_narrowed_videos_and_outlast_subtitles(tmp_path, encoder, monkeypatch):
+    use_bag_of_words(monkeypatch)
+    videos = write_videos(tmp_path / "videos")
+    write_srt(videos / "day1" / "cam.srt", LECTURE)
+    write_srt(videos / "other.srt", [(1, 3, "good morning")])
+    with serving(tmp_path, encoder) as client:
+
+        def notes(**asked):
+            return client.get("/api/answer", params=asked).json()["notes"]
+
+        until(lambda: notes(q='"good morning"') == [])
+        assert notes(q='"good morning"', include="day1") == [ONLY_SAID]
+        assert UNKNOWN_WORDS in notes(q="4471")

@@ -242,6 +242,9 @@ def test_every_match_can_be_reached_and_the_closest_stand_apart(page, tmp_path, 
         expect(page.locator("#curve")).to_have_attribute("d", re.compile(r"\d"))
         top, level = (page.locator(name).bounding_box()["y"] for name in ("#curve", "#level"))
         assert top > level, "a curve without a match must not be stretched"
+        search(page, "red blue")
+        expect(closest.first).to_contain_text("Unseen: blue")
+        expect(matches).to_have_count(0)
 
 
 def test_the_count_is_that_of_the_search_and_not_of_an_earlier_status(page, site, server):

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from caem_jax.encoders.extractor import SPEECH_KIND
+from caem_jax.encoders.queries import EncodedQuery
 from caem_jax.inference.moments import MatchScale
 from caem_jax.search.index.ready import ReadyVideo
 from caem_jax.search.query import ranking
 from caem_jax.search.query.pictures import PictureSearch
-from caem_jax.search.query.query import Direction, Example, SearchOptions
+from caem_jax.search.query.query import Example, SearchOptions
 from caem_jax.search.query.ranking import ScoredSpan
 from caem_jax.search.query.speech import SpeechHit, SpeechSearch, quoted_phrases
 
@@ -35,6 +36,7 @@ class Match:
         source: "picture" or "speech".
         text: For speech, the words that are said.
         track: For speech, the name of the subtitles or the transcript that they are from.
+        unseen: The query's words that the picture does not bear out, where it matches the rest. It is then no match.
     """
 
     video: str
@@ -47,6 +49,7 @@ class Match:
     source: str = "picture"
     text: str | None = None
     track: str | None = None
+    unseen: tuple[str, ...] = ()
 
 
 def is_of_speech(model: "Grounder | None") -> bool:
@@ -86,20 +89,20 @@ class Searcher:
             for query in queries
         ]
         seen = [query for query, looks in zip(queries, is_seen, strict=True) if looks]
-        directions = iter(self._pictures.directions(seen))
+        encoded = iter(self._pictures.encode(seen))
         if not searches_speech:  # A name that the picture's encoder does not know may well be said.
             self._pictures.warn_of([query for query in seen if isinstance(query, str)])
         return [
-            self._matches(query, next(directions) if looks else None, searches_speech)
+            self._matches(query, next(encoded) if looks else None, searches_speech)
             for query, looks in zip(queries, is_seen, strict=True)
         ]
 
-    def _matches(self, query: str | Example, direction: Direction | None, searches_speech: bool) -> list[Match]:
+    def _matches(self, query: str | Example, encoded: EncodedQuery | None, searches_speech: bool) -> list[Match]:
         spans: list[ScoredSpan] = []
         scale = MatchScale(is_measured=True)
-        if direction is not None:
+        if encoded is not None:
             spans, scale = self._pictures.search(
-                query, direction, self._distinct, self._options, lambda n: bool(self._paths(n)), self._picture_model
+                query, encoded, self._distinct, self._options, lambda n: bool(self._paths(n)), self._picture_model
             )
         hits = self._speech_hits(query) if searches_speech and isinstance(query, str) else {}
         if not hits:
@@ -125,7 +128,7 @@ class Searcher:
     def _speech_hits(self, query: str) -> dict[ScoredSpan, SpeechHit]:
         found = {}
         for hit in self._speech.search(query, self._videos, self._options, self._speech_model):
-            number, start, end, score = hit.span
+            number, start, end, score, _ = hit.span
             video = self._videos[number]
             number = self._numbers[video.checksum]
             if start < video.video.duration and self._paths(number):
@@ -135,4 +138,5 @@ class Searcher:
     def _match(self, span: ScoredSpan, scale: MatchScale) -> Match:
         path, *copies = self._paths(span.video)
         video_id = self._distinct[span.video].video.id
-        return Match(path, *span[1:], video_id, scale.is_confident(span.score), tuple(copies))
+        confident = scale.is_confident(span.score)
+        return Match(path, span.start, span.end, span.score, video_id, confident, tuple(copies), unseen=span.unseen)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from caem_jax import files
-from caem_jax.encoders.protocols import GENERIC_SENTENCES, Directions, SentenceEncoder
+from caem_jax.encoders.queries import EncodedQuery, QueryReader
 from caem_jax.errors import CaemError, quoted
 from caem_jax.inference.moments import LengthHint, MatchScale
 from caem_jax.search import SOURCES
@@ -68,7 +68,7 @@ def sources(in_: str | None) -> Sequence[str]:
 
 def moments(
     videos: Sequence[Searchable],
-    direction: Direction,
+    query: EncodedQuery,
     rate: float,
     scale: MatchScale,
     options: SearchOptions,
@@ -76,7 +76,7 @@ def moments(
     trained: "tuple[Grounder, str] | None" = None,
 ) -> list[ScoredSpan]:
     """The list of one source, best first. `trained` is a model with the sentence to ask it."""
-    scan = ranking.SummaryScan(videos, direction, rate, scale, LengthHint(options.length), is_there)
+    scan = ranking.SummaryScan(videos, query, rate, scale, LengthHint(options.length), is_there)
     count = max(2 * options.top_k, reranking.FEWEST_CANDIDATES) if trained else options.top_k
     spans = scan.matches() if options.all else scan.best(count, options.per_video)
     if not trained:
@@ -86,23 +86,23 @@ def moments(
 
 
 class QueryEncoder:
-    """Turns sentences into directions among the rows of one store."""
+    """Encodes sentences for the rows of one store, and remembers the latest."""
 
-    def __init__(self, tower: SentenceEncoder, store: IndexStore) -> None:
-        self._tower = tower
+    def __init__(self, reader: QueryReader, store: IndexStore) -> None:
+        self._reader = reader
         self._store = store
-        self.one = functools.lru_cache(maxsize=256)(lambda query: self._directions.encode([query]).sentence[0])
+        self.one = functools.lru_cache(maxsize=256)(lambda query: self._ready.read([query])[0])
 
-    def many(self, queries: Sequence[str]) -> list[Direction]:
-        return [self.one(queries[0])] if len(queries) == 1 else list(self._directions.encode(queries).sentence)
+    def many(self, queries: Sequence[str]) -> list[EncodedQuery]:
+        return [self.one(queries[0])] if len(queries) == 1 else self._ready.read(queries)
 
     @functools.cached_property
-    def _directions(self) -> Directions:
+    def _ready(self) -> QueryReader:
         """Its generic vector is kept in the index, since that takes longer to compute than a whole search."""
-        directions = Directions(self._tower)
-        name = f"generic {files.digest(GENERIC_SENTENCES)}"
+        directions = self._reader.directions
+        name = f"generic {files.digest(self._reader.generic_sentences)}"
         if kept := self._store.note(name):
             directions.generic_vector = np.frombuffer(kept, "<f4")
         else:
             self._store.keep_note(name, directions.generic_vector.astype("<f4").tobytes())
-        return directions
+        return self._reader

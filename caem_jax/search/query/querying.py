@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from caem_jax import files
 from caem_jax.encoders.extractor import SPEECH_RATE, Extractor
-from caem_jax.encoders.protocols import require_sentences
+from caem_jax.encoders.queries import EncodedQuery, require_sentences
 from caem_jax.errors import CaemError, argument
 from caem_jax.inference.moments import Curve
 from caem_jax.readers.features import unit_rows
@@ -18,7 +18,7 @@ from caem_jax.search.index.ready import ReadyVideos
 from caem_jax.search.index.store import IndexStore
 from caem_jax.search.query.matches import Match, Searcher
 from caem_jax.search.query.pictures import PictureSearch
-from caem_jax.search.query.query import Direction, Example, SearchOptions, sources
+from caem_jax.search.query.query import Example, SearchOptions, sources
 from caem_jax.search.query.speech import SpeechSearch, quoted_phrases
 
 if TYPE_CHECKING:
@@ -85,9 +85,9 @@ class Queries:
         times = np.minimum((np.arange(count) + 0.5) / self._rate, ready.video.duration)
         scores = np.zeros(len(times))
         if "picture" in sources(in_) and ready.video.has_picture:
-            direction = self._direction(query)
-            similarity = Curve.of(ready.content.rows, direction, 1 / self._rate).by_row()
-            scores = self._pictures.scale(query, direction, self._ready.distinct()).score(similarity)
+            encoded = self._encoded(query)
+            scale = self._pictures.scale(query, encoded, self._ready.distinct())
+            scores = scale.score(Curve.of(ready.content.rows, encoded, 1 / self._rate, scale=scale).by_row())
         is_said = isinstance(query, str) and in_ != "picture"
         said = self._speech.curve(str(query), ready, self._ready.all()) if is_said else None
         if said is not None:
@@ -100,13 +100,13 @@ class Queries:
         if match.source == "speech":
             return (match.start + match.end) / 2
         first, inside = self._rows_within(match.video, match.start, match.end)
-        seconds = (first + int((unit_rows(inside) @ self._direction(query)).argmax()) + 0.5) / self._rate
+        seconds = (first + int((unit_rows(inside) @ self._encoded(query).direction).argmax()) + 0.5) / self._rate
         return min(max(seconds, match.start), match.end)
 
-    def _direction(self, query: str | Example) -> Direction:
+    def _encoded(self, query: str | Example) -> EncodedQuery:
         if not isinstance(query, Example):
             require_sentences([query])
-        return self._pictures.directions([query])[0]
+        return self._pictures.encode([query])[0]
 
     def _rows_within(self, video: str, start: float, end: float) -> tuple[int, Float[np.ndarray, "rows width"]]:
         """With the number of the first. There is at least one."""

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
+from caem_jax.encoders.queries import EncodedQuery
 from caem_jax.inference import moments
 from caem_jax.inference.moments import CONFIDENT, NO_HINT, LengthHint, MatchScale
 from caem_jax.search.index.summaries import UNIT, Searchable, rows_per_chunk, stretches
@@ -29,12 +30,13 @@ _DILUTION = 0.05  # how far a short event's similarity may lie above that of its
 
 
 class ScoredSpan(NamedTuple):
-    """A span of seconds in the video of that number, with its score."""
+    """A span of seconds in the video of that number, with its score and the words that are unseen there."""
 
     video: int
     start: float
     end: float
     score: float
+    unseen: tuple[str, ...] = ()
 
     def overlaps(self, start: float, end: float) -> bool:
         return self.start < end and start < self.end
@@ -74,16 +76,18 @@ def shortlist(
     claims = {}
     for span in best_first(spans):
         is_extra = counts[span.video] >= share
-        is_only_close, claim = _claim(counts[span.video], span, scale)
+        tier, claim = _claim(counts[span.video], span, scale)
         counts[span.video] += 1
         if not (is_extra and per_video):
-            claims[span] = (is_only_close, is_extra, claim)
+            claims[span] = (tier, is_extra, claim)
     return best_first(sorted(claims, key=claims.__getitem__)[:top_k])
 
 
-def _claim(place: int, span: ScoredSpan, scale: MatchScale) -> tuple[bool, float]:
+def _claim(place: int, span: ScoredSpan, scale: MatchScale) -> tuple[int, float]:
     """Sorts the strongest claim to be listed first. `place` counts the better moments of the same video."""
-    return scale.is_confident(span.score) is False, -span.score * _REPEAT**place
+    is_only_close = scale.is_confident(span.score) is False
+    tier = 0 if not is_only_close else 1 if span.unseen else 2
+    return tier, -span.score * _REPEAT**place
 
 
 def _chunk_similarities(
@@ -104,7 +108,7 @@ class SummaryScan:
 
     Args:
         videos: What to search.
-        direction: The query, at unit length.
+        query: What to look for.
         rate: Rows a second.
         scale: Turns similarities into scores.
         hint: What the user knows of a moment's length.
@@ -114,19 +118,19 @@ class SummaryScan:
     def __init__(
         self,
         videos: Sequence[Searchable],
-        direction: Float[np.ndarray, " width"],
+        query: EncodedQuery,
         rate: float,
         scale: MatchScale,
         hint: LengthHint = NO_HINT,
         is_there: Callable[[int], bool] = lambda _: True,
     ) -> None:
         self._videos = videos
-        self._direction = direction
+        self._query = query
         self._rate = rate
         self._scale = scale
         self._hint = hint
         self._is_there = is_there
-        self._coarse = _chunk_similarities(videos, direction)
+        self._coarse = _chunk_similarities(videos, query.direction)
 
     def best(self, top_k: int, per_video: int | None = None) -> list[ScoredSpan]:
         """The `shortlist` of all moments. Only those that could be on it have their ends worked out."""
@@ -147,10 +151,12 @@ class SummaryScan:
         streams = {number: enumerate(self._spans(number, curves[number])) for number in leaders}
         found = self._strongest([itertools.islice(stream, share) for stream in streams.values()], top_k)
         if not per_video:
-            matches = collections.Counter(span.video for span in found if self._scale.is_confident(span.score))
-            # A full list only takes further matches, and those can only come from a video that has its share of them.
-            others = [streams[number] for number in leaders if len(found) < top_k or matches[number] == share]
-            found += self._strongest(others, top_k - matches.total())
+            matches = [span for span in found if self._scale.is_confident(span.score)]
+            fitting = collections.Counter(span.video for span in found if span.unseen)
+            fitting.update(span.video for span in matches)
+            # A full list only takes further moments that fit, and those come from a video that has its share of them.
+            others = [streams[number] for number in leaders if len(found) < top_k or fitting[number] == share]
+            found += self._strongest(others, top_k - len(matches))
         return shortlist(found, top_k, per_video, len(self._videos), self._scale)
 
     def matches(self) -> list[ScoredSpan]:
@@ -188,7 +194,7 @@ class SummaryScan:
 
         return {
             first: moments.Curve(
-                functools.partial(read, first), last - first, self._direction, 1 / self._rate, self._hint
+                functools.partial(read, first), last - first, self._query, 1 / self._rate, self._hint, self._scale
             )
             for first, last in stretches(places, len(video.rows))
         }
@@ -198,10 +204,10 @@ class SummaryScan:
         video = self._videos[number]
 
         def in_seconds(first: int, curve: moments.Curve) -> Iterator[ScoredSpan]:
-            for start, end, height in curve.moments():
+            for start, end, height, unseen in curve.moments():
                 is_last = (first + end + 0.5) / self._rate >= video.duration
                 until = video.duration if is_last else (first + end) / self._rate
-                yield ScoredSpan(number, (first + start) / self._rate, until, float(self._scale.score(height)))
+                yield ScoredSpan(number, (first + start) / self._rate, until, float(self._scale.score(height)), unseen)
 
         return heapq.merge(*itertools.starmap(in_seconds, curves.items()), key=lambda span: -span.score)
 

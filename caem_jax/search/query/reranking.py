@@ -24,7 +24,7 @@ def ask_model(
     """The model's moments around the candidates. They may overlap, and their scores compare across videos."""
     reach = model.reach_seconds / 2
     places = collections.defaultdict(list)
-    for number, start, end, _ in candidates:
+    for number, start, end, *_ in candidates:
         places[number].append((math.floor((start - reach) * rate), math.ceil((end + reach) * rate)))
     origins = []
     excerpts = []
@@ -50,19 +50,20 @@ def combined(trained: Sequence[ScoredSpan], candidates: Sequence[ScoredSpan], sc
     The model says where, and the encoder's level says whether. So each confident candidate keeps a span of its own,
     with a score in the upper half.
     """
-    matches = collections.defaultdict(list)
+    found = collections.defaultdict(list)
     for span in candidates:
-        if scale.is_confident(span.score):
-            matches[span.video].append(span)
+        found[span.video].append(span)
     kept: dict[int, list[ScoredSpan]] = collections.defaultdict(list)
     answered: set[ScoredSpan] = set()
     for span in [*best_first(trained), *(span._replace(score=0.0) for span in candidates)]:
-        met = [match for match in matches[span.video] if span.overlaps(match.start, match.end)]
+        near = [other for other in found[span.video] if span.overlaps(other.start, other.end)]
+        met = [other for other in near if scale.is_confident(other.score)]
         is_taken = any(span.overlaps(other.start, other.end) for other in kept[span.video])
         if len(met) > 1 or answered.intersection(met) or is_taken:
             continue
         answered.update(met)
-        kept[span.video].append(span._replace(score=_halved(span.score, bool(met))) if scale.is_measured else span)
+        score = _halved(span.score, bool(met)) if scale.is_measured else span.score
+        kept[span.video].append(span._replace(score=score, unseen=near[0].unseen if near and not met else ()))
     return best_first(span for own in kept.values() for span in own)
 
 

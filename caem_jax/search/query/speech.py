@@ -15,6 +15,7 @@ from jaxtyping import Float
 from caem_jax import files
 from caem_jax.encoders.extractor import SPEECH_PAUSE, SPEECH_RATE, SpeechExtractor
 from caem_jax.encoders.pretrained import DEFAULT_SPEECH_ENCODER
+from caem_jax.encoders.queries import EncodedQuery, QueryReader
 from caem_jax.errors import CaemError
 from caem_jax.inference.moments import CONFIDENT, Curve, MatchScale
 from caem_jax.readers.cues import Cue
@@ -25,7 +26,7 @@ from caem_jax.search.index.coverage import job_of
 from caem_jax.search.index.progress import Progress, ProgressMeter
 from caem_jax.search.index.ready import ReadyVideo
 from caem_jax.search.index.store import FileEntry, IndexStore, StoredRows
-from caem_jax.search.query.query import Direction, QueryEncoder, SearchOptions, moments
+from caem_jax.search.query.query import QueryEncoder, SearchOptions, moments
 from caem_jax.search.query.ranking import ScoredSpan
 from caem_jax.search.speech.tracks import FileText, Tracks
 
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 ENCODED_TRACKS = 3  # of a video. A film may have thirty languages, and the others are searched by their words alone.
 _FEWEST_TRACKS = 50  # in which exact words are looked up
 _QUOTED = re.compile('["“„«]([^"“”„«»]*\\w[^"“”„«»]*)["”“»]')
-_SPREAD = 4.0  # docs/search_method.md says how it was chosen.
+_SPREAD = 8.0  # Unrelated talk lies about so many times further below its level than an unrelated picture.
 _TELLING = 0.9  # the least score of exact words, but for one or two plain ones, which may be said in passing
 
 
@@ -123,7 +124,7 @@ class SpeechSearch:
         place = self._store.place / "speech" / files.digest(extractor.description | {"model": ""})
         place.mkdir(parents=True, exist_ok=True)
         store = IndexStore(place, extractor.tower.width, SPEECH_RATE)
-        return _SemanticIndex(extractor, store, QueryEncoder(extractor.tower, store))
+        return _SemanticIndex(extractor, store, QueryEncoder(QueryReader(extractor.tower), store))
 
     def tracks_of(self, video: ReadyVideo, videos: Sequence[ReadyVideo] = ()) -> dict[str, str]:
         """By their names: its own, and then those of its copies among `videos`."""
@@ -161,7 +162,7 @@ class SpeechSearch:
             cues, duration = self.tracks.cues(track)
             meaning.store.add(track, [meaning.extractor.rows(cues, duration)], duration)
             meter.advance(job, job.seconds, True)
-        in_use = {track for text in self.tracks.by_path().values() for track in text.tracks}
+        in_use = {track for text in self.tracks.by_path().values() for track in text.tracks.values()}
         listed = meaning.store.entries(self._folder).keys()
         meaning.store.record(self._folder, {track: FileEntry("", track, None) for track in in_use - listed})
         meaning.store.forget(self._folder, listed - in_use)
@@ -201,14 +202,14 @@ class SpeechSearch:
         if meaning is None:
             return None
         contents = self._rows_by_track(meaning)
-        direction = meaning.sentences.one(_QUOTED.sub(r"\1", query))
+        encoded = meaning.sentences.one(_QUOTED.sub(r"\1", query))
         scale = self._scale(videos, self._owners(videos))
         scores = np.zeros(max(round(video.video.duration * SPEECH_RATE), 1))
         for content in () if quoted_phrases(query) else filter(None, map(contents.get, tracks)):
-            own = scale.score(Curve.of(content.rows, direction, 1 / SPEECH_RATE).by_row())[: len(scores)]
+            own = scale.score(Curve.of(content.rows, encoded, 1 / SPEECH_RATE).by_row())[: len(scores)]
             scores[: len(own)] = np.maximum(scores[: len(own)], own)
-        for hit in self._exact(query, tracks, None, contents, direction, scale):
-            _, start, end, score = hit.span
+        for hit in self._exact(query, tracks, None, contents, encoded, scale):
+            _, start, end, score, _ = hit.span
             said = scores[int(start * SPEECH_RATE) : math.ceil(end * SPEECH_RATE)]
             np.maximum(said, score, out=said)
         return scores
@@ -229,11 +230,11 @@ class SpeechSearch:
         owners = self._owners(videos)
         meaning = self.meaning() if owners else None
         contents = self._rows_by_track(meaning) if meaning else {}
-        direction = meaning.sentences.one(_QUOTED.sub(r"\1", query)) if meaning else None
+        encoded = meaning.sentences.one(_QUOTED.sub(r"\1", query)) if meaning else None
         scale = self._scale(videos, owners)
         most = None if options.all else max(_FEWEST_TRACKS, 2 * options.top_k)
-        found = self._exact(query, owners, most, contents, direction, scale)
-        if not quoted_phrases(query) and direction is not None:
+        found = self._exact(query, owners, most, contents, encoded, scale)
+        if not quoted_phrases(query) and encoded is not None:
             tracks = [track for track in owners if track in contents]
 
             def is_there(number: int) -> bool:
@@ -241,7 +242,7 @@ class SpeechSearch:
 
             rows = [contents[track] for track in tracks]
             trained = (model, query) if model else None
-            spans = moments(rows, direction, SPEECH_RATE, scale, options, is_there, trained)
+            spans = moments(rows, encoded, SPEECH_RATE, scale, options, is_there, trained)
             found += [SpeechHit(span, tracks[span.video], scale.is_measured) for span in spans]
         return [each._replace(span=each.span._replace(video=owner)) for each in found for owner in owners[each.track]]
 
@@ -251,7 +252,7 @@ class SpeechSearch:
         tracks: Container[str],
         most: int | None,
         contents: dict[str, StoredRows],
-        direction: Direction | None,
+        encoded: EncodedQuery | None,
         scale: MatchScale,
     ) -> list[SpeechHit]:
         """Exact words are a match whatever they mean, and their meaning ranks them above their floor.
@@ -264,7 +265,7 @@ class SpeechSearch:
         found = []
         for together, weight in [(phrases, 1.0)] if phrases else [([query], 1.0), (telling, share)]:
             for track, places in self.tracks.occurrences(together, tracks, most).items():
-                scores = weight * (floor + (1 - floor) * _meaning_at(places, contents.get(track), direction, scale))
+                scores = weight * (floor + (1 - floor) * _meaning_at(places, contents.get(track), encoded, scale))
                 for place, score in zip(places, scores.tolist(), strict=True):
                     found.append(SpeechHit(ScoredSpan(0, *place, score), track, True))
         return found
@@ -280,7 +281,7 @@ class SpeechSearch:
             starts = [cue.start for cue in cues]
             reached = list(itertools.accumulate((cue.end + SPEECH_PAUSE for cue in cues), max))
             for hit in own:
-                _, start, end, _ = hit.span
+                _, start, end, *_ = hit.span
                 around = cues[bisect.bisect(reached, start) : bisect.bisect_left(starts, end)]
                 near = [cue for cue in around if start < cue.end + SPEECH_PAUSE]
                 inside = [cue for cue in near if min(cue.end, end) - max(cue.start, start) >= _least_overlap(cue)]
@@ -300,11 +301,11 @@ def _least_overlap(cue: tuple[float, float, str]) -> float:
 
 
 def _meaning_at(
-    places: Sequence[tuple[float, float]], content: StoredRows | None, direction: Direction | None, scale: MatchScale
+    places: Sequence[tuple[float, float]], content: StoredRows | None, encoded: EncodedQuery | None, scale: MatchScale
 ) -> Float[np.ndarray, " places"]:
-    if content is None or direction is None:
+    if content is None or encoded is None:
         return np.zeros(len(places))
     rows = content.rows
     near = (rows[int(start * SPEECH_RATE) : int(end * SPEECH_RATE) + 1] for start, end in places)
-    similarities = np.array([(unit_rows(own) @ direction).max(initial=-1) for own in near], float)
+    similarities = np.array([(unit_rows(own) @ encoded.direction).max(initial=-1) for own in near], float)
     return scale.score(similarities)

@@ -63,6 +63,7 @@ function card(item, at, details, isLabelled) {
           <div class="name path" title=${item.video}><span>${item.video.slice(0, nameAt)}</span><span dir="auto">${item.video.slice(nameAt)}</span></div>
           <div class="row muted">${details.map((text) => html`<span>${text}</span>`)}</div>
           ${item.source === "speech" && html`<q class="spoken" title=${item.text} dir="auto">${item.text}</q>`}
+          ${item.unseen?.length > 0 && html`<div class="unseen remark" dir="auto">Unseen: ${item.unseen.join(", ")}</div>`}
           ${item.copies?.length > 0 && html`<div class="name muted" title=${item.copies.join("\n")} dir="auto">Also at ${item.copies.join(", ")}</div>`}
           ${hasOtherTimes(state.drafts[draftKey(item.video_id, `${item.start}-${item.end}`)]) && html`<div class="muted remark">Edited, and not saved</div>`}
           ${isLabelled && html`<div class="labelled">✓ Labelled</div>`}

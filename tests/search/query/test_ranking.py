@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from caem_jax.encoders.queries import EncodedQuery
 from caem_jax.inference.moments import LengthHint, MatchScale
 from caem_jax.search.index.summaries import summarise
-from caem_jax.search.query.ranking import ScoredSpan, SummaryScan, usual_scale
+from caem_jax.search.query.ranking import ScoredSpan, SummaryScan, shortlist, usual_scale
 from caem_jax.search.query.reranking import combined
 
 QUERY = np.array([1, 0], np.float32)
@@ -22,7 +23,7 @@ def video(curve, rate=1.0, short_by=0.0):
 
 
 def rank(videos, top_k, per_video=None, scale=LEVEL):
-    return SummaryScan(videos, QUERY, 1.0, scale).best(top_k, per_video)
+    return SummaryScan(videos, EncodedQuery(QUERY), 1.0, scale).best(top_k, per_video)
 
 
 def with_events(seconds, starts, height=0.1):
@@ -66,7 +67,7 @@ def test_one_video_fills_the_list_only_where_the_others_have_no_match():
 def test_every_match_is_found_however_many_there_are():
     starts = list(range(10, 7_000, 97))
     videos = [with_events(7_100, starts), with_events(50, []), *[with_events(30, [9])] * 60]
-    found = SummaryScan(videos, QUERY, 1.0, LEVEL).matches()
+    found = SummaryScan(videos, EncodedQuery(QUERY), 1.0, LEVEL).matches()
     expected = [(0, start, start + 5) for start in starts] + [(number, 9, 14) for number in range(2, 62)]
     assert sorted(span[:3] for span in found) == expected
     assert [span for span in rank(videos, 140) if span.score >= 0.5] == found
@@ -86,7 +87,7 @@ def test_a_model_keeps_every_repeat():
         ScoredSpan(0, 14, 18, 0.2),
     ]
     found = combined(trained, [*cars, ScoredSpan(1, 2, 9, 0.3)], LEVEL)
-    assert found == [(0, 5, 9, 0.7), (0, 14, 18, 0.6), (0, 25, 29, 0.5), (1, 0, 5, 0.25)]
+    assert [span[:4] for span in found] == [(0, 5, 9, 0.7), (0, 14, 18, 0.6), (0, 25, 29, 0.5), (1, 0, 5, 0.25)]
 
 
 @settings(max_examples=40)
@@ -97,8 +98,19 @@ def test_a_model_keeps_every_repeat():
 )
 def test_spans_are_in_order_inside_their_videos_and_apart(curves, rate, length):
     videos = [video(np.array(curve), rate, short_by=0.4) for curve in curves]
-    found = SummaryScan(videos, QUERY, rate, LEVEL, LengthHint(length)).best(20, 4)
+    found = SummaryScan(videos, EncodedQuery(QUERY), rate, LEVEL, LengthHint(length)).best(20, 4)
     assert {span.video for span in found} == set(range(len(videos)))
     assert all(0 <= span.start < span.end <= videos[span.video].duration and 0 < span.score < 1 for span in found)
     for a, b in itertools.combinations(found, 2):
         assert a.score >= b.score and (a.video != b.video or a.end <= b.start or b.end <= a.start)
+
+
+def test_a_models_moment_keeps_the_unseen_words_of_the_candidate_that_it_meets():
+    candidates = [ScoredSpan(0, 4, 8, 0.9), ScoredSpan(0, 20, 28, 0.48, ("elephant",))]
+    found = combined([ScoredSpan(0, 19, 26, 0.9), ScoredSpan(0, 3, 8, 0.2)], candidates, LEVEL)
+    assert found == [(0, 3, 8, 0.6, ()), (0, 19, 26, 0.45, ("elephant",))]
+
+
+def test_a_moment_with_an_unseen_word_is_listed_before_another_videos_unrelated_one():
+    spans = [ScoredSpan(0, 5, 9, 0.9), ScoredSpan(0, 14, 19, 0.48, ("white",)), ScoredSpan(1, 0, 8, 0.1)]
+    assert shortlist(spans, 2, None, 2, LEVEL) == spans[:2]
