@@ -19,9 +19,6 @@ from caem_jax.inference.rule import RULE, Rule
 from caem_jax.spans import span_iou
 
 CONFIDENT = 0.5
-# A step with an unseen word keeps its place among such steps, just short of the level: it scores about 0.48.
-_UNSEEN_DROP = 0.002
-_UNSEEN_SLOPE = 0.002
 
 
 class MatchScale(NamedTuple):
@@ -57,6 +54,11 @@ class MatchScale(NamedTuple):
         """For so many seconds of talk. Another encoder borrows the level, so that its scores can join a list."""
         talks = min(max(seconds / RULE.talk_seconds, 1), RULE.most_talks)
         return cls(RULE.speech_level + RULE.speech_rise * math.log(talks), is_default_encoder)
+
+    @property
+    def least_similarity(self) -> float:
+        """The lowest from which the curve's bonus can reach the level."""
+        return self.level - RULE.most_bonus
 
     def score(self, similarity: Float[np.ndarray, "*shape"] | float) -> Float[np.ndarray, "*shape"]:
         """It nears its ends slowly, so that an encoder with large similarities keeps their order."""
@@ -149,7 +151,7 @@ class Curve:
         heights = self._lasting + self._bonus()
         self._heights = np.where(self._shows, heights, heights[self._shows].min())
         self._unseen = self._unseen_words(vectors, scales)
-        just_short = scale.level - _UNSEEN_DROP + _UNSEEN_SLOPE * (self._heights - scale.level)
+        just_short = scale.level - rule.unseen_drop + rule.unseen_slope * (self._heights - scale.level)
         self._heights = np.where(self._unseen.any(axis=1), np.minimum(self._heights, just_short), self._heights)
         self.best = float(self._heights.max())
 

@@ -75,6 +75,8 @@ class Rule:
     unknown_words_rise: float = 0.2  # Nonsense lies close to the generic sentences, so its direction points anywhere.
     support: float = -0.005  # what a word must be borne out by, less the lead of its step over the level
     near: float = 0.03  # So far below the level, one unseen word may still be all that is amiss.
+    unseen_drop: float = 0.002  # A step with an unseen word stays so far short of the level, and scores about 0.48.
+    unseen_slope: float = 0.002  # which keeps such steps in their order
     example_level: float = 0.82
     speech_level: float = 0.48
     talk_seconds: float = 300.0  # for which that level holds

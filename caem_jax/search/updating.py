@@ -62,10 +62,13 @@ class Updater:
     ) -> Update:
         """Every video can be searched before any gets a closer look."""
         update = self.update(on_progress, stop, Pass.SPARSE, wait, shared)
-        drafts = (video.content.draft for video in self._ready.distinct())
-        if shared or (not update.busy and any(draft and draft.closer_rows for draft in drafts)):
+        if shared or (not update.busy and self._wants_closer_look()):
             update.broken |= self.update(on_progress, stop, Pass.CLOSER, wait, shared).broken
         return update
+
+    def _wants_closer_look(self) -> bool:
+        drafts = (video.content.draft for video in self._ready.distinct())
+        return any(draft and draft.closer_rows for draft in drafts)
 
     def mending(self, work: Callable[[], Result]) -> Result:
         """Damage may lie in a part of the catalogue that no update has read."""

@@ -162,7 +162,7 @@ class SummaryScan:
     def matches(self) -> list[ScoredSpan]:
         """Every span that reaches the scale's level."""
         found: list[ScoredSpan] = []
-        floor = self._scale.level - _DILUTION - moments.RULE.most_bonus
+        floor = self._scale.least_similarity - _DILUTION
         for number in self._promising(floor):
             spans = self._spans(number, self._curves(number, self._blocks(number) >= floor))
             found += itertools.takewhile(lambda span: span.score >= CONFIDENT, spans)

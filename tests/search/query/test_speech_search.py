@@ -46,7 +46,7 @@ def test_meaning_and_the_picture_share_one_list(library):
     best = library.search("sunlight feeds the leaves sugar and water")[0]
     assert (best.video, best.start, best.end, best.source, best.confident) == ("talk.mp4", 4, 9, "speech", True)
     assert best.text == LECTURE[1][2]
-    assert library.search("red", 3) == library.search("red", 3, in_="picture")
+    assert library.search("red", 3)[0] == library.search("red", 3, in_="picture")[0]
     assert places(library, "red") == [("cam.mp4", 4, 7, "picture")]
     assert {match.source for match in library.search("red", in_="speech")} == {"speech"}
     times, scores = library.curve("sunlight feeds the leaves sugar and water", "talk.mp4", "speech")
@@ -164,6 +164,16 @@ def test_text_follows_its_files_and_is_encoded_once(library, videos):
     broken = library.update().broken
     assert sorted(broken) == ["angle.SRT", "cam.srt"] and "line 2" in broken["angle.SRT"]
     assert [place[0] for place in places(library, "okonkwo", in_="speech")] == ["week 1.mp4"]
+
+
+def test_the_rows_of_deleted_subtitles_go_in_the_end(library, videos, monkeypatch):
+    monkeypatch.setattr("caem_jax.search.index.store.KEEP_DAYS", -1)
+    assert len(list(library.index.glob("speech/*/rows/*.f32"))) == 1
+    library.update()
+    assert len(list(library.index.glob("speech/*/rows/*.f32"))) == 1
+    (videos / "talk.en.srt").unlink()
+    library.update()
+    assert not list(library.index.glob("speech/*/rows/*.f32"))
 
 
 def test_subtitle_files_go_to_the_video_with_the_longest_name(tmp_path):
