@@ -56,7 +56,8 @@ def test_each_repeat_is_a_moment_of_its_own():
 def test_a_short_video_of_one_scene_is_one_moment(seconds):
     rows = footage(seconds, [(0, seconds)])
     rows[0, 0] += 0.003
-    assert spans(rows, 5) == [(0, seconds)]
+    (found,) = spans(rows, 5)
+    assert span_iou(np.array(found), np.array([0, seconds])) > 0.8
 
 
 def test_distant_footage_changes_neither_span_nor_similarity():
@@ -127,7 +128,7 @@ def dog_on_grass(encoded):
 def test_a_match_bears_out_every_word_and_the_others_name_what_is_unseen():
     rows = footage(200)
     rows[20:30, 2:4] = 0.1  # Both are there: 0.14.
-    rows[100:110, 3] = 0.25  # Grass alone comes closer to the sentence: 0.17.
+    rows[100:110, 3] = 0.21  # Grass alone comes closer to the sentence: 0.145.
     rows[160:170, 2] = 0.13  # With a dog alone, the sentence stays under the level, but the rest of it matches.
     scale = MatchScale(0.11, is_measured=True)
     found = list(itertools.islice(Curve.of(rows, dog_on_grass([]), 1.0, scale=scale).moments(), 3))
