@@ -70,8 +70,8 @@ def write_colour_encoder(folder, has_level=True):
         weights |= {"logit_scale": scale, "logit_bias": bias}
         save_file(weights, folder / "model.safetensors")
     text, names = load_text_encoder(str(folder)), ["red", "green", "blue", "grey"]
-    queries = np.array([query.direction for query in QueryReader(text).read(names[:3])])
-    answers = np.linalg.pinv(queries).T * 0.3  # Each has a product with its own query only.
+    queries = np.array([query.direction for query in QueryReader(text).read([*names[:3], "unknown"])])
+    answers = np.linalg.pinv(queries).T[:3] * 0.3  # Each has a product with its own query only.
     rows = np.vstack([answers, 0 * answers[0]]) + np.linalg.svd(queries)[2][-1]
     save_file(weights | {"visual_projection.weight": np.eye(WIDTH, dtype=np.float32)}, folder / "model.safetensors")
     sample = write_scenes(folder / "sample.mp4", [(name, 1) for name in names])

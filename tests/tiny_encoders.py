@@ -56,7 +56,7 @@ def write_encoder(folder, kind, seed=0):
 def write_clip_with_colours_apart(folder, wording="{}"):
     """Random weights make all sentences nearly alike, so the last projection is solved to part the three colours."""
     path = write_encoder(folder, "clip") / "model.safetensors"
-    texts = ["red", "green", "blue", GENERIC_SENTENCES[0], "red blue"]
+    texts = ["red", "green", "blue", GENERIC_SENTENCES[0], "unknown", "red blue"]
     sentences = load_text_encoder(str(folder)).sentence_vectors([*map(wording.format, texts)])
     wanted = np.eye(*sentences.shape)
     wanted[-1] = wanted[0] + 2 * wanted[2]
