@@ -28,6 +28,7 @@ _SHORTEST = 20  # seconds of a passage that ends only for its length
 _PAUSE = 2.0  # A longer one ends a passage, since the language may change there.
 _MOST_MISSED = 0.5  # seconds of speech between two cues
 _SLOWEST = 1.0  # tokens a second of speech. Whisper stretches a sentence over speech that it leaves out.
+_BRIEFEST = 0.1  # seconds of speech that can hold a word. Over less, Whisper echoes the words before.
 _LITTLE_SPEECH = 5  # seconds
 _LEAST_TRUST = 0.3
 
@@ -206,7 +207,7 @@ def _cue_of(segment: Any, passage: Passage) -> Cue | None:
     spans = _within(passage.spans, segment.start, segment.end)
     # Whisper's times often reach a little way into the sentences before and after.
     spans = [span for span in spans if span in passage.spans or span[1] - span[0] > _MOST_MISSED] or spans
-    if not spans or _is_made_up(segment, passage) or len(segment.tokens) < _SLOWEST * _seconds(spans):
+    if not _BRIEFEST <= _seconds(spans) <= len(segment.tokens) / _SLOWEST or _is_made_up(segment, passage):
         return None
     return Cue(spans[0][0], spans[-1][1], " ".join(segment.text.split()))
 

@@ -146,6 +146,12 @@ def test_speech_that_is_left_out_is_heard_again(first_answer, asked_again, monke
     assert asked == [[(0, 20.8)], asked_again]
 
 
+def test_words_over_a_mere_click_are_dropped():
+    (passage,) = transcriber._passages(np.zeros(6 * SAMPLE_RATE, np.float32), [(0.0, 3.0), (4.0, 4.04), (5.0, 5.2)])
+    assert transcriber._cue_of(segment(3.5, 4.5, "on rivers"), passage) is None
+    assert transcriber._cue_of(segment(4.5, 6, "Go"), passage) == (5, 5.2, "Go")
+
+
 @given(st.lists(st.tuples(st.floats(0.1, 4), st.floats(0.1, 28.4)), max_size=12))
 def test_passages_hold_all_speech_once_and_fit_whispers_window(pauses_and_lengths):
     spans = [tuple(pair) for pair in np.cumsum(pauses_and_lengths).reshape(-1, 2).tolist()]
