@@ -116,9 +116,14 @@ def search_videos(
             logger.info("Wrote the cues of each video apart: %s.", some_of(path.name for path in files_written))
     if clips:
         written = results.write_clips(opened, answers, files.absolute(clips))
-        closest = sum(match.confident is False for matches in found for match in matches)
-        remark = f" Of those, {closest} show only what is closest; {argument('all', True)} writes matches alone."
-        logger.info("Wrote %d clip%s to %s.%s", written, "s" * (written != 1), clips, remark if closest else "")
+        logger.info("Wrote %d clip%s to %s.", written, "s" * (written != 1), clips)
+    closest = sum(match.confident is False for matches in found for match in matches)
+    if closest and (output or clips):
+        logger.info(
+            "Of the moments written, %d show only what is closest; %s writes matches alone.",
+            closest,
+            argument("all", True),
+        )
     return answers
 
 

@@ -3,7 +3,7 @@
     python -m caem_jax.profiling.fit_rule --set FEATURES ENCODER ANNOTATIONS... [--set ...]
 
 Give training labels only. A constant moves if a choice made on the other folds of videos gains more than its standard
-error on the held-out ones. The values that it prints go into inference/rule.py.
+error on the held-out ones. To use the values that it prints, write them into inference/rule.py.
 """
 
 import argparse
@@ -20,15 +20,18 @@ from caem_jax.backbones.evidence import agreement
 from caem_jax.data import positions
 from caem_jax.encoders.loading import load_text_encoder
 from caem_jax.encoders.protocols import SentenceEncoder
-from caem_jax.encoders.queries import QueryReader
+from caem_jax.encoders.queries import Directions, QueryReader, require_same_width
 from caem_jax.errors import CaemError
 from caem_jax.inference.moments import Curve
 from caem_jax.inference.rule import RULE, Rule
-from caem_jax.readers.annotations import Query, read_annotations
+from caem_jax.profiling import inputs
+from caem_jax.readers.annotations import Query
 from caem_jax.readers.features import Features
 from caem_jax.spans import span_iou
 
 FOLDS = 4
+_FEWEST_VIDEOS = 20
+_LEAST_GAIN = 0.01
 Scores = Float[np.ndarray, " videos"]
 
 
@@ -46,16 +49,20 @@ class LabelledSet:
         self._weights = 50 / len(queries) + 50 * rarity / rarity.sum()
 
     @classmethod
-    def read(cls, features: str, encoder: str, *annotations: str) -> "LabelledSet":
+    def read(cls, fields: str, features: str, encoder: str, *annotations: str) -> "LabelledSet":
         with Features([features]) as store:
-            queries = [query for path in annotations for query in read_annotations(path).queries]
-            usable = [
-                query for query in queries if query.video in store.videos and query.windows and query.duration > 0
-            ]
-            rows = {video: store.read(video) for video in {query.video for query in usable}}
-        if not usable:
-            raise CaemError(f"No labelled query with a duration has rows in {features}. Give that set's own labels.")
-        return cls(rows, load_text_encoder(encoder), usable)
+            read = [inputs.queries_on(store.videos, path, fields, store.durations) for path in annotations]
+            queries = [query for own in read for query in own if query.windows and query.duration > 0]
+            rows = {video: store.read(video) for video in {query.video for query in queries}}
+        if len(rows) < _FEWEST_VIDEOS:
+            raise CaemError(
+                f"Only {len(rows)} videos of {features} have a duration and a labelled moment. "
+                f"Cross-validation needs at least {_FEWEST_VIDEOS}."
+            )
+        text = load_text_encoder(encoder)
+        require_same_width(encoder, Directions(text).width, features, rows[queries[0].video].shape[1])
+        print(f"{features}: {len(queries):,} queries in {len(rows):,} videos")
+        return cls(rows, text, queries)
 
     def spliced(self) -> "LabelledSet":
         """The same queries, with each video between two others, as in edited footage."""
@@ -108,11 +115,11 @@ def fit(sets: Sequence[LabelledSet], rule: Rule, names: Sequence[str]) -> Rule:
         rules = [dataclasses.replace(rule, **{field.name: value}) for value in values]  # type: ignore[arg-type]
         scores = np.stack([current, *map(score, rules[1:])])
         gain, error = total(held_out(scores, folds) - current)
-        best = int(scores.sum(axis=1).argmax()) if gain > error else 0
+        best = int(scores.sum(axis=1).argmax()) if gain > max(error, _LEAST_GAIN) else 0
         rule = rules[best]
         current = scores[best]
         line = f"{field.name}: {values[0]:g}" + (f" becomes {values[best]:g}, for {gain:+.2f}" if best else " stays")
-        if 0 in factors:
+        if 0 in factors and values[best]:
             line += ", and the term earns {:+.2f} ± {:.2f}".format(*total(current - scores[factors.index(0)]))
         print(line, flush=True)
     return rule
@@ -123,17 +130,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--set", nargs="+", action="append", required=True, metavar="FEATURES ENCODER ANNOTATIONS")
     parser.add_argument("--only", nargs="+", choices=fitted, default=fitted, metavar="NAME", help=", ".join(fitted))
+    parser.add_argument("--fields", default="", help=inputs.FIELDS)
     parser.add_argument("--spliced", action="store_true", help="Put each video between two others.")
     args = parser.parse_args()
     if any(len(given) < 3 for given in args.set):
         parser.error("Each --set needs its features, their text encoder, and one file of annotations or more.")
-    sets = [LabelledSet.read(*given) for given in args.set]
+    sets = [LabelledSet.read(args.fields, *given) for given in args.set]
     if args.spliced:
         sets = [each.spliced() for each in sets]
+    print("In points of soft R@1. A move's gain is held out, and a term earns what is lost without it.")
     rule = fit(sets, RULE, args.only)
     for (features, *_), each in zip(args.set, sets, strict=True):
-        print(f"{features}: {each.scores(RULE).sum():.2f} before, and {each.scores(rule).sum():.2f} after")
+        before, after = (each.scores(constants).sum() for constants in (RULE, rule))
+        print(f"{features}: {before:.2f} before, and {after:.2f} after, which is not held out")
+    print("To use these values, write them into caem_jax/inference/rule.py.")
 
 
 if __name__ == "__main__":
-    main()
+    inputs.run(main)

@@ -18,6 +18,7 @@ import numpy as np
 
 from caem_jax import files
 from caem_jax.encoders.pretrained import DEFAULT_ENCODER
+from caem_jax.profiling import inputs
 from caem_jax.search.index.encoding import Pass
 from caem_jax.search.index.indexing import Indexer
 from caem_jax.search.index.location import open_index
@@ -91,4 +92,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    inputs.run(main)

@@ -17,7 +17,8 @@ from caem_jax.encoders.protocols import SentenceEncoder
 from caem_jax.encoders.queries import EncodedQuery, QueryReader
 from caem_jax.errors import aligned
 from caem_jax.inference.moments import MatchScale
-from caem_jax.readers.annotations import Query, read_annotations
+from caem_jax.profiling import inputs
+from caem_jax.readers.annotations import Query
 from caem_jax.readers.features import Features, unit_rows
 from caem_jax.search.index.extraction import video_ids
 from caem_jax.search.index.summaries import InMemoryVideo, mean_row
@@ -101,7 +102,7 @@ def main() -> None:
     source.add_argument("--features", help="Rows that share a space with --encoder.")
     source.add_argument("--videos", help="A folder to index, as `caem search` does.")
     parser.add_argument("--encoder")
-    parser.add_argument("--fields", default="", help="Where each value lies in the annotations, as for `caem score`.")
+    parser.add_argument("--fields", default="", help=inputs.FIELDS)
     parser.add_argument("--fps", type=float, default=1.0)
     parser.add_argument("--skip_still", action="store_true")
     parser.add_argument("--speech", action="store_true")
@@ -124,9 +125,7 @@ def main() -> None:
     table = [["queries", "search", "n", *(f"{kind}@{rank}" for kind in ("video", "moment") for rank in ranks)]]
     reader = QueryReader(encoder)
     for path in args.annotations:
-        queries = [query for query in read_annotations(path, fields=args.fields).queries if query.video in rows]
-        if not queries:
-            parser.error(f"No query of {path} is on these videos. Leave that file out.")
+        queries = inputs.queries_on(rows, path, args.fields)
         if args.speech:
             print(kept_beside_speech(library, queries, args.top_k))
             methods = {
@@ -147,4 +146,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    inputs.run(main)

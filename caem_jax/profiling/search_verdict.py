@@ -2,8 +2,9 @@
 
     python -m caem_jax.profiling.search_verdict --videos=FOLDER TRUE --swapped=FILE --absent=FILE
 
-TRUE has annotations of the videos. In a library with its own video, a true sentence should be kept: it should have a
-match. All other queries should be rejected. Without its own video, a true sentence counts among the "others".
+TRUE has annotations of the videos, such as a table with the columns video and query. In a library with its own video,
+a true sentence should be kept: it should have a match. All other queries should be rejected. Without its own video, a
+true sentence counts among the "others".
 """
 
 import argparse
@@ -16,8 +17,9 @@ import numpy as np
 from caem_jax.encoders.queries import EncodedQuery, QueryReader
 from caem_jax.errors import aligned
 from caem_jax.inference.moments import CONFIDENT, MatchScale
+from caem_jax.profiling import inputs
 from caem_jax.profiling.search_recall import indexed
-from caem_jax.readers.annotations import read_annotations, read_queries
+from caem_jax.readers.annotations import read_queries
 from caem_jax.readers.features import unit_rows
 from caem_jax.search.index.summaries import InMemoryVideo
 from caem_jax.search.library import VideoLibrary
@@ -67,7 +69,8 @@ def main() -> None:
     parser.add_argument("true")
     parser.add_argument("--videos", required=True, help="A folder to index, as `caem search` does.")
     parser.add_argument("--swapped", help="Annotations whose sentences have one thing that their videos lack.")
-    parser.add_argument("--absent", help="Queries that are in no video.")
+    parser.add_argument("--absent", help="Queries that are in no video, one on each line.")
+    parser.add_argument("--fields", default="", help=inputs.FIELDS)
     args = parser.parse_args()
     library = VideoLibrary(args.videos)
     library.require_level()
@@ -76,14 +79,12 @@ def main() -> None:
     reader = QueryReader(encoder)
 
     def labelled(path: str) -> list[tuple[str, str]]:
-        return [(query.video, query.sentence) for query in read_annotations(path).queries if query.video in videos]
+        return [(query.video, query.sentence) for query in inputs.queries_on(videos, path, args.fields)]
 
     def encoded(asked: Sequence[tuple[str, str]]) -> list[tuple[str, EncodedQuery]]:
         return list(zip([name for name, _ in asked], reader.read([sentence for _, sentence in asked]), strict=True))
 
     true = labelled(args.true)
-    if not true:
-        parser.error(f"No query of {args.true} is on these videos. Give their own annotations.")
     letters = np.random.default_rng(0).choice(list(string.ascii_lowercase), (NONSENSE, 8))
     kept = encoded(true)
     rejected = {
@@ -93,7 +94,8 @@ def main() -> None:
         "letters": encoded([("", "".join(each)) for each in letters]),
     }
     rejected = {name: asked for name, asked in rejected.items() if asked}
-    table = [["videos", f"kept of {len(kept)}", *(f"{name} of {len(asked)}" for name, asked in rejected.items())]]
+    print("In percent: the true sentences that are kept, and then each kind of query that is rejected.")
+    table = [["videos", f"true ({len(kept)})", *(f"{name} ({len(asked)})" for name, asked in rejected.items())]]
     for size in [*(size for size in SIZES if size < len(videos)), len(videos)]:
         shares = [100 - share_matched(videos, asked, size, name == "swapped") for name, asked in rejected.items()]
         table.append([str(size), *(f"{share:.1f}" for share in (share_matched(videos, kept, size, True), *shares))])
@@ -105,4 +107,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    inputs.run(main)

@@ -10,6 +10,7 @@ import argparse
 import re
 import time
 
+from caem_jax.profiling import inputs
 from caem_jax.search import DEFAULT_TRANSCRIBER
 from caem_jax.search.index.video_files import folder_of, videos_path, videos_under
 from caem_jax.search.speech.transcriber import Transcriber
@@ -62,4 +63,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    inputs.run(main)

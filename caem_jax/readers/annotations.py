@@ -330,6 +330,8 @@ def read_queries(path: files.PathLike, encoding: str = "") -> list[str]:
     for place, value in placed:
         with fields.at(path, place):
             queries.append(layouts.sentence(value))
+            if not any(map(str.isalnum, queries[-1])):
+                raise fields.BadValue(f"the query {quoted(value)} has no words. Describe the moment in a sentence")
     if not queries:
         raise CaemError(f"{path} holds no queries. Write one on each line.")
     return queries

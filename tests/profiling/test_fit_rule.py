@@ -7,7 +7,7 @@ import pytest
 
 from caem_jax import EncodedSentences, SentenceEncoder
 from caem_jax.inference.rule import RULE
-from caem_jax.profiling import fit_rule
+from caem_jax.profiling import fit_rule, inputs
 from caem_jax.readers.annotations import Query
 
 
@@ -36,3 +36,21 @@ def test_a_harmful_term_is_dropped_and_an_idle_one_stays(capsys):
     assert labelled.scores(given).sum() < 80 and labelled.scores(dataclasses.replace(RULE, cut=0.0)).sum() > 95
     assert labelled.spliced()._queries[0] == Query(0, "0", "event", 120.0, ((56.0, 64.0),))
     assert "change: 0.4 stays, and the term earns +0.00" in capsys.readouterr().out
+
+
+def test_labels_find_their_videos_by_file_name_and_the_others_are_counted(tmp_path, caplog):
+    table = tmp_path / "moments.csv"
+    table.write_text("video,query,start,end\na.mp4,event,1,3\nb,event,2,4\nmistyped.mp4,event,0,1\n")
+    queries = inputs.queries_on(["a", "b"], str(table), "", lambda: {"a": 10.0, "b": 20.0})
+    assert [(query.video, query.duration) for query in queries] == [("a", 10), ("b", 20)]
+    assert "moments.csv: left out 1 " in caplog.text
+
+
+def test_a_mistake_ends_with_one_message(tmp_path, monkeypatch, caplog):
+    np.save(tmp_path / "a.npy", np.ones((10, 8), np.float32))
+    (tmp_path / "moments.csv").write_text("video,query,start,end,duration\na,event,1,3,10\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["fit_rule", "--set", "a.npy", "unread", "moments.csv"])
+    with pytest.raises(SystemExit, match="2"):
+        inputs.run(fit_rule.main)
+    assert "Cross-validation needs at least 20" in caplog.text

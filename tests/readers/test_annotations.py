@@ -144,6 +144,11 @@ def test_files_of_queries(write, name, content):
     assert read_queries(write(name, content)) == ["sits, then stands", "runs"]
 
 
+def test_a_query_without_words_is_refused_at_its_line(write):
+    with pytest.raises(CaemError, match="line 2: the query '🚗' has no words"):
+        read_queries(write("queries.txt", "a car\n🚗\n"))
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-be"])
 @pytest.mark.parametrize("sentence", ["man €5 ×", "naïve", "it’s … ½"])
 def test_short_text_with_symbols_keeps_its_encoding(write, encoding, sentence):
