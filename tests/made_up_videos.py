@@ -63,7 +63,7 @@ def write_colour_encoder(folder, has_level=True):
     Its weights are random, but for the last projections, which are solved for that. With `has_level`, it bears
     the marks by which the default encoder is known.
     """
-    wording = "this is a photo of {}." if has_level else "{}"
+    wording = "this is a photo of a {}." if has_level else "{}"
     weights = load_file(write_clip_with_colours_apart(folder, wording) / "model.safetensors")
     if has_level:
         scale, bias = np.array(next(iter(MATCH_LEVELS)), np.float32)[:, None]

@@ -2,11 +2,13 @@
 
 import functools
 import string
+import unicodedata
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import regex
 from jaxtyping import Float
 
 from caem_jax.encoders.protocols import EncodedSentences, SentenceEncoder
@@ -15,17 +17,17 @@ from caem_jax.errors import CaemError, quoted
 MAX_CHARACTERS = 10_000
 _MOST_THINGS = 12  # Each costs two more sentences to encode.
 _GENERIC_SHARE = 0.6  # of a worded query. Without all of its generic part, nothing would be left of "people".
-_PUNCTUATION = string.punctuation + "‘’“”„«»…¿¡。！？"
+_WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{N}\p{M}]*")
 _ARTICLES = {"a", "an", "the"}
 _FUNCTION_WORDS = """
     about above across after against along am among and another any are around as at be because been before behind being
     below beside between both but by can could did do does down during each for from had has have he her here hers
     herself him himself his how i if in inside into is it its itself just may me more most much my near no nor not of
-    off on once one only onto or other others our out outside over own s same several she should so some someone
+    off on once one only onto or other others our out outside over own same several she should so some someone
     something such than that their them then there these they this those through to too towards under until up upon us
     very was we were what when where which while who whom whose why will with within without would you your
 """
-_NAMES_NOTHING = frozenset(_FUNCTION_WORDS.split())
+_NAMES_NOTHING = frozenset([*_FUNCTION_WORDS.split(), *string.ascii_lowercase])  # as the s of "dog's"
 
 # Some frames are close to every sentence. Taking out what sentences that say nothing have in common removes that lead.
 GENERIC_SENTENCES = (
@@ -96,6 +98,12 @@ class EncodedQuery(NamedTuple):
     things: tuple[str, ...] = ()
     counterfactuals: Callable[[], Float[np.ndarray, "2 things width"]] | None = None
 
+    @property
+    def things_named(self) -> int:
+        """Chinese has no spaces, and names about one thing in two signs."""
+        counts = [max(len(regex.findall(r"\p{Han}", thing)) // 2, 1) for thing in self.things]
+        return min(max(sum(counts), 1), _MOST_THINGS)
+
 
 class QueryReader:
     """Encodes queries for the zero-shot rule. With a `wording`, their case, articles and punctuation do not count."""
@@ -136,7 +144,7 @@ class QueryReader:
 
 
 def _plain_words(query: str) -> list[str]:
-    words = [bare for word in query.lower().split() if (bare := word.strip(_PUNCTUATION))]
+    words = _WORD.findall(unicodedata.normalize("NFKC", query).lower())
     return [word for word in words if word not in _ARTICLES] or words
 
 

@@ -21,7 +21,7 @@ from caem_jax.errors import CaemError
 BATCH = 8
 _SHORTEST_PADDING = 16
 # By logit_scale and logit_bias, so that a copy in a folder counts and a retrained model does not.
-MATCH_LEVELS = {(4.7245, -16.7717): 0.052}  # google/siglip2-base-patch16-224
+MATCH_LEVELS = {(4.7245, -16.7717): 0.062}  # google/siglip2-base-patch16-224
 _SPELT_OUT = 3  # A word in tokens of so few letters, on average, is in no language that the tokenizer has met.
 
 
@@ -67,7 +67,7 @@ class TextTower(SentenceEncoder):
 
     @property
     def wording(self) -> str | None:
-        return None if self.match_level is None else "this is a photo of {}."
+        return None if self.match_level is None else "this is a photo of a {}."
 
     def knows_words(self, sentence: str) -> bool:
         """Only words of plain Latin letters are judged, since other scripts take more tokens."""

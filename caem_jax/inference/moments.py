@@ -39,7 +39,7 @@ class MatchScale(NamedTuple):
             return cls()
         clips = min(max(seconds / RULE.clip_seconds, 1), RULE.most_clips)
         level = query.level + RULE.rise * math.log(clips)
-        level += RULE.things_rise * math.log(max(len(query.things), 1))
+        level += RULE.things_rise * math.log(query.things_named)
         if not query.is_known:
             level += RULE.unknown_words_rise
         return cls(level, is_measured=True)

@@ -71,9 +71,9 @@ class Rule:
     clip_seconds: float = 15.0  # of the footage for which an encoder states its level
     rise: float = 0.0055  # for each factor of e in footage, since the best of more frames is higher by chance
     most_clips: int = 300  # The rise stops at the most footage on which it was checked.
-    things_rise: float = 0.021  # for each factor of e in the things named, since more of them come closer to a picture
+    things_rise: float = 0.015  # for each factor of e in the things named, since more of them come closer to a picture
     unknown_words_rise: float = 0.2  # Nonsense lies close to the generic sentences, so its direction points anywhere.
-    support: float = -0.005  # what a word must be borne out by, less the lead of its step over the level
+    support: float = -0.01  # what a word must be borne out by, less the lead of its step over the level
     near: float = 0.03  # So far below the level, one unseen word may still be all that is amiss.
     unseen_drop: float = 0.002  # A step with an unseen word stays so far short of the level, and scores about 0.48.
     unseen_slope: float = 0.002  # which keeps such steps in their order

@@ -25,7 +25,14 @@ class Counting(SentenceEncoder):
 
 
 @pytest.mark.parametrize(
-    "query", ["a dog runs on the grass", "Dog runs on grass.", "THE DOG RUNS, on a grass!", " “dog runs on grass” "]
+    "query",
+    [
+        "a dog runs on the grass",
+        "Dog runs on grass.",
+        "THE DOG RUNS, on a grass!",
+        " “dog runs on grass” ",
+        "ｄｏｇ-runs/on…grass 🐕",
+    ],
 )
 def test_case_articles_and_punctuation_never_reach_the_encoder(query):
     encoder = Counting()
@@ -34,12 +41,18 @@ def test_case_articles_and_punctuation_never_reach_the_encoder(query):
 
 
 @pytest.mark.parametrize(
-    ("query", "worded"), [("The", "the"), ("दाल पक रही है।", "दाल पक रही है।"), ("a {0} x-ray", "0 x-ray")]
+    ("query", "worded"), [("The", "the"), ("दाल पक रही है।", "दाल पक रही है"), ("a {0} x-ray", "0 x ray")]
 )
 def test_other_words_stay_whole(query, worded):
     encoder = Counting()
     QueryReader(encoder).read([query])
     assert encoder.met[0] == f"photo of {worded}."
+
+
+def test_either_apostrophe_gives_the_same_words():
+    encoder = Counting()
+    straight, curly = QueryReader(encoder).read(["a dog's grass", "a dog’s grass"])
+    assert encoder.met[0] == encoder.met[1] and straight.things == curly.things == ("dog", "grass")
 
 
 def test_each_thing_is_encoded_alone_and_left_out_but_only_when_asked_and_once():

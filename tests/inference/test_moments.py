@@ -146,7 +146,8 @@ def test_the_level_rises_with_the_footage_up_to_a_limit_with_the_things_named_an
     query = EncodedQuery(QUERY, level=0.01)
     levels = [MatchScale.of(query, seconds).level for seconds in (3, 150, 4_500, 1e7)]
     assert levels == pytest.approx([0.01, 0.0227, 0.0414, 0.0414], abs=1e-4)
-    assert MatchScale.of(query._replace(things=("a", "b", "c")), 3).level == pytest.approx(0.0331, abs=1e-4)
+    for things in [("a", "b", "c"), ("大象走过房间",)]:
+        assert MatchScale.of(query._replace(things=things), 3).level == pytest.approx(0.0265, abs=1e-4)
     assert MatchScale.of(query._replace(is_known=False), 3).level == pytest.approx(0.21)
     scale = MatchScale.of(query, 3)
     assert scale.score(np.array([-0.04, 0.01, 0.06])) == pytest.approx([0.1464, 0.5, 0.8536], abs=1e-4)
