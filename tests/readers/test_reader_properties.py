@@ -131,5 +131,6 @@ def test_the_feature_reader(write, content, suffix):
 def test_a_table_reads_back_as_it_was_written(write, sentence, start, separator, order, encoding, mark):
     rows = [["video", "start", "end", "query"], ["007", f"{start / 100:.2f}".replace(".", mark), "100", sentence]]
     csv.writer(text := io.StringIO(), delimiter=separator).writerows([row[index] for index in order] for row in rows)
-    (query,) = read_annotations(write("t.csv", text.getvalue(), encoding)).queries
+    named = encoding if encoding == "cp1252" else ""  # No guess can tell a random run of é from Hebrew.
+    (query,) = read_annotations(write("t.csv", text.getvalue(), encoding), encoding=named).queries
     assert (query.video, query.sentence, query.windows) == ("007", " ".join(sentence.split()), ((start / 100, 100),))
