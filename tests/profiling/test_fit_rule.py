@@ -46,6 +46,12 @@ def test_labels_find_their_videos_by_file_name_and_the_others_are_counted(tmp_pa
     assert "moments.csv: left out 1 " in caplog.text
 
 
+def test_a_label_never_takes_the_video_of_another_folder(tmp_path):
+    table = tmp_path / "moments.csv"
+    table.write_text("video,query,start,end\nday1/cam.mp4,first,1,3\nday2/cam.mp4,second,2,4\n")
+    assert [query.sentence for query in inputs.queries_on(["day2/cam"], str(table), "")] == ["second"]
+
+
 def test_a_mistake_ends_with_one_message(tmp_path, monkeypatch, caplog):
     np.save(tmp_path / "a.npy", np.ones((10, 8), np.float32))
     (tmp_path / "moments.csv").write_text("video,query,start,end,duration\na,event,1,3,10\n")
